@@ -1,0 +1,33 @@
+# Sets TWINFUSE_HAS_CUDA. cuDNN and cuBLASLt are loaded at run time, so only their headers are needed here.
+set(TWINFUSE_HAS_CUDA OFF)
+if(NOT TWINFUSE_CUDA)
+  return()
+endif()
+
+find_package(CUDAToolkit 12 QUIET)
+if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
+  message(STATUS "twinfuse: no CUDA toolkit of version 12 or later; building for the CPU only")
+  return()
+endif()
+
+find_path(TWINFUSE_CUDNN_INCLUDE_DIR cudnn_graph.h
+  HINTS ${CUDNN_ROOT} $ENV{CUDNN_ROOT} ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include)
+if(NOT TWINFUSE_CUDNN_INCLUDE_DIR)
+  message(STATUS "twinfuse: no cuDNN 9 headers (set CUDNN_ROOT); building for the CPU only")
+  return()
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+endif()
+enable_language(CUDA)
+# CMake before 3.25.2 does not know nvcc's flag for C++20.
+if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+set(CMAKE_CUDA_STANDARD 20)
+set(TWINFUSE_HAS_CUDA ON)

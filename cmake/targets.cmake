@@ -1,0 +1,24 @@
+function(twinfuse_warnings target)
+  target_compile_options(${target} PRIVATE
+    $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow -Wno-missing-field-initializers>
+    $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall>)
+  if(TWINFUSE_WERROR)
+    target_compile_options(${target} PRIVATE
+      $<$<COMPILE_LANGUAGE:CXX>:-Werror>
+      $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings -Xcompiler=-Werror>)
+  endif()
+endfunction()
+
+# twinfuse_library(FOLDER SOURCES ... [USES folder ...]) makes the static library twinfuse_FOLDER.
+# Its include path holds only a link to its own folder, so "other/file.hpp" compiles only if USES names `other`.
+function(twinfuse_library folder)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+  set(view ${PROJECT_BINARY_DIR}/views/${folder})
+  file(MAKE_DIRECTORY ${view})
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${view}/${folder} SYMBOLIC)
+  add_library(twinfuse_${folder} STATIC ${arg_SOURCES})
+  target_include_directories(twinfuse_${folder} PUBLIC ${view} ${PROJECT_SOURCE_DIR}/include)
+  list(TRANSFORM arg_USES PREPEND twinfuse_)
+  target_link_libraries(twinfuse_${folder} PRIVATE ${arg_USES})
+  twinfuse_warnings(twinfuse_${folder})
+endfunction()

@@ -1,0 +1,178 @@
+// An op is a plain value. Its ports say what it reads and writes, so compat needs no code for any one kind.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/portable.hpp"
+#include "twinfuse/layer.hpp"
+
+namespace twinfuse::core {
+
+// Below, M = n * h * w, xhat = (x - mean) * invstd, and g is dy after the op's gate. Brackets are optional.
+enum class OpKind {
+  kConvForward,  // y = conv([relu(x * scale + bias)] or x, w); [moments of y]
+  kWeightGrad,   // dw from dy and the same input
+  kDataGrad,     // dx = [dx +] conv_transpose(dy, w); with bn_sums, dx is gated, then kBnSums reads it as dy
+  kStats,        // moments of x
+  kFinalize,  // moments or running values to mean, invstd, scale = gamma * invstd, bias = beta - mean * scale
+  kTail,      // y = [relu](x * scale + bias [+ z [* z_scale + z_bias]]); [mask]
+  kNorm,      // kStats, kFinalize and kTail in one, for training; a residual is plain
+  kReluMask,  // mask of y, which is an input here
+  kReluGrad,  // dx = g
+  kTailGrad,  // [dz = g]; training: dgamma, dbeta, dx = gamma * invstd * (g - (dbeta + xhat * dgamma) / M)
+              //           frozen: dx = gamma * invstd * g
+  kBnSums,    // dbeta = sum(g), dgamma = sum(g * xhat); training adds kBnApply's coefficients
+  kBnApply,   // dx = coef_dy * dy + coef_x * x + coef_bias
+  kAdd,       // y += x
+  kBias,      // y = x + beta
+  kBiasGrad,  // dbeta = sum(dy)
+  kMaxPool,   // y, and argmax = row * s + column in the window: the first maximum, or the last NaN
+  kMaxPoolGrad,  // dx from dy and argmax
+  kAvgPool,      // y[n, c] = mean over h and w
+  kAvgPoolGrad,
+};
+
+// What the ports moment1 and moment2 hold for each channel. The count is part of the op's shape.
+enum class Moments {
+  kNone,
+  kCentred,  // mean, and sum of (x - mean)^2
+  kRaw,      // sum of x, and sum of x^2: cuDNN's form, for 16-bit activations only
+};
+
+// How the ReLU's decisions pass from forward to backward. Every form blocks the gradient at exactly zero.
+enum class Gate {
+  kNone,
+  kRecompute,    // From xhat * gamma + beta; no tensor.
+  kBits,         // A mask with one bit an element, lowest first, set where the gradient passes.
+  kLegacyWords,  // A mask in cudnnFusedOps' packing; see mask.hpp.
+};
+
+enum class Residual { kNone, kPlain, kScaled };
+
+// The input is [n, h, w, c]. The rest matters to convolutions and max pooling, whose output is [n, p, q, k].
+struct Geometry {
+  std::int64_t n = 1, h = 1, w = 1, c = 1, k = 1;
+  int r = 1, s = 1;
+  int stride_h = 1, stride_w = 1;
+  int pad_top = 0, pad_bottom = 0, pad_left = 0, pad_right = 0;
+  int dilation_h = 1, dilation_w = 1;
+  std::int64_t groups = 1;
+
+  TWINFUSE_PORTABLE std::int64_t p() const {
+    return (h + pad_top + pad_bottom - std::int64_t{dilation_h} * (r - 1) - 1) / stride_h + 1;
+  }
+  TWINFUSE_PORTABLE std::int64_t q() const {
+    return (w + pad_left + pad_right - std::int64_t{dilation_w} * (s - 1) - 1) / stride_w + 1;
+  }
+  TWINFUSE_PORTABLE std::int64_t rows() const { return n * h * w; }
+  TWINFUSE_PORTABLE std::int64_t output_rows() const { return n * p() * q(); }
+  // The input or the output alone, for ops that work on each channel.
+  Geometry input() const { return {.n = n, .h = h, .w = w, .c = c}; }
+  Geometry output() const { return {.n = n, .h = p(), .w = q(), .c = k}; }
+  Shape input_shape() const { return {n, h, w, c}; }
+};
+
+// Fields that a kind does not use keep their defaults.
+struct Op {
+  OpKind kind = OpKind::kConvForward;
+  Geometry shape = {};
+  DType dtype = DType::kF32;  // Of activations, conv weights and their gradients.
+  bool tf32 = false;          // An f32 convolution may round its inputs to TF32.
+  bool prologue = false;
+  bool half_scale = false;  // The scale and bias ports are f16, as cuDNN's f16 fusions need. Training only.
+  Moments moments = Moments::kNone;
+  Mode mode = Mode::kTrain;
+  Residual residual = Residual::kNone;
+  bool relu = false;
+  Gate gate = Gate::kNone;
+  bool fork = false;
+  bool add = false;
+  bool bn_sums = false;  // Comes with Gate::kRecompute, and never with `add`.
+  double eps = 0;
+  double momentum = 0;
+
+  // Of every per-channel port but scale and bias.
+  TWINFUSE_PORTABLE DType stat_dtype() const { return dtype == DType::kF64 ? DType::kF64 : DType::kF32; }
+  TWINFUSE_PORTABLE DType scale_dtype() const { return half_scale ? DType::kF16 : stat_dtype(); }
+  TWINFUSE_PORTABLE bool has_mask() const { return gate == Gate::kBits || gate == Gate::kLegacyWords; }
+  TWINFUSE_PORTABLE bool is_convolution() const { return kind <= OpKind::kDataGrad; }
+};
+
+enum class Port {
+  // Dense NHWC, or KRSC.
+  kX,
+  kZ,
+  kY,
+  kDy,
+  kDx,
+  kDz,
+  kW,
+  kDw,
+  // One value a channel.
+  kScale,
+  kBias,
+  kZScale,
+  kZBias,
+  kMoment1,
+  kMoment2,
+  kGamma,
+  kBeta,
+  kRunningMean,
+  kRunningVar,
+  kMean,
+  kInvStd,
+  kDGamma,
+  kDBeta,
+  kCoefDy,
+  kCoefX,
+  kCoefBias,
+  // Bytes.
+  kMask,
+  kArgmax,
+};
+inline constexpr int kPortCount = static_cast<int>(Port::kArgmax) + 1;
+
+TWINFUSE_PORTABLE DType port_dtype(const Op& op, Port port) {
+  if (port <= Port::kDw) return op.dtype;
+  if (port <= Port::kZBias) return op.scale_dtype();
+  return port <= Port::kCoefBias ? op.stat_dtype() : DType::kU8;
+}
+
+enum class Access { kRead, kWrite, kUpdate };
+
+struct PortInfo {
+  Port port;
+  Access access;
+  DType dtype;
+  Shape shape;
+
+  bool reads() const { return access != Access::kWrite; }
+  bool writes() const { return access != Access::kRead; }
+  std::size_t bytes() const { return element_count(shape) * size_of(dtype); }
+};
+
+// One pointer a port, each 16-byte aligned. Outputs overlap nothing.
+struct Args {
+  void* pointers[kPortCount] = {};
+
+  TWINFUSE_PORTABLE void*& operator[](Port port) { return pointers[static_cast<int>(port)]; }
+  TWINFUSE_PORTABLE void* operator[](Port port) const { return pointers[static_cast<int>(port)]; }
+  template <class T>
+  TWINFUSE_PORTABLE T* as(Port port) const {
+    return static_cast<T*>((*this)[port]);
+  }
+};
+
+std::vector<PortInfo> ports(const Op& op);
+std::string_view name(OpKind kind);
+std::string_view name(Port port);
+// One line that tells the op from every other; reports print it and caches use it as a key.
+std::string describe(const Op& op);
+// The bytes that the op must move, counting an input twice where a reduction has to come first.
+std::size_t traffic(const Op& op);
+
+}  // namespace twinfuse::core

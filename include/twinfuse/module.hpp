@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "twinfuse/context.hpp"
+
+namespace twinfuse {
+
+struct ModuleOptions {
+  std::uint64_t seed = 0;
+  Stream stream = nullptr;
+  bool input_gradient = true;
+};
+
+// A layer with its own f32 parameters, gradients and buffers, and a plan for each shape that it has seen.
+// It checks the steps that the context's check_every names, counting forward calls.
+class Module {
+ public:
+  Module(Context context, Layer layer, const ModuleOptions& options = {});
+  Module(Module&&) noexcept;
+  Module& operator=(Module&&) noexcept;
+  ~Module();
+
+  // The result is valid until the next forward. x must stay unchanged until backward.
+  TensorView forward(const TensorView& x, const TensorView& z = {});
+  // Of the last forward. Returns dx, which is valid until the next forward or backward.
+  TensorView backward(const TensorView& dy, bool accumulate = false);
+  // dz of the last backward, for a layer that takes a residual.
+  TensorView residual_gradient() const;
+
+  const Layer& layer() const;
+  void set_mode(Mode mode, std::string_view path = {});
+  // Both in the order of layer().parameters(). Running statistics have default views as gradients.
+  std::span<const TensorView> parameters() const;
+  std::span<const TensorView> gradients() const;
+  // The plan of the last forward.
+  const Plan& plan() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace twinfuse

@@ -1,0 +1,86 @@
+// A layer made ready for one input shape. It keeps no state between calls: the caller brings all memory.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "twinfuse/layer.hpp"
+#include "twinfuse/report.hpp"
+
+namespace twinfuse {
+
+struct PlanOptions {
+  // False plans no dx at all, as for a network's first layer.
+  bool input_gradient = true;
+  // True lets backward use the saved buffer as scratch: a smaller workspace, but one backward per forward.
+  bool single_backward = false;
+  std::optional<bool> tf32 = std::nullopt;  // Overrides the context's option.
+};
+
+enum class Layouts {
+  kDense,  // Activations and their gradients are dense NHWC and 16-byte aligned.
+  kAny,    // They may be strided or misaligned, and are then converted through the workspace.
+};
+
+struct ForwardArgs {
+  TensorView x = {};
+  TensorView z = {};  // The residual, for a layer that takes one.
+  TensorView y = {};
+  // In the order of Layer::parameters(), in any floating type and layout. Those that are already as the
+  // layer uses them (see ParameterInfo) are used in place; the rest are converted on each call.
+  std::span<const TensorView> parameters = {};
+  BufferView saved = {};      // Written here, read by backward. It holds no pointers.
+  BufferView workspace = {};  // Scratch, free again once the call's work on the stream is done.
+  Stream stream = nullptr;
+  bool update_running_statistics = true;
+  bool check = false;  // Runs every op a second way and compares. Allocates and synchronizes.
+};
+
+struct BackwardArgs {
+  TensorView x = {};
+  TensorView y = {};  // Forward's result. No plan reads it today, so it may be left out.
+  TensorView dy = {};
+  TensorView dx = {};  // A gradient that is left out is not computed.
+  TensorView dz = {};
+  std::span<const TensorView> parameters = {};
+  // Parallel to `parameters`, or empty for none. Leave the running statistics' entries out (default views).
+  std::span<const TensorView> gradients = {};
+  BufferView saved = {};
+  BufferView workspace = {};
+  Stream stream = nullptr;
+  bool accumulate = false;  // Adds to the parameter gradients. dx and dz are always overwritten.
+  bool check = false;
+  // Called with a gradient's position once the work that writes it is on the stream.
+  std::function<void(std::size_t)> on_gradient = {};
+};
+
+// Copies share one plan, which stays valid after its context is gone. Unchecked calls neither allocate device
+// memory nor synchronize, so a CUDA graph can capture them; keep the plan for as long as that graph.
+class Plan {
+ public:
+  struct Impl;
+  explicit Plan(std::shared_ptr<const Impl> impl);
+
+  const Shape& input_shape() const;   // [N, H, W, C]
+  const Shape& output_shape() const;  // Also that of z.
+  DType dtype() const;
+  const std::vector<ParameterInfo>& parameters() const;
+  std::size_t saved_bytes() const;
+  std::size_t workspace_bytes(Layouts layouts = Layouts::kDense) const;
+
+  void forward(const ForwardArgs& args) const;
+  void backward(const BackwardArgs& args) const;
+
+  // True once a check has banned something that this plan runs. Plan again, and capture again.
+  bool outdated() const;
+  PlanReport report() const;
+
+ private:
+  std::shared_ptr<const Impl> impl_;
+};
+
+}  // namespace twinfuse

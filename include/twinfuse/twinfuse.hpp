@@ -1,0 +1,13 @@
+// The whole public C++ API.
+#pragma once
+
+#include "twinfuse/context.hpp"
+#include "twinfuse/error.hpp"
+#include "twinfuse/layer.hpp"
+#include "twinfuse/module.hpp"
+#include "twinfuse/plan.hpp"
+#include "twinfuse/report.hpp"
+#include "twinfuse/spec.hpp"
+#include "twinfuse/tensor.hpp"
+#include "twinfuse/tensor_file.hpp"
+#include "twinfuse/verify.hpp"
