@@ -1,0 +1,16 @@
+find_package(Eigen3 REQUIRED NO_MODULE)
+
+twinfuse_library(reference USES core SOURCES
+  backend.cpp batch_norm.cpp batch_norm_grad.cpp call.cpp convolution.cpp gate.cpp gemm.cpp host_device.cpp
+  parallel.cpp pointwise.cpp pooling.cpp)
+target_link_libraries(twinfuse_reference PRIVATE Eigen3::Eigen Threads::Threads)
+
+# Without contraction, x * scale + bias rounds alike in forward and backward. Eigen's products still use FMA.
+# -fno-trapping-math lets selections vectorize and changes no value.
+target_compile_options(twinfuse_reference PRIVATE -O3 -ffp-contract=off -fno-trapping-math -fopenmp-simd)
+if(TWINFUSE_NATIVE_CPU)
+  target_compile_options(twinfuse_reference PRIVATE -march=native)
+endif()
+# g++ 12 wrongly finds uninitialized values in its own AVX-512 intrinsics.
+set_source_files_properties(gemm.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)

@@ -1,0 +1,69 @@
+// One function for each kind of op, and the steps that fused ops share.
+#pragma once
+
+#include <vector>
+
+#include "reference/call.hpp"
+
+// Defines a kernel for both types that it may compute in.
+#define TWINFUSE_INSTANTIATE(kernel)        \
+  template void kernel(const Call<float>&); \
+  template void kernel(const Call<double>&)
+
+namespace twinfuse::reference {
+
+// clang-format off
+// convolution.cpp
+template <class T> void conv_forward(const Call<T>& call);
+template <class T> void weight_grad(const Call<T>& call);
+template <class T> void data_grad(const Call<T>& call);
+
+// batch_norm.cpp
+template <class T> void stats(const Call<T>& call);
+template <class T> void finalize(const Call<T>& call);
+template <class T> void tail(const Call<T>& call);
+template <class T> void norm(const Call<T>& call);
+
+// gate.cpp
+template <class T> void relu_mask(const Call<T>& call);
+template <class T> void relu_grad(const Call<T>& call);
+
+// batch_norm_grad.cpp
+template <class T> void tail_grad(const Call<T>& call);
+template <class T> void bn_sums(const Call<T>& call);
+template <class T> void bn_apply(const Call<T>& call);
+
+// pointwise.cpp
+template <class T> void add(const Call<T>& call);
+template <class T> void add_bias(const Call<T>& call);
+template <class T> void bias_grad(const Call<T>& call);
+
+// pooling.cpp
+template <class T> void max_pool(const Call<T>& call);
+template <class T> void max_pool_grad(const Call<T>& call);
+template <class T> void avg_pool(const Call<T>& call);
+template <class T> void avg_pool_grad(const Call<T>& call);
+// clang-format on
+
+template <class T>
+struct Folded {
+  std::vector<T> scale, bias;
+};
+
+// Batch norm as x * scale + bias. Forward and backward both fold here, so that their ReLUs decide alike.
+template <class T>
+Folded<T> fold(const Call<T>& call, const T* mean, const T* invstd);
+
+// Writes the ports moment1 and moment2 for `values`, the input of `shape`.
+template <class T>
+void write_moments(const Call<T>& call, const core::Geometry& shape, const T* values);
+
+// gated = dy where the op's gate passes, and 0 elsewhere. The two may be the same array.
+template <class T>
+void apply_gate(const Call<T>& call, const T* dy, T* gated);
+
+// Writes dgamma and dbeta from the gated gradient, and kBnApply's coefficients if the op has those ports.
+template <class T>
+void write_bn_sums(const Call<T>& call, const T* gated);
+
+}  // namespace twinfuse::reference
