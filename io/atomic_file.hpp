@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <span>
+
+namespace twinfuse::io {
+
+// Writes the pieces beside `path`, then renames them onto it, so that a reader finds the old file or the new
+// one. A symbolic link is followed, and an old file's permissions are kept. Throws ErrorCode::kIo.
+void write_atomically(const std::filesystem::path& path, std::span<const std::span<const std::byte>> pieces);
+
+}  // namespace twinfuse::io

@@ -1,0 +1,148 @@
+#include "twinfuse/spec.hpp"
+
+#include <gmock/gmock.h>
+
+#include "core/layer_spec.hpp"
+#include "twinfuse/error.hpp"
+
+namespace twinfuse {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+Shape output_of(const Spec& spec) {
+  return core::output_shape(spec.layer.spec(), core::input_shape(spec.layer.spec(), spec.input));
+}
+
+std::string error_of(const std::string& text) {
+  try {
+    return "accepted as " + to_string(parse_spec(text));
+  } catch (const Error& error) {
+    EXPECT_EQ(error.code(), ErrorCode::kInvalidArgument) << text;
+    return error.what();
+  }
+}
+
+TEST(SpecText, ReadsEveryKeyOfConvBn) {
+  const Spec spec = parse_spec(
+      "convbn n=2 c=6 h=11 w=13 k=4 r=3 s=2 stride=2,3 pad=0,1,2,3 dilation=1,2 groups=2 act=relu residual=1 "
+      "mode=frozen eps=1e-7 momentum=0.25 dtype=bf16 tf32=0");
+  const core::LayerSpec& layer = spec.layer.spec();
+  const core::Unit& unit = layer.units.at(0);
+  const core::Geometry& g = unit.conv;
+  EXPECT_THAT(spec.layer.parameters().at(0).shape, ElementsAre(4, 3, 3, 2));
+  EXPECT_THAT((Shape{g.stride_h, g.stride_w, g.dilation_h, g.dilation_w}), ElementsAre(2, 3, 1, 2));
+  EXPECT_THAT((Shape{g.pad_top, g.pad_bottom, g.pad_left, g.pad_right}), ElementsAre(0, 1, 2, 3));
+  EXPECT_THAT(output_of(spec), ElementsAre(2, 5, 6, 4));
+  EXPECT_TRUE(layer.relu && layer.residual);
+  EXPECT_EQ(unit.bn.mode, Mode::kFrozen);
+  EXPECT_EQ(unit.bn.eps, 1e-7);
+  EXPECT_EQ(unit.bn.momentum, 0.25);
+  EXPECT_EQ(spec.input.dtype, DType::kBF16);
+  EXPECT_FALSE(spec.tf32);
+}
+
+TEST(SpecText, FillsInDefaults) {
+  const auto full = [](const char* text) { return to_string(parse_spec(text)); };
+  EXPECT_EQ(full("convbn n=2 c=3 h=4 w=5 k=6 r=1"),
+            "convbn n=2 c=3 h=4 w=5 k=6 r=1 stride=1 pad=0 act=none dtype=f32");
+  EXPECT_EQ(full("basic n=2 c=3 h=4 w=5"), "basic n=2 c=3 h=4 w=5 k=3 stride=1 dtype=f32");
+  EXPECT_EQ(full("bottleneck n=2 c=3 h=4 w=5 width=2"),
+            "bottleneck n=2 c=3 h=4 w=5 width=2 k=8 stride=1 dtype=f32");
+  EXPECT_EQ(full("linear n=2 c=3 k=4"), "linear n=2 c=3 h=1 w=1 k=4 dtype=f32");
+  EXPECT_EQ(parse_spec("linear n=2 c=3 k=4").layer.parameters().at(1).name, "bias");
+}
+
+TEST(SpecText, TwoPaddingsAreHeightAndWidth) {
+  EXPECT_THAT(output_of(parse_spec("convbn n=1 c=1 h=8 w=8 k=1 r=1 pad=1,3")), ElementsAre(1, 10, 14, 1));
+}
+
+TEST(SpecText, PrintsWhatItReads) {
+  for (const char* text : {
+           "convbn n=2 c=6 h=9 w=9 k=4 r=1 s=7 stride=2,1 pad=0,3 dilation=2,1 groups=2 act=relu dtype=f16",
+           "convbn n=0 c=6 h=9 w=9 k=4 r=3 stride=1 pad=0,1,1,1 act=none residual=1 mode=eval dtype=f32 "
+           "tf32=0",
+           "basic n=2 c=4 h=8 w=8 k=8 stride=2 mode=train,frozen,eval dtype=bf16",
+           "bottleneck n=2 c=4 h=8 w=8 width=3 k=4 stride=1 eps=0.001 momentum=0.30000000000000004 dtype=f64",
+           "batchnorm n=2 c=4 h=8 w=8 act=relu residual=1 momentum=0 dtype=f32",
+           "maxpool n=2 c=4 h=8 w=8 r=3 s=2 stride=2 pad=1 dtype=f16; avgpool; linear k=3 bias=0",
+       }) {
+    EXPECT_EQ(to_string(parse_spec(text)), text);
+  }
+}
+
+TEST(SpecText, PrintsNestedSequencesWithMixedOptions) {
+  Sequential stage, net;
+  stage.add(BasicBlock({.in_channels = 4, .stride = 2, .bn = {.eps = 1e-3}}));
+  net.add("pool", MaxPool({})).add("stage", stage).add("", BatchNorm({.channels = 4}));
+  const std::string text =
+      to_string({net.with_mode(Mode::kFrozen, "stage.0.downsample"), {.n = 2, .h = 8, .w = 8}});
+  EXPECT_EQ(text,
+            "maxpool n=2 c=4 h=8 w=8 r=2 stride=1 pad=0 dtype=f32; "
+            "basic k=4 stride=2 mode=train,train,frozen eps=0.001; batchnorm act=none");
+  EXPECT_EQ(parse_spec(text).layer.spec().members.at(1).projection->bn.mode, Mode::kFrozen);
+}
+
+TEST(SpecText, LaterMembersInferTheirInput) {
+  const Spec spec =
+      parse_spec("basic n=2 c=4 h=8 w=8 k=6 stride=2; avgpool n=2 c=6 h=4; linear k=5 dtype=f16");
+  EXPECT_THAT(output_of(spec), ElementsAre(2, 1, 1, 5));
+  EXPECT_EQ(spec.layer.parameters().front().name, "0.conv1.weight");
+  EXPECT_EQ(spec.layer.parameters().back().name, "2.bias");
+  EXPECT_EQ(spec.input.dtype, DType::kF16);
+}
+
+TEST(SpecText, AcceptsPastedText) {
+  for (const char* text : {
+           "\ufeffconvbn\tn=2\u00a0c=3\r\nh=4 w=5 k=6 r=3 pad=1,2 act=relu;\r\n",
+           "ConvBN N=2 C=3 H=4 W=5 K=6 R=3 PAD=1,2 ACT=ReLU DTYPE=F32",
+           "  convbn n = 2, c = 3,h=4, w=5 \\\n  k=6 r=3 pad=1, 2, act=relu residual=false ; ",
+       }) {
+    const Spec spec = parse_spec(text);
+    EXPECT_EQ(to_string(spec), "convbn n=2 c=3 h=4 w=5 k=6 r=3 stride=1 pad=1,2 act=relu dtype=f32");
+    EXPECT_EQ(spec.layer.parameters().front().name, "conv.weight");
+  }
+}
+
+TEST(SpecText, NamesTheCauseOfEachError) {
+  const std::string basic = "basic n=2 c=4 h=8 w=8 ", conv = "convbn n=2 c=4 h=8 w=8 k=4 ";
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {" ; ", "empty"},
+      {"conv n=1", "'conv' is unknown; a spec starts with one of convbn, basic,"},
+      {basic + "act=relu", "'act' is unknown for basic, which takes n, c, h, w, k, stride,"},
+      {basic + "c=4", "c is given twice"},
+      {basic + "k= stride=2", "k has no value"},
+      {basic + "relu", "Expected key=value at 'relu'"},
+      {basic + "\navgpool", "put a ';' between layers"},
+      {"basic n=2 c=4 h=8", "w is missing"},
+      {conv, "r is missing"},
+      {basic + "k=4.5", "'4.5', which is not a whole number"},
+      {basic + "k=\u22124", R"('\xe2\x88\x924')"},
+      {basic + "k=0", "k is 0; it must be at least 1"},
+      {basic + "k=1,024", "takes one value"},
+      {basic + "k=99999999999999999999", "out of range"},
+      {basic + "stride=4294967297", "out of range"},
+      {basic + "eps=1e999", "out of range"},
+      {basic + "eps=nan", "eps is nan"},
+      {basic + "momentum=0,1", "takes one value"},
+      {basic + "mode=test", "train, frozen, eval"},
+      {basic + "mode=train,eval,eval", "one for each batch norm (2 here)"},
+      {basic + "dtype=int8", "'int8' is unknown"},
+      {basic + "tf32=2", "tf32 is '2'"},
+      {conv + "r=3 pad=1,1,1", "top,bottom,left,right"},
+      {conv + "r=3 groups=3", "must divide"},
+      {conv + "r=9", "does not fit"},
+      {"batchnorm n=1 c=4 h=1 w=1", "one value per channel"},
+      {"avgpool n=65536 c=64 h=64 w=64", "2^31"},
+      {"avgpool n=9223372036854775807 c=64 h=64 w=64", "2^63"},
+      {basic + "k=8; batchnorm c=4",
+       "member 1 of the sequence, counting from 0: The key c is 4, but the layer"},
+      {basic + "dtype=f16; avgpool dtype=f32", "dtype differs"},
+      {basic + "; batchnorm residual=1", "takes a residual"},
+  };
+  for (const auto& [text, cause] : cases) EXPECT_THAT(error_of(text), HasSubstr(cause)) << text;
+}
+
+}  // namespace
+}  // namespace twinfuse
