@@ -1,0 +1,15 @@
+if(NOT TARGET twinfuse-train)
+  return()
+endif()
+
+twinfuse_test(train_demo
+  SOURCES console_test.cpp fixtures.cpp kernels_test.cpp mnist_test.cpp models_test.cpp options_test.cpp
+    program_test.cpp step_math_test.cpp trainer_test.cpp
+  LINKS twinfuse_train_demo nlohmann_json::nlohmann_json)
+add_dependencies(train_demo_test twinfuse-train)
+
+find_package(Python3 3.10 COMPONENTS Interpreter)
+if(Python3_FOUND)
+  add_test(NAME BenchCompare COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/compare_test.py)
+  set_tests_properties(BenchCompare PROPERTIES ENVIRONMENT PYTHONPATH=${PROJECT_SOURCE_DIR}/bench)
+endif()

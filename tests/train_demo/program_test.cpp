@@ -1,0 +1,229 @@
+// Runs twinfuse-train as a user does.
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <nlohmann/json.hpp>
+
+#include "fixtures.hpp"
+#include "support/gpu.hpp"
+
+namespace train {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::Not;
+using Arguments = std::vector<std::string>;
+using Json = nlohmann::json;
+
+struct Outcome {
+  int status = -1;  // Stays so if the program did not exit by itself.
+  std::string out;
+  std::string err;
+
+  Json json() const { return Json::parse(out); }
+};
+
+Outcome run(Arguments arguments) {
+  // Beside this program, wherever the two have been copied to.
+  const auto program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("twinfuse-train");
+  arguments.insert(arguments.begin(), program);
+  std::vector<char*> words;
+  for (std::string& argument : arguments) words.push_back(argument.data());
+  words.push_back(nullptr);
+
+  const TemporaryFolder folder;
+  posix_spawn_file_actions_t files;
+  posix_spawn_file_actions_init(&files);
+  posix_spawn_file_actions_addopen(&files, 1, (folder.path() / "out").c_str(), O_WRONLY | O_CREAT, 0600);
+  posix_spawn_file_actions_addopen(&files, 2, (folder.path() / "err").c_str(), O_WRONLY | O_CREAT, 0600);
+  pid_t child = 0;
+  const int error = posix_spawn(&child, program.c_str(), &files, nullptr, words.data(), environ);
+  posix_spawn_file_actions_destroy(&files);
+  int status = 0;
+  if (error != 0 || waitpid(child, &status, 0) != child) return {.err = program.string() + " did not run."};
+  return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, folder.read("out"), folder.read("err")};
+}
+
+class Program : public testing::Test {
+ protected:
+  // Twelve steps to an epoch, with images left over in both sets.
+  Program() { folder.write_dataset(patterns(200, 1), patterns(50, 2)); }
+
+  Outcome train(const Arguments& more) const {
+    Arguments arguments{"--data", folder.path(), "--backend=reference", "--batch=16", "--json"};
+    arguments.insert(arguments.end(), more.begin(), more.end());
+    return run(arguments);
+  }
+
+  TemporaryFolder folder;
+};
+
+TEST_F(Program, LearnsAndChecksItself) {
+  const Outcome outcome = train({"--epochs=4", "--augment", "--check-every=24"});
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  const Json json = outcome.json();
+  EXPECT_EQ(json["backend"], "reference");
+  EXPECT_EQ(json["dtype"], "f32");
+  EXPECT_EQ(json["steps"], 48);
+  EXPECT_LT(json["loss"].get<double>(), 0.3);
+  EXPECT_GT(json["test_accuracy"].get<double>(), 0.9);
+  EXPECT_GT(json["images_per_second"].get<double>(), 0);
+  EXPECT_GT(json["checks"].get<int>(), 0);
+  EXPECT_EQ(json["checks"], json["check"]["comparisons"]);
+  EXPECT_EQ(json["mismatches"], 0);
+  EXPECT_EQ(json["checked_steps"], 2);
+  EXPECT_EQ(json["replayed_steps"], 0);
+  EXPECT_EQ(json["skipped_steps"], 0);
+  EXPECT_EQ(json["error"], nullptr);
+  EXPECT_THAT(outcome.err,
+              AllOf(HasSubstr(json["device"].get<std::string>()), HasSubstr("Epoch 4/4: mean loss"),
+                    HasSubstr("f32 with the f64 oracle"), Not(HasSubstr("\r"))));
+}
+
+TEST_F(Program, LearnsIn16BitTypes) {
+  for (const char* dtype : {"f16", "bf16"}) {
+    const Outcome outcome = train({"--epochs=4", "--dtype", dtype});
+    ASSERT_EQ(outcome.status, 0) << outcome.err;
+    EXPECT_GT(outcome.json()["test_accuracy"].get<double>(), 0.9) << dtype;
+  }
+}
+
+TEST_F(Program, RepeatsARunExactlyForTheSameSeed) {
+  const auto loss = [&](const char* seed, const char* more) {
+    return train({"--deterministic", "--epochs=2", "--max-steps=14", seed, more})
+        .json()["loss"]
+        .get<double>();
+  };
+  const double first = loss("--seed=1", "--augment");
+  EXPECT_EQ(loss("--seed=1", "--augment"), first);
+  EXPECT_NE(loss("--seed=2", "--augment"), first);
+  EXPECT_NE(loss("--seed=1", "--no-tune"), first);
+}
+
+TEST_F(Program, StopsAtMaxStepsAndStillTests) {
+  const Outcome outcome =
+      run({"--data", folder.path(), "--backend=reference", "--max-steps=3", "--batch=8", "--explain"});
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_THAT(outcome.out, AllOf(HasSubstr("Test accuracy"), HasSubstr("after 3 steps")));
+  EXPECT_THAT(outcome.err, HasSubstr("layer3.0.conv2"));
+}
+
+void expect_caught(const Outcome& outcome, const std::string& layer) {
+  ASSERT_EQ(outcome.status, 1) << outcome.err;
+  const Json json = outcome.json();
+  ASSERT_GT(json["mismatches"].get<int>(), 0) << outcome.err;
+  const Json& first = json["check"]["first_mismatches"][0];
+  EXPECT_THAT(first["layer"].get<std::string>(), testing::StartsWith(layer));
+  EXPECT_NE(first["op"], "");
+  EXPECT_THAT(outcome.err, AllOf(HasSubstr(layer), HasSubstr(first["op"].get<std::string>())));
+}
+
+TEST_F(Program, StopsOnAPlantedBorderRow) {
+  const Outcome outcome = train({"--plant-fault=border-row:layer2.0.conv1"});
+  expect_caught(outcome, "layer2.0.conv1");
+  EXPECT_EQ(outcome.json()["steps"], 0);
+  EXPECT_EQ(outcome.json()["test_accuracy"], nullptr);
+  EXPECT_THAT(outcome.json()["error"].get<std::string>(), HasSubstr("layer2.0.conv1"));
+}
+
+TEST_F(Program, StopsOnAPlantedBiasedVariance) {
+  const Outcome outcome = train({"--plant-fault=biased-variance:layer3.0.bn2"});
+  expect_caught(outcome, "layer3.0.bn2");
+  EXPECT_THAT(outcome.err, HasSubstr("running_var"));
+}
+
+TEST_F(Program, GoesOnAfterALoggedMismatchButStillFails) {
+  const Outcome outcome = train({"--plant-fault=border-row:conv1", "--on-mismatch=log", "--check-every=6"});
+  expect_caught(outcome, "conv1");
+  EXPECT_EQ(outcome.json()["steps"], 12);
+  EXPECT_EQ(outcome.json()["mismatches"], 2);
+}
+
+TEST_F(Program, GoesOnWithoutABannedPlanButStillFails) {
+  const Outcome outcome = train({"--plant-fault=border-row:conv1", "--on-mismatch=ban", "--check-every=6"});
+  expect_caught(outcome, "conv1");
+  EXPECT_EQ(outcome.json()["steps"], 12) << outcome.err;
+  EXPECT_EQ(outcome.json()["mismatches"], 1);
+}
+
+TEST_F(Program, FailsWhenTrainingDiverges) {
+  const Outcome outcome = train({"--lr=1000000", "--epochs=4"});
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("diverged"));
+  EXPECT_THAT(outcome.json()["error"].get<std::string>(), HasSubstr("diverged"));
+}
+
+TEST_F(Program, ExitsWith2OnBadInput) {
+  const auto expect_refused = [&](const std::string& flag, const std::string& cause) {
+    const Outcome outcome = train({flag});
+    EXPECT_EQ(outcome.status, 2) << flag;
+    EXPECT_EQ(outcome.out, "");
+    EXPECT_THAT(outcome.err, HasSubstr(cause));
+  };
+  expect_refused("--epochs=-1", "--epochs");
+  expect_refused("--batch=201", kTrainImages);
+  expect_refused("--plant-fault=border-row:layer9", "layer9");
+  folder.write(kTestLabels, "");
+  expect_refused("--augment", kTestLabels);
+}
+
+TEST_F(Program, PrintsHelpAndVersion) {
+  const Outcome help = run({"--help"});
+  EXPECT_EQ(help.status, 0);
+  EXPECT_THAT(help.out, AllOf(HasSubstr("--plant-fault"), HasSubstr("resnet18: --epochs 15")));
+  const Outcome version = run({"--version"});
+  EXPECT_EQ(version.status, 0);
+  EXPECT_EQ(version.out, "twinfuse-train " + std::string(twinfuse::version()) + "\n");
+}
+
+Json benchmark(const std::string& backend) {
+  // Large enough for the 7x7 stem and the max pool.
+  const Outcome outcome = run({"--benchmark", "--backend", backend, "--image-size=65", "--classes=5",
+                               "--batch=2", "--no-tune", "--json"});
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  Json json = outcome.json();
+  EXPECT_DOUBLE_EQ(json["images_per_second"].get<double>(), 2000 / json["ms_per_step"].get<double>());
+  EXPECT_GT(json["startup_seconds"].get<double>(), 0);
+  EXPECT_GT(json["loss"].get<double>(), 0);
+  EXPECT_GE(json["steps"].get<int>(), 5);
+  // Weights, momentum and gradients alone take 12 bytes a parameter.
+  EXPECT_GT(json["peak_bytes"].get<int>(), 12 * 77'000);
+  return json;
+}
+
+TEST_F(Program, Benchmarks) { EXPECT_EQ(benchmark("reference")["skipped_steps"], 0); }
+
+using GpuProgram = Program;
+
+TEST_F(GpuProgram, LearnsWithEveryUncheckedStepReplayed) {
+  TWINFUSE_NEED_GPU();
+  const Outcome outcome =
+      train({"--backend=auto", "--no-tune", "--epochs=4", "--augment", "--check-every=24"});
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  const Json json = outcome.json();
+  EXPECT_EQ(json["dtype"], "f16");
+  EXPECT_GT(json["test_accuracy"].get<double>(), 0.9);
+  EXPECT_EQ(json["checked_steps"], 2);
+  EXPECT_EQ(json["replayed_steps"], 46);
+}
+
+TEST_F(GpuProgram, CapturesAgainAfterABan) {
+  TWINFUSE_NEED_GPU();
+  const Outcome outcome = train({"--backend=auto", "--no-tune", "--plant-fault=border-row:layer2.0.conv1",
+                                 "--on-mismatch=ban", "--check-every=6"});
+  expect_caught(outcome, "layer2.0.conv1");
+  EXPECT_EQ(outcome.json()["steps"], 12) << outcome.err;
+  EXPECT_GE(outcome.json()["replayed_steps"].get<int>(), 8);
+}
+
+TEST_F(GpuProgram, BenchmarksReplayedSteps) {
+  TWINFUSE_NEED_GPU();
+  const Json json = benchmark("auto");
+  EXPECT_EQ(json["replayed_steps"], json["steps"]);
+}
+
+}  // namespace
+}  // namespace train

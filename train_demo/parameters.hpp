@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "train_demo/device.hpp"
+
+namespace train {
+
+// A network's weights, gradients, momentum and running statistics. The optimizer sees them as flat arrays,
+// and a plan as views in the types and layouts that it uses in place.
+class Parameters {
+ public:
+  Parameters(const Device& device, const twinfuse::Layer& network, twinfuse::DType dtype, std::uint64_t seed);
+
+  const FlatParameters& flat() const { return flat_; }
+  // Both in the order of the network's parameters(). Running statistics have default views as gradients.
+  const std::vector<twinfuse::TensorView>& values() const { return values_; }
+  const std::vector<twinfuse::TensorView>& gradients() const { return gradients_; }
+
+ private:
+  twinfuse::Buffer weights_;  // The f32 master weights, and after them the running statistics.
+  twinfuse::Buffer velocities_;
+  twinfuse::Buffer narrow_weights_;
+  twinfuse::Buffer narrow_gradients_;
+  twinfuse::Buffer wide_gradients_;
+  FlatParameters flat_;
+  std::vector<twinfuse::TensorView> values_;
+  std::vector<twinfuse::TensorView> gradients_;
+};
+
+}  // namespace train

@@ -1,0 +1,195 @@
+// The arithmetic of a training step that the host and the CUDA kernels share.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define TRAIN_PORTABLE __host__ __device__ inline
+#else
+#define TRAIN_PORTABLE inline
+#endif
+
+namespace train {
+
+TRAIN_PORTABLE bool is_finite(float value) { return fabsf(value) <= FLT_MAX; }
+
+// ---- Random numbers: a hash of counters, so that every device draws the same ones in any order.
+
+enum class Draw : std::uint64_t { kShuffle, kAugment, kNoise };
+
+// SplitMix64.
+TRAIN_PORTABLE std::uint64_t scramble(std::uint64_t bits) {
+  bits += 0x9e3779b97f4a7c15ULL;
+  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ULL;
+  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebULL;
+  return bits ^ (bits >> 31);
+}
+
+TRAIN_PORTABLE std::uint64_t random_bits(std::uint64_t seed, Draw purpose, std::int64_t round,
+                                         std::int64_t index) {
+  const std::uint64_t key = scramble(scramble(seed) + static_cast<std::uint64_t>(purpose));
+  return scramble(scramble(key + static_cast<std::uint64_t>(round)) + static_cast<std::uint64_t>(index));
+}
+
+// ---- Batches
+
+struct ImageShape {
+  int height = 0;
+  int width = 0;
+  int channels = 1;
+
+  TRAIN_PORTABLE int elements() const { return height * width * channels; }
+};
+
+// Maps a byte to (byte - mean) * inverse_std.
+struct Normalization {
+  float mean = 0;
+  float inverse_std = 1;
+};
+
+// Where batches come from. The pointers are to device memory.
+struct Feed {
+  const std::uint8_t* pixels = nullptr;  // [count, H, W, C]
+  const std::int32_t* labels = nullptr;  // [count]
+  std::int64_t count = 0;
+  ImageShape shape = {};
+  Normalization normalization = {};
+  // [count]. If given, each step takes the next whole batch of it. If not, the batch starts at `first`
+  // and repeats the last image once the set runs out.
+  const std::int32_t* order = nullptr;
+  std::int64_t first = 0;
+  bool augment = false;
+  std::uint64_t seed = 0;
+};
+
+// One image of a batch, and how it is moved.
+struct Sample {
+  std::int64_t image = 0;
+  bool flip = false;
+  int shift_y = 0;
+  int shift_x = 0;
+};
+
+constexpr int kMaxShift = 2;
+
+TRAIN_PORTABLE Sample pick_sample(const Feed& feed, std::int64_t step, std::int64_t batch,
+                                  std::int64_t slot) {
+  Sample sample;
+  if (feed.order != nullptr) {
+    sample.image = feed.order[step % (feed.count / batch) * batch + slot];
+  } else {
+    sample.image = feed.first + slot < feed.count ? feed.first + slot : feed.count - 1;
+  }
+  if (feed.augment) {
+    constexpr int kShifts = 2 * kMaxShift + 1;
+    const std::uint64_t bits = random_bits(feed.seed, Draw::kAugment, step, slot);
+    const int choice = static_cast<int>(bits % (2 * kShifts * kShifts));
+    sample.shift_x = choice % kShifts - kMaxShift;
+    sample.shift_y = choice / kShifts % kShifts - kMaxShift;
+    sample.flip = choice >= kShifts * kShifts;
+  }
+  return sample;
+}
+
+// The normalized value at `element` of the moved image, [H, W, C]. What is shifted in is black.
+TRAIN_PORTABLE float sample_value(const Feed& feed, const Sample& sample, int element) {
+  const ImageShape& shape = feed.shape;
+  const int pixel = element / shape.channels;
+  const int y = pixel / shape.width - sample.shift_y;
+  const int shifted_x = pixel % shape.width - sample.shift_x;
+  const int x = sample.flip ? shape.width - 1 - shifted_x : shifted_x;
+  float byte = 0;
+  if (y >= 0 && y < shape.height && x >= 0 && x < shape.width) {
+    const int source = (y * shape.width + x) * shape.channels + element % shape.channels;
+    byte = feed.pixels[sample.image * shape.elements() + source];
+  }
+  return (byte - feed.normalization.mean) * feed.normalization.inverse_std;
+}
+
+// Whether `label` is the first largest of a row of logits. A row with a NaN predicts nothing.
+template <class T>
+TRAIN_PORTABLE bool predicts(const T* logits, int classes, int label) {
+  const auto own = static_cast<float>(logits[label]);
+  for (int c = 0; c < classes; ++c) {
+    const auto other = static_cast<float>(logits[c]);
+    if (!(c < label ? other < own : other <= own)) return false;
+  }
+  return true;
+}
+
+// ---- The optimizer
+
+constexpr float kMomentum = 0.9F;
+constexpr float kWeightDecay = 5e-4F;
+
+// Nesterov SGD, as PyTorch defines it.
+TRAIN_PORTABLE void sgd_update(float& weight, float& velocity, float gradient, float learning_rate) {
+  gradient += kWeightDecay * weight;
+  velocity = kMomentum * velocity + gradient;
+  weight -= learning_rate * (gradient + kMomentum * velocity);
+}
+
+// Rises from zero to `peak` over the first fifth of the steps and falls back to zero over the rest.
+struct Schedule {
+  double peak = 0;
+  std::int64_t steps = 0;  // Zero stays at the peak.
+
+  // At the middle of the step, so that none is wasted on a rate of zero.
+  TRAIN_PORTABLE float at(std::int64_t step) const {
+    constexpr double kRise = 0.2;
+    if (steps == 0) return static_cast<float>(peak);
+    const double done = (static_cast<double>(step) + 0.5) / static_cast<double>(steps);
+    return static_cast<float>(peak * fmax(0.0, fmin(done / kRise, (1 - done) / (1 - kRise))));
+  }
+};
+
+// ---- From one step to the next
+
+// Scales are powers of two, so scaling and unscaling round nothing. The default is a fixed scale of 1.
+struct LossScaling {
+  float initial = 1;
+  float lowest = 1;
+  float highest = 1;
+  int growth_interval = 1000;  // Steps without an overflow before the scale doubles.
+};
+
+constexpr LossScaling kDynamicScaling{.initial = 0x1p16F, .lowest = 0x1p-16F, .highest = 0x1p24F};
+
+// Everything that differs between two steps. It lives on the device, so one captured graph serves them all.
+struct StepState {
+  std::int64_t step = 0;  // Steps finished, skipped ones included.
+  std::int64_t skipped_steps = 0;
+  // The first step, counted from 1, whose loss was not finite or whose gradients were not at the lowest
+  // scale.
+  std::int64_t diverged_step = 0;
+  double loss_sum = 0;  // Over all finished steps.
+  float loss = 0;       // The last step's mean.
+  float learning_rate = 0;
+  float loss_scale = 1;
+  int good_steps = 0;  // Since the scale last changed.
+  int overflow = 0;    // Set within a step if a gradient is not finite.
+};
+
+TRAIN_PORTABLE void advance(StepState& state, float loss, const Schedule& schedule,
+                            const LossScaling& scaling) {
+  ++state.step;
+  state.loss = loss;
+  state.loss_sum += loss;
+  state.learning_rate = schedule.at(state.step);
+  const bool hopeless = !is_finite(loss) || (state.overflow != 0 && state.loss_scale <= scaling.lowest);
+  if (hopeless && state.diverged_step == 0) state.diverged_step = state.step;
+
+  if (state.overflow != 0) {
+    ++state.skipped_steps;
+    state.loss_scale = fmaxf(state.loss_scale / 2, scaling.lowest);
+    state.good_steps = 0;
+    state.overflow = 0;
+  } else if (++state.good_steps == scaling.growth_interval) {
+    state.loss_scale = fminf(state.loss_scale * 2, scaling.highest);
+    state.good_steps = 0;
+  }
+}
+
+}  // namespace train

@@ -1,0 +1,75 @@
+// A network in training: its plans, its memory and its step.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "train_demo/device.hpp"
+#include "train_demo/parameters.hpp"
+
+namespace train {
+
+struct TrainerOptions {
+  twinfuse::InputShape input = {};
+  Schedule schedule = {};
+  std::uint64_t seed = 0;  // For the initial weights.
+  // Each step gathers its batch from here. Without it, every step uses the batch that load() left.
+  std::optional<Feed> training = std::nullopt;
+  std::optional<Feed> test = std::nullopt;  // For test_accuracy().
+};
+
+struct StepCounts {
+  std::int64_t finished = 0;
+  std::int64_t checked = 0;  // Includes a step that a mismatch stopped.
+  std::int64_t replayed = 0;
+};
+
+class Trainer {
+ public:
+  // Plans, which may take a while. The device and the feeds' memory must outlive the trainer.
+  Trainer(const Device& device, const twinfuse::Layer& network, const TrainerOptions& options);
+
+  // Queues the next step. It is a replay of one CUDA graph, unless a check is due or the plan is new.
+  void step();
+  // Queues the next step call by call.
+  void step_uncaptured(bool check);
+  void load(const Feed& feed);
+  // The share of all test images that the network gets right with its running statistics.
+  double test_accuracy();
+
+  // Waits for the queued steps.
+  StepState state() const;
+  const StepCounts& counts() const { return counts_; }
+  const Parameters& parameters() const { return parameters_; }
+  const twinfuse::Plan& plan() const { return plans_->training; }
+
+ private:
+  struct Plans {
+    twinfuse::Plan training;
+    std::optional<twinfuse::Plan> evaluation = std::nullopt;
+    // Nothing in it outlasts a step or a test batch, so both plans use the same memory.
+    twinfuse::Buffer scratch = {};
+    bool has_run = false;
+    Queue::Work replay = {};
+  };
+
+  void make_plans();
+  void queue_step(bool check) const;
+  twinfuse::TensorView images_view() const;
+  twinfuse::TensorView logits_view(void* data) const;
+
+  const Device& device_;
+  twinfuse::Layer network_;
+  TrainerOptions options_;
+  LossScaling scaling_;
+  Parameters parameters_;
+  twinfuse::Buffer images_, labels_, logits_, logits_gradient_, losses_, state_, correct_;
+  Batch batch_;
+  std::optional<Plans> plans_;
+  StepCounts counts_;
+};
+
+// Fails the run if the state says that training has diverged.
+void require_not_diverged(const StepState& state);
+
+}  // namespace train
