@@ -1,0 +1,139 @@
+"""Times one case's training step under torch.compile, replayed as one CUDA graph.
+
+Prints one JSON object. A run also fills Inductor's cache, so the next starts sooner.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+
+import torch  # type: ignore[import-not-found, unused-ignore]
+import torchvision  # type: ignore[import-not-found, import-untyped, unused-ignore]
+from cases import CASES, Case, Measurement
+
+# These follow twinfuse-train --benchmark.
+LARGEST_SMALL_IMAGE = 64
+LEARNING_RATE = 1e-3
+MOMENTUM = 0.9
+WEIGHT_DECAY = 5e-4
+RUNS = 5
+RUN_MILLISECONDS = 300
+MAX_STEPS_PER_RUN = 50
+
+WARM_UP_STEPS = 3
+
+
+def build_network(case: Case) -> torch.nn.Module:
+    network = torchvision.models.get_model(case.model, num_classes=case.classes)
+    if case.image_size <= LARGEST_SMALL_IMAGE:
+        network.conv1 = torch.nn.Conv2d(3, 64, kernel_size=3, padding=1, bias=False)
+        network.maxpool = torch.nn.Identity()
+    return network.to("cuda", memory_format=torch.channels_last)
+
+
+def make_step(case: Case) -> Callable[[], torch.Tensor]:
+    """Returns a function that takes a whole step on one batch and gives its loss."""
+    dtype = {"f16": torch.float16, "bf16": torch.bfloat16}[case.dtype]
+    network = build_network(case)
+    compiled = torch.compile(network)
+    optimizer = torch.optim.SGD(
+        network.parameters(),
+        lr=LEARNING_RATE,
+        momentum=MOMENTUM,
+        weight_decay=WEIGHT_DECAY,
+        nesterov=True,
+        fused=True,
+    )
+    shape = (case.batch, 3, case.image_size, case.image_size)
+    images = torch.empty(shape, dtype=dtype, device="cuda", memory_format=torch.channels_last).uniform_(
+        -math.sqrt(3), math.sqrt(3)
+    )
+    labels = torch.randint(case.classes, (case.batch,), device="cuda")
+
+    def step() -> torch.Tensor:
+        optimizer.zero_grad()
+        # Autocast's cache of weights does not survive a capture.
+        with torch.autocast("cuda", dtype=dtype, cache_enabled=False):
+            loss = torch.nn.functional.cross_entropy(compiled(images), labels)
+        loss.backward()
+        optimizer.step()
+        # Detached, so that no autograd node ties the next step to this one's stream.
+        return loss.detach()
+
+    return step
+
+
+def time_replays(graph: torch.cuda.CUDAGraph, steps: int) -> float:
+    """Returns the milliseconds of one."""
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
+    start.record()
+    for _ in range(steps):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / steps
+
+
+def describe_device() -> str:
+    major, rest = divmod(torch.backends.cudnn.version(), 10000)
+    return (
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, "
+        f"CUDA {torch.version.cuda}, cuDNN {major}.{rest // 100}.{rest % 100}"
+    )
+
+
+def measure(case: Case) -> Measurement:
+    started = time.perf_counter()
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
+    step = make_step(case)
+    torch.cuda.synchronize()
+
+    # What is to be captured has to be warmed up away from the default stream.
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        for _ in range(WARM_UP_STEPS):
+            step()
+        # The peak of a step, without the scratch of compiling and tuning.
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        peak_bytes = torch.cuda.max_memory_allocated()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        loss = step()
+    time_replays(graph, 1)
+    startup_seconds = time.perf_counter() - started
+
+    steps = int(RUN_MILLISECONDS / time_replays(graph, 1))
+    steps = min(max(steps, 1), MAX_STEPS_PER_RUN)
+    time_replays(graph, steps)
+    times = [time_replays(graph, steps) for _ in range(RUNS)]
+    return Measurement(
+        device=describe_device(),
+        ms_per_step=statistics.median(times),
+        peak_bytes=peak_bytes,
+        startup_seconds=startup_seconds,
+        loss=loss.item(),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("case", choices=CASES)
+    case = CASES[parser.parse_args().case]
+    if not torch.cuda.is_available():
+        sys.exit("PyTorch finds no GPU.")
+    measurement = measure(case)
+    if not math.isfinite(measurement.loss):
+        sys.exit("PyTorch's loss is not finite, so its time means nothing.")
+    print(json.dumps(asdict(measurement)))
+
+
+if __name__ == "__main__":
+    main()
