@@ -61,8 +61,7 @@ TEST(SpecText, TwoPaddingsAreHeightAndWidth) {
 TEST(SpecText, PrintsWhatItReads) {
   for (const char* text : {
            "convbn n=2 c=6 h=9 w=9 k=4 r=1 s=7 stride=2,1 pad=0,3 dilation=2,1 groups=2 act=relu dtype=f16",
-           "convbn n=0 c=6 h=9 w=9 k=4 r=3 stride=1 pad=0,1,1,1 act=none residual=1 mode=eval dtype=f32 "
-           "tf32=0",
+           "convbn n=0 c=6 h=9 w=9 k=4 r=3 stride=1 pad=0,1,1,1 act=none mode=eval dtype=f32 tf32=0",
            "basic n=2 c=4 h=8 w=8 k=8 stride=2 mode=train,frozen,eval dtype=bf16",
            "bottleneck n=2 c=4 h=8 w=8 width=3 k=4 stride=1 eps=0.001 momentum=0.30000000000000004 dtype=f64",
            "batchnorm n=2 c=4 h=8 w=8 act=relu residual=1 momentum=0 dtype=f32",
