@@ -54,8 +54,8 @@ void dispatch(const Call<T>& call) {
 }
 
 template <class T>
-core::Candidate candidate(const core::Op& op, std::string name) {
-  return core::ready_candidate(std::move(name), 0, [op](const core::Args& args, void*, Stream) {
+core::Candidate candidate(const core::Op& op, const char* name) {
+  return core::ready_candidate(name, 0, [op](const core::Args& args, void*, Stream) {
     try {
       const Call<T> call(op, args);
       dispatch(call);
