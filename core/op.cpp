@@ -216,6 +216,7 @@ std::size_t traffic(const Op& op) {
       op.kind == OpKind::kNorm || (op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain);
   std::size_t bytes = 0;
   for (const PortInfo& info : ports(op)) {
+    if (is_per_channel(info.port)) continue;
     const bool twice =
         info.access == Access::kUpdate || (two_passes && (info.port == kX || info.port == kDy));
     bytes += info.bytes() * (twice ? 2 : 1);

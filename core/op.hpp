@@ -136,6 +136,8 @@ enum class Port {
 };
 inline constexpr int kPortCount = static_cast<int>(Port::kArgmax) + 1;
 
+TWINFUSE_PORTABLE bool is_per_channel(Port port) { return port >= Port::kScale && port <= Port::kCoefBias; }
+
 TWINFUSE_PORTABLE DType port_dtype(const Op& op, Port port) {
   if (port <= Port::kDw) return op.dtype;
   if (port <= Port::kZBias) return op.scale_dtype();
@@ -155,7 +157,7 @@ struct PortInfo {
   std::size_t bytes() const { return element_count(shape) * size_of(dtype); }
 };
 
-// One pointer a port, each 16-byte aligned. Outputs overlap nothing.
+// One pointer for each of an op's ports, 16-byte aligned, and null for the rest. Outputs overlap nothing.
 struct Args {
   void* pointers[kPortCount] = {};
 
@@ -172,7 +174,7 @@ std::string_view name(OpKind kind);
 std::string_view name(Port port);
 // One line that tells the op from every other; reports print it and caches use it as a key.
 std::string describe(const Op& op);
-// The bytes that the op must move, counting an input twice where a reduction has to come first.
+// The bytes that the op must move, per-channel ports aside. An input counts twice if a reduction comes first.
 std::size_t traffic(const Op& op);
 
 }  // namespace twinfuse::core

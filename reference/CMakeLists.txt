@@ -1,7 +1,7 @@
 find_package(Eigen3 REQUIRED NO_MODULE)
 
 twinfuse_library(reference USES core SOURCES
-  backend.cpp batch_norm.cpp batch_norm_grad.cpp call.cpp convolution.cpp gate.cpp gemm.cpp host_device.cpp
+  backend.cpp batch_norm.cpp batch_norm_grad.cpp call.cpp convolution.cpp gate.cpp gemm.cpp host_device.cpp inspector.cpp
   parallel.cpp pointwise.cpp pooling.cpp)
 target_link_libraries(twinfuse_reference PRIVATE Eigen3::Eigen Threads::Threads)
 

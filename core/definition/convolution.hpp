@@ -1,0 +1,113 @@
+// The three convolutions. One output element is a sum of `term_count` products.
+#pragma once
+
+#include "core/definition/problem.hpp"
+
+namespace twinfuse::core {
+
+TWINFUSE_PORTABLE Port convolution_output(const Op& op) {
+  if (op.kind == OpKind::kConvForward) return Port::kY;
+  return op.kind == OpKind::kWeightGrad ? Port::kDw : Port::kDx;
+}
+
+struct Index4 {
+  std::int64_t at[4] = {};
+};
+
+TWINFUSE_PORTABLE Index4 convolution_extents(const Op& op) {
+  const Geometry& g = op.shape;
+  if (op.kind == OpKind::kConvForward) return {{g.n, g.p(), g.q(), g.k}};
+  if (op.kind == OpKind::kWeightGrad) return {{g.k, g.r, g.s, g.c / g.groups}};
+  return {{g.n, g.h, g.w, g.c}};
+}
+
+TWINFUSE_PORTABLE std::int64_t term_count(const Op& op) {
+  const Geometry& g = op.shape;
+  if (op.kind == OpKind::kWeightGrad) return g.output_rows();
+  return (op.kind == OpKind::kConvForward ? g.c : g.k) / g.groups * g.r * g.s;
+}
+
+// Element i of x as the convolution sees it, after the prologue.
+TWINFUSE_PORTABLE double convolution_input(const Problem& problem, std::int64_t i, std::int64_t channel) {
+  const double x = problem.input(Port::kX, i);
+  if (!problem.op.prologue) return x;
+  return round_to(problem.op.dtype,
+                  relu(x * problem.input(Port::kScale, channel) + problem.input(Port::kBias, channel)));
+}
+
+// The terms of one output element. Tensors have fewer than 2^31 elements, so terms count in 32 bits.
+class ConvolutionTerms {
+ public:
+  TWINFUSE_PORTABLE ConvolutionTerms(const Problem& problem, std::int64_t element)
+      : problem_(problem),
+        g_(problem.op.shape),
+        p_(static_cast<int>(g_.p())),
+        q_(static_cast<int>(g_.q())),
+        group_c_(static_cast<int>(g_.c / g_.groups)),
+        group_k_(static_cast<int>(g_.k / g_.groups)) {
+    const Index4 extents = convolution_extents(problem.op);
+    for (int axis = 3; axis >= 0; --axis) {
+      at_[axis] = static_cast<int>(element % extents.at[axis]);
+      element /= extents.at[axis];
+    }
+  }
+
+  TWINFUSE_PORTABLE double operator()(int t) const {
+    if (problem_.op.kind == OpKind::kConvForward) return forward(t);
+    return problem_.op.kind == OpKind::kWeightGrad ? weight_gradient(t) : data_gradient(t);
+  }
+
+ private:
+  // The input under filter tap (r, s) at output pixel (p, q), or -1 in the padding.
+  TWINFUSE_PORTABLE std::int64_t under(int n, int p, int q, int r, int s, int c) const {
+    const int h = p * g_.stride_h - g_.pad_top + r * g_.dilation_h;
+    const int w = q * g_.stride_w - g_.pad_left + s * g_.dilation_w;
+    return h < 0 || h >= g_.h || w < 0 || w >= g_.w ? -1 : ((n * g_.h + h) * g_.w + w) * g_.c + c;
+  }
+
+  TWINFUSE_PORTABLE double forward(int t) const {
+    const int k = at_[3], tap = t / group_c_, c = k / group_k_ * group_c_ + t % group_c_;
+    const std::int64_t i = under(at_[0], at_[1], at_[2], tap / g_.s, tap % g_.s, c);
+    if (i < 0) return 0;
+    return convolution_input(problem_, i, c) * problem_.input(Port::kW, k * g_.r * g_.s * group_c_ + t);
+  }
+
+  TWINFUSE_PORTABLE double weight_gradient(int t) const {
+    const int k = at_[0], c = k / group_k_ * group_c_ + at_[3];
+    const std::int64_t i = under(t / q_ / p_, t / q_ % p_, t % q_, at_[1], at_[2], c);
+    return i < 0 ? 0 : convolution_input(problem_, i, c) * problem_.input(Port::kDy, t * g_.k + k);
+  }
+
+  TWINFUSE_PORTABLE double data_gradient(int t) const {
+    const int tap = t / group_k_, k = at_[3] / group_c_ * group_k_ + t % group_k_;
+    const int down = at_[1] + g_.pad_top - tap / g_.s * g_.dilation_h;
+    const int across = at_[2] + g_.pad_left - tap % g_.s * g_.dilation_w;
+    const int p = down / g_.stride_h, q = across / g_.stride_w;
+    if (down < 0 || across < 0 || p * g_.stride_h != down || q * g_.stride_w != across) return 0;
+    if (p >= p_ || q >= q_) return 0;
+    return problem_.input(Port::kDy, ((at_[0] * p_ + p) * q_ + q) * g_.k + k) *
+           problem_.input(Port::kW, (k * g_.r * g_.s + tap) * group_c_ + at_[3] % group_c_);
+  }
+
+  const Problem& problem_;
+  const Geometry& g_;
+  int p_, q_, group_c_, group_k_;
+  int at_[4] = {};
+};
+
+// `sum` is that of element i's terms, and `size` the root of their summed squares. Rounded inputs move the
+// sum by about unit * size, and adding in f32 moves it more the more terms there are.
+TWINFUSE_PORTABLE Expected convolution_result(const Problem& problem, std::int64_t i, double sum,
+                                              double size) {
+  const Op& op = problem.op;
+  const double adding = problem.math_unit() * (2 + sqrt(static_cast<double>(term_count(op))) / 2);
+  const double old = op.add ? problem.input(Port::kDx, i) : 0;
+  Expected result{sum + old,
+                  4 * (fmax(problem.unit(), adding) * (fabs(sum) + fabs(old) + size) + smallest(op.dtype))};
+  const Decision gate = gate_at(problem, i);
+  if (gate.doubtful) result.tolerance += 4 * (fabs(sum) + 8 * size);
+  if (!gate.passes) result.value = 0;
+  return result;
+}
+
+}  // namespace twinfuse::core

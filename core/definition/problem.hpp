@@ -1,0 +1,84 @@
+// core/definition/ states each op element by element in f64, with the error that rounding allows there.
+// The host and the GPU run the same code, so large tensors are judged where they lie.
+#pragma once
+
+#include "core/mask.hpp"
+#include "core/numeric.hpp"
+
+namespace twinfuse::core {
+
+// A tolerance is at least four times the rounding that it allows for; Tally::share relies on that margin.
+struct Expected {
+  double value = 0;
+  double tolerance = 0;
+};
+
+// f64 sums over the rows of one channel.
+struct ChannelSums {
+  enum Slot {
+    kFirst,         // Statistics: x - x[0].    Gradients: g.
+    kSecond,        // Statistics: its square.  Gradients: g * xhat.
+    kFirstSquares,  // The rest size the gradient sums' tolerances.
+    kSecondSquares,
+    kFirstSize,
+    kSecondSize,
+    kFirstDoubt,  // Terms whose ReLU input is within rounding of zero, which may fall either way.
+    kSecondDoubt,
+    kSlots,
+  };
+  double slots[kSlots] = {};
+};
+
+// One run of an op, to be judged.
+struct Problem {
+  Op op = {};
+  Args in = {};  // With the old values of the ports that it updates.
+  Args out = {};
+  Args other = {};  // The outputs of a second run on the same inputs, if there was one.
+  const ChannelSums* sums = nullptr;
+
+  TWINFUSE_PORTABLE double input(Port port, std::int64_t i) const {
+    return load(in[port], port_dtype(op, port), i);
+  }
+  TWINFUSE_PORTABLE double output(Port port, std::int64_t i) const {
+    return load(out[port], port_dtype(op, port), i);
+  }
+  // The roundoff of the arithmetic inside a kernel. For f64 it leaves room for the definition's own.
+  TWINFUSE_PORTABLE double math_unit() const { return op.dtype == DType::kF64 ? 1e-14 : 0x1p-24; }
+  // The roundoff of an activation, or of a convolution's inputs. TF32 may truncate them.
+  TWINFUSE_PORTABLE double unit() const {
+    return op.tf32 ? 0x1p-10 : fmax(unit_roundoff(op.dtype), math_unit());
+  }
+  // What storing `value` as an activation may lose.
+  TWINFUSE_PORTABLE double storage(double value) const {
+    return 4 * (unit() * fabs(value) + smallest(op.dtype));
+  }
+};
+
+// A ReLU's decision at one element.
+struct Decision {
+  bool passes = true;
+  bool doubtful = false;
+};
+
+// `size` adds up the magnitudes of the input's terms. If all are zero, the input is zero beyond doubt.
+TWINFUSE_PORTABLE Decision decide(double input, double size, double unit, DType dtype) {
+  return {!(input <= 0), size != 0 && !(fabs(input) > 8 * unit * size + 4 * smallest(dtype))};
+}
+
+// The gate of a backward op at element i of its input.
+TWINFUSE_PORTABLE Decision gate_at(const Problem& problem, std::int64_t i) {
+  const Op& op = problem.op;
+  if (op.gate == Gate::kNone) return {};
+  const std::int64_t c = i % op.shape.c;
+  if (op.has_mask()) {
+    return {mask_passes(problem.in[Port::kMask], op.gate, op.shape.rows(), op.shape.c, i / op.shape.c, c)};
+  }
+  const double x = problem.input(Port::kX, i), mean = problem.input(Port::kMean, c);
+  const double scale = problem.input(Port::kGamma, c) * problem.input(Port::kInvStd, c);
+  const double beta = problem.input(Port::kBeta, c);
+  return decide((x - mean) * scale + beta, (fabs(x) + fabs(mean)) * fabs(scale) + fabs(beta),
+                problem.math_unit(), op.dtype);
+}
+
+}  // namespace twinfuse::core

@@ -1,0 +1,101 @@
+// Inputs for admission. They hold what has tripped fused kernels: shifted channels, exact zeros, channels
+// whose scale and bias are zero, and on request NaN and Inf.
+#pragma once
+
+#include "core/definition/problem.hpp"
+
+namespace twinfuse::core {
+
+// Fills one input port.
+struct TrialData {
+  Op op = {};
+  Port port = Port::kX;
+  void* data = nullptr;
+  std::int64_t elements = 0;
+  bool non_finite = false;
+
+  TWINFUSE_PORTABLE std::int64_t count() const { return elements; }
+
+  TWINFUSE_PORTABLE void apply(std::int64_t i) const {
+    store(data, port_dtype(op, port), i, non_finite ? spoiled(i) : value(i));
+  }
+
+ private:
+  TWINFUSE_PORTABLE static std::uint64_t bits(Port of, std::int64_t i) {
+    return mix(static_cast<std::uint64_t>(i) * kPortCount + static_cast<std::uint64_t>(of));
+  }
+
+  TWINFUSE_PORTABLE double shift(std::int64_t c) const {
+    const bool centred_f32 = !is_16_bit(op.dtype) && (op.kind == OpKind::kStats || op.kind == OpKind::kNorm);
+    if (centred_f32 && c % 8 == 5) return 1000;
+    return c % 4 == 1 ? 3 : 0;
+  }
+
+  TWINFUSE_PORTABLE double channel_value(std::int64_t c) const {
+    const std::uint64_t random = bits(port, c);
+    const bool dead = c % 8 == 2 || (elements == 2 && c == 1);
+    const double mean = shift(c) + 0.1 * bell(bits(Port::kMean, c)), positive = 0.5 + uniform(random);
+    const auto rows = static_cast<double>(op.shape.rows());
+    switch (port) {
+      case Port::kMean:
+      case Port::kRunningMean:
+        return mean;
+      case Port::kInvStd:
+      case Port::kRunningVar:
+        return positive;
+      case Port::kMoment1:
+        return op.moments == Moments::kRaw ? rows * mean : mean;
+      case Port::kMoment2:
+        return rows * (positive + (op.moments == Moments::kRaw ? mean * mean : 0));
+      case Port::kBias:
+      case Port::kZBias:
+      case Port::kBeta:
+        return dead ? 0 : 0.5 * bell(random);
+      default:
+        return dead ? 0 : (c % 8 == 7 ? -positive : positive);
+    }
+  }
+
+  TWINFUSE_PORTABLE double value(std::int64_t i) const {
+    if (is_per_channel(port)) return channel_value(i);
+    const Geometry& g = op.shape;
+    const std::uint64_t random = bits(port, i);
+    const double noise = bell(random);
+    switch (port) {
+      case Port::kX: {
+        const double offset = shift(static_cast<std::uint32_t>(i) % static_cast<std::uint32_t>(g.c));
+        return offset == 0 && random % 8 == 0 ? 0 : offset + noise;
+      }
+      case Port::kZ:
+      case Port::kY:
+        return relu(noise);
+      case Port::kW:
+        return noise / sqrt(static_cast<double>(elements) / static_cast<double>(g.k));
+      case Port::kDy:
+        // Small enough for a weight gradient to fit f16; tied to x so that a BN gradient's corrections
+        // matter.
+        if (op.kind == OpKind::kWeightGrad)
+          return noise * fmin(1.0, 32 / sqrt(static_cast<double>(g.output_rows())));
+        return op.is_convolution() ? noise : noise + 0.5 + 0.5 * bell(bits(Port::kX, i));
+      case Port::kMask:
+        return static_cast<double>(random % 256);
+      case Port::kArgmax:
+        return static_cast<double>(random % static_cast<std::uint64_t>(g.r * g.s));
+      default:
+        return noise;
+    }
+  }
+
+  // A NaN in the first element going forward; an Inf in every third channel of the last pixel going back.
+  TWINFUSE_PORTABLE double spoiled(std::int64_t i) const {
+    const bool gated =
+        op.gate == Gate::kRecompute || op.kind == OpKind::kTailGrad || op.kind == OpKind::kBnSums;
+    const bool forward = (port == Port::kX && !gated) || port == Port::kMoment1 || port == Port::kMoment2;
+    if (forward && i == 0) return bits_as<float>(0x7fc00000U);
+    const std::int64_t from_end = elements - 1 - i, channels = op.is_convolution() ? op.shape.k : op.shape.c;
+    if (port == Port::kDy && from_end < channels && from_end % 3 == 0) return bits_as<float>(0x7f800000U);
+    return value(i);
+  }
+};
+
+}  // namespace twinfuse::core
