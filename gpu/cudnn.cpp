@@ -1,0 +1,83 @@
+#include "gpu/cudnn.hpp"
+
+#include <array>
+#include <cstdlib>
+
+#include "core/text.hpp"
+
+namespace twinfuse::gpu {
+
+void fail_cudnn(const SharedLibrary& library, const char* function, cudnnStatus_t status) {
+  std::array<char, 400> detail{};
+  library.function<decltype(cudnnGetLastErrorString)>("cudnnGetLastErrorString")(detail.data(),
+                                                                                 detail.size());
+  std::istringstream words(detail.data());
+  std::string line;
+  for (std::string word; words >> word;) line += (line.empty() ? " (" : " ") + word;
+  core::fail(ErrorCode::kDevice, function, " returned ",
+             library.function<decltype(cudnnGetErrorString)>("cudnnGetErrorString")(status), line,
+             line.empty() ? "" : ")");
+}
+
+SharedLibrary Cudnn::find() {
+  const char* path = std::getenv("TWINFUSE_CUDNN");
+  if (path != nullptr && *path != 0) return SharedLibrary::open(path);
+  return SharedLibrary::find("libcudnn.so.9", TWINFUSE_CUDNN_FOLDER);
+}
+
+Cudnn::Cudnn(const SharedLibrary& library, std::shared_ptr<core::Device> device)
+    : library_(library), device_(std::move(device)) {
+  auto* get_version = library.function<decltype(cudnnGetVersion)>("cudnnGetVersion");
+  const std::size_t number = get_version == nullptr ? 0 : get_version();
+  if (number / 10000 != 9) core::fail(ErrorCode::kUnavailable, "the library loaded as cuDNN is not cuDNN 9");
+  version_ = core::text("cuDNN 9.", number % 10000 / 100, ".", number % 100);
+  const Lease first(*this);  // So that a later call need not make one inside a capture.
+}
+
+Cudnn::Lease::Lease(const Cudnn& cudnn) : cudnn_(cudnn) {
+  const std::lock_guard lock(cudnn.mutex_);
+  if (cudnn.idle_.empty()) {
+    const core::Device::Scope scope(*cudnn.device_);
+    cudnnHandle_t handle = nullptr;
+    cudnn.Create(&handle);
+    handle_ = own(handle, cudnn.Destroy);
+  } else {
+    handle_ = std::move(cudnn.idle_.back());
+    cudnn.idle_.pop_back();
+  }
+}
+
+Cudnn::Lease::Lease(const Cudnn& cudnn, Stream stream) : Lease(cudnn) {
+  cudnn.SetStream(handle_.get(), static_cast<cudaStream_t>(stream));
+}
+
+Cudnn::Lease::~Lease() {
+  const std::lock_guard lock(cudnn_.mutex_);
+  cudnn_.idle_.push_back(std::move(handle_));
+}
+
+cudnnDataType_t cudnn_type(DType dtype) {
+  switch (dtype) {
+    case DType::kF16:
+      return CUDNN_DATA_HALF;
+    case DType::kBF16:
+      return CUDNN_DATA_BFLOAT16;
+    case DType::kF32:
+      return CUDNN_DATA_FLOAT;
+    case DType::kI64:
+      return CUDNN_DATA_INT64;
+    default:
+      core::fail(ErrorCode::kDevice, "the GPU backends do not compute in ", to_string(dtype));
+  }
+}
+
+void lower_beta(const Cudnn& cudnn, const core::Op& op, core::Args& args, void* lowered, Stream stream) {
+  cudnn.device().convert({.extents = {1, 1, 1, op.shape.c},
+                          .from = {args[core::Port::kBeta]},
+                          .to = {lowered},
+                          .offset = -core::smallest(op.dtype)},
+                         stream);
+  args[core::Port::kBeta] = lowered;
+}
+
+}  // namespace twinfuse::gpu

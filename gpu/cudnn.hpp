@@ -1,0 +1,139 @@
+// cuDNN 9, loaded at run time: a table of its functions, and a pool of its handles.
+#pragma once
+
+#include <cudnn.h>
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "core/backend.hpp"
+#include "core/device.hpp"
+#include "gpu/shared_library.hpp"
+#include "twinfuse/error.hpp"
+
+// clang-format off
+#define TWINFUSE_CUDNN_FUNCTIONS(X)                                                                           \
+  X(Create) X(Destroy) X(SetStream)                                                                           \
+  X(BackendCreateDescriptor) X(BackendDestroyDescriptor) X(BackendSetAttribute) X(BackendGetAttribute)        \
+  X(BackendFinalize) X(BackendExecute)                                                                        \
+  X(CreateTensorDescriptor) X(DestroyTensorDescriptor) X(SetTensor4dDescriptor) X(SetTensorNdDescriptorEx)    \
+  X(CreateFilterDescriptor) X(DestroyFilterDescriptor) X(SetFilter4dDescriptor)                               \
+  X(CreateConvolutionDescriptor) X(DestroyConvolutionDescriptor) X(SetConvolution2dDescriptor)                \
+  X(SetConvolutionMathType) X(SetConvolutionGroupCount)                                                       \
+  X(CreateActivationDescriptor) X(DestroyActivationDescriptor) X(SetActivationDescriptor)                     \
+  X(CreateFusedOpsConstParamPack) X(DestroyFusedOpsConstParamPack) X(SetFusedOpsConstParamPackAttribute)      \
+  X(CreateFusedOpsVariantParamPack) X(DestroyFusedOpsVariantParamPack)                                        \
+  X(SetFusedOpsVariantParamPackAttribute)                                                                     \
+  X(CreateFusedOpsPlan) X(DestroyFusedOpsPlan) X(MakeFusedOpsPlan) X(FusedOpsExecute)                         \
+  X(GetConvolutionForwardAlgorithm_v7) X(GetConvolutionForwardWorkspaceSize) X(ConvolutionForward)            \
+  X(GetConvolutionBackwardDataAlgorithm_v7) X(GetConvolutionBackwardDataWorkspaceSize)                        \
+  X(ConvolutionBackwardData)                                                                                  \
+  X(GetConvolutionBackwardFilterAlgorithm_v7) X(GetConvolutionBackwardFilterWorkspaceSize)                    \
+  X(ConvolutionBackwardFilter)                                                                                \
+  X(BatchNormalizationForwardTraining) X(AddTensor) X(ActivationForward)
+// clang-format on
+
+namespace twinfuse::gpu {
+
+// Throws ErrorCode::kDevice with the status and cuDNN's own explanation of it.
+[[noreturn]] void fail_cudnn(const SharedLibrary& library, const char* function, cudnnStatus_t status);
+
+// One function of the table. Calling it throws on any status but success.
+template <class Signature>
+class CudnnFunction;
+
+template <class... Parameters>
+class CudnnFunction<cudnnStatus_t(Parameters...)> {
+ public:
+  CudnnFunction(const SharedLibrary& library, const char* name)
+      : library_(library), name_(name), function_(library.function<cudnnStatus_t(Parameters...)>(name)) {}
+
+  cudnnStatus_t status(Parameters... arguments) const {
+    return function_ == nullptr ? CUDNN_STATUS_NOT_SUPPORTED : function_(arguments...);
+  }
+  void operator()(Parameters... arguments) const {
+    const cudnnStatus_t result = status(arguments...);
+    if (result != CUDNN_STATUS_SUCCESS) fail_cudnn(library_, name_, result);
+  }
+
+ private:
+  SharedLibrary library_;
+  const char* name_;
+  cudnnStatus_t (*function_)(Parameters...);
+};
+
+// Owns a cuDNN object. Copies share it.
+template <class Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+template <class Handle, class Destroy>
+Owned<Handle> own(Handle handle, const Destroy& destroy) {
+  return {handle, [destroy](Handle done) { destroy.status(done); }};
+}
+
+class Cudnn {
+ public:
+  // $TWINFUSE_CUDNN if it is set, else the process's or the system's. Throws ErrorCode::kUnavailable.
+  static SharedLibrary find();
+  Cudnn(const SharedLibrary& library, std::shared_ptr<core::Device> device);
+
+  const std::string& version() const { return version_; }
+  core::Device& device() const { return *device_; }
+
+  // A handle belongs to one thread at a time, so each use takes one from the pool.
+  class Lease {
+   public:
+    explicit Lease(const Cudnn& cudnn);
+    Lease(const Cudnn& cudnn, Stream stream);
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+    ~Lease();
+    operator cudnnHandle_t() const { return handle_.get(); }
+
+   private:
+    const Cudnn& cudnn_;
+    Owned<cudnnHandle_t> handle_;
+  };
+
+ private:
+  SharedLibrary library_;
+
+ public:
+#define TWINFUSE_DECLARE(name) const CudnnFunction<decltype(::cudnn##name)> name{library_, "cudnn" #name};
+  TWINFUSE_CUDNN_FUNCTIONS(TWINFUSE_DECLARE)  // NOLINT: cuDNN's own names.
+#undef TWINFUSE_DECLARE
+
+ private:
+  std::shared_ptr<core::Device> device_;
+  std::string version_;
+  mutable std::mutex mutex_;
+  mutable std::vector<Owned<cudnnHandle_t>> idle_;
+};
+
+using CudnnPtr = std::shared_ptr<const Cudnn>;
+
+cudnnDataType_t cudnn_type(DType dtype);
+
+// Turns the errors of cuDNN's set-up calls into a refusal: `make` returns a core::Offer or a core::Built.
+template <class Make>
+auto or_refusal(const Make& make) -> decltype(make()) {
+  try {
+    return make();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kDevice) throw;
+    return {.refusal = error.what()};
+  }
+}
+
+// cuDNN's fused BN gradients let the gradient through where the ReLU's input is exactly zero, as it is all
+// over a channel whose gamma and beta are zero. This gives them a copy of beta that is lower by less than
+// rounding. It takes channel_vector_bytes(op.shape.c) at `lowered`.
+void lower_beta(const Cudnn& cudnn, const core::Op& op, core::Args& args, void* lowered, Stream stream);
+
+inline std::size_t channel_vector_bytes(std::int64_t channels) {
+  return core::aligned(channels * sizeof(float));
+}
+
+}  // namespace twinfuse::gpu

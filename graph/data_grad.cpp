@@ -1,0 +1,39 @@
+// Data gradient [+ add] [+ ReLU gradient + BN sums]: a backward data convolution, RELU_BWD and
+// BN_BWD_WEIGHTS.
+#include "graph/ops.hpp"
+
+namespace twinfuse::graph {
+
+std::string data_grad(Pattern& pattern, const Op& op) {
+  const Tensor dx = pattern.port(Port::kDx);
+  const Tensor plain = op.add || op.bn_sums ? pattern.intermediate(dx.dims) : dx;
+  pattern.add("DGRAD",
+              pattern.operation(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR)
+                  .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC, pattern.convolution())
+                  .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY, pattern.port(Port::kDy).descriptor)
+                  .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W, pattern.port(Port::kW).descriptor)
+                  .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX, plain.descriptor)
+                  .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA, 1.0F)
+                  .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA, 0.0F));
+  if (op.add) pattern.pointwise(CUDNN_POINTWISE_ADD, plain, pattern.port(Port::kDx), dx);
+  if (!op.bn_sums) return {};
+
+  const BnInputs bn = recompute_relu_grad(pattern, plain, dx);
+  pattern.add(
+      "BN_BWD_WEIGHTS",
+      pattern.operation(CUDNN_BACKEND_OPERATION_BN_BWD_WEIGHTS_DESCRIPTOR)
+          .set(CUDNN_ATTR_OPERATION_BN_BWD_WEIGHTS_MATH_PREC, CUDNN_DATA_FLOAT)
+          .set(CUDNN_ATTR_OPERATION_BN_BWD_WEIGHTS_X_DESC, bn.x.descriptor)
+          .set(CUDNN_ATTR_OPERATION_BN_BWD_WEIGHTS_DY_DESC, dx.descriptor)
+          .set(CUDNN_ATTR_OPERATION_BN_BWD_WEIGHTS_MEAN_DESC, bn.mean.descriptor)
+          .set(CUDNN_ATTR_OPERATION_BN_BWD_WEIGHTS_INVSTD_DESC, bn.invstd.descriptor)
+          .set(CUDNN_ATTR_OPERATION_BN_BWD_WEIGHTS_BN_SCALE_DESC, bn.gamma.descriptor)
+          .set(CUDNN_ATTR_OPERATION_BN_BWD_WEIGHTS_DBN_SCALE_DESC, pattern.port(Port::kDGamma).descriptor)
+          .set(CUDNN_ATTR_OPERATION_BN_BWD_WEIGHTS_DBN_BIAS_DESC, pattern.port(Port::kDBeta).descriptor)
+          .set(CUDNN_ATTR_OPERATION_BN_BWD_WEIGHTS_EQ_DY_SCALE_DESC, pattern.port(Port::kCoefDy).descriptor)
+          .set(CUDNN_ATTR_OPERATION_BN_BWD_WEIGHTS_EQ_X_SCALE_DESC, pattern.port(Port::kCoefX).descriptor)
+          .set(CUDNN_ATTR_OPERATION_BN_BWD_WEIGHTS_EQ_BIAS, pattern.port(Port::kCoefBias).descriptor));
+  return {};
+}
+
+}  // namespace twinfuse::graph

@@ -1,0 +1,129 @@
+#include "graph/engines.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "core/text.hpp"
+
+namespace twinfuse::graph {
+namespace {
+
+// The best convolution is often not the heuristics' first. The other engines compile for about a second each,
+// and their configurations differ little.
+constexpr std::size_t kConvolutionCandidates = 8, kOtherCandidates = 1, kFallbackCandidates = 2;
+constexpr std::int64_t kResultsToRead = 32;
+
+class GraphPlan final : public core::Plan {
+ public:
+  GraphPlan(std::shared_ptr<const Pattern> pattern, Descriptor graph, const Descriptor& config)
+      : pattern_(std::move(pattern)),
+        graph_(std::move(graph)),
+        plan_(pattern_->cudnn(), CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
+    const gpu::Cudnn::Lease handle(pattern_->cudnn());
+    plan_.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, static_cast<cudnnHandle_t>(handle))
+        .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config)
+        .finalize();
+    cudnn_bytes_ = core::aligned(plan_.value<std::int64_t>(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE));
+  }
+
+  std::size_t workspace_bytes() const override { return cudnn_bytes_ + pattern_->scratch_bytes(); }
+
+  void run(const core::Args& args, void* workspace, Stream stream) const override {
+    const gpu::Cudnn& cudnn = pattern_->cudnn();
+    const Descriptor pack =
+        pattern_->variant_pack(args, core::advance(workspace, cudnn_bytes_), workspace, stream);
+    const std::lock_guard lock(mutex_);  // A plan belongs to one thread at a time.
+    cudnn.BackendExecute(gpu::Cudnn::Lease(cudnn, stream), plan_.get(), pack.get());
+  }
+
+ private:
+  std::shared_ptr<const Pattern> pattern_;
+  Descriptor graph_;
+  Descriptor plan_;
+  std::size_t cudnn_bytes_ = 0;
+  mutable std::mutex mutex_;
+};
+
+bool fits(const Descriptor& engine, const Op& op, bool deterministic) {
+  const auto notes = engine.values<cudnnBackendNumericalNote_t>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
+                                                                CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
+  return std::ranges::none_of(notes, [&](cudnnBackendNumericalNote_t note) {
+    switch (note) {
+      case CUDNN_NUMERICAL_NOTE_FFT:
+      case CUDNN_NUMERICAL_NOTE_WINOGRAD:
+      case CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS:
+        return true;
+      case CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC:
+        return deterministic;
+      // The pointwise engine has this note too, though it multiplies no matrices.
+      case CUDNN_NUMERICAL_NOTE_TENSOR_CORE:
+        return op.is_convolution() && op.dtype == DType::kF32 && !op.tf32;
+      default:
+        return false;
+    }
+  });
+}
+
+// Such as "engine 2, knobs 0=5 14=3".
+std::string config_name(const Descriptor& config, const Descriptor& engine) {
+  std::set<std::pair<int, std::int64_t>> knobs;
+  for (const Descriptor& knob : config.descriptors(
+           CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR, CUDNN_KNOB_TYPE_COUNTS)) {
+    knobs.emplace(knob.value<cudnnBackendKnobType_t>(CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE),
+                  knob.value<std::int64_t>(CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE));
+  }
+  std::string name = core::text("engine ", engine.value<std::int64_t>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX),
+                                knobs.empty() ? "" : ", knobs");
+  for (const auto& [type, value] : knobs) name += core::text(" ", type, "=", value);
+  return name;
+}
+
+}  // namespace
+
+core::Offer offer_engines(const std::shared_ptr<const Pattern>& pattern, bool deterministic) {
+  const gpu::Cudnn& cudnn = pattern->cudnn();
+  const gpu::Cudnn::Lease handle(cudnn);
+  Descriptor graph(cudnn, CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
+  graph.set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, static_cast<cudnnHandle_t>(handle))
+      .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, pattern->operations())
+      .finalize();
+
+  core::Offer offer;
+  std::string failure;
+  const auto gather = [&](cudnnBackendHeurMode_t mode, std::size_t most, core::Tier tier) {
+    most += offer.candidates.size();
+    Descriptor heuristics(cudnn, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
+    heuristics.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph)
+        .set(CUDNN_ATTR_ENGINEHEUR_MODE, mode)
+        .finalize();
+    for (const Descriptor& config : heuristics.descriptors(
+             CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, kResultsToRead)) {
+      if (offer.candidates.size() == most) break;
+      const Descriptor engine =
+          config.descriptors(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
+      const std::string name =
+          core::text("cudnnBackendExecute(", pattern->name(), "; ", config_name(config, engine), ")");
+      const bool seen = std::ranges::count(offer.candidates, name, &core::Candidate::name) > 0;
+      if (seen || !fits(engine, pattern->op(), deterministic)) continue;
+      const auto build = [=] { return core::Built{std::make_shared<GraphPlan>(pattern, graph, config)}; };
+      offer.candidates.push_back({name, [build] { return gpu::or_refusal(build); }, tier});
+    }
+  };
+  for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
+    try {
+      if (mode == CUDNN_HEUR_MODE_FALLBACK) {
+        gather(mode, kFallbackCandidates, core::Tier::kLastResort);
+      } else {
+        gather(mode, pattern->op().is_convolution() ? kConvolutionCandidates : kOtherCandidates,
+               core::Tier::kFused);
+      }
+    } catch (const Error& error) {
+      if (failure.empty()) failure = core::text(": ", error.what());
+    }
+  }
+  if (offer.candidates.empty())
+    offer.refusal = core::text("cuDNN has no engine for ", pattern->name(), failure);
+  return offer;
+}
+
+}  // namespace twinfuse::graph

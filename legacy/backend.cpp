@@ -1,0 +1,53 @@
+#include "legacy/backend.hpp"
+
+#include "legacy/ops.hpp"
+
+namespace twinfuse::legacy {
+namespace {
+
+using core::OpKind;
+
+class LegacyBackend final : public core::Backend {
+ public:
+  explicit LegacyBackend(CudnnPtr cudnn) : cudnn_(std::move(cudnn)) {}
+  std::string_view name() const override { return "legacy"; }
+  std::string versions() const override { return cudnn_->version(); }
+
+  core::Offer offer(const Op& op, bool deterministic) const override {
+    if (op.is_convolution() &&
+        (op.shape.pad_top != op.shape.pad_bottom || op.shape.pad_left != op.shape.pad_right)) {
+      return core::refuse("legacy descriptors pad both sides of an axis equally");
+    }
+    return gpu::or_refusal([&] {
+      switch (op.kind) {
+        case OpKind::kConvForward:
+          return conv_forward(cudnn_, op, deterministic);
+        case OpKind::kWeightGrad:
+          return weight_grad(cudnn_, op, deterministic);
+        case OpKind::kDataGrad:
+          return data_grad(cudnn_, op, deterministic);
+        case OpKind::kFinalize:
+          return finalize(cudnn_, op);
+        case OpKind::kTail:
+          return tail(cudnn_, op);
+        case OpKind::kNorm:
+          return norm(cudnn_, op);
+        case OpKind::kTailGrad:
+          return tail_grad(cudnn_, op);
+        default:
+          return core::Offer{};
+      }
+    });
+  }
+
+ private:
+  CudnnPtr cudnn_;
+};
+
+}  // namespace
+
+std::shared_ptr<core::Backend> make_backend(CudnnPtr cudnn) {
+  return std::make_shared<LegacyBackend>(std::move(cudnn));
+}
+
+}  // namespace twinfuse::legacy

@@ -1,0 +1,13 @@
+// Data gradient [+ add]. cudnnFusedOps has no op for it.
+#include "legacy/classic.hpp"
+
+namespace twinfuse::legacy {
+
+core::Offer data_grad(const CudnnPtr& cudnn, const Op& op, bool deterministic) {
+  if (op.bn_sums) return core::refuse("cudnnConvolutionBackwardData cannot take BN sums");
+  core::Offer offer;
+  add_classic(cudnn, op, deterministic, offer);
+  return offer;
+}
+
+}  // namespace twinfuse::legacy

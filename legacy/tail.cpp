@@ -1,0 +1,35 @@
+// Scale, bias [+ residual] [+ ReLU]: fused op 5.
+#include "legacy/fused_op.hpp"
+
+namespace twinfuse::legacy {
+
+core::Offer tail(const CudnnPtr& cudnn, const Op& op) {
+  if (op.has_mask()) {
+    return core::refuse(
+        "the mask of fused op 5 lets the gradient through at exactly zero, so it is taken from y instead");
+  }
+  const TensorDescriptor all = activations(*cudnn, op.shape, op.dtype);
+  const TensorDescriptor channels = per_channel(*cudnn, op.shape.c, op.scale_dtype());
+  FusedOp fused(cudnn, CUDNN_FUSED_SCALE_BIAS_ADD_ACTIVATION_GEN_BITMASK);
+  fused.describe(CUDNN_PARAM_XDESC, all);
+  fused.describe(CUDNN_PARAM_YDESC, all);
+  fused.describe(CUDNN_PARAM_BN_EQSCALEBIAS_DESC, channels);
+  fused.bind(CUDNN_PARAM_XDATA_PLACEHOLDER, CUDNN_PTR_XDATA, Port::kX);
+  fused.bind(CUDNN_PARAM_YDATA_PLACEHOLDER, CUDNN_PTR_YDATA, Port::kY);
+  fused.bind(CUDNN_PARAM_BN_EQSCALE_PLACEHOLDER, CUDNN_PTR_BN_EQSCALE, Port::kScale);
+  fused.bind(CUDNN_PARAM_BN_EQBIAS_PLACEHOLDER, CUDNN_PTR_BN_EQBIAS, Port::kBias);
+
+  if (op.residual != core::Residual::kNone) {
+    fused.describe(CUDNN_PARAM_ZDESC, all);
+    fused.bind(CUDNN_PARAM_ZDATA_PLACEHOLDER, CUDNN_PTR_ZDATA, Port::kZ);
+  }
+  if (op.residual == core::Residual::kScaled) {
+    fused.describe(CUDNN_PARAM_BN_Z_EQSCALEBIAS_DESC, channels);
+    fused.bind(CUDNN_PARAM_BN_Z_EQSCALE_PLACEHOLDER, CUDNN_PTR_BN_Z_EQSCALE, Port::kZScale);
+    fused.bind(CUDNN_PARAM_BN_Z_EQBIAS_PLACEHOLDER, CUDNN_PTR_BN_Z_EQBIAS, Port::kZBias);
+  }
+  if (op.relu) fused.describe(CUDNN_PARAM_ACTIVATION_DESC, relu(*cudnn));
+  return {{fused.candidate("SCALE_BIAS_ADD_ACTIVATION_GEN_BITMASK")}};
+}
+
+}  // namespace twinfuse::legacy

@@ -1,0 +1,96 @@
+#include "native/backend.hpp"
+
+#include "core/text.hpp"
+#include "gpu/cuda_error.hpp"
+#include "native/gemm.hpp"
+#include "native/kernels.hpp"
+
+namespace twinfuse::native {
+namespace {
+
+using core::Op;
+using core::OpKind;
+
+void launch_both_gradient_passes(const Launch& launch) {
+  launch_gradient_sums(launch);
+  launch_gradient_apply(launch);
+}
+
+class NativeBackend final : public core::Backend {
+ public:
+  explicit NativeBackend(core::Device& device) {
+    const core::Device::Scope scope(device);
+    int index = 0;
+    gpu::check(cudaGetDevice(&index), "cudaGetDevice");
+    gpu::check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, index),
+               "cudaDeviceGetAttribute");
+    try {
+      cublas_ = std::make_shared<gpu::CublasLt>();
+    } catch (const Error& error) {
+      no_cublas_ = error.what();
+    }
+  }
+
+  std::string_view name() const override { return "native"; }
+  std::string versions() const override { return cublas_ ? cublas_->version() : "no cuBLASLt"; }
+
+  core::Offer offer(const Op& op, bool /*deterministic*/) const override {
+    if (op.dtype == DType::kF64) return core::refuse("the GPU backends do not compute in f64");
+    switch (op.kind) {
+      case OpKind::kConvForward:
+      case OpKind::kWeightGrad:
+      case OpKind::kDataGrad:
+        return cublas_ ? offer_gemm(cublas_, op) : core::refuse(no_cublas_);
+      case OpKind::kStats:
+        return kernel(op, launch_statistics, true);
+      case OpKind::kFinalize:
+        return kernel(op, launch_finalize);
+      case OpKind::kTail:
+        if (op.has_mask() && (op.gate != core::Gate::kBits || op.shape.c % kVector != 0)) {
+          return core::refuse(
+              "the tail kernel writes a mask only in element order, for a multiple of 8 channels");
+        }
+        [[fallthrough]];
+      case OpKind::kAdd:
+      case OpKind::kBias:
+        return kernel(op, launch_tail);
+      case OpKind::kNorm:
+        return {};
+      case OpKind::kReluMask:
+        return kernel(op, launch_relu_mask);
+      case OpKind::kTailGrad:
+        if (op.mode == Mode::kTrain) return kernel(op, launch_both_gradient_passes, true);
+        [[fallthrough]];
+      case OpKind::kReluGrad:
+      case OpKind::kBnApply:
+        return kernel(op, launch_gradient_apply);
+      case OpKind::kBnSums:
+      case OpKind::kBiasGrad:
+        return kernel(op, launch_gradient_sums, true);
+      default:
+        return kernel(op, launch_pooling);
+    }
+  }
+
+ private:
+  core::Offer kernel(const Op& op, void (*launch)(const Launch&), bool sums = false) const {
+    const auto run = [op, launch, count = multiprocessors_](const core::Args& args, void* workspace,
+                                                            Stream stream) {
+      launch({op, args, workspace, stream, count});
+    };
+    const std::size_t bytes = sums ? partial_sum_bytes(op.shape.c, multiprocessors_) : 0;
+    return {{core::ready_candidate(core::text(core::name(op.kind), " kernel"), bytes, run)}};
+  }
+
+  int multiprocessors_ = 0;
+  std::shared_ptr<const gpu::CublasLt> cublas_;
+  std::string no_cublas_;
+};
+
+}  // namespace
+
+std::shared_ptr<core::Backend> make_backend(core::Device& device) {
+  return std::make_shared<NativeBackend>(device);
+}
+
+}  // namespace twinfuse::native

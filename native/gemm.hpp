@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/backend.hpp"
+#include "gpu/cublas_lt.hpp"
+
+namespace twinfuse::native {
+
+// A plain 1x1 convolution, or one of its gradients, as a matrix product.
+core::Offer offer_gemm(const std::shared_ptr<const gpu::CublasLt>& cublas, const core::Op& op);
+
+}  // namespace twinfuse::native

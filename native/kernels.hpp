@@ -1,0 +1,34 @@
+// The launches. Each queues one op on the stream.
+#pragma once
+
+#include "core/op.hpp"
+
+namespace twinfuse::native {
+
+struct Launch {
+  core::Op op;
+  core::Args args;
+  void* workspace;
+  Stream stream;
+  int multiprocessors;
+};
+
+// Channel counts that are a multiple of this take the vectorized kernels.
+inline constexpr int kVector = 8;
+inline constexpr int kMostBlocksPerMultiprocessor = 8;
+
+// For the kernels that sum over rows: two doubles for each channel of each block.
+inline std::size_t partial_sum_bytes(std::int64_t channels, int multiprocessors) {
+  const std::int64_t blocks = std::int64_t{multiprocessors} * kMostBlocksPerMultiprocessor;
+  return 2 * sizeof(double) * (channels + blocks * (channels < 32 * kVector ? channels : 32 * kVector));
+}
+
+void launch_statistics(const Launch& launch);
+void launch_finalize(const Launch& launch);
+void launch_tail(const Launch& launch);  // Also kAdd and kBias.
+void launch_relu_mask(const Launch& launch);
+void launch_gradient_sums(const Launch& launch);   // kBnSums, kBiasGrad, and kTailGrad's first pass.
+void launch_gradient_apply(const Launch& launch);  // kBnApply, kReluGrad, and kTailGrad's second pass.
+void launch_pooling(const Launch& launch);
+
+}  // namespace twinfuse::native
