@@ -1,0 +1,59 @@
+// The check during training: each live op runs a second time, another way, on the same inputs.
+#pragma once
+
+#include <mutex>
+
+#include "compat/selector.hpp"
+
+namespace twinfuse::compat {
+
+class Checker {
+ public:
+  Checker(const Platform& platform, const ContextOptions& options, Selector& selector)
+      : platform_(platform), options_(options), selector_(selector) {}
+
+  // One checked forward or backward pass. Its scratch memory ends with it.
+  class Pass {
+   public:
+    Pass(Checker& checker, const std::vector<const Instruction*>& instructions, Stream stream);
+    // Runs one of those instructions as an unchecked pass would, and compares its outputs.
+    void run(const Instruction& instruction, const core::Args& args, void* workspace);
+
+   private:
+    // The second way: all that it runs, and the kernel that makes it another backend's. Null for the oracle.
+    struct Twin {
+      ChoicePtr choice = nullptr;
+      KernelPtr lead = nullptr;
+    };
+
+    core::Problem run_twin(const Instruction& instruction, const core::Args& args, const Twin& twin);
+    void judge(const Instruction& instruction, const core::Problem& problem, const Twin& twin);
+    void respond(const Mismatch& mismatch, const Kernel& wrong);
+
+    Checker& checker_;
+    Stream stream_;
+    Scratch scratch_;
+    Comparator comparator_;
+    std::unordered_map<const Kernel*, Twin>
+        twins_;  // A kernel is missing if there was no memory to plan its twin.
+  };
+
+  CheckSummary summary() const;
+
+ private:
+  template <class Change>
+  void update(const Change& change) {
+    const std::lock_guard lock(mutex_);
+    change(summary_);
+  }
+  void warn(const std::string& message) const;
+
+  const Platform& platform_;
+  const ContextOptions& options_;
+  Selector& selector_;
+  mutable std::mutex mutex_;
+  CheckSummary summary_;
+  std::set<std::string> warned_of_range_;
+};
+
+}  // namespace twinfuse::compat

@@ -1,0 +1,80 @@
+// Chooses what runs each op, and remembers it.
+#pragma once
+
+#include <list>
+#include <mutex>
+#include <set>
+#include <unordered_map>
+
+#include "compat/choice.hpp"
+#include "compat/offers.hpp"
+#include "compat/plan_store.hpp"
+#include "compat/trial.hpp"
+
+namespace twinfuse::compat {
+
+class Selector {
+ public:
+  static constexpr std::size_t kCachedChoices = 4096;
+
+  Selector(const Platform& platform, const ContextOptions& options, std::size_t capacity = kCachedChoices);
+
+  // One round of planning. It has the selector to itself, and its scratch memory ends with it.
+  class Session {
+   public:
+    explicit Session(Selector& selector);
+
+    // The choice is not found() if nothing is both able and right. Throws ErrorCode::kOutOfMemory.
+    ChoicePtr resolve(const core::Op& op, const Policy& policy);
+    // Builds, side by side, the plans that resolving these ops will start with.
+    void prepare(const std::vector<core::Op>& ops, const Policy& policy);
+
+    // The cache on disk, for decisions above single ops. It is used only with tuning.
+    std::optional<Record> load(const std::string& key, const Policy& policy) const;
+    void save(const std::string& key, const Policy& policy, const Record& record);
+
+   private:
+    using Backends = std::vector<const core::Backend*>;
+    using Tiers = std::initializer_list<core::Tier>;
+
+    Backends backends(std::string_view name) const;
+    ChoicePtr recall(const core::Op& op, const Policy& policy);
+    Choice mix(const core::Op& op, const Policy& policy);
+    Choice prefer_own(const core::Op& op, const Policy& policy);
+    Choice decomposed(const core::Op& op, const Policy& policy);
+    // Sets choice.kernel to the best admitted candidate, if there is one, and lists the rest as rejected.
+    bool compete(Choice& choice, const Backends& from, Tiers tiers, bool tune);
+    bool contend(Choice& choice, std::vector<Entry*> entries, bool tune);
+    bool attempt(Entry& entry, const core::Op& op, const std::function<void(const core::Plan&)>& action);
+
+    Selector& selector_;
+    std::unique_lock<std::mutex> lock_;
+    core::Device::Scope scope_;
+    Offers offers_;
+    TrialMemory memory_;
+    bool short_of_memory_ = false;
+  };
+
+  // The candidate is not chosen again. Plans that already hold it keep working.
+  void ban(const Kernel& kernel);
+  bool is_banned(const Kernel& kernel) const;
+
+ private:
+  ChoicePtr cached(const std::string& key);
+  void remember(const std::string& key, const ChoicePtr& choice);
+
+  const Platform& platform_;
+  const ContextOptions& options_;
+  PlanStore store_;
+  bool warned_of_store_ = false;
+
+  std::mutex planning_;
+  std::size_t capacity_;
+  std::list<std::pair<std::string, ChoicePtr>> recent_;  // Most recently used first.
+  std::unordered_map<std::string, decltype(recent_)::iterator> by_key_;
+
+  mutable std::mutex banning_;
+  std::set<std::string> banned_;
+};
+
+}  // namespace twinfuse::compat
