@@ -1,0 +1,16 @@
+// What the public handles point to.
+#pragma once
+
+#include "layers/executable.hpp"
+
+namespace twinfuse {
+
+struct Context::Impl : compat::Engine {
+  using Engine::Engine;
+};
+
+struct Plan::Impl : layers::Executable {
+  using Executable::Executable;
+};
+
+}  // namespace twinfuse

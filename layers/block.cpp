@@ -1,0 +1,223 @@
+// ConvBn, BatchNorm and both residual blocks: a chain of conv + batch norm units, and a shortcut.
+#include "core/numeric.hpp"
+#include "core/text.hpp"
+#include "layers/lowering.hpp"
+
+namespace twinfuse::layers {
+namespace {
+
+using core::Binding;
+using core::Gate;
+using core::Moments;
+using core::Op;
+using core::OpKind;
+using core::Residual;
+using enum core::Port;
+
+// A tensor, and the scale, bias and ReLU that are still to be applied to it if it is `folded`.
+struct Input {
+  Binding tensors;
+  Shape shape;
+  bool folded = false;
+  bool half_scale = false;
+};
+
+// One unit, as its forward pass left it.
+struct Stage {
+  const core::Unit* unit;
+  Form form;
+  Op conv;  // With the prologue, without statistics.
+  Binding conv_tensors;
+  Binding bn;  // Here x is the convolution's output.
+  bool half_scale = false;
+};
+
+class BlockWriter {
+ public:
+  BlockWriter(Site site, Schedule schedule) : site_(std::move(site)), schedule_(std::move(schedule)) {}
+
+  void forward(TensorId x, TensorId z, TensorId y) {
+    const core::LayerSpec& layer = site_.layer;
+    const Input block_input{{{kX, x}}, site_.input};
+    Input input = block_input;
+    for (std::size_t i = 0; i < layer.units.size(); ++i) {
+      Stage& stage = stages_.emplace_back(begin(layer.units[i], schedule_.form(i), input));
+      if (i + 1 == layer.units.size()) break;
+      const Shape shape = stage.conv.shape.output().input_shape();
+      if (stage.form == Form::kFolded) {
+        input = {stage.bn, shape, true, stage.half_scale};
+      } else {
+        input = {{{kX, finish(stage, {.relu = true}, {})}}, shape};
+      }
+    }
+
+    Stage& last = stages_.back();
+    Op tail{.relu = layer.relu, .gate = schedule_.last_gate()};
+    if (!tail.has_mask()) tail.gate = Gate::kNone;
+    if (layer.identity || layer.residual || layer.projection) tail.residual = Residual::kPlain;
+    Binding ends{{kZ, layer.identity ? x : z}, {kY, y}};
+    if (layer.projection) {
+      Stage& projection = projection_.emplace(begin(*layer.projection, last.form, block_input));
+      if (last.form == Form::kNorm) {
+        ends[kZ] = finish(projection, {}, {});
+      } else {
+        tail.residual = Residual::kScaled;
+        ends = ends.with(
+            {{kZ, projection.bn[kX]}, {kZScale, projection.bn[kScale]}, {kZBias, projection.bn[kBias]}});
+      }
+    }
+    finish(last, tail, ends);
+  }
+
+  void backward(const Gradients& g) const {
+    const core::LayerSpec& layer = site_.layer;
+    // An identity's gradient goes straight into dx, and the first convolution adds to it there.
+    const bool fork = layer.identity ? g.dx != kNoTensor : layer.residual || layer.projection;
+    const bool alone = !stages_.back().unit->has_conv();
+    const Binding last =
+        bn_backward(stages_.back(), schedule_.last_gate(), fork,
+                    {{kDy, g.dy}, {kDz, layer.identity ? g.dx : g.dz}, {kDx, alone ? g.dx : kNoTensor}});
+    if (alone) return;
+
+    TensorId dy = last[kDx];
+    for (std::size_t i = stages_.size() - 1; i > 0; --i) {
+      weight_gradient(stages_[i], dy);
+      dy = through_inner_bn(stages_[i], stages_[i - 1], schedule_.sums_in_data_grad(i - 1), dy);
+    }
+    conv_backward(stages_.front(), dy, g.dx, layer.identity);
+    if (projection_) {
+      conv_backward(*projection_, bn_backward(*projection_, Gate::kNone, false, {{kDy, last[kDz]}})[kDx],
+                    g.dx, true);
+    }
+  }
+
+ private:
+  Binding add_conv(const Stage& stage, const Op& op, const Binding& tensors) const {
+    return site_.program.add(op, tensors, core::join_path(site_.path, stage.unit->conv_name));
+  }
+  // Fills in the op's kind, shape and type.
+  Binding add_bn(const Stage& stage, OpKind kind, Op op, const Binding& tensors) const {
+    op.kind = kind;
+    op.shape = stage.conv.shape.output();
+    op.dtype = site_.settings.dtype;
+    return site_.program.add(op, tensors, core::join_path(site_.path, stage.unit->bn_name));
+  }
+
+  // The convolution, and the batch norm as far as its scale and bias.
+  Stage begin(const core::Unit& unit, Form form, const Input& input) const {
+    const DType dtype = site_.settings.dtype;
+    const bool training = unit.bn.mode == Mode::kTrain;
+    Moments moments = core::is_16_bit(dtype) && form != Form::kCentred ? Moments::kRaw : Moments::kCentred;
+    if (!training || form == Form::kNorm) moments = Moments::kNone;
+
+    Stage stage{&unit,
+                form,
+                {OpKind::kConvForward, core::place(unit.conv, input.shape, site_.path), dtype,
+                 site_.settings.tf32, input.folded, input.half_scale}};
+    stage.half_scale =
+        training && dtype == DType::kF16 && (form == Form::kHalfScale || form == Form::kFolded);
+    const auto bn = [&](const char* name) { return site_.parameter(core::join_path(unit.bn_name, name)); };
+    stage.bn = {{kX, input.tensors[kX]},
+                {kGamma, bn("weight")},
+                {kBeta, bn("bias")},
+                {kRunningMean, bn("running_mean")},
+                {kRunningVar, bn("running_var")}};
+    if (unit.has_conv()) {
+      stage.conv_tensors = {{kX, input.tensors[kX]},
+                            {kScale, input.tensors[kScale]},
+                            {kBias, input.tensors[kBias]},
+                            {kW, site_.parameter(unit.conv_name + ".weight")}};
+      Op conv = stage.conv;
+      conv.moments = moments;
+      const Binding made = add_conv(stage, conv, stage.conv_tensors);
+      stage.bn = stage.bn.with({{kX, made[kY]}, {kMoment1, made[kMoment1]}, {kMoment2, made[kMoment2]}});
+    } else if (moments != Moments::kNone) {
+      stage.bn = add_bn(stage, OpKind::kStats, {.moments = moments}, stage.bn);
+    }
+    if (form == Form::kNorm) return stage;
+    const Op finalize{.half_scale = stage.half_scale,
+                      .moments = moments,
+                      .mode = unit.bn.mode,
+                      .eps = unit.bn.eps,
+                      .momentum = training ? unit.bn.momentum : 0};
+    stage.bn = add_bn(stage, OpKind::kFinalize, finalize, stage.bn);
+    return stage;
+  }
+
+  // Writes the normalized tensor out, with the options of `tail` and the z and y of `ends`.
+  TensorId finish(Stage& stage, Op tail, const Binding& ends) const {
+    const bool norm = stage.form == Form::kNorm;
+    tail.half_scale = stage.half_scale;
+    tail.eps = norm ? stage.unit->bn.eps : 0;
+    tail.momentum = norm ? stage.unit->bn.momentum : 0;
+    stage.bn = add_bn(
+        stage, norm ? OpKind::kNorm : OpKind::kTail, tail,
+        stage.bn.with({{kZ, ends[kZ]}, {kZScale, ends[kZScale]}, {kZBias, ends[kZBias]}, {kY, ends[kY]}}));
+    return stage.bn[kY];
+  }
+
+  Binding with_bn_gradients(const Stage& stage) const {
+    const auto gradient = [&](const char* name) {
+      return site_.gradient(core::join_path(stage.unit->bn_name, name));
+    };
+    return stage.bn.with({{kDGamma, gradient("weight")}, {kDBeta, gradient("bias")}});
+  }
+
+  // `ends` has dy, and dx and dz where they have a place already.
+  Binding bn_backward(const Stage& stage, Gate gate, bool fork, const Binding& ends) const {
+    const Binding tensors =
+        with_bn_gradients(stage).with({{kDy, ends[kDy]}, {kDx, ends[kDx]}, {kDz, ends[kDz]}});
+    const Mode mode = stage.unit->bn.mode;
+    const bool only_sums = !stage.unit->has_conv() && ends[kDx] == kNoTensor && !fork;
+    // When frozen, the sums are a step of their own, so that they are skipped if their gradients are not
+    // wanted.
+    if (mode != Mode::kTrain || only_sums)
+      add_bn(stage, OpKind::kBnSums, {.mode = Mode::kFrozen, .gate = gate}, tensors);
+    return only_sums ? tensors
+                     : add_bn(stage, OpKind::kTailGrad, {.mode = mode, .gate = gate, .fork = fork}, tensors);
+  }
+
+  void weight_gradient(const Stage& stage, TensorId dy) const {
+    Op op = stage.conv;
+    op.kind = OpKind::kWeightGrad;
+    add_conv(stage, op,
+             stage.conv_tensors.with({{kDy, dy}, {kDw, site_.gradient(stage.unit->conv_name + ".weight")}}));
+  }
+
+  static Op data_gradient(const Stage& stage) {
+    return {OpKind::kDataGrad, stage.conv.shape, stage.conv.dtype, stage.conv.tf32};
+  }
+
+  void conv_backward(const Stage& stage, TensorId dy, TensorId dx, bool add) const {
+    weight_gradient(stage, dy);
+    Op op = data_gradient(stage);
+    op.add = add;
+    if (dx != kNoTensor) add_conv(stage, op, {{kW, stage.conv_tensors[kW]}, {kDy, dy}, {kDx, dx}});
+  }
+
+  // From the gradient of `stage`'s convolution output to that of `before`'s.
+  TensorId through_inner_bn(const Stage& stage, const Stage& before, bool fused, TensorId dy) const {
+    Op op = data_gradient(stage);
+    op.bn_sums = fused;
+    op.gate = fused ? Gate::kRecompute : Gate::kNone;
+    const Binding made =
+        add_conv(stage, op, with_bn_gradients(before).with({{kW, stage.conv_tensors[kW]}, {kDy, dy}}));
+    if (!fused) return bn_backward(before, Gate::kRecompute, false, {{kDy, made[kDx]}})[kDx];
+    return add_bn(before, OpKind::kBnApply, {}, made.with({{kDy, made[kDx]}, {kDx, kNoTensor}}))[kDx];
+  }
+
+  Site site_;
+  Schedule schedule_;
+  std::vector<Stage> stages_;
+  std::optional<Stage> projection_;
+};
+
+}  // namespace
+
+Backward write_block(const Site& site, const Schedule& schedule, TensorId x, TensorId z, TensorId y) {
+  BlockWriter writer(site, schedule);
+  writer.forward(x, z, y);
+  return [writer = std::move(writer)](const Gradients& gradients) { writer.backward(gradients); };
+}
+
+}  // namespace twinfuse::layers

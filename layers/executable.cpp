@@ -1,0 +1,154 @@
+// Setting an Executable up. call.cpp runs it.
+#include "layers/executable.hpp"
+
+#include <algorithm>
+
+#include "compat/fault.hpp"
+#include "core/text.hpp"
+#include "twinfuse/spec.hpp"
+
+namespace twinfuse::layers {
+namespace {
+
+void require_fault_target(const PlantedFault& fault, const std::vector<compat::Instruction>& instructions) {
+  const auto hit = [&](const compat::Instruction& each) { return compat::targets(fault, each); };
+  core::require(fault.kind == PlantedFault::Kind::kNone || std::ranges::any_of(instructions, hit),
+                "The planted fault needs a ",
+                fault.kind == PlantedFault::Kind::kBorderRow ? "convolution" : "batch norm",
+                ", and the layer has none",
+                fault.layer.empty() ? "" : core::text(" at or below '", fault.layer, "'"), ".");
+}
+
+}  // namespace
+
+Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& layer, const InputShape& input,
+                       const PlanOptions& options)
+    : engine_(std::move(engine)),
+      input_shape_(core::input_shape(layer.spec(), input)),
+      output_shape_(core::output_shape(layer.spec(), input_shape_)),
+      parameters_(layer.parameters()) {
+  const compat::Platform& platform = engine_->platform;
+  core::require(input.dtype != DType::kF64 || !platform.device->is_gpu(),
+                "The GPU backends compute in f16, bf16 or f32; only the reference backend has f64.");
+  const bool tf32 = options.tf32.value_or(engine_->options.tf32);
+  settings_ = {input.dtype, tf32 && input.dtype == DType::kF32 && platform.device->is_gpu(),
+               core::has_backward(layer.spec()), options.input_gradient};
+  if (input.n > 0) {
+    planned_ = plan_layer(*engine_, layer.spec(), input_shape_, settings_);
+    require_fault_target(engine_->options.fault, planned_.instructions);
+  } else {  // Nothing runs, but the caller's tensors still need their numbers.
+    planned_.lowered = lower(layer.spec(), input_shape_, settings_, plain_schedules(layer.spec(), settings_));
+  }
+  planned_.report.spec = to_string(Spec{layer, input, tf32});
+  planned_.report.backend = to_string(platform.choice);
+  planned_.report.device = platform.description();
+  describe_passes();
+  lay_out_memory(options.single_backward);
+}
+
+bool Executable::outdated() const {
+  return std::ranges::any_of(planned_.instructions, [&](const compat::Instruction& each) {
+    return engine_->selector.is_banned(*each.kernel);
+  });
+}
+
+void Executable::describe_passes() {
+  for (const compat::Instruction& instruction : planned_.instructions) {
+    auto &reads = reads_.emplace_back(), &writes = writes_.emplace_back();
+    for (const core::PortInfo& info : core::ports(instruction.kernel->op)) {
+      if (info.reads()) reads.push_back(instruction.tensors[info.port]);
+      if (info.writes()) writes.push_back(instruction.tensors[info.port]);
+    }
+  }
+  forward_.end = backward_.begin = planned_.forward_instructions;
+  backward_.end = planned_.instructions.size();
+
+  const auto add = [&](Pass& pass, External external) {
+    for (std::size_t i = pass.begin; i < pass.end; ++i) {
+      const bool reads = std::ranges::count(reads_[i], external.tensor) > 0;
+      const bool writes = std::ranges::count(writes_[i], external.tensor) > 0;
+      if (!reads && !writes) continue;
+      if (external.first < 0) {
+        external.first = static_cast<int>(i);
+        external.read = reads;
+      }
+      external.last = static_cast<int>(i);
+      external.written |= writes;
+      external.written_alone &= !writes || writes_[i].size() == 1;
+    }
+    if (external.tensor != kNoTensor) pass.externals.push_back(std::move(external));
+  };
+  const auto activation = [&](Pass& pass, const char* name, const Shape& shape, Role role, std::size_t index,
+                              TensorId tensor) {
+    add(pass, {{name, {nullptr, settings_.dtype, shape}, true}, role, index, tensor});
+  };
+  const Lowered& lowered = planned_.lowered;
+  // The indices are those of the lists in forward() and backward().
+  activation(forward_, "x", input_shape_, Role::kInput, 0, lowered.x);
+  activation(forward_, "z", output_shape_, Role::kInput, 1, lowered.z);
+  activation(forward_, "y", output_shape_, Role::kOutput, 2, lowered.y);
+  activation(backward_, "x", input_shape_, Role::kInput, 0, lowered.x);
+  activation(backward_, "dy", output_shape_, Role::kInput, 1, lowered.dy);
+  activation(backward_, "dx", input_shape_, Role::kGradient, 2, lowered.dx);
+  activation(backward_, "dz", output_shape_, Role::kGradient, 3, lowered.dz);
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    const ParameterInfo& info = parameters_[i];
+    const TensorView dense = info.view(nullptr, working_dtype(info, settings_.dtype));
+    add(forward_, {{info.name, dense, false}, Role::kParameter, i, lowered.parameters[i]});
+    add(backward_, {{info.name, dense, false}, Role::kParameter, i, lowered.parameters[i]});
+    add(backward_, {{"grad." + info.name, dense, false}, Role::kGradient, i, lowered.gradients[i]});
+  }
+}
+
+void Executable::lay_out_memory(bool single_backward) {
+  const std::vector<std::size_t>& tensor_bytes = planned_.lowered.program.tensor_bytes;
+  const auto split = static_cast<int>(forward_.end), end = static_cast<int>(backward_.end);
+  std::map<TensorId, Lifetime> internal;
+  for (int i = 0; i < end; ++i) {
+    for (const auto& tensors : {reads_[i], writes_[i], std::vector{planned_.instructions[i].workspace}}) {
+      for (const TensorId tensor : tensors) {
+        if (tensor != kNoTensor)
+          internal.try_emplace(tensor, Lifetime{tensor_bytes[tensor], i}).first->second.last = i;
+      }
+    }
+  }
+
+  // Parameters and their gradients always have room for a dense copy, and so does a gradient that an
+  // instruction writes even when it is not wanted. Other activations get theirs beyond the dense workspace.
+  std::vector<Lifetime> lifetimes;
+  std::vector<Place*> places;
+  std::vector<External*> beyond;
+  for (Pass* pass : {&forward_, &backward_}) {
+    for (External& external : pass->externals) {
+      internal.erase(external.tensor);
+      if (external.first < 0) continue;
+      if (external.slot.activation && (external.role != Role::kGradient || external.written_alone)) {
+        beyond.push_back(&external);
+        continue;
+      }
+      lifetimes.push_back({external.slot.bytes(), external.first, external.last});
+      places.push_back(&external.staging);
+    }
+  }
+  internals_.reserve(internal.size());  // `places` points into it.
+  for (auto [tensor, lifetime] : internal) {
+    lifetime.saved = lifetime.first < split && lifetime.last >= split;
+    if (lifetime.saved && !single_backward) lifetime.last = end;
+    lifetimes.push_back(lifetime);
+    places.push_back(&internals_.emplace_back(tensor, Place{}).second);
+  }
+
+  const MemoryMap map = map_memory(lifetimes);
+  for (std::size_t i = 0; i < places.size(); ++i) *places[i] = map.places[i];
+  saved_bytes_ = map.saved_bytes;
+  // An empty batch needs one zero to clear the gradients from.
+  any_bytes_ = dense_bytes_ = end == 0 ? core::Device::kAlignment : map.workspace_bytes;
+  std::size_t forward_end = dense_bytes_, backward_end = dense_bytes_;
+  for (External* external : beyond) {
+    std::size_t& next = external->first < split ? forward_end : backward_end;
+    external->staging.offset = std::exchange(next, next + core::aligned(external->slot.bytes()));
+    any_bytes_ = std::max(any_bytes_, next);
+  }
+}
+
+}  // namespace twinfuse::layers

@@ -1,0 +1,68 @@
+// A planned layer with its memory laid out: what a public Plan runs.
+#pragma once
+
+#include <memory>
+
+#include "layers/boundary.hpp"
+#include "layers/memory_map.hpp"
+#include "layers/planner.hpp"
+
+namespace twinfuse::layers {
+
+class Executable {
+ public:
+  Executable(std::shared_ptr<compat::Engine> engine, const Layer& layer, const InputShape& input,
+             const PlanOptions& options);
+
+  const Shape& input_shape() const { return input_shape_; }
+  const Shape& output_shape() const { return output_shape_; }
+  DType dtype() const { return settings_.dtype; }
+  const std::vector<ParameterInfo>& parameters() const { return parameters_; }
+  std::size_t saved_bytes() const { return saved_bytes_; }
+  std::size_t workspace_bytes(Layouts layouts) const {
+    return layouts == Layouts::kAny ? any_bytes_ : dense_bytes_;
+  }
+  const PlanReport& report() const { return planned_.report; }
+  bool outdated() const;
+
+  void forward(const ForwardArgs& args) const;
+  void backward(const BackwardArgs& args) const;
+
+ private:
+  enum class Role { kInput, kOutput, kParameter, kGradient };
+
+  // One of the caller's tensors in one pass.
+  struct External {
+    Slot slot;
+    Role role;
+    std::size_t index;  // Among the parameters or gradients, or among the pass's activations.
+    TensorId tensor;
+    int first = -1, last = -1;  // The instructions that use it.
+    bool read = false, written = false;
+    bool written_alone = true;  // No instruction writes it along with something else.
+    Place staging = {};         // Its dense copy, if the caller's view needs one.
+  };
+
+  struct Pass {
+    std::size_t begin = 0, end = 0;
+    std::vector<External> externals;
+  };
+
+  class Call;
+
+  void describe_passes();
+  void lay_out_memory(bool single_backward);
+
+  std::shared_ptr<compat::Engine> engine_;
+  Settings settings_;
+  Shape input_shape_, output_shape_;
+  std::vector<ParameterInfo> parameters_;
+  Planned planned_;
+  Pass forward_, backward_;
+  // For each instruction.
+  std::vector<std::vector<TensorId>> reads_, writes_;
+  std::vector<std::pair<TensorId, Place>> internals_;
+  std::size_t saved_bytes_ = 0, dense_bytes_ = 0, any_bytes_ = 0;
+};
+
+}  // namespace twinfuse::layers

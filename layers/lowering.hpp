@@ -1,0 +1,68 @@
+// Layers written as ops.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "core/program.hpp"
+#include "layers/schedule.hpp"
+
+namespace twinfuse::layers {
+
+using core::kNoTensor;
+using core::TensorId;
+
+struct Settings {
+  DType dtype = DType::kF32;
+  bool tf32 = false;  // Only ever set for f32.
+  bool backward = true;
+  bool input_gradient = true;
+};
+
+// A layer as one program, with the tensors that the caller owns. Those that it lacks are kNoTensor.
+struct Lowered {
+  core::Program program;
+  std::size_t forward_steps = 0;  // The backward pass follows them.
+  TensorId x = kNoTensor, z = kNoTensor, y = kNoTensor, dy = kNoTensor, dx = kNoTensor, dz = kNoTensor;
+  std::vector<TensorId> parameters;  // Both in the order of core::parameters.
+  std::vector<TensorId> gradients;
+};
+
+// The type in which ops take a parameter, and give its gradient.
+DType working_dtype(const ParameterInfo& parameter, DType activations);
+
+// `schedules` has one entry for each layer of core::flatten(spec) that has units.
+Lowered lower(const core::LayerSpec& spec, const Shape& input, const Settings& settings,
+              const std::vector<Schedule>& schedules);
+
+std::vector<Schedule> plain_schedules(const core::LayerSpec& spec, const Settings& settings);
+
+// What writing one layer needs.
+struct Site {
+  core::Program& program;
+  const Settings& settings;
+  const core::LayerSpec& layer;
+  std::string path;
+  Shape input;
+  // By their full names.
+  const std::map<std::string, TensorId>& parameters;
+  const std::map<std::string, TensorId>& gradients;
+
+  TensorId parameter(const std::string& name) const;
+  TensorId gradient(const std::string& name) const;
+};
+
+struct Gradients {
+  TensorId dy;
+  TensorId dx;  // kNoTensor if nothing needs it.
+  TensorId dz;
+};
+
+// Writing a layer's forward pass returns the function that writes its backward pass.
+using Backward = std::function<void(const Gradients&)>;
+
+// For every layer that has units.
+Backward write_block(const Site& site, const Schedule& schedule, TensorId x, TensorId z, TensorId y);
+
+}  // namespace twinfuse::layers

@@ -1,0 +1,89 @@
+#include "layers/schedule.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "core/numeric.hpp"
+#include "core/text.hpp"
+
+namespace twinfuse::layers {
+namespace {
+
+using core::Gate;
+
+template <class Enum>
+std::vector<int> numbers(const std::vector<Enum>& options) {
+  std::vector<int> result;
+  result.reserve(options.size());
+  for (const Enum option : options) result.push_back(static_cast<int>(option));
+  return result;
+}
+
+std::vector<Form> forms(bool training, bool last, DType dtype) {
+  std::vector<Form> result{Form::kCentred};
+  if (training && core::is_16_bit(dtype)) result.push_back(Form::kRawSums);
+  if (training && dtype == DType::kF16) result.push_back(Form::kHalfScale);
+  if (!last) result.push_back(Form::kFolded);
+  if (training) result.push_back(Form::kNorm);
+  return result;
+}
+
+std::vector<Gate> last_gates(const core::LayerSpec& layer, bool backward) {
+  if (!layer.relu || !backward) return {Gate::kNone};
+  // With a shortcut, the ReLU's input does not follow from the batch norm's alone.
+  if (layer.identity || layer.residual || layer.projection) return {Gate::kBits, Gate::kLegacyWords};
+  return {Gate::kRecompute};
+}
+
+}  // namespace
+
+Schedule::Schedule(const core::LayerSpec& layer, DType dtype, bool backward) : units_(layer.units.size()) {
+  const auto trains = [](const core::Unit& unit) { return unit.bn.mode == Mode::kTrain; };
+  for (std::size_t i = 0; i < units_; ++i) {
+    const bool last = i + 1 == units_;
+    // A projection shares the last unit's tail, and so its form.
+    const bool training = trains(layer.units[i]) && (!last || !layer.projection || trains(*layer.projection));
+    options_.push_back(numbers(forms(training, last, dtype)));
+  }
+  for (std::size_t i = 0; i + 1 < units_; ++i) {
+    options_.push_back(backward && trains(layer.units[i]) ? std::vector{0, 1} : std::vector{0});
+  }
+  options_.push_back(numbers(last_gates(layer, backward)));
+  for (const std::vector<int>& options : options_) values_.push_back(options.front());
+}
+
+std::vector<Schedule> Schedule::variants(std::size_t knob) const {
+  std::vector<Schedule> result;
+  for (const int option : options_[knob]) {
+    if (option == values_[knob]) continue;
+    result.push_back(*this);
+    result.back().values_[knob] = option;
+  }
+  return result;
+}
+
+bool Schedule::set_values(const std::vector<int>& values) {
+  const auto allowed = [](const std::vector<int>& options, int value) {
+    return std::ranges::count(options, value) > 0;
+  };
+  if (!std::ranges::equal(options_, values, allowed)) return false;
+  values_ = values;
+  return true;
+}
+
+std::string Schedule::describe(const core::LayerSpec& layer) const {
+  static constexpr std::array kForms{"from centred statistics", "from raw sums",
+                                     "from raw sums with an f16 scale", "folded into the next convolution",
+                                     "as one norm op"};
+  std::string out;
+  for (std::size_t i = 0; i < units_; ++i) {
+    const bool running = layer.units[i].bn.mode != Mode::kTrain && form(i) == Form::kCentred;
+    out +=
+        core::text(i > 0 ? "; " : "", layer.units[i].bn_name, " ",
+                   running ? "from running statistics" : kForms.at(values_[i]),
+                   i + 1 < units_ && sums_in_data_grad(i) ? ", its gradient sums in the data gradient" : "");
+  }
+  return out + (last_gate() == Gate::kLegacyWords ? "; the mask in cudnnFusedOps' packing" : "");
+}
+
+}  // namespace twinfuse::layers
