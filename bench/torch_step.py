@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 
-import torch  # type: ignore[import-not-found, unused-ignore]
-import torchvision  # type: ignore[import-not-found, import-untyped, unused-ignore]
+import torch
+import torchvision
 from cases import CASES, Case, Measurement
 
 # These follow twinfuse-train --benchmark.

@@ -40,9 +40,9 @@ void print_json(const Device& device, const Options& options, const Json& result
 ExitStatus train_command(const Options& options, Console& console) {
   const Dataset data = read_mnist(options.data, options.recipe.batch);
   const Device device = open_device(options, console);
-  if (options.context.fault.kind != twinfuse::PlantedFault::Kind::kNone) {
+  const bool planted = options.context.fault.kind != twinfuse::PlantedFault::Kind::kNone;
+  if (planted)
     console.say("A fault is planted on purpose. The check should report it, and this run should fail.");
-  }
   const TrainingResult result = run_training(device, options, data, console);
   const StepState& state = result.state;
   const twinfuse::CheckSummary checks = device.context.check_summary();
@@ -58,6 +58,7 @@ ExitStatus train_command(const Options& options, Console& console) {
                        " with the f64 oracle. Comparing cuDNN's two APIs takes a GPU."));
     }
   }
+  if (planted && checks.mismatches == 0) console.say("Warning: the planted fault was not caught.");
   std::string failure = result.failure;
   if (failure.empty() && checks.mismatches > 0) failure = "The checks found results that disagree.";
   if (!failure.empty()) complain(console, failure);

@@ -50,7 +50,7 @@ std::vector<float> rounded(std::vector<float> values, twinfuse::DType dtype);
 
 // Matches a function that is refused as bad input, with all of `parts` in the message.
 template <class... Parts>
-auto IsRefused(const Parts&... parts) {
+auto is_refused(const Parts&... parts) {
   return testing::Throws<twinfuse::Error>(
       testing::AllOf(testing::Property(&twinfuse::Error::code, twinfuse::ErrorCode::kInvalidArgument),
                      testing::ResultOf([](const twinfuse::Error& error) { return std::string(error.what()); },

@@ -45,18 +45,18 @@ TEST_F(Mnist, ReadsGzippedFilesOfOneOrSeveralMembers) {
 }
 
 TEST_F(Mnist, RefusesWhatIsMissing) {
-  EXPECT_THAT([&] { read_mnist(folder.path() / "absent", 1); }, IsRefused("no data folder", "absent"));
+  EXPECT_THAT([&] { read_mnist(folder.path() / "absent", 1); }, is_refused("no data folder", "absent"));
   std::filesystem::remove(folder.path() / kTestLabels);
-  EXPECT_THAT(reading(), IsRefused("neither", kTestLabels + ".gz"));
+  EXPECT_THAT(reading(), is_refused("neither", kTestLabels + ".gz"));
   std::filesystem::create_directory(folder.path() / kTestLabels);
-  EXPECT_THAT(reading(), IsRefused("cannot be read", kTestLabels));
+  EXPECT_THAT(reading(), is_refused("cannot be read", kTestLabels));
 }
 
 TEST_F(Mnist, RefusesACutPlainFile) {
   const std::string whole = images_file(training);
   for (const std::size_t size : std::vector<std::size_t>{0, 1, 3, 15, 16, whole.size() - 1}) {
     folder.write(kTrainImages, whole.substr(0, size));
-    EXPECT_THAT(reading(), IsRefused("cut short", kTrainImages)) << size;
+    EXPECT_THAT(reading(), is_refused("cut short", kTrainImages)) << size;
   }
 }
 
@@ -64,7 +64,7 @@ TEST_F(Mnist, RefusesAGzippedFileThatIsCutAnywhere) {
   const std::string whole = gzipped(labels_file(test));
   for (std::size_t size = 0; size < whole.size(); ++size) {
     replace_with_gz(kTestLabels, whole.substr(0, size));
-    EXPECT_THAT(reading(), IsRefused("cut short", kTestLabels + ".gz")) << size;
+    EXPECT_THAT(reading(), is_refused("cut short", kTestLabels + ".gz")) << size;
   }
 }
 
@@ -72,27 +72,27 @@ TEST_F(Mnist, RefusesACorruptGzippedFile) {
   std::string bytes = gzipped(images_file(training));
   bytes[bytes.size() / 2] ^= 1;
   replace_with_gz(kTrainImages, bytes);
-  EXPECT_THAT(reading(), IsRefused("corrupt", kTrainImages + ".gz"));
+  EXPECT_THAT(reading(), is_refused("corrupt", kTrainImages + ".gz"));
 }
 
 TEST_F(Mnist, RefusesTrailingBytes) {
   const std::string whole = labels_file(test);
   for (const std::string& bytes : {whole + "x", gzipped(whole + "x"), gzipped(whole) + "x"}) {
     folder.write(kTestLabels, bytes);
-    EXPECT_THAT(reading(), IsRefused("trailing bytes", kTestLabels));
+    EXPECT_THAT(reading(), is_refused("trailing bytes", kTestLabels));
   }
 }
 
 TEST_F(Mnist, RefusesAnotherFormat) {
   folder.write(kTrainImages, "<html>Not found</html>");
-  EXPECT_THAT(reading(), IsRefused("MNIST format", kTrainImages));
+  EXPECT_THAT(reading(), is_refused("MNIST format", kTrainImages));
 }
 
 TEST_F(Mnist, RefusesSwappedFiles) {
   folder.write(kTrainLabels, labels_file(test));
-  EXPECT_THAT(reading(), IsRefused("300 images", "7 labels", kTrainImages, kTrainLabels));
+  EXPECT_THAT(reading(), is_refused("300 images", "7 labels", kTrainImages, kTrainLabels));
   folder.write(kTrainImages, labels_file(training));
-  EXPECT_THAT(reading(), IsRefused("holds labels, not images", kTrainImages));
+  EXPECT_THAT(reading(), is_refused("holds labels, not images", kTrainImages));
 }
 
 TEST_F(Mnist, RefusesAbsurdHeaders) {
@@ -105,7 +105,7 @@ TEST_F(Mnist, RefusesAbsurdHeaders) {
   for (const auto& [words, cause] : cases) {
     for (const std::string& bytes : {header(words), gzipped(header(words))}) {
       folder.write(kTrainImages, bytes);
-      EXPECT_THAT(reading(), IsRefused(cause, kTrainImages));
+      EXPECT_THAT(reading(), is_refused(cause, kTrainImages));
     }
   }
 }
@@ -113,19 +113,19 @@ TEST_F(Mnist, RefusesAbsurdHeaders) {
 TEST_F(Mnist, RefusesATestSetThatDoesNotFit) {
   test.labels.back() = 4;
   folder.write_dataset(training, test);
-  EXPECT_THAT(reading(), IsRefused("label 4", kTestLabels));
+  EXPECT_THAT(reading(), is_refused("label 4", kTestLabels));
   folder.write_dataset(training, random_images(7, {.height = 30, .width = 20}, 2, 2));
-  EXPECT_THAT(reading(), IsRefused("30x20", "20x30", kTestImages));
+  EXPECT_THAT(reading(), is_refused("30x20", "20x30", kTestImages));
 }
 
 TEST_F(Mnist, RefusesATrainingSetThatCannotBeTrainedOn) {
-  EXPECT_THAT(reading(301), IsRefused("batch of 301", kTrainImages));
+  EXPECT_THAT(reading(301), is_refused("batch of 301", kTrainImages));
   training.pixels.assign(training.pixels.size(), 9);
   folder.write_dataset(training, test);
-  EXPECT_THAT(reading(), IsRefused("All pixels", kTrainImages));
+  EXPECT_THAT(reading(), is_refused("All pixels", kTrainImages));
   training.labels.assign(training.labels.size(), 1);
   folder.write_dataset(training, test);
-  EXPECT_THAT(reading(), IsRefused("two classes", kTrainLabels));
+  EXPECT_THAT(reading(), is_refused("two classes", kTrainLabels));
 }
 
 }  // namespace

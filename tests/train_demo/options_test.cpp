@@ -77,44 +77,44 @@ TEST(Options, RefuseBadNumbers) {
       "-1", "0", "99999999999999999999", "2000000000000", "ten", "5x", "nan", "inf", " 5", ""};
   for (const std::string& value : bad) {
     for (const char* flag : {"--epochs", "--batch", "--max-steps", "--lr"}) {
-      EXPECT_THAT(parsing({flag, value}), IsRefused(flag)) << value;
+      EXPECT_THAT(parsing({flag, value}), is_refused(flag)) << value;
     }
     for (const char* flag : {"--image-size", "--classes"}) {
-      EXPECT_THAT(parsing({"--benchmark", flag, value}), IsRefused(flag)) << value;
+      EXPECT_THAT(parsing({"--benchmark", flag, value}), is_refused(flag)) << value;
     }
   }
-  EXPECT_THAT(parsing({"--epochs", "1.5"}), IsRefused("--epochs", "whole number", "'1.5'"));
-  EXPECT_THAT(parsing({"--lr", "1e-60"}), IsRefused("--lr"));
-  EXPECT_THAT(parsing({"--seed", "-1"}), IsRefused("--seed"));
-  EXPECT_THAT(parsing({"--check-every", "-1"}), IsRefused("--check-every"));
+  EXPECT_THAT(parsing({"--epochs", "1.5"}), is_refused("--epochs", "whole number", "'1.5'"));
+  EXPECT_THAT(parsing({"--lr", "1e-60"}), is_refused("--lr"));
+  EXPECT_THAT(parsing({"--seed", "-1"}), is_refused("--seed"));
+  EXPECT_THAT(parsing({"--check-every", "-1"}), is_refused("--check-every"));
 }
 
 TEST(Options, RefuseUnknownWords) {
-  EXPECT_THAT(parsing({"--model=vgg"}), IsRefused("'vgg'", "resnet8, resnet18, resnet34 or resnet50"));
-  EXPECT_THAT(parsing({"--backend=metal"}), IsRefused("metal"));
-  EXPECT_THAT(parsing({"--dtype=f64"}), IsRefused("--dtype", "'f64'"));
-  EXPECT_THAT(parsing({"--on-mismatch=shrug"}), IsRefused("--on-mismatch", "'shrug'"));
-  EXPECT_THAT(parsing({"--plant-fault=gremlin"}), IsRefused("--plant-fault", "'gremlin'"));
-  EXPECT_THAT(parsing({"--plant-fault=border-row:"}), IsRefused("--plant-fault"));
+  EXPECT_THAT(parsing({"--model=vgg"}), is_refused("'vgg'", "resnet8, resnet18, resnet34 or resnet50"));
+  EXPECT_THAT(parsing({"--backend=metal"}), is_refused("metal"));
+  EXPECT_THAT(parsing({"--dtype=f64"}), is_refused("--dtype", "'f64'"));
+  EXPECT_THAT(parsing({"--on-mismatch=shrug"}), is_refused("--on-mismatch", "'shrug'"));
+  EXPECT_THAT(parsing({"--plant-fault=gremlin"}), is_refused("--plant-fault", "'gremlin'"));
+  EXPECT_THAT(parsing({"--plant-fault=border-row:"}), is_refused("--plant-fault"));
 }
 
 TEST(Options, RefuseAMalformedLine) {
-  EXPECT_THAT(parsing({"--epoch=3"}), IsRefused("--epoch"));
-  EXPECT_THAT(parsing({"resnet18"}), IsRefused("'resnet18'"));
-  EXPECT_THAT(parsing({"--augment", "yes"}), IsRefused("'yes'"));
-  EXPECT_THAT(parsing({"--json=no"}), IsRefused("--json"));
-  EXPECT_THAT(parsing({"--batch"}), IsRefused("--batch"));
-  EXPECT_THAT(parsing({"--data", "--json"}), IsRefused("--data"));
+  EXPECT_THAT(parsing({"--epoch=3"}), is_refused("--epoch"));
+  EXPECT_THAT(parsing({"resnet18"}), is_refused("'resnet18'"));
+  EXPECT_THAT(parsing({"--augment", "yes"}), is_refused("'yes'"));
+  EXPECT_THAT(parsing({"--json=no"}), is_refused("--json"));
+  EXPECT_THAT(parsing({"--batch"}), is_refused("--batch"));
+  EXPECT_THAT(parsing({"--data", "--json"}), is_refused("--data"));
 }
 
 TEST(Options, RefuseFlagsThatDoNotApply) {
   for (const std::string flag : {"--data=x", "--epochs=1", "--lr=1", "--augment", "--max-steps=1",
                                  "--check-every=1", "--on-mismatch=log", "--plant-fault=border-row"}) {
-    EXPECT_THAT(parsing({"--benchmark", flag}), IsRefused(flag.substr(0, flag.find('=')), "does not apply"));
+    EXPECT_THAT(parsing({"--benchmark", flag}), is_refused(flag.substr(0, flag.find('=')), "does not apply"));
   }
-  EXPECT_THAT(parsing({"--classes=10"}), IsRefused("--classes", "without --benchmark"));
-  EXPECT_THAT(parsing({"--image-size=32"}), IsRefused("--image-size", "without --benchmark"));
-  EXPECT_THAT(parsing({"--on-mismatch=log"}), IsRefused("without --check-every"));
+  EXPECT_THAT(parsing({"--classes=10"}), is_refused("--classes", "without --benchmark"));
+  EXPECT_THAT(parsing({"--image-size=32"}), is_refused("--image-size", "without --benchmark"));
+  EXPECT_THAT(parsing({"--on-mismatch=log"}), is_refused("without --check-every"));
 }
 
 }  // namespace

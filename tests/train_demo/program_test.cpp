@@ -143,10 +143,18 @@ TEST_F(Program, GoesOnAfterALoggedMismatchButStillFails) {
 }
 
 TEST_F(Program, GoesOnWithoutABannedPlanButStillFails) {
-  const Outcome outcome = train({"--plant-fault=border-row:conv1", "--on-mismatch=ban", "--check-every=6"});
+  const Outcome outcome = train({"--plant-fault=border-row:conv1", "--on-mismatch=ban", "--check-every=12"});
   expect_caught(outcome, "conv1");
   EXPECT_EQ(outcome.json()["steps"], 12) << outcome.err;
   EXPECT_EQ(outcome.json()["mismatches"], 1);
+}
+
+TEST_F(Program, StopsWhenEveryPlanIsBanned) {
+  // The fault stays with the layer, so each check bans the plan that took over.
+  const Outcome outcome = train({"--plant-fault=border-row:conv1", "--on-mismatch=ban", "--check-every=1"});
+  expect_caught(outcome, "conv1");
+  EXPECT_LT(outcome.json()["steps"].get<int>(), 12);
+  EXPECT_THAT(outcome.json()["error"].get<std::string>(), HasSubstr("banned"));
 }
 
 TEST_F(Program, FailsWhenTrainingDiverges) {

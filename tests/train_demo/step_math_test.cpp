@@ -92,8 +92,8 @@ TEST(Augmentation, DrawsEveryFlipAndShiftEvenly) {
 TEST(Batches, DropTheLastPartialOneAndStartOver) {
   const std::vector<std::int32_t> order{4, 2, 0, 1, 3};
   const Feed feed{.count = 5, .order = order.data()};
-  std::vector<std::int64_t> images;
-  for (int i = 0; i < 6; ++i) images.push_back(pick_sample(feed, i / 2, 2, i % 2).image);
+  std::vector<std::int64_t> images(6);
+  for (int i = 0; i < 6; ++i) images[i] = pick_sample(feed, i / 2, 2, i % 2).image;
   EXPECT_THAT(images, ElementsAre(4, 2, 0, 1, 4, 2));
 }
 
