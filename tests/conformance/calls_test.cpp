@@ -1,0 +1,140 @@
+// The options of forward and backward, on every backend.
+#include <thread>
+
+#include "conformance/backends.hpp"
+
+namespace twinfuse::test {
+namespace {
+
+using ::testing::Each;
+
+class Calls : public OnBackend {
+ protected:
+  static constexpr const char* kBlock = "basic n=4 c=32 h=10 w=10 dtype=f16";
+
+  // Two runs may differ in their last bits, and with that in a few decisions of a ReLU, unless they are
+  // deterministic.
+  static Context repeatable() { return Context({.backend = GetParam(), .deterministic = true}); }
+
+  static std::map<std::string, Values> step(const Rig& rig, bool check = false) {
+    rig.forward(check);
+    rig.backward(check);
+    return rig.results();
+  }
+};
+
+TEST_P(Calls, AccumulateAddsToParameterGradientsOnly) {
+  const Rig rig(repeatable(), kBlock);
+  const auto once = step(rig);
+  BackwardArgs args = rig.backward_args();
+  args.accumulate = true;
+  rig.plan().backward(args);
+  rig.plan().backward(args);
+  for (const auto& [name, values] : once) {
+    Values wanted = values;
+    for (double& value : wanted) value *= name.starts_with("grad.") ? 3 : 1;
+    EXPECT_LT(relative_error(rig.get(name), wanted), 1e-6) << name;
+  }
+}
+
+TEST_P(Calls, AForwardCanLeaveTheRunningStatisticsAlone) {
+  const Rig rig(repeatable(), kBlock);
+  const Values before = rig.get("bn1.running_var");
+  rig.forward();
+  const auto moved = rig.results();
+  EXPECT_NE(moved.at("bn1.running_var"), before);
+  ForwardArgs args = rig.forward_args();
+  args.update_running_statistics = false;
+  rig.plan().forward(args);
+  EXPECT_TRUE(rig.results() == moved);
+}
+
+TEST_P(Calls, ACheckedStepChangesNothing) {
+  const Context shared = repeatable();
+  EXPECT_TRUE(step(Rig(shared, kBlock), true) == step(Rig(shared, kBlock)));
+  EXPECT_GT(shared.check_summary().comparisons, 0);
+}
+
+TEST_P(Calls, LeavingOutGradientsChangesNoOther) {
+  const Context shared = repeatable();
+  const auto all = step(Rig(shared, kBlock));
+  Rig rig(shared, kBlock);
+  rig.gradients[0] = rig.gradients[1] = {};
+  BackwardArgs args = rig.backward_args();
+  args.dx = {};
+  std::vector<std::string> ready;
+  args.on_gradient = [&](std::size_t i) { ready.push_back(rig.plan().parameters()[i].name); };
+  rig.forward();
+  rig.plan().backward(args);
+  EXPECT_THAT(ready, ::testing::ElementsAre("bn2.weight", "bn2.bias", "conv2.weight", "bn1.bias"));
+  for (const std::string& name : ready) EXPECT_EQ(rig.get("grad." + name), all.at("grad." + name)) << name;
+  for (const char* name : {"dx", "grad.conv1.weight", "grad.bn1.weight"})
+    EXPECT_THAT(rig.get(name), Each(0.0)) << name;
+}
+
+TEST_P(Calls, ASingleBackwardNeedsLessAndGivesTheSame) {
+  const Context shared = repeatable();
+  const std::string network = std::string(kBlock) + "; basic; basic";
+  const Rig plain(shared, network), frugal(shared, network, {.single_backward = true});
+  EXPECT_TRUE(step(frugal) == step(plain));
+  EXPECT_LE(frugal.plan().workspace_bytes(), plain.plan().workspace_bytes());
+}
+
+TEST_P(Calls, OtherLayoutsGiveTheSameValues) {
+  const Context shared = repeatable();
+  Rig dense(shared, kBlock), odd(shared, kBlock);
+  dense.fill("dy", 0.5);
+  const auto wanted = step(dense);
+
+  // x as NCHW, dy as one value with strides of zero, and y two bytes off alignment.
+  const Values x = dense.get("x");
+  odd.set("x", [&](std::size_t i) { return x[i / 3200 * 3200 + i % 100 * 32 + i / 100 % 32]; });
+  odd.set("dy", [](std::size_t i) { return i == 0 ? 0.5 : 9; });
+  const Buffer room = shared.allocate(2 * x.size() + 2);
+  ForwardArgs forward = odd.forward_args();
+  BackwardArgs backward = odd.backward_args();
+  forward.x.strides = backward.x.strides = {3200, 10, 1, 100};
+  backward.dy.strides = {0, 0, 0, 0};
+  void* y = std::exchange(forward.y.data, static_cast<char*>(room.data()) + 2);
+  odd.plan().forward(forward);
+  odd.plan().backward(backward);
+  shared.copy(y, forward.y.data, 2 * x.size());
+  EXPECT_TRUE(odd.results() == wanted);
+}
+
+TEST_P(Calls, TheResidualMayBeTheInput) {
+  const Context shared = repeatable();
+  const char* spec = "convbn n=4 c=32 h=10 w=10 k=32 r=3 pad=1 act=relu residual=1 dtype=f16";
+  Rig apart(shared, spec), same(shared, spec);
+  apart.set("z", apart.get("x"));
+  apart.forward();
+  ForwardArgs args = same.forward_args();
+  args.z = args.x;
+  same.plan().forward(args);
+  EXPECT_EQ(same.get("y"), apart.get("y"));
+}
+
+TEST_P(Calls, AnEmptyBatchGivesZeroGradients) {
+  Rig rig(context(), "basic n=0 c=32 h=10 w=10 dtype=f16");
+  const Values before = rig.get("bn1.running_mean");
+  rig.fill("grad.conv1.weight", 7);
+  const auto results = step(rig);
+  EXPECT_THAT(results.at("grad.conv1.weight"), Each(0.0));
+  EXPECT_EQ(results.at("bn1.running_mean"), before);
+}
+
+TEST_P(Calls, TwoThreadsShareOneContext) {
+  const Context shared = repeatable();
+  const auto wanted = step(Rig(shared, kBlock));
+  const auto work = [&] {
+    for (int i = 0; i < 5; ++i) EXPECT_TRUE(step(Rig(shared, kBlock), i == 2) == wanted);
+  };
+  std::thread other(work);
+  work();
+  other.join();
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Calls, kEveryBackend, backend_name);
+
+}  // namespace
+}  // namespace twinfuse::test

@@ -1,0 +1,91 @@
+// Every op that a layer can ask for, on every backend, against the Eigen oracle.
+#include "compat/selector.hpp"
+#include "conformance/backends.hpp"
+#include "core/text.hpp"
+#include "support/op_catalogue.hpp"
+#include "support/op_run.hpp"
+
+namespace twinfuse::test {
+namespace {
+
+std::string story(const compat::Choice& choice) {
+  std::string lines;
+  for (const CandidateReport& each : choice.all_rejected()) {
+    lines += core::text("\n  ", each.op, ": ", each.backend, " ", each.plan, " ", to_string(each.verdict),
+                        ": ", each.reason);
+  }
+  return lines;
+}
+
+class Ops : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
+ protected:
+  void SetUp() override {
+    if (backend() != "reference") TWINFUSE_NEED_GPU();
+  }
+  static std::string backend() { return std::get<0>(GetParam()); }
+  static DType dtype() { return std::get<1>(GetParam()); }
+
+  // cuDNN has plans that are wrong on awkward shapes. Admission must drop them, and leave one that is right.
+  static void expect_conformance(const std::vector<std::string>& specs, bool wrong_plans_are_known) {
+    const bool ours = backend() == "reference" || backend() == "native";
+    const auto platform = compat::open_platform(
+        backend() == "reference" ? BackendChoice::kReference : BackendChoice::kAuto, -1);
+    const ContextOptions options{.cache_directory = ""};
+    compat::Selector selector(platform, options);
+    compat::Selector::Session session(selector);
+    int own = 0;
+    for (const core::Op& op : ops_of(specs)) {
+      SCOPED_TRACE(core::describe(op));
+      const compat::ChoicePtr choice = session.resolve(op, {backend()});
+      for (const CandidateReport& each : choice->rejected) {
+        EXPECT_TRUE(each.verdict != Verdict::kWrong || (wrong_plans_are_known && !ours))
+            << each.plan << ": " << each.reason;
+      }
+      if (backend() == "native" && op.is_convolution() && !choice->found())
+        continue;  // It has 1x1 ones only.
+      EXPECT_TRUE(choice->found()) << story(*choice);
+      if (!choice->kernel_of(backend())) continue;
+      ++own;
+      OpRun run(op);
+      run.run(platform, *choice);
+      const compat::Finding finding = run.compare_with_oracle();
+      EXPECT_TRUE(finding.judged);
+      EXPECT_FALSE(finding.failed()) << finding.sentence() << story(*choice);
+    }
+    EXPECT_GT(own, 0);
+  }
+};
+
+TEST_P(Ops, WithOrdinaryChannels) { expect_conformance(specs_of_every_kind(64, dtype()), false); }
+
+TEST_P(Ops, WithOddChannels) { expect_conformance(specs_of_every_kind(35, dtype()), true); }
+
+TEST_P(Ops, WithThreeChannels) { expect_conformance(specs_of_every_kind(3, dtype()), true); }
+
+TEST_P(Ops, WithManyRowsOrChannels) {
+  const std::string type = core::text(" dtype=", to_string(dtype()));
+  expect_conformance(
+      {"batchnorm n=5 c=8 h=331 w=337 act=relu" + type,
+       "batchnorm n=2 c=520 h=5 w=3 act=relu residual=1" + type, "avgpool n=2 c=16 h=13 w=11" + type},
+      true);
+}
+
+TEST_P(Ops, WithGeneralConvolutions) {
+  std::vector<std::string> specs;
+  for (const char* shape :
+       {"c=8 k=16 r=1", "c=8 k=16 r=3 pad=1 tf32=0", "c=1 k=16 r=3 pad=1", "c=3 k=16 r=7 stride=2 pad=3",
+        "c=16 k=32 r=3 pad=1 groups=4 stride=2", "c=8 k=8 r=3 pad=1 groups=8", "c=8 k=8 r=3 pad=2 dilation=2",
+        "c=8 k=8 r=1 s=7 pad=0,3"}) {
+    specs.push_back(core::text("convbn n=2 h=11 w=10 mode=frozen dtype=", to_string(dtype()), " ", shape));
+  }
+  expect_conformance(specs, true);
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    On, Ops, ::testing::Combine(::testing::Values("reference", "native", "legacy", "graph"), kEveryType),
+    [](const auto& each) {
+      return core::text(std::get<0>(each.param), "_", to_string(std::get<1>(each.param)));
+    });
+
+}  // namespace
+}  // namespace twinfuse::test

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/op.hpp"
+
+namespace twinfuse::test {
+
+// Every distinct op that some schedule of the layers can ask for, with all that they decompose into.
+std::vector<core::Op> ops_of(const std::vector<std::string>& specs);
+
+// Specs that between them reach every kind of op and every option, on `channels` channels.
+std::vector<std::string> specs_of_every_kind(int channels, DType dtype);
+
+}  // namespace twinfuse::test

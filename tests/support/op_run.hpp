@@ -1,0 +1,34 @@
+#pragma once
+
+#include <map>
+
+#include "compat/choice.hpp"
+#include "compat/comparator.hpp"
+
+namespace twinfuse::test {
+
+// One op's tensors on the host, with admission's inputs. A test runs it somewhere, and compares with the
+// oracle.
+class OpRun {
+ public:
+  explicit OpRun(const core::Op& op);
+
+  // Copies the inputs to the platform's device, runs the choice there, and fetches the outputs.
+  void run(const compat::Platform& platform, const compat::Choice& choice);
+  void run_on_oracle();
+  // The Eigen oracle is a second statement of each op, apart from the definition that admission uses.
+  compat::Finding compare_with_oracle();
+  compat::Finding compare_with_definition();
+
+  const core::Problem& problem() const { return problem_; }
+
+ private:
+  void* allocate(std::size_t bytes);
+  void run_oracle_into(const core::Args& outputs);
+
+  compat::Platform host_;
+  std::vector<Buffer> buffers_;
+  core::Problem problem_;
+};
+
+}  // namespace twinfuse::test
