@@ -14,11 +14,7 @@ std::shared_ptr<Context::Impl> open(const ContextOptions& options) {
 
 std::string_view version() { return TWINFUSE_VERSION; }
 
-Context::Context(const ContextOptions& options) : Context(open(options)) {
-  if (options.log && !impl_->platform.remark.empty()) {
-    options.log(LogLevel::kInfo, core::text("Using the CPU, because ", impl_->platform.remark, "."));
-  }
-}
+Context::Context(const ContextOptions& options) : Context(open(options)) {}
 
 Context::Context(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
 

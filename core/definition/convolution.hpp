@@ -100,10 +100,14 @@ class ConvolutionTerms {
 TWINFUSE_PORTABLE Expected convolution_result(const Problem& problem, std::int64_t i, double sum,
                                               double size) {
   const Op& op = problem.op;
-  const double adding = problem.math_unit() * (2 + sqrt(static_cast<double>(term_count(op))) / 2);
+  const double root_terms = sqrt(static_cast<double>(term_count(op)));
+  const double adding = problem.math_unit() * (2 + root_terms / 2);
   const double old = op.add ? problem.input(Port::kDx, i) : 0;
   Expected result{sum + old,
                   4 * (fmax(problem.unit(), adding) * (fabs(sum) + fabs(old) + size) + smallest(op.dtype))};
+  // Where terms of one sign come together, as after an average pool, the partial sums dwarf both the sum and
+  // `size`. They are at most the terms' summed magnitudes, and so at most sqrt(terms) * size.
+  result.tolerance = fmax(result.tolerance, 16 * problem.math_unit() * root_terms * size);
   const Decision gate = gate_at(problem, i);
   if (gate.doubtful) result.tolerance += 4 * (fabs(sum) + 8 * size);
   if (!gate.passes) result.value = 0;
