@@ -130,16 +130,29 @@ def to_json(comparisons: Sequence[Comparison]) -> str:
     return json.dumps(records, indent=2) + "\n"
 
 
+def write_results(file: Path, text: str) -> bool:
+    try:
+        file.write_text(text)
+    except OSError as error:
+        print(f"'{file}' cannot be written: {error.strerror}.", file=sys.stderr)
+        return False
+    return True
+
+
+def check_paths(parser: argparse.ArgumentParser, program: str, results: Path | None) -> None:
+    if shutil.which(program) is None:
+        parser.error(f"'{program}' is not a program that can be run.")
+    if results and (results.is_dir() or not results.parent.is_dir()):
+        parser.error(f"'{results}' is not a file in a folder that exists.")
+
+
 def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--trainer", required=True, metavar="PATH", help="twinfuse-train")
     parser.add_argument("--case", nargs="+", action="extend", choices=CASES, help="default: all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     options = parser.parse_args(arguments)
-    if shutil.which(options.trainer) is None:
-        parser.error(f"'{options.trainer}' is not a program that can be run.")
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        parser.error(f"'{options.json}' is not a file in a folder that exists.")
+    check_paths(parser, options.trainer, options.json)
     return options
 
 
@@ -157,12 +170,8 @@ def main(arguments: Sequence[str]) -> int:
     if not comparisons:
         return status
     print(table(comparisons))
-    if options.json:
-        try:
-            options.json.write_text(to_json(comparisons))
-        except OSError as error:
-            print(f"'{options.json}' cannot be written: {error.strerror}.", file=sys.stderr)
-            return 1
+    if options.json and not write_results(options.json, to_json(comparisons)):
+        return 1
     return status
 
 

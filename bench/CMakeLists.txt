@@ -1,0 +1,15 @@
+if(NOT TWINFUSE_HAS_CUDA)
+  return()
+endif()
+
+# The trainer lends its stream, its timing and its ResNet. Like it, this sees the public headers alone.
+add_executable(twinfuse-bench changing_shapes.cpp layer_timing.cpp main.cpp tensors.cpp workload.cpp)
+target_link_libraries(twinfuse-bench PRIVATE
+  twinfuse_train_demo Boost::program_options nlohmann_json::nlohmann_json)
+twinfuse_warnings(twinfuse-bench)
+
+find_package(Python3 3.10 COMPONENTS Interpreter)
+if(TWINFUSE_TESTS AND Python3_FOUND)
+  add_test(NAME BenchLayers COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/layers_test.py)
+  set_tests_properties(BenchLayers PROPERTIES ENVIRONMENT TWINFUSE_BENCH=$<TARGET_FILE:twinfuse-bench>)
+endif()
