@@ -1,0 +1,31 @@
+# twinfuse_example(NAME SOURCES ... LINKS target ...) makes the program example_NAME, which is also a test.
+function(twinfuse_example name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINKS")
+  add_executable(example_${name} ${arg_SOURCES})
+  target_link_libraries(example_${name} PRIVATE ${arg_LINKS})
+  target_compile_options(example_${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+  twinfuse_warnings(example_${name})
+  add_test(NAME example_${name} COMMAND example_${name})
+  set_tests_properties(example_${name} PROPERTIES
+    SKIP_RETURN_CODE 77 ENVIRONMENT TWINFUSE_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache)
+endfunction()
+
+foreach(name both_apis conv_bias_relu frozen_bn layer_norm)
+  twinfuse_example(${name} SOURCES ${name}.cpp LINKS twinfuse)
+endforeach()
+if(NOT TWINFUSE_HAS_CUDA)
+  return()
+endif()
+twinfuse_example(custom_trainer SOURCES custom_trainer.cpp trainer_kernels.cu LINKS twinfuse CUDA::cudart_static)
+
+# The rest have no twinfuse in them. Python's cuDNN package has the library under its versioned name only.
+find_library(TWINFUSE_CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 NAMES_PER_DIR
+  HINTS ${TWINFUSE_CUDNN_INCLUDE_DIR}/.. ${CUDAToolkit_LIBRARY_DIR} PATH_SUFFIXES lib lib64)
+if(NOT TWINFUSE_CUDNN_LIBRARY)
+  message(STATUS "twinfuse: no cuDNN library to link; leaving out examples/cudnn")
+  return()
+endif()
+foreach(name conv_bias conv_bias_activation conv_stats layer_norm)
+  twinfuse_example(cudnn_${name} SOURCES cudnn/${name}.cpp LINKS ${TWINFUSE_CUDNN_LIBRARY} CUDA::cudart_static)
+  target_include_directories(example_cudnn_${name} SYSTEM PRIVATE ${TWINFUSE_CUDNN_INCLUDE_DIR})
+endforeach()
