@@ -1,8 +1,27 @@
+#include <filesystem>
+#include <random>
+
 #include "api/impl.hpp"
 #include "core/text.hpp"
 
 namespace twinfuse {
 namespace {
+
+// The layer's name is the user's text, so only its plain characters go into the file's.
+std::string write_new_replay(const std::filesystem::path& directory, const Replay& replay,
+                             std::string layer) {
+  constexpr std::size_t kLongest = 100;
+  layer.resize(std::min(layer.size(), kLongest));
+  for (char& letter : layer) letter = std::isalnum(static_cast<unsigned char>(letter)) != 0 ? letter : '_';
+  std::error_code error;
+  std::filesystem::create_directories(directory, error);
+  std::filesystem::path path;
+  do {
+    path = directory / core::text(layer, "-", std::hex, std::random_device()(), ".safetensors");
+  } while (std::filesystem::exists(path, error));
+  write_replay(path, replay);
+  return path.string();
+}
 
 std::shared_ptr<Context::Impl> open(const ContextOptions& options) {
   core::require(options.check_every >= 0, "The option check_every is ", options.check_every,
@@ -11,6 +30,12 @@ std::shared_ptr<Context::Impl> open(const ContextOptions& options) {
 }
 
 }  // namespace
+
+Context::Impl::Impl(compat::Platform on, ContextOptions with) : Engine(std::move(on), std::move(with)) {
+  write_replay = [this](const Replay& replay, const std::string& layer) {
+    return write_new_replay(options.replay_directory, replay, layer);
+  };
+}
 
 std::string_view version() { return TWINFUSE_VERSION; }
 

@@ -27,7 +27,8 @@ double parameter_value(const ParameterInfo& parameter, std::uint64_t bits) {
 
 TensorFile generate_inputs(const Spec& spec, std::uint64_t seed) {
   const core::LayerSpec& layer = spec.layer.spec();
-  const Shape in = core::input_shape(layer, spec.input), out = core::output_shape(layer, in);
+  Shape in = core::input_shape(layer, spec.input), out = core::output_shape(layer, in);
+  if (layer.kind == core::LayerKind::kLayerNorm && in[1] * in[2] == 1) in = out = {in[0], in[3]};
   const DType dtype = spec.input.dtype;
   TensorFile file;
   const auto add = [&](const std::string& name, const Shape& shape, DType stored, const auto& value) {

@@ -6,7 +6,7 @@
 namespace twinfuse {
 
 struct Context::Impl : compat::Engine {
-  using Engine::Engine;
+  Impl(compat::Platform on, ContextOptions with);
 };
 
 struct Plan::Impl : layers::Executable {

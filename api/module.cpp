@@ -5,12 +5,13 @@
 
 #include "core/layer_spec.hpp"
 #include "core/text.hpp"
+#include "twinfuse/fold.hpp"
 #include "twinfuse/spec.hpp"
 
 namespace twinfuse {
 namespace {
 
-constexpr std::size_t kKeptPlans = 64;
+constexpr std::size_t kKeptPlans = 256;
 
 Layouts layouts_for(std::initializer_list<const TensorView*> views) {
   const bool dense = std::ranges::all_of(views, [](const TensorView* view) {
@@ -40,7 +41,7 @@ struct Module::State {
 
   // Of the last forward that succeeded.
   std::optional<Plan> plan = {};
-  TensorView x = {}, residual_gradient = {};
+  TensorView x = {}, output = {}, residual_gradient = {};
   bool checked = false;
 
   const Buffer& fit(Buffer& buffer, std::size_t bytes) const {
@@ -108,6 +109,7 @@ TensorView Module::forward(const TensorView& x, const TensorView& z) {
   ++state.steps;
   state.plan = plan;
   state.x = x;
+  state.output = y;
   state.checked = check;
   return y;
 }
@@ -120,6 +122,7 @@ TensorView Module::backward(const TensorView& dy, bool accumulate) {
   if (state.layer.spec().residual)
     state.residual_gradient = state.activation(state.dz, plan.output_shape(), plan.dtype());
   plan.backward({.x = state.x,
+                 .y = state.output,
                  .dy = dy,
                  .dx = dx,
                  .dz = state.residual_gradient,
@@ -131,6 +134,15 @@ TensorView Module::backward(const TensorView& dy, bool accumulate) {
                  .accumulate = accumulate,
                  .check = state.checked});
   return dx;
+}
+
+Module Module::fold() const {
+  const State& state = *state_;
+  Module folded(state.context, Layer(std::make_shared<core::LayerSpec>(core::folded(state.layer.spec()))),
+                state.options);
+  twinfuse::fold(state.context, state.layer, state.parameters, folded.parameters()[0], folded.parameters()[1],
+                 state.options.stream);
+  return folded;
 }
 
 TensorView Module::residual_gradient() const { return state_->residual_gradient; }

@@ -36,7 +36,8 @@ void to_json(nlohmann::json& out, const Mismatch& each) {
          {"other_value", each.other_value},
          {"tolerance", each.tolerance},
          {"relative_error", each.relative_error},
-         {"culprit", each.culprit}};
+         {"culprit", each.culprit},
+         {"replay_file", each.replay_file}};
 }
 
 void to_json(nlohmann::json& out, const PairCount& pair) {

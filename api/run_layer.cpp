@@ -34,6 +34,17 @@ HostTensor take(const TensorFile& inputs, const std::string& name, const Shape& 
   return io::convert(tensor, dtype);
 }
 
+// cuDNN answers a bias that is shaped like the output with a bare BAD_PARAM.
+void require_per_channel(const TensorFile& inputs, const ParameterInfo& bias) {
+  const auto found = inputs.tensors.find(bias.name);
+  if (found == inputs.tensors.end() || found->second.shape == bias.shape) return;
+  const Shape& shape = found->second.shape;
+  core::fail(
+      ErrorCode::kInvalidArgument, "The tensor '", bias.name, "' has the shape ", shape_text(shape),
+      ", but the layer needs ", shape_text(bias.shape), ": a bias has one value per output channel.",
+      shape.size() > 1 ? " A full tensor goes in z, which convbias and convbn take with residual=1." : "");
+}
+
 // Tensors where a context computes, which live as long as this does.
 class DeviceTensors {
  public:
@@ -82,6 +93,7 @@ TensorFile api::layer_inputs(const Spec& spec, const TensorFile& inputs) {
   }
   for (const ParameterInfo& parameter : spec.layer.parameters()) {
     const DType dtype = parameter.follows_activations() ? spec.input.dtype : wide_dtype(spec);
+    if (parameter.kind == ParameterKind::kBias) require_per_channel(inputs, parameter);
     if (parameter.trainable() || inputs.tensors.contains(parameter.name)) {
       const char* layout =
           parameter.kind == ParameterKind::kConvWeight ? ", which is [K, C / groups, R, S]" : "";
@@ -147,7 +159,7 @@ TensorFile run_layer(const Context& context, const Spec& spec, const TensorFile&
     if (!info.trainable()) {
       results.tensors[info.name] = device.download(parameters[i], info.shape, wide);
     } else if (gradients[i].data != nullptr) {
-      results.tensors["grad." + info.name] = device.download(gradients[i], info.shape, wide);
+      results.tensors[api::kGradientPrefix + info.name] = device.download(gradients[i], info.shape, wide);
     }
   }
   return results;

@@ -3,8 +3,9 @@ if(TWINFUSE_HAS_CUDA)
   list(APPEND uses gpu legacy graph native)
 endif()
 twinfuse_library(compat
-  SOURCES checker.cpp choice.cpp comparator.cpp fault.cpp offers.cpp plan_store.cpp platform.cpp range.cpp
-          scratch.cpp selector.cpp trial.cpp
+  SOURCES checker.cpp choice.cpp comparator.cpp contest.cpp fault.cpp following.cpp offers.cpp
+          plan_store.cpp platform.cpp
+          range.cpp scratch.cpp selector.cpp survey.cpp trial.cpp
   USES ${uses})
 target_link_libraries(twinfuse_compat PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
 target_compile_definitions(twinfuse_compat PRIVATE

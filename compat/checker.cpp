@@ -115,7 +115,8 @@ core::Problem Checker::Pass::run_twin(const Instruction& instruction, const core
   return problem;
 }
 
-void Checker::Pass::run(const Instruction& instruction, const core::Args& args, void* workspace) {
+void Checker::Pass::run(const Instruction& instruction, const core::Args& args, void* workspace,
+                        const SaveReplay& save) {
   const auto unless_out_of_memory = [&](const std::function<void()>& work) {
     try {
       work();
@@ -132,7 +133,7 @@ void Checker::Pass::run(const Instruction& instruction, const core::Args& args, 
                      unless_out_of_memory([&] { problem = run_twin(instruction, args, twin->second); });
   kernel.plan->run(args, workspace, stream_);
   plant(checker_.options_.fault, instruction, args, checker_.platform_, stream_);
-  if (!ready || !unless_out_of_memory([&] { judge(instruction, problem, twin->second); })) {
+  if (!ready || !unless_out_of_memory([&] { judge(instruction, problem, twin->second, save); })) {
     checker_.update([](CheckSummary& summary) { ++summary.skipped; });
   }
 
@@ -146,7 +147,8 @@ void Checker::Pass::run(const Instruction& instruction, const core::Args& args, 
   if (first) checker_.warn(core::text("In ", instruction.layer, ", ", excess, ". Run this layer in f32."));
 }
 
-void Checker::Pass::judge(const Instruction& instruction, const core::Problem& problem, const Twin& twin) {
+void Checker::Pass::judge(const Instruction& instruction, const core::Problem& problem, const Twin& twin,
+                          const SaveReplay& save) {
   const Kernel& kernel = *instruction.kernel;
   const std::string other = twin.lead ? twin.lead->backend : "oracle";
   const Finding finding = comparator_.compare(problem, twin.lead ? Against::kOtherRun : Against::kDefinition);
@@ -171,7 +173,7 @@ void Checker::Pass::judge(const Instruction& instruction, const core::Problem& p
   respond({instruction.layer, core::describe(kernel.op), finding.tensor(), finding.index(), kernel.backend,
            kernel.name, tally.worst_value, other, tally.worst_expected.value, tally.worst_expected.tolerance,
            tally.relative_error(), live.failed() && second.failed() ? "both" : wrong.backend},
-          wrong);
+          wrong, save);
   if (checker_.options_.on_mismatch != OnMismatch::kBan || !twin.lead || second.failed()) return;
   for (const core::PortInfo& info : core::ports(kernel.op)) {
     if (info.writes())
@@ -180,7 +182,15 @@ void Checker::Pass::judge(const Instruction& instruction, const core::Problem& p
   }
 }
 
-void Checker::Pass::respond(const Mismatch& mismatch, const Kernel& wrong) {
+void Checker::Pass::respond(Mismatch mismatch, const Kernel& wrong, const SaveReplay& save) {
+  bool first = false;
+  checker_.update(
+      [&](CheckSummary& /*summary*/) { first = checker_.replayed_.insert(mismatch.layer).second; });
+  try {
+    if (first && !checker_.options_.replay_directory.empty()) mismatch.replay_file = save(mismatch);
+  } catch (const Error& error) {
+    checker_.warn(core::text("The replay of ", mismatch.layer, " could not be saved. ", error.what()));
+  }
   checker_.update([&](CheckSummary& summary) {
     ++summary.mismatches;
     if (summary.first_mismatches.size() < kKeptMismatches) summary.first_mismatches.push_back(mismatch);

@@ -7,6 +7,8 @@
 
 namespace twinfuse::compat {
 
+using SaveReplay = std::function<std::string(const Mismatch&)>;
+
 class Checker {
  public:
   Checker(const Platform& platform, const ContextOptions& options, Selector& selector)
@@ -17,7 +19,8 @@ class Checker {
    public:
     Pass(Checker& checker, const std::vector<const Instruction*>& instructions, Stream stream);
     // Runs one of those instructions as an unchecked pass would, and compares its outputs.
-    void run(const Instruction& instruction, const core::Args& args, void* workspace);
+    // `save` writes a replay of the instruction's layer, and returns the file's name.
+    void run(const Instruction& instruction, const core::Args& args, void* workspace, const SaveReplay& save);
 
    private:
     // The second way: all that it runs, and the kernel that makes it another backend's. Null for the oracle.
@@ -27,8 +30,9 @@ class Checker {
     };
 
     core::Problem run_twin(const Instruction& instruction, const core::Args& args, const Twin& twin);
-    void judge(const Instruction& instruction, const core::Problem& problem, const Twin& twin);
-    void respond(const Mismatch& mismatch, const Kernel& wrong);
+    void judge(const Instruction& instruction, const core::Problem& problem, const Twin& twin,
+               const SaveReplay& save);
+    void respond(Mismatch mismatch, const Kernel& wrong, const SaveReplay& save);
 
     Checker& checker_;
     Stream stream_;
@@ -53,7 +57,7 @@ class Checker {
   Selector& selector_;
   mutable std::mutex mutex_;
   CheckSummary summary_;
-  std::set<std::string> warned_of_range_;
+  std::set<std::string> warned_of_range_, replayed_;  // Layers.
 };
 
 }  // namespace twinfuse::compat

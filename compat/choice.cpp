@@ -61,6 +61,7 @@ void expand(const Choice& choice, const core::Step& step, std::vector<std::size_
   }
   const core::Program& inner = choice.decomposition;
   std::vector<core::TensorId> outer;
+  outer.reserve(inner.tensor_bytes.size());
   for (int i = 0; i < std::ssize(inner.tensor_bytes); ++i) {
     outer.push_back(i < core::kPortCount ? step.tensors[static_cast<core::Port>(i)]
                                          : add_tensor(inner.tensor_bytes[i]));

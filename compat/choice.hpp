@@ -15,6 +15,9 @@ namespace twinfuse::compat {
 struct Policy {
   std::string own = {};  // That backend's fused form, then its other calls, then the helper. Empty mixes all.
   bool tune = false;
+  bool compile = true;  // False passes over the candidates that compile.
+  bool forecast =
+      false;  // True builds nothing, and takes a candidate to be right unless it is known not to be.
 };
 
 // An admitted plan.
@@ -25,6 +28,7 @@ struct Kernel {
   std::string name;
   core::Tier tier = core::Tier::kFused;
   double microseconds = 0;
+  bool compiles = false;
 
   CandidateReport report(Verdict verdict, std::string reason = {}) const;
 };

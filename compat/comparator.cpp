@@ -11,6 +11,7 @@ using core::Against;
 using core::Port;
 
 constexpr std::int64_t kFewestSamples = 96, kMostSamples = 16384;
+constexpr std::int64_t kBriefDivisor = 16, kBriefVisits = 1 << 16;
 
 // A NaN or Inf has to reach these. Whether it also reaches, say, invstd depends on how a kernel clamps.
 bool carries_non_finite(Port port) {
@@ -60,27 +61,39 @@ double Comparator::typical_term_size(const core::Problem& problem) {
 core::Tally Comparator::tally(core::Scan scan, std::int64_t focus) {
   core::Inspector& inspector = *platform_.inspector;
   const core::Op& op = scan.problem.op;
+  scan.most = brief_ ? kBriefVisits : 0;
   if (op.is_convolution() && scan.port == core::convolution_output(op)) {
     if (scan.against == Against::kOtherRun) scan.term_size = typical_term_size(scan.problem);
     if (scan.against == Against::kDefinition || scan.against == Against::kNonFinite) {
       const std::int64_t samples =
-          std::clamp(inspector.term_budget() / core::term_count(op), kFewestSamples, kMostSamples);
+          std::max(kFewestSamples, std::min(inspector.term_budget() / core::term_count(op), kMostSamples) /
+                                       (brief_ ? kBriefDivisor : 1));
       return inspector.tally(core::Sampling{scan, std::min(samples, scan.count), focus}, stream_);
     }
   }
   return inspector.tally(scan, stream_);
 }
 
+void Comparator::take_sums(core::Problem& problem) {
+  const core::Op& op = problem.op;
+  const std::int64_t channels =
+      core::takes_statistics(op) || core::takes_gradient_sums(op) ? core::summed_channels(op) : 0;
+  const std::int64_t rows = op.is_layer_norm() ? op.shape.rows() : 0;
+  if (channels + rows == 0) return;
+  const std::size_t bytes = (channels + rows) * sizeof(core::ChannelSums);
+  auto* sums = static_cast<core::ChannelSums*>(sums_.take(bytes));
+  platform_.device->fill(sums, 0, bytes, stream_);
+  if (channels > 0) platform_.inspector->sum_channels(problem, sums, stream_);
+  problem.by_rows = true;
+  if (rows > 0) platform_.inspector->sum_channels(problem, sums + channels, stream_);
+  problem.sums = sums;
+  problem.row_sums = sums + channels;
+}
+
 Finding Comparator::compare(core::Problem problem, Against against, const std::optional<Finding>& focus) {
   const core::Op& op = problem.op;
   const bool defined = against != Against::kItself && against != Against::kSameBits;
-  if (defined && (core::takes_statistics(op) || core::takes_gradient_sums(op))) {
-    const std::size_t bytes = core::summed_channels(op) * sizeof(core::ChannelSums);
-    auto* sums = static_cast<core::ChannelSums*>(sums_.take(bytes));
-    platform_.device->fill(sums, 0, bytes, stream_);
-    platform_.inspector->sum_channels(problem, sums, stream_);
-    problem.sums = sums;
-  }
+  if (defined) take_sums(problem);
   Finding closest;
   for (const core::PortInfo& info : core::ports(op)) {
     if (!info.writes() || (against == Against::kNonFinite && !carries_non_finite(info.port))) continue;

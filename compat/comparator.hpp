@@ -30,16 +30,20 @@ class Comparator {
 
   // A convolution is held against its definition at samples, which include the element that `focus` names.
   Finding compare(core::Problem problem, core::Against against, const std::optional<Finding>& focus = {});
+  // Brief comparisons look at fewer samples, and at samples only of any large tensor.
+  void set_brief(bool brief) { brief_ = brief; }
   bool inputs_are_finite(const core::Op& op, const core::Args& inputs);
 
  private:
   core::Tally measure(const core::Problem& problem, const core::PortInfo& input);
+  void take_sums(core::Problem& problem);
   double typical_term_size(const core::Problem& problem);
   core::Tally tally(core::Scan scan, std::int64_t focus);
 
   const Platform& platform_;
   Stream stream_;
   Scratch sums_;
+  bool brief_ = false;
 };
 
 }  // namespace twinfuse::compat

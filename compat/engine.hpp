@@ -1,8 +1,17 @@
 #pragma once
 
 #include "compat/checker.hpp"
+#include "twinfuse/replay.hpp"
 
 namespace twinfuse::compat {
+
+// A layer as it was tuned at one size, for other sizes to follow.
+struct Precedent {
+  std::string family;  // All of the layer and its options but the size.
+  Shape input;
+  std::vector<std::vector<int>> schedules;
+  std::vector<ChoicePtr> choices;  // One for each op.
+};
 
 // What a context and its plans share.
 struct Engine {
@@ -18,6 +27,10 @@ struct Engine {
   const Platform platform;
   Selector selector{platform, options};
   Checker checker{platform, options, selector};
+  std::list<Precedent> precedents;  // The newest first. Only the holder of a Selector::Session may use them.
+  // Writes a new file into options.replay_directory, and returns its name. It is set by api/, which can write
+  // files.
+  std::function<std::string(const Replay&, const std::string& layer)> write_replay;
 };
 
 }  // namespace twinfuse::compat

@@ -6,6 +6,16 @@
 
 namespace twinfuse::compat {
 
+Kernel Entry::kernel(const core::Op& op) const {
+  return {op,
+          built ? built->plan : nullptr,
+          std::string(backend->name()),
+          candidate.name,
+          candidate.tier,
+          microseconds,
+          candidate.compiles};
+}
+
 void Offers::ask(const std::vector<Question>& questions) {
   std::map<std::pair<const core::Backend*, std::string>, Answer> fresh;
   std::vector<std::pair<const Question*, Answer*>> open;
@@ -18,6 +28,7 @@ void Offers::ask(const std::vector<Question>& questions) {
     const auto [question, result] = open[i];
     core::Offer offer = question->backend->offer(question->op, deterministic_);
     result->refusal = std::move(offer.refusal);
+    result->warning = std::move(offer.warning);
     for (core::Candidate& candidate : offer.candidates)
       result->entries.push_back({question->backend, std::move(candidate)});
   });

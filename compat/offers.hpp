@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 
+#include "compat/choice.hpp"
 #include "compat/platform.hpp"
 
 namespace twinfuse::compat {
@@ -14,11 +15,14 @@ struct Entry {
   std::optional<core::Built> built = {};  // Loses its plan, and gains a refusal, if the plan fails to run.
   std::optional<std::string> fault = {};  // Set by admission; empty if it passed.
   double microseconds = 0;
+
+  Kernel kernel(const core::Op& op) const;
 };
 
 struct Answer {
   std::vector<Entry> entries;
   std::string refusal;
+  std::string warning;
 };
 
 class Offers {

@@ -11,27 +11,6 @@ namespace {
 using core::Op;
 using core::Tier;
 
-// A workspace beyond this and twice the op's own tensors is not worth any speed.
-constexpr std::size_t kFreeWorkspace = std::size_t{256} << 20;
-
-// Ops always get 16-byte aligned pointers, so alignment needs no place here.
-std::string cache_key(const std::string& subject, const Policy& policy) {
-  return core::text(policy.own.empty() ? "auto" : policy.own, policy.tune ? " tuned: " : ": ", subject);
-}
-
-std::string ban_key(const Kernel& kernel) {
-  return core::text(core::describe(kernel.op), "\n", kernel.backend, "\n", kernel.name);
-}
-
-Kernel kernel_of(const Entry& entry, const Op& op) {
-  return {op,
-          entry.built ? entry.built->plan : nullptr,
-          std::string(entry.backend->name()),
-          entry.candidate.name,
-          entry.candidate.tier,
-          entry.microseconds};
-}
-
 Choice with_rejected(Choice choice, const std::vector<CandidateReport>& earlier) {
   choice.rejected.insert(choice.rejected.begin(), earlier.begin(), earlier.end());
   return choice;
@@ -45,16 +24,31 @@ Selector::Selector(const Platform& platform, const ContextOptions& options, std:
       store_(options.cache_directory, platform.description()),
       capacity_(capacity) {}
 
+// Ops always get 16-byte aligned pointers, so alignment needs no place here.
+std::string Selector::cache_key(const std::string& subject, const Policy& policy) {
+  return (policy.own.empty() ? "auto" : policy.own) + (policy.tune ? " tuned" : "") +
+         (policy.compile ? ": " : " precompiled: ") + subject;
+}
+
+std::string Selector::kernel_key(const Kernel& kernel) {
+  return core::describe(kernel.op) + " on " + kernel.backend + " " + kernel.name;
+}
+
+void Selector::warn_once(const std::string& message) {
+  if (options_.log && !message.empty() && warned_.insert(message).second)
+    options_.log(LogLevel::kWarning, message);
+}
+
 void Selector::ban(const Kernel& kernel) {
   const std::scoped_lock lock(planning_, banning_);
-  banned_.insert(ban_key(kernel));
+  banned_.insert(kernel_key(kernel));
   recent_.clear();
   by_key_.clear();
 }
 
 bool Selector::is_banned(const Kernel& kernel) const {
   const std::lock_guard lock(banning_);
-  return !banned_.empty() && banned_.contains(ban_key(kernel));
+  return !banned_.empty() && banned_.contains(kernel_key(kernel));
 }
 
 ChoicePtr Selector::cached(const std::string& key) {
@@ -95,11 +89,8 @@ std::optional<Record> Selector::Session::load(const std::string& key, const Poli
 void Selector::Session::save(const std::string& key, const Policy& policy, const Record& record) {
   // A decision made while memory was short may have missed the best plan.
   if (!policy.tune || short_of_memory_ || selector_.store_.save(cache_key(key, policy), record)) return;
-  if (!std::exchange(selector_.warned_of_store_, true) && selector_.options_.log) {
-    selector_.options_.log(LogLevel::kWarning,
-                           core::text("The plan cache in ", selector_.store_.directory().string(),
-                                      " cannot be written, so each start will tune again."));
-  }
+  selector_.warn_once(core::text("The plan cache in ", selector_.store_.directory().string(),
+                                 " cannot be written, so each start will tune again."));
 }
 
 void Selector::Session::prepare(const std::vector<Op>& ops, const Policy& policy) {
@@ -120,15 +111,17 @@ void Selector::Session::prepare(const std::vector<Op>& ops, const Policy& policy
     for (const core::Backend* backend : backends(record ? record->backend : policy.own)) {
       questions.push_back({backend, op});
       records.push_back(record);
-      if (!policy.tune) break;
+      if (!policy.tune && !policy.forecast) break;
     }
   }
   offers_.ask(questions);
+  if (policy.forecast) return;
   std::vector<Entry*> wanted;
   for (std::size_t i = 0; i < questions.size(); ++i) {
     const std::optional<Record>& record = records[i];
     for (Entry& entry : offers_.answer(*questions[i].backend, questions[i].op).entries) {
       if (record ? entry.candidate.name != record->plan : entry.candidate.tier == Tier::kLastResort) continue;
+      if (!may_try(entry, questions[i].op, policy)) continue;
       wanted.push_back(&entry);
       if (!policy.tune) break;
     }
@@ -140,6 +133,8 @@ void Selector::Session::prepare(const std::vector<Op>& ops, const Policy& policy
 ChoicePtr Selector::Session::resolve(const Op& op, const Policy& policy) {
   const std::string subject = core::describe(op), key = cache_key(subject, policy);
   if (ChoicePtr choice = selector_.cached(key)) return choice;
+  if (policy.forecast)
+    return std::make_shared<Choice>(policy.own.empty() ? mix(op, policy) : prefer_own(op, policy));
   ChoicePtr choice = recall(op, policy);
   if (!choice) {
     choice = std::make_shared<Choice>(policy.own.empty() ? mix(op, policy) : prefer_own(op, policy));
@@ -181,7 +176,7 @@ ChoicePtr Selector::Session::recall(const Op& op, const Policy& policy) {
 
 Choice Selector::Session::mix(const Op& op, const Policy& policy) {
   Choice whole{op};
-  if (compete(whole, backends(""), {Tier::kFused, Tier::kUnfused}, policy.tune) && !policy.tune) return whole;
+  if (compete(whole, backends(""), {Tier::kFused, Tier::kUnfused}, policy) && !policy.tune) return whole;
   Choice split = decomposed(op, policy);
   if (split.found() && (!whole.found() || split.microseconds() < whole.microseconds())) {
     if (whole.found()) whole.rejected.push_back(whole.kernel->report(Verdict::kSlower));
@@ -191,18 +186,19 @@ Choice Selector::Session::mix(const Op& op, const Policy& policy) {
     whole.rejected.push_back(
         {core::describe(op), "", "its decomposition", Verdict::kSlower, "", split.microseconds()});
   }
-  if (whole.found() || compete(whole, backends(""), {Tier::kLastResort}, policy.tune)) return whole;
+  if (whole.found() || compete(whole, backends(""), {Tier::kLastResort}, policy)) return whole;
   return with_rejected(std::move(split), whole.rejected);
 }
 
 Choice Selector::Session::prefer_own(const Op& op, const Policy& policy) {
   const Backends own = backends(policy.own);
   Choice whole{op};
-  if (compete(whole, own, {Tier::kFused}, policy.tune) || compete(whole, own, {Tier::kUnfused}, policy.tune))
+  if (compete(whole, own, {Tier::kFused}, policy) || compete(whole, own, {Tier::kUnfused}, policy))
     return whole;
   Choice split = decomposed(op, policy);
-  if (!split.kernel_of(policy.own) && (compete(whole, own, {Tier::kLastResort}, policy.tune) ||
-                                       compete(whole, backends(kHelper), {Tier::kFused}, policy.tune))) {
+  if (!split.kernel_of(policy.own) && (compete(whole, own, {Tier::kLastResort}, policy) ||
+                                       compete(whole, backends(kHelper), {Tier::kFused}, policy) ||
+                                       compete(whole, backends(kHelper), {Tier::kLastResort}, policy))) {
     return whole;
   }
   return with_rejected(std::move(split), whole.rejected);
@@ -218,89 +214,6 @@ Choice Selector::Session::decomposed(const Op& op, const Policy& policy) {
     choice.parts.push_back(std::move(part));
   }
   return choice;
-}
-
-bool Selector::Session::compete(Choice& choice, const Backends& from, Tiers tiers, bool tune) {
-  std::vector<Entry*> entries;
-  for (const core::Backend* backend : from) {
-    Answer& answer = offers_.answer(*backend, choice.op);
-    if (!answer.refusal.empty() && *tiers.begin() == Tier::kFused) {
-      choice.rejected.push_back(
-          {core::describe(choice.op), std::string(backend->name()), "", Verdict::kRefused, answer.refusal});
-    }
-    for (Entry& entry : answer.entries) {
-      if (std::ranges::count(tiers, entry.candidate.tier) > 0) entries.push_back(&entry);
-    }
-    // Without timing, a later backend need not even be asked.
-    if (!tune && contend(choice, std::exchange(entries, {}), false)) return true;
-  }
-  return contend(choice, std::move(entries), tune);
-}
-
-// Times first and then admits from the fastest down: the same winner as the other way round, for less work.
-bool Selector::Session::contend(Choice& choice, std::vector<Entry*> entries, bool tune) {
-  if (entries.empty()) return false;
-  const Op& op = choice.op;
-  const auto reject = [&](const Entry* entry, Verdict verdict, const std::string& reason) {
-    choice.rejected.push_back(kernel_of(*entry, op).report(verdict, reason));
-    return true;
-  };
-  std::erase_if(entries, [&](const Entry* entry) {
-    return selector_.is_banned(kernel_of(*entry, op)) &&
-           reject(entry, Verdict::kBanned, "a check found it wrong");
-  });
-  Trial trial(selector_.platform_, memory_, op, selector_.options_.deterministic);
-  if (tune) {
-    offers_.build(entries);
-    for (Entry* entry : entries) {
-      if (entry->microseconds > 0) continue;
-      attempt(*entry, op, [&](const core::Plan& plan) { entry->microseconds = trial.microseconds(plan); });
-    }
-    std::ranges::stable_sort(entries, {}, &Entry::microseconds);
-  }
-  for (Entry* entry : entries) {
-    if (choice.kernel && !tune) break;
-    const bool runs = attempt(*entry, op, [&](const core::Plan& plan) {
-      if (!choice.kernel && !entry->fault) entry->fault = trial.admit(plan);
-    });
-    if (!runs) {
-      reject(entry, Verdict::kRefused, entry->built.value_or(core::Built{}).refusal);
-    } else if (const std::string fault = entry->fault.value_or(""); !fault.empty()) {
-      reject(entry, Verdict::kWrong, fault);
-    } else if (choice.kernel) {
-      reject(entry, Verdict::kSlower, "");
-    } else {
-      choice.kernel = std::make_shared<Kernel>(kernel_of(*entry, op));
-    }
-  }
-  return choice.kernel != nullptr;
-}
-
-// Builds the entry if need be and hands its plan to `action`. A plan can build and still fail to run.
-bool Selector::Session::attempt(Entry& entry, const Op& op,
-                                const std::function<void(const core::Plan&)>& action) {
-  if (!entry.built) entry.built = entry.candidate.build();
-  core::Built& built = *entry.built;
-  if (built.plan && built.plan->workspace_bytes() > kFreeWorkspace + 2 * core::traffic(op)) {
-    built = {.refusal = core::text("it wants a workspace of ", built.plan->workspace_bytes(), " bytes")};
-  }
-  if (!built.plan) return false;
-  try {
-    action(*built.plan);
-    return true;
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::kDevice && error.code() != ErrorCode::kOutOfMemory) throw;
-    short_of_memory_ |= error.code() == ErrorCode::kOutOfMemory;
-    built = {.refusal = error.what()};
-  }
-  try {
-    core::Device& device = *selector_.platform_.device;
-    device.synchronize(device.own_stream());
-  } catch (const Error& error) {
-    core::fail(ErrorCode::kDevice, "The ", entry.backend->name(), " plan ", entry.candidate.name, " for ",
-               core::describe(op), " left the GPU unusable. ", error.what());
-  }
-  return false;
 }
 
 }  // namespace twinfuse::compat

@@ -29,6 +29,11 @@ class Selector {
     // Builds, side by side, the plans that resolving these ops will start with.
     void prepare(const std::vector<core::Op>& ops, const Policy& policy);
 
+    // For ops that differ from tuned ones in batch or image size only: the like of each precedent, admitted
+    // at the new size. It times nothing, and compiles only where there is no other way.
+    std::vector<ChoicePtr> follow(const std::vector<core::Op>& ops, const std::vector<ChoicePtr>& precedents,
+                                  const Policy& policy);
+
     // The cache on disk, for decisions above single ops. It is used only with tuning.
     std::optional<Record> load(const std::string& key, const Policy& policy) const;
     void save(const std::string& key, const Policy& policy, const Record& record);
@@ -42,10 +47,19 @@ class Selector {
     Choice mix(const core::Op& op, const Policy& policy);
     Choice prefer_own(const core::Op& op, const Policy& policy);
     Choice decomposed(const core::Op& op, const Policy& policy);
-    // Sets choice.kernel to the best admitted candidate, if there is one, and lists the rest as rejected.
-    bool compete(Choice& choice, const Backends& from, Tiers tiers, bool tune);
-    bool contend(Choice& choice, std::vector<Entry*> entries, bool tune);
+
+    // contest.cpp. These set choice.kernel to the best admitted candidate, if any, and list the rest as
+    // rejected.
+    bool compete(Choice& choice, const Backends& from, Tiers tiers, const Policy& policy);
+    bool contend(Choice& choice, std::vector<Entry*> entries, bool tune, const Kernel* precedent = nullptr);
     bool attempt(Entry& entry, const core::Op& op, const std::function<void(const core::Plan&)>& action);
+    // Why the candidate must not even be tried; or nothing.
+    std::string prohibition(const Kernel& kernel) const;
+    static bool may_try(const Entry& entry, const core::Op& op, const Policy& policy);
+
+    // following.cpp.
+    ChoicePtr follow(const core::Op& op, const Choice& precedent, const Policy& policy);
+    std::vector<Entry*> successors(const core::Op& op, const Kernel& precedent);
 
     Selector& selector_;
     std::unique_lock<std::mutex> lock_;
@@ -60,13 +74,16 @@ class Selector {
   bool is_banned(const Kernel& kernel) const;
 
  private:
+  static std::string cache_key(const std::string& subject, const Policy& policy);
+  static std::string kernel_key(const Kernel& kernel);
+  void warn_once(const std::string& message);
   ChoicePtr cached(const std::string& key);
   void remember(const std::string& key, const ChoicePtr& choice);
 
   const Platform& platform_;
   const ContextOptions& options_;
   PlanStore store_;
-  bool warned_of_store_ = false;
+  std::set<std::string> warned_;
 
   std::mutex planning_;
   std::size_t capacity_;

@@ -52,7 +52,8 @@ void Trial::run(const core::Plan& plan, const core::Args& outputs) {
   device.synchronize(stream_);
 }
 
-std::string Trial::admit(const core::Plan& plan) {
+std::string Trial::admit(const core::Plan& plan, Scrutiny scrutiny) {
+  memory_.comparator.set_brief(scrutiny != Scrutiny::kFull);
   const auto fault = [&](Against against) {
     const Finding finding = memory_.comparator.compare(problem_, against);
     return finding.failed() ? finding.sentence() : "";
@@ -69,6 +70,7 @@ std::string Trial::admit(const core::Plan& plan) {
     run(plan, problem_.other);
     if (std::string found = fault(Against::kSameBits); !found.empty()) return "two runs differ: " + found;
   }
+  if (scrutiny == Scrutiny::kFamiliar) return {};
   prepare_inputs(true);
   run(plan, problem_.out);
   const std::string found = fault(Against::kNonFinite);

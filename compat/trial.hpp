@@ -16,6 +16,12 @@ struct TrialMemory {
   Comparator comparator;
 };
 
+enum class Scrutiny {
+  kFull,
+  kBrief,     // Fewer samples.
+  kFamiliar,  // Likewise, and no NaN or Inf: this engine has passed with them at another size.
+};
+
 // Only one may use a TrialMemory at a time. Its calls throw what the plan throws, and
 // ErrorCode::kOutOfMemory.
 class Trial {
@@ -24,7 +30,7 @@ class Trial {
   Trial(const Platform& platform, TrialMemory& memory, const core::Op& op, bool repeatable);
 
   // Empty if the plan is right; otherwise what is wrong.
-  std::string admit(const core::Plan& plan);
+  std::string admit(const core::Plan& plan, Scrutiny scrutiny);
   double microseconds(const core::Plan& plan);
 
  private:

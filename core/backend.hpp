@@ -37,11 +37,13 @@ struct Candidate {
   std::string name;              // Stable between runs, and distinct among the op's candidates.
   std::function<Built()> build;  // May compile, and may run on any thread.
   Tier tier = Tier::kFused;
+  bool compiles = false;  // Building it compiles a kernel for this very shape, which takes about a second.
 };
 
 struct Offer {
   std::vector<Candidate> candidates = {};  // The most promising first.
   std::string refusal = {};                // Why there are none, or no fused ones.
+  std::string warning = {};  // What is amiss on this machine and costs candidates. The user is told once.
 };
 
 inline Offer refuse(std::string reason) { return {.refusal = std::move(reason)}; }

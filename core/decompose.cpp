@@ -18,6 +18,17 @@ void split_convolution(const Op& op, const Binding& own, Program& program) {
     program.add(
         {.kind = OpKind::kStats, .shape = op.shape.output(), .dtype = op.dtype, .moments = op.moments},
         own.with({{kX, own[kY]}}));
+  } else if (op.epilogue != Epilogue::kNone) {
+    const Op rest{.kind = op.epilogue == Epilogue::kBias ? OpKind::kBias : OpKind::kTail,
+                  .shape = op.shape.output(),
+                  .dtype = op.dtype,
+                  .residual = op.residual,
+                  .relu = op.relu,
+                  .alpha1 = op.alpha1,
+                  .alpha2 = op.alpha2};
+    const TensorId plain =
+        program.add({op.kind, op.shape, op.dtype, op.tf32}, own.with({{kY, kNoTensor}}))[kY];
+    program.add(rest, own.with({{kX, plain}}));
   } else if (op.prologue) {
     Op tail = on_input(op, OpKind::kTail);
     tail.relu = true;

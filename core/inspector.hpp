@@ -16,7 +16,7 @@ class Inspector {
   // These only queue their work.
   virtual void apply(const TrialData& task, Stream stream) = 0;
   virtual void apply(const BiasVariance& task, Stream stream) = 0;
-  // `sums` is zeroed device memory with one entry for each of summed_channels(problem.op).
+  // `sums` is zeroed device memory with sum_count(problem) entries.
   virtual void sum_channels(const Problem& problem, ChannelSums* sums, Stream stream) = 0;
 
   // These wait for the stream.

@@ -62,7 +62,9 @@ void require_filter_size(const Geometry& g) {
           " is over the limit of 2^31 - 1 elements.");
 }
 
-Unit unit(const ConvBnOptions& options) {
+// Of ConvBnOptions or ConvBiasOptions.
+template <class Options>
+Geometry convolution(const Options& options) {
   Geometry g = window(options.kernel, options.stride, options.padding, options.dilation);
   g.c = channels(options.in_channels, "in_channels");
   g.k = channels(options.out_channels, "out_channels");
@@ -70,43 +72,72 @@ Unit unit(const ConvBnOptions& options) {
   require(g.c % g.groups == 0 && g.k % g.groups == 0, "The option groups is ", g.groups,
           "; it must divide both the ", g.c, " input and the ", g.k, " output channels.");
   require_filter_size(g);
+  return g;
+}
+
+Unit unit(const ConvBnOptions& options) {
   require(!options.conv_name.empty() && !options.bn_name.empty() && options.conv_name != options.bn_name,
           "The options conv_name and bn_name must be different and not empty.");
-  return {options.conv_name, options.bn_name, g, checked(options.bn)};
+  return {options.conv_name, options.bn_name, convolution(options), checked(options.bn), options.bias};
 }
 
 struct Stage {
   std::int64_t channels;
-  int kernel;
-  int stride;
+  bool shaped;  // By the block's kernel, padding, dilation and groups; otherwise it is 1x1.
+  bool strided;
 };
 
-LayerSpec block(LayerKind kind, std::int64_t in, int stride, const BnOptions& bn,
-                std::initializer_list<Stage> stages) {
-  LayerSpec spec{.kind = kind, .in_channels = in, .relu = true};
-  std::int64_t width = in;
+// Of BasicBlockOptions or BottleneckOptions.
+template <class Options>
+LayerSpec block(LayerKind kind, const Options& options, std::initializer_list<Stage> stages) {
+  const Geometry filter = window(options.kernel, options.stride, 0, options.dilation);
+  const int down = filter.dilation_h * (filter.r - 1), across = filter.dilation_w * (filter.s - 1);
+  const Padding padding =
+      options.padding.value_or(Padding(down / 2, down - down / 2, across / 2, across - across / 2));
+  LayerSpec spec{.kind = kind, .in_channels = options.in_channels, .relu = true};
+  std::int64_t width = options.in_channels;
   for (const Stage& stage : stages) {
     const std::string number = std::to_string(spec.units.size() + 1);
     spec.units.push_back(unit({.in_channels = width,
                                .out_channels = stage.channels,
-                               .kernel = stage.kernel,
-                               .stride = stage.stride,
-                               .padding = stage.kernel / 2,
-                               .bn = bn,
+                               .kernel = stage.shaped ? options.kernel : 1,
+                               .stride = stage.strided ? options.stride : 1,
+                               .padding = stage.shaped ? padding : 0,
+                               .dilation = stage.shaped ? options.dilation : 1,
+                               .groups = stage.shaped ? options.groups : 1,
+                               .bias = options.bias,
+                               .bn = options.bn,
                                .conv_name = "conv" + number,
                                .bn_name = "bn" + number}));
     width = stage.channels;
   }
-  spec.identity = stride == 1 && width == in;
+  spec.identity = filter.stride_h == 1 && filter.stride_w == 1 && width == options.in_channels;
   if (!spec.identity) {
-    spec.projection = unit({.in_channels = in,
+    spec.projection = unit({.in_channels = options.in_channels,
                             .out_channels = width,
-                            .stride = stride,
-                            .bn = bn,
+                            .stride = options.stride,
+                            .bias = options.bias,
+                            .bn = options.bn,
                             .conv_name = "downsample.0",
                             .bn_name = "downsample.1"});
   }
   return spec;
+}
+
+LayerSpec conv_bias(const ConvBiasOptions& options) {
+  for (const double alpha : {options.alpha1, options.alpha2}) {
+    require(std::abs(alpha) <= core::largest(DType::kF32), "An alpha is ", alpha,
+            "; alpha1 and alpha2 must be finite in f32.");
+  }
+  return {.kind = LayerKind::kConvBias,
+          .in_channels = options.in_channels,
+          .residual = options.residual,
+          .relu = options.activation == Activation::kRelu,
+          .window = convolution(options),
+          .bias = true,
+          .conv_name = options.conv_name,
+          .alpha1 = options.alpha1,
+          .alpha2 = options.alpha2};
 }
 
 LayerSpec max_pool(const MaxPoolOptions& options) {
@@ -130,7 +161,7 @@ std::shared_ptr<const LayerSpec> share(LayerSpec spec) {
   return std::make_shared<LayerSpec>(std::move(spec));
 }
 
-// Returns how many batch norms it changed.
+// Returns how many norms it changed.
 int set_mode(LayerSpec& spec, const std::string& path, Mode mode, std::string_view wanted) {
   int changed = 0;
   const auto visit = [&](Unit& each) {
@@ -140,6 +171,10 @@ int set_mode(LayerSpec& spec, const std::string& path, Mode mode, std::string_vi
   };
   std::ranges::for_each(spec.units, visit);
   if (spec.projection) visit(*spec.projection);
+  if (spec.kind == LayerKind::kLayerNorm && core::at_or_below(path, wanted)) {
+    spec.norm.mode = mode;
+    ++changed;
+  }
   for (LayerSpec& member : spec.members) {
     changed += set_mode(member, core::join_path(path, member.name), mode, wanted);
   }
@@ -174,7 +209,7 @@ std::int64_t Layer::in_channels() const { return spec_->in_channels; }
 Layer Layer::with_mode(Mode mode, std::string_view path) const {
   LayerSpec copy = *spec_;
   const int changed = set_mode(copy, "", mode, path);
-  require(changed > 0 || path.empty(), "The layer has no batch norm at or below '", path, "'.");
+  require(changed > 0 || path.empty(), "The layer has no norm at or below '", path, "'.");
   return Layer(share(std::move(copy)));
 }
 
@@ -188,16 +223,15 @@ ConvBn::ConvBn(const ConvBnOptions& options)
 BasicBlock::BasicBlock(const BasicBlockOptions& options)
     : Layer([&] {
         const std::int64_t out = options.out_channels == 0 ? options.in_channels : options.out_channels;
-        return share(block(LayerKind::kBasic, options.in_channels, options.stride, options.bn,
-                           {{out, 3, options.stride}, {out, 3, 1}}));
+        return share(block(LayerKind::kBasic, options, {{out, true, true}, {out, true, false}}));
       }()) {}
 
 Bottleneck::Bottleneck(const BottleneckOptions& options)
     : Layer([&] {
         const std::int64_t width = channels(options.width, "width");
         const std::int64_t out = options.out_channels == 0 ? 4 * width : options.out_channels;
-        return share(block(LayerKind::kBottleneck, options.in_channels, options.stride, options.bn,
-                           {{width, 1, 1}, {width, 3, options.stride}, {out, 1, 1}}));
+        return share(block(LayerKind::kBottleneck, options,
+                           {{width, false, false}, {width, true, true}, {out, false, false}}));
       }()) {}
 
 BatchNorm::BatchNorm(const BatchNormOptions& options)
@@ -210,6 +244,20 @@ BatchNorm::BatchNorm(const BatchNormOptions& options)
                       .residual = options.residual,
                       .relu = options.activation == Activation::kRelu});
       }()) {}
+
+ConvBias::ConvBias(const ConvBiasOptions& options) : Layer(share(conv_bias(options))) {}
+
+Bias::Bias(const BiasOptions& options)
+    : Layer(share({.kind = LayerKind::kBias,
+                   .in_channels = channels(options.channels, "channels"),
+                   .relu = options.activation == Activation::kRelu,
+                   .window = {.c = options.channels, .k = options.channels},
+                   .bias = true})) {}
+
+LayerNorm::LayerNorm(const LayerNormOptions& options)
+    : Layer(share({.kind = LayerKind::kLayerNorm,
+                   .in_channels = channels(options.channels, "channels"),
+                   .norm = checked({.mode = options.mode, .eps = options.eps})})) {}
 
 MaxPool::MaxPool(const MaxPoolOptions& options) : Layer(share(max_pool(options))) {}
 

@@ -30,12 +30,31 @@ void add_parameters(const Unit& unit, const std::string& path, std::vector<Param
                    ParameterKind::kConvWeight,
                    {g.k, g.c / g.groups, g.r, g.s},
                    g.c / g.groups * g.r * g.s});
+    if (unit.conv_bias)
+      out.push_back(
+          {join_path(path, unit.conv_name + ".bias"), ParameterKind::kBias, {g.k}, out.back().fan_in});
   }
   const std::string bn = join_path(path, unit.bn_name);
   out.push_back({join_path(bn, "weight"), ParameterKind::kBnWeight, {g.k}});
   out.push_back({join_path(bn, "bias"), ParameterKind::kBnBias, {g.k}});
   out.push_back({join_path(bn, "running_mean"), ParameterKind::kRunningMean, {g.k}});
   out.push_back({join_path(bn, "running_var"), ParameterKind::kRunningVar, {g.k}});
+}
+
+// Those that belong to no unit.
+void add_own_parameters(const LayerSpec& layer, const std::string& path, std::vector<ParameterInfo>& out) {
+  const Geometry& g = layer.window;
+  const std::string weight = join_path(join_path(path, layer.conv_name), "weight");
+  const std::string bias = join_path(join_path(path, layer.conv_name), "bias");
+  const std::int64_t fan_in = layer.kind == LayerKind::kBias ? 0 : g.c / g.groups * g.r * g.s;
+  if (layer.kind == LayerKind::kLinear)
+    out.push_back({weight, ParameterKind::kLinearWeight, {g.k, g.c}, fan_in});
+  if (layer.kind == LayerKind::kConvBias)
+    out.push_back({weight, ParameterKind::kConvWeight, {g.k, g.c / g.groups, g.r, g.s}, fan_in});
+  if (layer.bias) out.push_back({bias, ParameterKind::kBias, {g.k}, fan_in});
+  if (layer.kind != LayerKind::kLayerNorm) return;
+  out.push_back({weight, ParameterKind::kBnWeight, {layer.in_channels}});
+  out.push_back({bias, ParameterKind::kBnBias, {layer.in_channels}});
 }
 
 Shape unit_output(const Unit& unit, const Shape& input, const std::string& path) {
@@ -52,12 +71,16 @@ Shape leaf_output(const LayerSpec& spec, const Shape& input, const std::string& 
   if (spec.kind == LayerKind::kAvgPool) return {input[0], 1, 1, input[3]};
   if (spec.units.empty()) {
     Geometry window = spec.window;
-    if (spec.kind == LayerKind::kMaxPool) window.k = input[3];
+    if (spec.kind != LayerKind::kLinear && spec.kind != LayerKind::kConvBias) window.k = input[3];
     return place(window, input, path).output().input_shape();
   }
   Shape shape = input;
   for (const Unit& unit : spec.units) shape = unit_output(unit, shape, path);
-  if (spec.projection) unit_output(*spec.projection, input, path);
+  const Shape shortcut =
+      spec.projection ? unit_output(*spec.projection, input, path) : (spec.identity ? input : shape);
+  require(shape == shortcut, subject(path), " has convolutions that give ", shape_text(shape),
+          ", but a shortcut that gives ", shape_text(shortcut),
+          ". The padding of each axis must add up to dilation * (kernel - 1).");
   return shape;
 }
 
@@ -74,18 +97,28 @@ std::vector<ParameterInfo> parameters(const LayerSpec& spec) {
   for (const auto& [layer, path] : flatten(spec)) {
     for (const Unit& unit : layer->units) add_parameters(unit, path, out);
     if (layer->projection) add_parameters(*layer->projection, path, out);
-    if (layer->kind != LayerKind::kLinear) continue;
-    const Geometry& g = layer->window;
-    out.push_back({join_path(path, "weight"), ParameterKind::kLinearWeight, {g.k, g.c}, g.c});
-    if (layer->bias) out.push_back({join_path(path, "bias"), ParameterKind::kBias, {g.k}, g.c});
+    add_own_parameters(*layer, path, out);
   }
   return out;
 }
 
 bool has_backward(const LayerSpec& spec) {
   const auto trains = [](const Unit& unit) { return unit.bn.mode != Mode::kEval; };
-  return std::ranges::all_of(spec.units, trains) && (!spec.projection || trains(*spec.projection)) &&
-         std::ranges::all_of(spec.members, has_backward);
+  return spec.norm.mode != Mode::kEval && std::ranges::all_of(spec.units, trains) &&
+         (!spec.projection || trains(*spec.projection)) && std::ranges::all_of(spec.members, has_backward);
+}
+
+LayerSpec folded(const LayerSpec& spec) {
+  require(spec.kind == LayerKind::kConvBn,
+          "Only a ConvBn can be folded. Blocks and sequences fuse their own frozen batch norms.");
+  const Unit& unit = spec.units.front();
+  return {.kind = LayerKind::kConvBias,
+          .in_channels = spec.in_channels,
+          .residual = spec.residual,
+          .relu = spec.relu,
+          .window = unit.conv,
+          .bias = true,
+          .conv_name = unit.conv_name};
 }
 
 Geometry place(const Geometry& window, const Shape& input, const std::string& path) {

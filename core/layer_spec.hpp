@@ -9,7 +9,19 @@
 
 namespace twinfuse::core {
 
-enum class LayerKind { kConvBn, kBasic, kBottleneck, kBatchNorm, kMaxPool, kAvgPool, kLinear, kSequential };
+enum class LayerKind {
+  kConvBn,
+  kBasic,
+  kBottleneck,
+  kBatchNorm,
+  kMaxPool,
+  kAvgPool,
+  kLinear,
+  kConvBias,
+  kBias,
+  kLayerNorm,
+  kSequential
+};
 
 // A batch norm, and the convolution before it if there is one.
 struct Unit {
@@ -17,6 +29,7 @@ struct Unit {
   std::string bn_name;
   Geometry conv;  // Without n, h and w. Only c and k are set for a batch norm alone.
   BnOptions bn;
+  bool conv_bias = false;
 
   bool has_conv() const { return !conv_name.empty(); }
 };
@@ -33,8 +46,11 @@ struct LayerSpec {
   bool residual = false;  // The shortcut is the caller's z.
   bool relu = false;
 
-  Geometry window = {};  // Max pooling, or Linear as a 1x1 convolution. Without n, h and w.
-  bool bias = false;     // Linear.
+  Geometry window = {};  // Max pooling, ConvBias, or Linear as a 1x1 convolution. Without n, h and w.
+  bool bias = false;     // Linear, ConvBias and Bias. The last two also use `relu`, and ConvBias `residual`.
+  std::string conv_name = {};  // ConvBias, as are the alphas.
+  double alpha1 = 1, alpha2 = 1;
+  BnOptions norm = {};  // LayerNorm.
 
   std::vector<LayerSpec> members = {};
 };
@@ -47,8 +63,11 @@ struct PlacedLayer {
 
 std::vector<PlacedLayer> flatten(const LayerSpec& spec);
 std::vector<ParameterInfo> parameters(const LayerSpec& spec);
-// False if a batch norm is in eval mode.
+// False if a norm is in eval mode.
 bool has_backward(const LayerSpec& spec);
+
+// The ConvBias that a ConvBn folds into. Throws for any other layer.
+LayerSpec folded(const LayerSpec& spec);
 
 // `window` on an [N, H, W, C] input. Throws, naming `path`, if the input does not fit it.
 Geometry place(const Geometry& window, const Shape& input, const std::string& path);

@@ -1,7 +1,6 @@
 #include "core/op.hpp"
 
 #include <array>
-#include <charconv>
 
 #include "core/mask.hpp"
 #include "core/text.hpp"
@@ -35,6 +34,9 @@ void add_convolution_ports(const Op& op, PortList& list) {
   const Shape in = g.input_shape(), out = g.output().input_shape(), filter{g.k, g.r, g.s, g.c / g.groups};
   if (op.kind != OpKind::kDataGrad || op.bn_sums) list.read(in, {kX});
   if (op.prologue) list.read({g.c}, {kScale, kBias});
+  if (op.epilogue == Epilogue::kBias) list.read({g.k}, {kBeta});
+  if (op.epilogue == Epilogue::kScaleBias) list.read({g.k}, {kScale, kBias});
+  if (op.residual != Residual::kNone) list.read(out, {kZ});
   if (op.kind != OpKind::kWeightGrad) list.read(filter, {kW});
   if (op.kind != OpKind::kConvForward) list.read(out, {kDy});
   if (op.kind == OpKind::kConvForward) list.write(out, {kY});
@@ -81,11 +83,6 @@ void add_gated_ports(const Op& op, PortList& list) {
   if (sums) list.write(each, {kDGamma, kDBeta});
   if (op.kind != OpKind::kBnSums) list.write(all, {kDx});
   if (op.kind == OpKind::kBnSums && training) list.write(each, {kCoefDy, kCoefX, kCoefBias});
-}
-
-std::string shortest(double value) {
-  std::array<char, 32> digits{};
-  return {digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr};
 }
 
 std::string window_text(const Geometry& g) {
@@ -149,6 +146,7 @@ std::vector<PortInfo> ports(const Op& op) {
     case OpKind::kBias:
       list.read(all, {kX});
       list.read(each, {kBeta});
+      if (op.residual != Residual::kNone) list.read(all, {kZ});
       list.write(all, {kY});
       break;
     case OpKind::kBiasGrad:
@@ -171,16 +169,30 @@ std::vector<PortInfo> ports(const Op& op) {
       list.read({g.n, 1, 1, g.c}, {kDy});
       list.write(all, {kDx});
       break;
+    case OpKind::kLayerNorm:
+      list.read(all, {kX});
+      list.read(each, {kGamma, kBeta});
+      if (op.mode == Mode::kTrain) list.write({g.rows()}, {kMean, kInvStd});
+      list.write(all, {kY});
+      break;
+    case OpKind::kLayerNormGrad:
+      list.read(all, {kDy, kX});
+      list.read(each, {kGamma});
+      list.read({g.rows()}, {kMean, kInvStd});
+      list.write(all, {kDx});
+      list.write(each, {kDGamma, kDBeta});
+      break;
   }
   return list.take();
 }
 
 std::string_view name(OpKind kind) {
   static constexpr std::array kNames{
-      "conv_forward", "weight_grad", "data_grad",     "stats",    "finalize",     "tail", "norm",
-      "relu_mask",    "relu_grad",   "tail_grad",     "bn_sums",  "bn_apply",     "add",  "bias",
-      "bias_grad",    "max_pool",    "max_pool_grad", "avg_pool", "avg_pool_grad"};
-  static_assert(kNames.size() == static_cast<std::size_t>(OpKind::kAvgPoolGrad) + 1);
+      "conv_forward",  "weight_grad", "data_grad",      "stats",     "finalize",      "tail",
+      "norm",          "relu_mask",   "relu_grad",      "tail_grad", "bn_sums",       "bn_apply",
+      "add",           "bias",        "bias_grad",      "max_pool",  "max_pool_grad", "avg_pool",
+      "avg_pool_grad", "layer_norm",  "layer_norm_grad"};
+  static_assert(kNames.size() == static_cast<std::size_t>(OpKind::kLayerNormGrad) + 1);
   return kNames[static_cast<std::size_t>(kind)];
 }
 
@@ -201,14 +213,17 @@ std::string describe(const Op& op) {
   const bool window = op.is_convolution() || op.kind == OpKind::kMaxPool || op.kind == OpKind::kMaxPoolGrad;
   return text(op.prologue ? "prologue+" : "", name(op.kind), op.add ? "+add" : "",
               op.kind == OpKind::kConvForward && op.moments != Moments::kNone ? "+stats" : "",
-              op.bn_sums ? "+bn_sums" : "", pick(op.residual, {"", "+add", "+scaled_add"}),
-              op.relu ? "+relu" : "", op.fork ? "+fork" : "", " n=", g.n, " c=", g.c, " h=", g.h, " w=", g.w,
-              window ? window_text(g) : "", " dtype=", to_string(op.dtype), op.tf32 ? " tf32=1" : "",
-              op.half_scale ? " scale=f16" : "", pick(op.moments, {"", " moments=centred", " moments=raw"}),
+              op.bn_sums ? "+bn_sums" : "", pick(op.epilogue, {"", "+bias", "+scale+bias"}),
+              pick(op.residual, {"", "+add", "+scaled_add"}), op.relu ? "+relu" : "", op.fork ? "+fork" : "",
+              " n=", g.n, " c=", g.c, " h=", g.h, " w=", g.w, window ? window_text(g) : "",
+              " dtype=", to_string(op.dtype), op.tf32 ? " tf32=1" : "", op.half_scale ? " scale=f16" : "",
+              pick(op.moments, {"", " moments=centred", " moments=raw"}),
               pick(op.mode, {"", " mode=frozen", " mode=eval"}),
               pick(op.gate, {"", " gate=recompute", " gate=bits", " gate=legacy_words"}),
               op.eps != 0 ? " eps=" + shortest(op.eps) : "",
-              op.momentum != 0 ? " momentum=" + shortest(op.momentum) : "");
+              op.momentum != 0 ? " momentum=" + shortest(op.momentum) : "",
+              op.alpha1 != 1 ? " alpha1=" + shortest(op.alpha1) : "",
+              op.alpha2 != 1 ? " alpha2=" + shortest(op.alpha2) : "");
 }
 
 std::size_t traffic(const Op& op) {

@@ -14,7 +14,8 @@ namespace twinfuse::core {
 
 // Below, M = n * h * w, xhat = (x - mean) * invstd, and g is dy after the op's gate. Brackets are optional.
 enum class OpKind {
-  kConvForward,  // y = conv([relu(x * scale + bias)] or x, w); [moments of y]
+  kConvForward,  // y = conv([relu(x * scale + bias)] or x, w); [moments of y]; or y = the epilogue of conv(x,
+                 // w)
   kWeightGrad,   // dw from dy and the same input
   kDataGrad,     // dx = [dx +] conv_transpose(dy, w); with bn_sums, dx is gated, then kBnSums reads it as dy
   kStats,        // moments of x
@@ -22,18 +23,20 @@ enum class OpKind {
   kTail,      // y = [relu](x * scale + bias [+ z [* z_scale + z_bias]]); [mask]
   kNorm,      // kStats, kFinalize and kTail in one, for training; a residual is plain
   kReluMask,  // mask of y, which is an input here
-  kReluGrad,  // dx = g
+  kReluGrad,  // dx = alpha1 * g
   kTailGrad,  // [dz = g]; training: dgamma, dbeta, dx = gamma * invstd * (g - (dbeta + xhat * dgamma) / M)
               //           frozen: dx = gamma * invstd * g
   kBnSums,    // dbeta = sum(g), dgamma = sum(g * xhat); training adds kBnApply's coefficients
   kBnApply,   // dx = coef_dy * dy + coef_x * x + coef_bias
-  kAdd,       // y += x
-  kBias,      // y = x + beta
+  kAdd,       // y += alpha1 * x
+  kBias,      // y = [relu](alpha1 * x [+ alpha2 * z] + beta)
   kBiasGrad,  // dbeta = sum(dy)
   kMaxPool,   // y, and argmax = row * s + column in the window: the first maximum, or the last NaN
   kMaxPoolGrad,  // dx from dy and argmax
   kAvgPool,      // y[n, c] = mean over h and w
   kAvgPoolGrad,
+  kLayerNorm,  // y = xhat * gamma + beta over each row's channels; training adds each row's mean and invstd
+  kLayerNormGrad,  // dx, dgamma and dbeta of that
 };
 
 // What the ports moment1 and moment2 hold for each channel. The count is part of the op's shape.
@@ -52,6 +55,13 @@ enum class Gate {
 };
 
 enum class Residual { kNone, kPlain, kScaled };
+
+// What a convolution does to its result. It excludes a prologue and moments, and its residual is plain.
+enum class Epilogue {
+  kNone,
+  kBias,       // As kBias does.
+  kScaleBias,  // As kTail does, with an f32 scale and no mask.
+};
 
 // The input is [n, h, w, c]. The rest matters to convolutions and max pooling, whose output is [n, p, q, k].
 struct Geometry {
@@ -94,12 +104,21 @@ struct Op {
   bool bn_sums = false;  // Comes with Gate::kRecompute, and never with `add`.
   double eps = 0;
   double momentum = 0;
+  Epilogue epilogue = Epilogue::kNone;
+  double alpha1 = 1;
+  double alpha2 = 1;
 
   // Of every per-channel port but scale and bias.
   TWINFUSE_PORTABLE DType stat_dtype() const { return dtype == DType::kF64 ? DType::kF64 : DType::kF32; }
   TWINFUSE_PORTABLE DType scale_dtype() const { return half_scale ? DType::kF16 : stat_dtype(); }
   TWINFUSE_PORTABLE bool has_mask() const { return gate == Gate::kBits || gate == Gate::kLegacyWords; }
   TWINFUSE_PORTABLE bool is_convolution() const { return kind <= OpKind::kDataGrad; }
+  TWINFUSE_PORTABLE bool is_layer_norm() const { return kind >= OpKind::kLayerNorm; }
+  // One pass with no sum in it, so bound by memory whoever runs it.
+  bool is_elementwise() const {
+    return kind == OpKind::kTail || kind == OpKind::kReluGrad || kind == OpKind::kBnApply ||
+           kind == OpKind::kBias || (kind == OpKind::kTailGrad && mode != Mode::kTrain);
+  }
 };
 
 enum class Port {
@@ -112,7 +131,7 @@ enum class Port {
   kDz,
   kW,
   kDw,
-  // One value a channel.
+  // One value a channel. A layer norm's mean and invstd have one a row.
   kScale,
   kBias,
   kZScale,

@@ -92,7 +92,10 @@ std::ostream& operator<<(std::ostream& out, const Mismatch& mismatch) {
                      mismatch.other_backend, std::setprecision(2), "; the tolerance there is ",
                      mismatch.tolerance, ", and the whole tensor differs by ", mismatch.relative_error,
                      ". By the f64 definition, ", mismatch.culprit,
-                     mismatch.culprit == "both" ? " are" : " is", " wrong.");
+                     mismatch.culprit == "both" ? " are" : " is", " wrong.",
+                     mismatch.replay_file.empty()
+                         ? ""
+                         : " The layer and its inputs are saved in " + mismatch.replay_file + ".");
 }
 
 std::ostream& operator<<(std::ostream& out, const CheckSummary& summary) {

@@ -15,22 +15,27 @@ using core::Geometry;
 using core::LayerKind;
 using core::LayerSpec;
 using core::require;
+using core::shortest;
 using core::text;
 using Words = std::vector<std::string>;
 
 // These names, and the keys below, are in the order of LayerKind.
 const Words& kind_names() {
-  static const Words names{"convbn", "basic", "bottleneck", "batchnorm", "maxpool", "avgpool", "linear"};
+  static const Words names{"convbn",  "basic",  "bottleneck", "batchnorm", "maxpool",
+                           "avgpool", "linear", "convbias",   "bias",      "layernorm"};
   return names;
 }
 
-constexpr std::array kOwnKeys{" k r s stride pad dilation groups act residual mode eps momentum",
-                              " k stride mode eps momentum",
-                              " width k stride mode eps momentum",
+constexpr std::array kOwnKeys{" k r s stride pad dilation groups bias act residual mode eps momentum",
+                              " k r s stride pad dilation groups bias mode eps momentum",
+                              " width k r s stride pad dilation groups bias mode eps momentum",
                               " act residual mode eps momentum",
                               " r s stride pad",
                               "",
-                              " k bias"};
+                              " k bias",
+                              " k r s stride pad dilation groups act residual alpha1 alpha2",
+                              " act",
+                              " mode eps"};
 static_assert(kOwnKeys.size() == static_cast<std::size_t>(LayerKind::kSequential));
 
 const Words& mode_names() {
@@ -179,6 +184,18 @@ class Fields {
   std::map<std::string, Words> values_;
 };
 
+template <class Options>
+Options with_block_keys(Options options, const Fields& f) {
+  options.out_channels = f.number("k", 0);
+  options.stride = f.pair("stride");
+  options.kernel = {f.number<int>("r", 3), f.number<int>("s", f.number<int>("r", 3))};
+  if (f.has("pad")) options.padding = f.padding();
+  options.dilation = f.pair("dilation");
+  options.groups = f.number("groups", 1);
+  options.bias = f.flag("bias", false);
+  return options;
+}
+
 Layer make_layer(const Fields& f, std::int64_t c) {
   const BnOptions bn{.eps = f.number<double>("eps", BnOptions{}.eps),
                      .momentum = f.number<double>("momentum", BnOptions{}.momentum)};
@@ -195,20 +212,31 @@ Layer make_layer(const Fields& f, std::int64_t c) {
                      .padding = f.padding(),
                      .dilation = f.pair("dilation"),
                      .groups = f.number("groups", 1),
+                     .bias = f.flag("bias", false),
                      .activation = activation,
                      .residual = residual,
                      .bn = bn});
     case LayerKind::kBasic:
-      return BasicBlock({.in_channels = c,
-                         .out_channels = f.number("k", 0),
-                         .stride = f.number<int>("stride", 1),
-                         .bn = bn});
+      return BasicBlock(with_block_keys(BasicBlockOptions{.in_channels = c, .bn = bn}, f));
     case LayerKind::kBottleneck:
-      return Bottleneck({.in_channels = c,
-                         .width = f.number("width"),
-                         .out_channels = f.number("k", 0),
-                         .stride = f.number<int>("stride", 1),
-                         .bn = bn});
+      return Bottleneck(
+          with_block_keys(BottleneckOptions{.in_channels = c, .width = f.number("width"), .bn = bn}, f));
+    case LayerKind::kConvBias:
+      return ConvBias({.in_channels = c,
+                       .out_channels = f.number("k"),
+                       .kernel = kernel(),
+                       .stride = f.pair("stride"),
+                       .padding = f.padding(),
+                       .dilation = f.pair("dilation"),
+                       .groups = f.number("groups", 1),
+                       .activation = activation,
+                       .residual = residual,
+                       .alpha1 = f.number<double>("alpha1", 1),
+                       .alpha2 = f.number<double>("alpha2", 1)});
+    case LayerKind::kBias:
+      return Bias({.channels = c, .activation = activation});
+    case LayerKind::kLayerNorm:
+      return LayerNorm({.channels = c, .eps = bn.eps});
     case LayerKind::kBatchNorm:
       return BatchNorm({.channels = c, .activation = activation, .residual = residual, .bn = bn});
     case LayerKind::kMaxPool:
@@ -229,6 +257,8 @@ std::vector<core::Unit> batch_norms(const LayerSpec& spec) {
 
 Layer with_modes(Layer layer, const Fields& f) {
   if (!f.has("mode")) return layer;
+  if (f.kind() == LayerKind::kLayerNorm)
+    return layer.with_mode(static_cast<Mode>(Fields::position("mode", f.word("mode"), mode_names())));
   const std::vector<core::Unit> units = batch_norms(layer.spec());
   const Words& words = f.list("mode", {1, units.size()},
                               text("one value, or one for each batch norm (", units.size(), " here)"));
@@ -247,7 +277,8 @@ class MemberReader {
     if (f.has("tf32")) settle(tf32_, f.flag("tf32", true), "tf32");
     const bool first = shape_.empty();
     if (first) {
-      const auto side = f.kind() == LayerKind::kLinear ? std::optional<std::int64_t>(1) : std::nullopt;
+      const bool rows = f.kind() == LayerKind::kLinear || f.kind() == LayerKind::kLayerNorm;
+      const auto side = rows ? std::optional<std::int64_t>(1) : std::nullopt;
       shape_ = {f.number("n"), f.number("h", side), f.number("w", side), f.number("c")};
       input_ = {.n = shape_[0], .h = shape_[1], .w = shape_[2]};
     }
@@ -280,11 +311,6 @@ class MemberReader {
   std::optional<bool> tf32_;
 };
 
-std::string shortest(double value) {
-  std::array<char, 32> digits{};
-  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
-}
-
 std::string window_text(const Geometry& g) {
   const auto pair = [](int h, int w) { return h == w ? text(h) : text(h, ",", w); };
   const bool even = g.pad_top == g.pad_bottom && g.pad_left == g.pad_right;
@@ -301,8 +327,9 @@ std::string bn_text(const LayerSpec& spec) {
   for (const core::Unit& unit : batch_norms(spec)) {
     modes.push_back(mode_names().at(static_cast<std::size_t>(unit.bn.mode)));
   }
+  if (spec.units.empty()) modes.push_back(mode_names().at(static_cast<std::size_t>(spec.norm.mode)));
   if (modes == Words(modes.size(), modes.front())) modes.resize(1);
-  const BnOptions& bn = spec.units.front().bn;
+  const BnOptions& bn = spec.units.empty() ? spec.norm : spec.units.front().bn;
   return text(modes == Words{"train"} ? "" : " mode=" + join(modes, ","),
               bn.eps == BnOptions{}.eps ? "" : " eps=" + shortest(bn.eps),
               bn.momentum == BnOptions{}.momentum ? "" : " momentum=" + shortest(bn.momentum));
@@ -311,19 +338,33 @@ std::string bn_text(const LayerSpec& spec) {
 std::string own_keys_text(const LayerSpec& spec) {
   const std::string tail = text(spec.relu ? " act=relu" : " act=none", spec.residual ? " residual=1" : "");
   const auto conv = [&](std::size_t i) -> const Geometry& { return spec.units[i].conv; };
+  const char* bias = !spec.units.empty() && spec.units.front().conv_bias ? " bias=1" : "";
+  // A block's usual 3x3 shows its stride alone.
+  const auto block_window = [&](const Geometry& g) {
+    const std::string all = window_text(g), stride = text(" stride=", g.stride_h);
+    return (all == " r=3" + stride + " pad=1" ? stride : all) + bias;
+  };
   switch (spec.kind) {
     case LayerKind::kConvBn:
-      return text(" k=", conv(0).k, window_text(conv(0)), tail, bn_text(spec));
+      return text(" k=", conv(0).k, window_text(conv(0)), bias, tail, bn_text(spec));
     case LayerKind::kBasic:
-      return text(" k=", conv(1).k, " stride=", conv(0).stride_h, bn_text(spec));
+      return text(" k=", conv(1).k, block_window(conv(0)), bn_text(spec));
     case LayerKind::kBottleneck:
-      return text(" width=", conv(0).k, " k=", conv(2).k, " stride=", conv(1).stride_h, bn_text(spec));
+      return text(" width=", conv(0).k, " k=", conv(2).k, block_window(conv(1)), bn_text(spec));
     case LayerKind::kBatchNorm:
       return tail + bn_text(spec);
     case LayerKind::kMaxPool:
       return window_text(spec.window);
     case LayerKind::kLinear:
       return text(" k=", spec.window.k, spec.bias ? "" : " bias=0");
+    case LayerKind::kConvBias:
+      return text(" k=", spec.window.k, window_text(spec.window), tail,
+                  spec.alpha1 == 1 ? "" : " alpha1=" + shortest(spec.alpha1),
+                  spec.alpha2 == 1 ? "" : " alpha2=" + shortest(spec.alpha2));
+    case LayerKind::kBias:
+      return tail;
+    case LayerKind::kLayerNorm:
+      return bn_text(spec);
     default:
       return "";
   }

@@ -1,6 +1,14 @@
 #include "core/text.hpp"
 
+#include <array>
+#include <charconv>
+
 namespace twinfuse::core {
+
+std::string shortest(double value) {
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr};
+}
 
 std::string shape_text(const Shape& shape) {
   std::string out = "[";

@@ -29,6 +29,9 @@ void require(bool holds, const Parts&... parts) {
   if (!holds) fail(ErrorCode::kInvalidArgument, parts...);
 }
 
+// The fewest digits that read back as the same value.
+std::string shortest(double value);
+
 // "[8, 56, 56, 64]"
 std::string shape_text(const Shape& shape);
 

@@ -71,6 +71,30 @@ cudnnDataType_t cudnn_type(DType dtype) {
   }
 }
 
+std::string broken_rule(const core::Op& op) {
+  const core::Geometry& g = op.shape;
+  const std::int64_t step = op.dtype == DType::kF32 ? 4 : 8;
+  if (g.c % step != 0 || (op.is_convolution() && g.k % step != 0)) {
+    return core::text("; most of cuDNN's fusions need channel counts that are a multiple of ", step, " in ",
+                      to_string(op.dtype), ", and ",
+                      g.c % step != 0 ? core::text("c is ", g.c) : core::text("k is ", g.k),
+                      ": pad the channels to get them");
+  }
+  const bool fuses_bn =
+      op.prologue || op.bn_sums || (op.is_convolution() && op.moments != core::Moments::kNone);
+  if (fuses_bn && op.dtype != DType::kF16) {
+    return core::text("; cuDNN's fusions of batch norm with a convolution are for f16, and this is ",
+                      to_string(op.dtype), ": use f16 to get them");
+  }
+  if (op.is_convolution() && (fuses_bn || op.add || op.epilogue != core::Epilogue::kNone)) {
+    if (g.groups != 1 || g.dilation_h != 1 || g.dilation_w != 1)
+      return "; most of cuDNN's fusions need groups=1 and dilation=1";
+    if (op.dtype == DType::kF32 && !op.tf32)
+      return "; cuDNN's fused f32 convolutions use TF32: allow tf32 to get them";
+  }
+  return {};
+}
+
 void lower_beta(const Cudnn& cudnn, const core::Op& op, core::Args& args, void* lowered, Stream stream) {
   cudnn.device().convert({.extents = {1, 1, 1, op.shape.c},
                           .from = {args[core::Port::kBeta]},

@@ -32,7 +32,7 @@
   X(ConvolutionBackwardData)                                                                                  \
   X(GetConvolutionBackwardFilterAlgorithm_v7) X(GetConvolutionBackwardFilterWorkspaceSize)                    \
   X(ConvolutionBackwardFilter)                                                                                \
-  X(BatchNormalizationForwardTraining) X(AddTensor) X(ActivationForward)
+  X(BatchNormalizationForwardTraining) X(AddTensor) X(ActivationForward) X(ConvolutionBiasActivationForward)
 // clang-format on
 
 namespace twinfuse::gpu {
@@ -101,6 +101,7 @@ class Cudnn {
   SharedLibrary library_;
 
  public:
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member.
 #define TWINFUSE_DECLARE(name) const CudnnFunction<decltype(::cudnn##name)> name{library_, "cudnn" #name};
   TWINFUSE_CUDNN_FUNCTIONS(TWINFUSE_DECLARE)  // NOLINT: cuDNN's own names.
 #undef TWINFUSE_DECLARE
@@ -116,14 +117,17 @@ using CudnnPtr = std::shared_ptr<const Cudnn>;
 
 cudnnDataType_t cudnn_type(DType dtype);
 
+// cuDNN seldom says why it refuses. This is the known rule that the op breaks, with its remedy; or nothing.
+std::string broken_rule(const core::Op& op);
+
 // Turns the errors of cuDNN's set-up calls into a refusal: `make` returns a core::Offer or a core::Built.
 template <class Make>
-auto or_refusal(const Make& make) -> decltype(make()) {
+auto or_refusal(const core::Op& op, const Make& make) -> decltype(make()) {
   try {
     return make();
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kDevice) throw;
-    return {.refusal = error.what()};
+    return {.refusal = error.what() + broken_rule(op)};
   }
 }
 

@@ -29,6 +29,12 @@ Writer writer_for(OpKind kind) {
       return relu_grad;
     case OpKind::kBnApply:
       return bn_apply;
+    case OpKind::kBias:
+      return bias;
+    case OpKind::kLayerNorm:
+      return layer_norm;
+    case OpKind::kLayerNormGrad:
+      return layer_norm_grad;
     default:
       return nullptr;
   }
@@ -43,7 +49,7 @@ class GraphBackend final : public core::Backend {
   core::Offer offer(const Op& op, bool deterministic) const override {
     const Writer write = writer_for(op.kind);
     if (write == nullptr) return {};
-    return gpu::or_refusal([&] {
+    return gpu::or_refusal(op, [&] {
       const auto pattern = std::make_shared<Pattern>(cudnn_, op);
       const std::string refusal = write(*pattern, op);
       return refusal.empty() ? offer_engines(pattern, deterministic) : core::refuse(refusal);

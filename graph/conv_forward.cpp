@@ -6,7 +6,10 @@ namespace twinfuse::graph {
 std::string conv_forward(Pattern& pattern, const Op& op) {
   if (op.moments == core::Moments::kCentred) return "cuDNN gives raw sums, not centred ones";
 
-  const Tensor x = pattern.convolution_input(), y = pattern.port(Port::kY);
+  const bool followed = op.epilogue != core::Epilogue::kNone;
+  const Tensor x = pattern.convolution_input();
+  const Tensor y = followed ? pattern.intermediate({op.shape.n, op.shape.k, op.shape.p(), op.shape.q()})
+                            : pattern.port(Port::kY);
   pattern.add("CONV", pattern.operation(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)
                           .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, pattern.convolution())
                           .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, x.descriptor)
@@ -14,6 +17,8 @@ std::string conv_forward(Pattern& pattern, const Op& op) {
                           .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, y.descriptor)
                           .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, 1.0F)
                           .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, 0.0F));
+
+  if (followed) epilogue(pattern, op, y);
 
   // The engine that has the prologue exists only with statistics, so unwanted ones go to scratch.
   const bool wanted = op.moments == core::Moments::kRaw;

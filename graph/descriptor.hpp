@@ -35,6 +35,8 @@ constexpr cudnnBackendAttributeType_t attribute_type() {
     return CUDNN_TYPE_NORM_FWD_PHASE;
   else if constexpr (std::is_same_v<T, cudnnBackendHeurMode_t>)
     return CUDNN_TYPE_HEUR_MODE;
+  else if constexpr (std::is_same_v<T, cudnnBackendBehaviorNote_t>)
+    return CUDNN_TYPE_BEHAVIOR_NOTE;
   else if constexpr (std::is_same_v<T, cudnnBackendKnobType_t>)
     return CUDNN_TYPE_KNOB_TYPE;
   else {

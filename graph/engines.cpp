@@ -4,13 +4,15 @@
 #include <set>
 
 #include "core/text.hpp"
+#include "gpu/nvrtc.hpp"
 
 namespace twinfuse::graph {
 namespace {
 
-// The best convolution is often not the heuristics' first. The other engines compile for about a second each,
-// and their configurations differ little.
+// The best convolution is often not the heuristics' first. Engines that compile take a second or more each,
+// and outside convolutions their configurations differ little.
 constexpr std::size_t kConvolutionCandidates = 8, kOtherCandidates = 1, kFallbackCandidates = 2;
+constexpr std::ptrdiff_t kCompiledCandidates = 3;
 constexpr std::int64_t kResultsToRead = 32;
 
 class GraphPlan final : public core::Plan {
@@ -64,6 +66,12 @@ bool fits(const Descriptor& engine, const Op& op, bool deterministic) {
   });
 }
 
+bool compiles(const Descriptor& engine) {
+  const auto notes = engine.values<cudnnBackendBehaviorNote_t>(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE,
+                                                               CUDNN_BEHAVIOR_NOTE_TYPE_COUNT);
+  return std::ranges::count(notes, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION) > 0;
+}
+
 // Such as "engine 2, knobs 0=5 14=3".
 std::string config_name(const Descriptor& config, const Descriptor& engine) {
   std::set<std::pair<int, std::int64_t>> knobs;
@@ -88,6 +96,7 @@ core::Offer offer_engines(const std::shared_ptr<const Pattern>& pattern, bool de
       .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, pattern->operations())
       .finalize();
 
+  const Op& op = pattern->op();
   core::Offer offer;
   std::string failure;
   const auto gather = [&](cudnnBackendHeurMode_t mode, std::size_t most, core::Tier tier) {
@@ -101,12 +110,22 @@ core::Offer offer_engines(const std::shared_ptr<const Pattern>& pattern, bool de
       if (offer.candidates.size() == most) break;
       const Descriptor engine =
           config.descriptors(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
+      const bool compiled = compiles(engine);
+      if (!fits(engine, op, deterministic)) continue;
+      if (compiled && !gpu::nvrtc_problem().empty()) {
+        offer.refusal = core::text("its engines for ", pattern->name(), " are compiled at run time, but ",
+                                   gpu::nvrtc_problem());
+        offer.warning = core::text("cuDNN's engines that compile at run time are left out, because ",
+                                   gpu::nvrtc_problem(), ".");
+        continue;
+      }
+      const auto others = std::ranges::count(offer.candidates, true, &core::Candidate::compiles);
+      if (compiled && tier == core::Tier::kFused && others == kCompiledCandidates) continue;
       const std::string name =
           core::text("cudnnBackendExecute(", pattern->name(), "; ", config_name(config, engine), ")");
-      const bool seen = std::ranges::count(offer.candidates, name, &core::Candidate::name) > 0;
-      if (seen || !fits(engine, pattern->op(), deterministic)) continue;
+      if (std::ranges::count(offer.candidates, name, &core::Candidate::name) > 0) continue;
       const auto build = [=] { return core::Built{std::make_shared<GraphPlan>(pattern, graph, config)}; };
-      offer.candidates.push_back({name, [build] { return gpu::or_refusal(build); }, tier});
+      offer.candidates.push_back({name, [op, build] { return gpu::or_refusal(op, build); }, tier, compiled});
     }
   };
   for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
@@ -114,15 +133,17 @@ core::Offer offer_engines(const std::shared_ptr<const Pattern>& pattern, bool de
       if (mode == CUDNN_HEUR_MODE_FALLBACK) {
         gather(mode, kFallbackCandidates, core::Tier::kLastResort);
       } else {
-        gather(mode, pattern->op().is_convolution() ? kConvolutionCandidates : kOtherCandidates,
-               core::Tier::kFused);
+        gather(mode, op.is_convolution() ? kConvolutionCandidates : kOtherCandidates, core::Tier::kFused);
       }
     } catch (const Error& error) {
       if (failure.empty()) failure = core::text(": ", error.what());
     }
   }
-  if (offer.candidates.empty())
-    offer.refusal = core::text("cuDNN has no engine for ", pattern->name(), failure);
+  if (offer.refusal.empty() &&
+      std::ranges::count(offer.candidates, core::Tier::kFused, &core::Candidate::tier) == 0) {
+    offer.refusal = core::text("cuDNN has ", offer.candidates.empty() ? "no engine" : "only fallback engines",
+                               " for ", pattern->name(), failure, gpu::broken_rule(op));
+  }
   return offer;
 }
 

@@ -15,6 +15,12 @@ std::string norm(Pattern& pattern, const Op& op);
 std::string tail_grad(Pattern& pattern, const Op& op);
 std::string relu_grad(Pattern& pattern, const Op& op);
 std::string bn_apply(Pattern& pattern, const Op& op);
+std::string bias(Pattern& pattern, const Op& op);
+std::string layer_norm(Pattern& pattern, const Op& op);
+std::string layer_norm_grad(Pattern& pattern, const Op& op);
+
+// From a convolution's result, or kBias's x, to y.
+void epilogue(Pattern& pattern, const Op& op, Tensor value);
 
 struct BnInputs {
   Tensor x, mean, invstd, gamma;

@@ -56,6 +56,10 @@ Tensor Pattern::port(Port port) {
   const Shape& shape = std::ranges::find(all, port, &core::PortInfo::port)->shape;
   const Dims dims =
       shape.size() == 1 ? Dims{1, shape[0], 1, 1} : Dims{shape[0], shape[3], shape[1], shape[2]};
+  return this->port(port, dims);
+}
+
+Tensor Pattern::port(Port port, const Dims& dims) {
   return tensor(dims, gpu::cudnn_type(core::port_dtype(op_, port)), Source{.port = port});
 }
 

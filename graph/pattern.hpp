@@ -37,6 +37,7 @@ class Pattern {
 
   // Each call makes a tensor with an id of its own, so a port that is updated is asked for twice.
   Tensor port(Port port);
+  Tensor port(Port port, const Dims& dims);
   // A result that stays inside the kernel.
   Tensor intermediate(const Dims& dims);
   // A result that an engine insists on writing, and nothing reads.

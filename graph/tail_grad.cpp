@@ -47,7 +47,12 @@ BnInputs recompute_relu_grad(Pattern& pattern, const Tensor& dy, const Tensor& i
 }
 
 std::string relu_grad(Pattern& pattern, const Op& op) {
-  if (op.gate != core::Gate::kRecompute) return "only the norm engines read a packed mask";
+  if (op.has_mask()) return "only the norm engines read a packed mask";
+  if (op.gate == core::Gate::kNone) {
+    pattern.pointwise(CUDNN_POINTWISE_MUL, pattern.port(Port::kDy),
+                      pattern.constant(static_cast<float>(op.alpha1)), pattern.port(Port::kDx));
+    return {};
+  }
   const Tensor dy = pattern.port(Port::kDy);
   recompute_relu_grad(pattern, dy, pattern.port(Port::kDx));
   return {};

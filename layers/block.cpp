@@ -28,7 +28,7 @@ struct Stage {
   Form form;
   Op conv;  // With the prologue, without statistics.
   Binding conv_tensors;
-  Binding bn;  // Here x is the convolution's output.
+  Binding bn;  // Here x is the convolution's output, which an epilogue leaves unbound.
   bool half_scale = false;
 };
 
@@ -58,7 +58,7 @@ class BlockWriter {
     Binding ends{{kZ, layer.identity ? x : z}, {kY, y}};
     if (layer.projection) {
       Stage& projection = projection_.emplace(begin(*layer.projection, last.form, block_input));
-      if (last.form == Form::kNorm) {
+      if (last.form == Form::kNorm || last.form == Form::kEpilogue) {
         ends[kZ] = finish(projection, {}, {});
       } else {
         tail.residual = Residual::kScaled;
@@ -67,6 +67,8 @@ class BlockWriter {
       }
     }
     finish(last, tail, ends);
+    for (const Stage& stage : stages_) add_conv_bias_to_running_mean(stage);
+    if (projection_) add_conv_bias_to_running_mean(*projection_);
   }
 
   void backward(const Gradients& g) const {
@@ -103,6 +105,39 @@ class BlockWriter {
     return site_.program.add(op, tensors, core::join_path(site_.path, stage.unit->bn_name));
   }
 
+  // For an op on one value a channel.
+  Binding add_per_channel(const Stage& stage, Op op, const Binding& tensors) const {
+    op.shape = {.c = stage.conv.shape.k};
+    op.dtype = stage.conv.stat_dtype();
+    return add_conv(stage, op, tensors);
+  }
+
+  // A conv bias only moves the batch norm's mean, so it is never added to the activations. With running
+  // statistics it is taken off their mean.
+  TensorId mean_less_conv_bias(const Stage& stage) const {
+    const TensorId bias = site_.parameter(stage.unit->conv_name + ".bias");
+    return add_per_channel(stage, {.kind = OpKind::kBias, .alpha1 = -1},
+                           {{kX, bias}, {kBeta, stage.bn[kRunningMean]}})[kY];
+  }
+
+  // In training it shows in the running mean alone, once the batch's own mean is in there.
+  void add_conv_bias_to_running_mean(const Stage& stage) const {
+    if (!stage.unit->conv_bias || stage.unit->bn.mode != Mode::kTrain) return;
+    add_per_channel(stage, {.kind = OpKind::kAdd, .alpha1 = stage.unit->bn.momentum},
+                    {{kX, site_.parameter(stage.unit->conv_name + ".bias")}, {kY, stage.bn[kRunningMean]}});
+  }
+
+  // dbeta times the folded scale when frozen; times zero in training, which still passes on a NaN.
+  void conv_bias_gradient(const Stage& stage) const {
+    if (!stage.unit->conv_bias) return;
+    const Binding tensors = with_bn_gradients(stage);
+    const Op frozen{.kind = OpKind::kTailGrad, .mode = Mode::kFrozen},
+        training{.kind = OpKind::kReluGrad, .alpha1 = 0};
+    add_per_channel(
+        stage, stage.unit->bn.mode == Mode::kTrain ? training : frozen,
+        tensors.with({{kDy, tensors[kDBeta]}, {kDx, site_.gradient(stage.unit->conv_name + ".bias")}}));
+  }
+
   // The convolution, and the batch norm as far as its scale and bias.
   Stage begin(const core::Unit& unit, Form form, const Input& input) const {
     const DType dtype = site_.settings.dtype;
@@ -117,8 +152,7 @@ class BlockWriter {
     stage.half_scale =
         training && dtype == DType::kF16 && (form == Form::kHalfScale || form == Form::kFolded);
     const auto bn = [&](const char* name) { return site_.parameter(core::join_path(unit.bn_name, name)); };
-    stage.bn = {{kX, input.tensors[kX]},
-                {kGamma, bn("weight")},
+    stage.bn = {{kGamma, bn("weight")},
                 {kBeta, bn("bias")},
                 {kRunningMean, bn("running_mean")},
                 {kRunningVar, bn("running_var")}};
@@ -127,13 +161,17 @@ class BlockWriter {
                             {kScale, input.tensors[kScale]},
                             {kBias, input.tensors[kBias]},
                             {kW, site_.parameter(unit.conv_name + ".weight")}};
+    } else {
+      stage.bn[kX] = input.tensors[kX];
+      if (moments != Moments::kNone) stage.bn = add_bn(stage, OpKind::kStats, {.moments = moments}, stage.bn);
+    }
+    if (unit.has_conv() && form != Form::kEpilogue) {
       Op conv = stage.conv;
       conv.moments = moments;
       const Binding made = add_conv(stage, conv, stage.conv_tensors);
       stage.bn = stage.bn.with({{kX, made[kY]}, {kMoment1, made[kMoment1]}, {kMoment2, made[kMoment2]}});
-    } else if (moments != Moments::kNone) {
-      stage.bn = add_bn(stage, OpKind::kStats, {.moments = moments}, stage.bn);
     }
+    if (unit.conv_bias && !training) stage.bn[kRunningMean] = mean_less_conv_bias(stage);
     if (form == Form::kNorm) return stage;
     const Op finalize{.half_scale = stage.half_scale,
                       .moments = moments,
@@ -146,6 +184,15 @@ class BlockWriter {
 
   // Writes the normalized tensor out, with the options of `tail` and the z and y of `ends`.
   TensorId finish(Stage& stage, Op tail, const Binding& ends) const {
+    if (stage.form == Form::kEpilogue) {
+      Op conv = stage.conv;
+      conv.epilogue = core::Epilogue::kScaleBias;
+      conv.residual = tail.residual;
+      conv.relu = tail.relu;
+      const Binding tensors = stage.conv_tensors.with(
+          {{kScale, stage.bn[kScale]}, {kBias, stage.bn[kBias]}, {kZ, ends[kZ]}, {kY, ends[kY]}});
+      return stage.bn[kY] = add_conv(stage, conv, tensors)[kY];
+    }
     const bool norm = stage.form == Form::kNorm;
     tail.half_scale = stage.half_scale;
     tail.eps = norm ? stage.unit->bn.eps : 0;
@@ -165,19 +212,25 @@ class BlockWriter {
 
   // `ends` has dy, and dx and dz where they have a place already.
   Binding bn_backward(const Stage& stage, Gate gate, bool fork, const Binding& ends) const {
-    const Binding tensors =
-        with_bn_gradients(stage).with({{kDy, ends[kDy]}, {kDx, ends[kDx]}, {kDz, ends[kDz]}});
+    Binding tensors = with_bn_gradients(stage).with({{kDy, ends[kDy]}, {kDx, ends[kDx]}, {kDz, ends[kDz]}});
+    if (stage.form == Form::kEpilogue && gate != Gate::kNone) {
+      gate = Gate::kBits;
+      tensors = add_bn(stage, OpKind::kReluMask, {.gate = gate}, tensors);
+    }
     const Mode mode = stage.unit->bn.mode;
     const bool only_sums = !stage.unit->has_conv() && ends[kDx] == kNoTensor && !fork;
-    // When frozen, the sums are a step of their own, so that they are skipped if their gradients are not
+    // When frozen, the sums are steps of their own, so that they are skipped if their gradients are not
     // wanted.
-    if (mode != Mode::kTrain || only_sums)
+    if (mode == Mode::kTrain ? only_sums : site_.settings.frozen_bn_gradients || stage.unit->conv_bias) {
+      if (stage.form == Form::kEpilogue) tensors[kX] = add_conv(stage, stage.conv, stage.conv_tensors)[kY];
       add_bn(stage, OpKind::kBnSums, {.mode = Mode::kFrozen, .gate = gate}, tensors);
+    }
     return only_sums ? tensors
                      : add_bn(stage, OpKind::kTailGrad, {.mode = mode, .gate = gate, .fork = fork}, tensors);
   }
 
   void weight_gradient(const Stage& stage, TensorId dy) const {
+    conv_bias_gradient(stage);
     Op op = stage.conv;
     op.kind = OpKind::kWeightGrad;
     add_conv(stage, op,

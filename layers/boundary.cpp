@@ -41,7 +41,7 @@ TensorView checked_view(const Slot& slot, const TensorView& view, bool written, 
   if (view.shape != shape && !flat) {
     core::fail(ErrorCode::kInvalidArgument, "The tensor ", slot.name, " has shape ", shape_text(view.shape),
                ", but the plan takes ", shape_text(shape),
-               slot.activation ? ", in the order N, H, W, C." : ".");
+               slot.activation ? ", in the order N, H, W, C." : ".", slot.advice);
   }
   require(slot.activation ? view.dtype == slot.dense.dtype : core::is_floating(view.dtype), "The tensor ",
           slot.name, " is ", to_string(view.dtype), ", but the plan takes ",

@@ -13,6 +13,7 @@ struct Slot {
   std::string name;
   TensorView dense;  // Without data.
   bool activation;  // Its type is fixed, and it may be given as [N, C]. Parameters come in any floating type.
+  const char* advice = "";  // Follows the error for a wrong shape.
 
   std::size_t bytes() const { return element_count(dense.shape) * size_of(dense.dtype); }
 };

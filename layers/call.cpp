@@ -53,7 +53,7 @@ class Executable::Call {
   }
 
   void run() {
-    if (pass_.begin == pass_.end) return clear_gradients();
+    if (plan_.planned_.instructions.empty()) return clear_gradients();
     const std::vector<compat::Instruction>& instructions = plan_.planned_.instructions;
     std::optional<compat::Checker::Pass> check;
     if (request_.check) {
@@ -70,7 +70,8 @@ class Executable::Call {
         const compat::Instruction& instruction = instructions[i];
         const core::Args args = instruction.args(addresses_);
         if (check) {
-          check->run(instruction, args, instruction.workspace_in(addresses_));
+          check->run(instruction, args, instruction.workspace_in(addresses_),
+                     [&](const Mismatch& mismatch) { return save_replay(i, mismatch); });
         } else {
           instruction.kernel->plan->run(args, instruction.workspace_in(addresses_), request_.stream);
           compat::plant(engine_.options.fault, instruction, args, engine_.platform, request_.stream);
@@ -126,7 +127,7 @@ class Executable::Call {
     leaving_.resize(pass_.end);
     for (const External& external : pass_.externals) {
       if (!needed_[external.tensor] || (external.role == Role::kGradient && !given(view_of(external)))) {
-        addresses_[external.tensor] = external.written_alone ? nullptr : at(external.staging);
+        addresses_[external.tensor] = external.skippable ? nullptr : at(external.staging);
         continue;
       }
       const Slot& slot = external.slot;
@@ -134,6 +135,8 @@ class Executable::Call {
       const bool written = external.written && !keep;
       Bound& bound = bound_.emplace_back(
           Bound{&external, checked_view(slot, view_of(external), written, device_), slot.dense});
+      require(external.first >= 0 || plan_.planned_.instructions.empty(), "The call asks for ", slot.name,
+              ", but the plan was made with frozen_bn_gradients off.");
       if (external.first < 0) continue;
       const bool direct = is_direct(slot, bound.view);
       if (direct) regions.push_back({&slot.name, bound.view.data, slot.bytes(), written});
@@ -154,6 +157,13 @@ class Executable::Call {
     }
     regions.push_back({&kWorkspace, request_.workspace.data, workspace_bytes, true});
     require_apart(std::move(regions));
+  }
+
+  std::string save_replay(std::size_t instruction, const Mismatch& mismatch) const {
+    Replay replay = plan_.gather_replay(instruction, addresses_, request_.stream);
+    replay.tensors.metadata[kReplayMismatchKey] = core::text(mismatch);
+    replay.tensors.metadata[kReplayBackendKey] = to_string(engine_.platform.choice);
+    return engine_.write_replay(replay, mismatch.layer);
   }
 
   void deliver(const Bound& bound) const {
@@ -206,7 +216,7 @@ void Executable::forward(const ForwardArgs& args) const {
 
 void Executable::backward(const BackwardArgs& args) const {
   require(settings_.backward,
-          "A batch norm of this layer is in eval mode, which has no backward pass. Use frozen mode.");
+          "A norm of this layer is in eval mode, which has no backward pass. Use frozen mode.");
   require(settings_.input_gradient || !given(args.dx),
           "The call asks for dx, but the plan was made with input_gradient off.");
   require(planned_.lowered.dz != kNoTensor || !given(args.dz),
@@ -215,7 +225,7 @@ void Executable::backward(const BackwardArgs& args) const {
           args.gradients.size(), " gradients, but the layer has ", parameters_.size(),
           " parameters. Give a default view for each one that is not wanted.");
   Call(*this, backward_,
-       {.activations = {&args.x, &args.dy, &args.dx, &args.dz},
+       {.activations = {&args.x, &args.dy, &args.dx, &args.dz, &args.y},
         .parameters = args.parameters,
         .gradients = args.gradients,
         .saved = args.saved,

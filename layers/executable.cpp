@@ -32,9 +32,9 @@ Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& laye
                 "The GPU backends compute in f16, bf16 or f32; only the reference backend has f64.");
   const bool tf32 = options.tf32.value_or(engine_->options.tf32);
   settings_ = {input.dtype, tf32 && input.dtype == DType::kF32 && platform.device->is_gpu(),
-               core::has_backward(layer.spec()), options.input_gradient};
+               core::has_backward(layer.spec()), options.input_gradient, options.frozen_bn_gradients};
   if (input.n > 0) {
-    planned_ = plan_layer(*engine_, layer.spec(), input_shape_, settings_);
+    planned_ = plan_layer(*engine_, layer, input_shape_, settings_, options.retune);
     require_fault_target(engine_->options.fault, planned_.instructions);
   } else {  // Nothing runs, but the caller's tensors still need their numbers.
     planned_.lowered = lower(layer.spec(), input_shape_, settings_, plain_schedules(layer.spec(), settings_));
@@ -42,6 +42,7 @@ Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& laye
   planned_.report.spec = to_string(Spec{layer, input, tf32});
   planned_.report.backend = to_string(platform.choice);
   planned_.report.device = platform.description();
+  list_reads_and_writes();
   describe_passes();
   lay_out_memory(options.single_backward);
 }
@@ -52,7 +53,7 @@ bool Executable::outdated() const {
   });
 }
 
-void Executable::describe_passes() {
+void Executable::list_reads_and_writes() {
   for (const compat::Instruction& instruction : planned_.instructions) {
     auto &reads = reads_.emplace_back(), &writes = writes_.emplace_back();
     for (const core::PortInfo& info : core::ports(instruction.kernel->op)) {
@@ -60,6 +61,20 @@ void Executable::describe_passes() {
       if (info.writes()) writes.push_back(instruction.tensors[info.port]);
     }
   }
+  if (engine_->options.replay_directory.empty()) return;
+  // A replay needs a layer's inputs at whichever of its instructions goes wrong.
+  const Lowered& lowered = planned_.lowered;
+  for (std::size_t i = 0; i < reads_.size(); ++i) {
+    const Member& member = lowered.members[planned_.member_of_instruction[i]];
+    const auto first = lowered.parameters.begin() + static_cast<std::ptrdiff_t>(member.first_parameter);
+    reads_[i].insert(reads_[i].end(), first, first + static_cast<std::ptrdiff_t>(member.parameter_count));
+    reads_[i].push_back(member.x);
+    const TensorId other = i < planned_.forward_instructions ? lowered.z : member.dy;
+    if (other != kNoTensor) reads_[i].push_back(other);
+  }
+}
+
+void Executable::describe_passes() {
   forward_.end = backward_.begin = planned_.forward_instructions;
   backward_.end = planned_.instructions.size();
 
@@ -74,7 +89,7 @@ void Executable::describe_passes() {
       }
       external.last = static_cast<int>(i);
       external.written |= writes;
-      external.written_alone &= !writes || writes_[i].size() == 1;
+      external.skippable &= writes && writes_[i].size() == 1;
     }
     if (external.tensor != kNoTensor) pass.externals.push_back(std::move(external));
   };
@@ -91,11 +106,16 @@ void Executable::describe_passes() {
   activation(backward_, "dy", output_shape_, Role::kInput, 1, lowered.dy);
   activation(backward_, "dx", input_shape_, Role::kGradient, 2, lowered.dx);
   activation(backward_, "dz", output_shape_, Role::kGradient, 3, lowered.dz);
+  activation(backward_, "y", output_shape_, Role::kInput, 4, lowered.y);
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     const ParameterInfo& info = parameters_[i];
     const TensorView dense = info.view(nullptr, working_dtype(info, settings_.dtype));
-    add(forward_, {{info.name, dense, false}, Role::kParameter, i, lowered.parameters[i]});
-    add(backward_, {{info.name, dense, false}, Role::kParameter, i, lowered.parameters[i]});
+    const char* advice = info.kind == ParameterKind::kBias
+                             ? " A bias has one value per output channel; a tensor shaped like the output "
+                               "goes in z, with the residual option on."
+                             : "";
+    add(forward_, {{info.name, dense, false, advice}, Role::kParameter, i, lowered.parameters[i]});
+    add(backward_, {{info.name, dense, false, advice}, Role::kParameter, i, lowered.parameters[i]});
     add(backward_, {{"grad." + info.name, dense, false}, Role::kGradient, i, lowered.gradients[i]});
   }
 }
@@ -122,7 +142,7 @@ void Executable::lay_out_memory(bool single_backward) {
     for (External& external : pass->externals) {
       internal.erase(external.tensor);
       if (external.first < 0) continue;
-      if (external.slot.activation && (external.role != Role::kGradient || external.written_alone)) {
+      if (external.slot.activation && (external.role != Role::kGradient || external.skippable)) {
         beyond.push_back(&external);
         continue;
       }

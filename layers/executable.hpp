@@ -39,8 +39,9 @@ class Executable {
     TensorId tensor;
     int first = -1, last = -1;  // The instructions that use it.
     bool read = false, written = false;
-    bool written_alone = true;  // No instruction writes it along with something else.
-    Place staging = {};         // Its dense copy, if the caller's view needs one.
+    bool skippable =
+        true;            // No instruction reads it but to update it, or writes it along with something else.
+    Place staging = {};  // Its dense copy, if the caller's view needs one.
   };
 
   struct Pass {
@@ -50,8 +51,11 @@ class Executable {
 
   class Call;
 
+  void list_reads_and_writes();
   void describe_passes();
   void lay_out_memory(bool single_backward);
+  // Of the layer that an instruction belongs to, from tensors at `addresses`.
+  Replay gather_replay(std::size_t instruction, const std::vector<void*>& addresses, Stream stream) const;
 
   std::shared_ptr<compat::Engine> engine_;
   Settings settings_;

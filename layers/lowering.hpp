@@ -18,6 +18,15 @@ struct Settings {
   bool tf32 = false;  // Only ever set for f32.
   bool backward = true;
   bool input_gradient = true;
+  bool frozen_bn_gradients = true;
+};
+
+// One layer of core::flatten, within the program.
+struct Member {
+  core::LayerSpec spec;
+  Shape input;
+  TensorId x = kNoTensor, dy = kNoTensor;
+  std::size_t first_parameter = 0, parameter_count = 0;
 };
 
 // A layer as one program, with the tensors that the caller owns. Those that it lacks are kNoTensor.
@@ -27,6 +36,8 @@ struct Lowered {
   TensorId x = kNoTensor, z = kNoTensor, y = kNoTensor, dy = kNoTensor, dx = kNoTensor, dz = kNoTensor;
   std::vector<TensorId> parameters;  // Both in the order of core::parameters.
   std::vector<TensorId> gradients;
+  std::vector<Member> members;
+  std::vector<std::size_t> member_of_step;
 };
 
 // The type in which ops take a parameter, and give its gradient.
@@ -51,6 +62,8 @@ struct Site {
 
   TensorId parameter(const std::string& name) const;
   TensorId gradient(const std::string& name) const;
+  // What reports call the layer: its path, or `kind` if it has none.
+  std::string label(const char* kind) const { return path.empty() ? kind : path; }
 };
 
 struct Gradients {
@@ -64,5 +77,7 @@ using Backward = std::function<void(const Gradients&)>;
 
 // For every layer that has units.
 Backward write_block(const Site& site, const Schedule& schedule, TensorId x, TensorId z, TensorId y);
+// For all the rest.
+Backward write_simple(const Site& site, TensorId x, TensorId z, TensorId y);
 
 }  // namespace twinfuse::layers

@@ -1,160 +1,55 @@
 #include "layers/planner.hpp"
 
 #include <algorithm>
-#include <set>
-#include <tuple>
+#include <cmath>
 
 #include "core/text.hpp"
+#include "layers/schedule_search.hpp"
 
 namespace twinfuse::layers {
 namespace {
 
-using compat::Policy;
-using core::Op;
+using compat::ChoicePtr;
+using compat::Precedent;
 using Session = compat::Selector::Session;
 
-// Of a schedule. The counts come first, and matter only when one API was asked for.
-struct Cost {
-  int unsolved = 0;
-  int foreign = 0;    // Ops in which that API has no part.
-  int unfused = 0;    // Its calls that are not its fused ones.
-  int borrowed = 0;   // The helper's kernels.
-  double amount = 0;  // Microseconds if timed, else bytes moved.
+constexpr std::size_t kKeptPrecedents = 256;
 
-  // A timing has to win by more than its noise, so that the more exact schedule keeps a tie.
-  bool beats(const Cost& other) const {
-    constexpr double kMargin = 2;
-    return std::tuple(unsolved, foreign, unfused, borrowed, amount + kMargin) <
-           std::tuple(other.unsolved, other.foreign, other.unfused, other.borrowed, other.amount);
-  }
-};
-
-// One layer with units, at its place in the network.
-struct Block {
-  const core::LayerSpec* layer;
-  std::string path;
-  Shape input;
-  Settings settings;
-  Schedule schedule;
-
-  std::vector<Op> ops(const Schedule& with) const {
-    std::vector<Op> result;
-    for (const core::Step& step : lower(*layer, input, settings, {with}).program.steps)
-      result.push_back(step.op);
-    return result;
-  }
-  // Equal blocks share a key, and so a record.
-  std::string key() const {
-    std::string text = "schedule";
-    for (const Op& op : ops(Schedule(*layer, settings.dtype, settings.backward)))
-      text += "; " + core::describe(op);
-    return text;
-  }
-};
-
-std::vector<Block> find_blocks(const core::LayerSpec& spec, Shape shape, Settings settings) {
-  std::vector<Block> blocks;
-  for (const auto& [layer, path] : core::flatten(spec)) {
-    if (!layer->units.empty())
-      blocks.push_back({layer, path, shape, settings, Schedule(*layer, settings.dtype, settings.backward)});
-    settings.input_gradient = settings.input_gradient || !core::parameters(*layer).empty();
-    shape = core::output_shape(*layer, shape, path);
-  }
-  return blocks;
+std::string family_of(const Layer& layer, const Settings& settings) {
+  return core::text(to_string(Spec{layer, {.dtype = settings.dtype}, settings.tf32}), " ",
+                    settings.input_gradient, settings.frozen_bn_gradients);
 }
 
-class ScheduleSearch {
- public:
-  // Under one API the schedule follows from what is admitted, so only the winner's ops need timing.
-  ScheduleSearch(Session& session, const Policy& policy)
-      : session_(session), policy_(policy), trying_{policy.own, policy.tune && policy.own.empty()} {}
-
-  // Returns, for each block, the fused ops that were tried and are not to be had.
-  std::vector<std::vector<CandidateReport>> run(std::vector<Block>& blocks) {
-    std::map<std::string, compat::Record> records;
-    std::vector<Op> likely;
-    for (Block& block : blocks) {
-      const auto record = session_.load(block.key(), policy_);
-      if (record && block.schedule.set_values(record->schedule)) {
-        records[block.key()] = *record;
-        continue;
-      }
-      append(likely, block.ops(block.schedule));
-      for (std::size_t knob = 0; knob < block.schedule.knob_count(); ++knob) {
-        for (const Schedule& variant : block.schedule.variants(knob)) append(likely, block.ops(variant));
-      }
-    }
-    session_.prepare(likely, trying_);
-
-    std::vector<std::vector<CandidateReport>> rejected;
-    for (Block& block : blocks) {
-      const auto [place, fresh] = records.try_emplace(block.key());
-      if (fresh) {
-        place->second = climb(block);
-        session_.save(place->first, policy_, place->second);
-      }
-      block.schedule.set_values(place->second.schedule);
-      rejected.push_back(place->second.rejected);
-    }
-    return rejected;
+// Null if the family was never tuned, or was at this very size.
+const Precedent* nearest(const std::list<Precedent>& precedents, const std::string& family,
+                         const Shape& input) {
+  const auto distance = [&](const Precedent& each) {
+    double sum = 0;
+    for (const int axis : {0, 1, 2})
+      sum += std::abs(std::log(static_cast<double>(each.input[axis]) / static_cast<double>(input[axis])));
+    return sum;
+  };
+  const Precedent* best = nullptr;
+  for (const Precedent& each : precedents) {
+    if (each.family == family && (best == nullptr || distance(each) < distance(*best))) best = &each;
   }
+  return best != nullptr && best->input != input ? best : nullptr;
+}
 
- private:
-  static void append(std::vector<Op>& to, const std::vector<Op>& ops) {
-    to.insert(to.end(), ops.begin(), ops.end());
+// Where the fastest way compiles, other sizes are to follow the fastest that does not.
+void keep_as_precedent(compat::Engine& engine, Session& session, Precedent precedent) {
+  compat::Policy precompiled = engine.policy();
+  precompiled.compile = false;
+  for (ChoicePtr& choice : precedent.choices) {
+    if (std::ranges::none_of(choice->kernels(), &compat::Kernel::compiles)) continue;
+    if (ChoicePtr other = session.resolve(choice->op, precompiled); other->found()) choice = std::move(other);
   }
-
-  // Turns one knob at a time, and keeps what helps.
-  compat::Record climb(const Block& block) {
-    compat::Record record;
-    std::set<std::string> reported;
-    for (const Op& op : block.ops(block.schedule)) reported.insert(core::describe(op));
-    Schedule best = block.schedule;
-    Cost lowest = cost(block.ops(best), reported, record);
-    for (std::size_t knob = 0; knob < best.knob_count(); ++knob) {
-      for (const Schedule& variant : best.variants(knob)) {
-        const Cost each = cost(block.ops(variant), reported, record);
-        if (!each.beats(lowest)) continue;
-        best = variant;
-        lowest = each;
-      }
-    }
-    record.schedule = best.values();
-    // The ops that run tell their own story in the report.
-    for (const Op& op : block.ops(best)) {
-      std::erase_if(record.rejected,
-                    [&](const CandidateReport& each) { return each.op == core::describe(op); });
-    }
-    return record;
-  }
-
-  Cost cost(const std::vector<Op>& ops, std::set<std::string>& reported, compat::Record& record) {
-    Cost total;
-    const bool one_api = !policy_.own.empty();
-    for (const Op& op : ops) {
-      const compat::ChoicePtr choice = session_.resolve(op, trying_);
-      total.unsolved += choice->found() ? 0 : 1;
-      total.foreign += one_api && !choice->kernel_of(policy_.own) ? 1 : 0;
-      for (const compat::KernelPtr& kernel : choice->kernels()) {
-        total.unfused += one_api && kernel->tier != core::Tier::kFused ? 1 : 0;
-        total.borrowed += one_api && kernel->backend != policy_.own ? 1 : 0;
-        total.amount += trying_.tune ? kernel->microseconds : static_cast<double>(core::traffic(kernel->op));
-      }
-      if (!reported.insert(core::describe(op)).second) continue;
-      for (const CandidateReport& each : choice->rejected) {
-        if (each.verdict == Verdict::kWrong ||
-            (each.verdict == Verdict::kRefused && op.is_convolution() && !choice->kernel)) {
-          record.rejected.push_back(each);
-        }
-      }
-    }
-    return total;
-  }
-
-  Session& session_;
-  const Policy& policy_;
-  Policy trying_;
-};
+  std::erase_if(engine.precedents, [&](const Precedent& each) {
+    return each.family == precedent.family && each.input == precedent.input;
+  });
+  engine.precedents.push_front(std::move(precedent));
+  if (engine.precedents.size() > kKeptPrecedents) engine.precedents.pop_back();
+}
 
 [[noreturn]] void fail_unsupported(const core::Step& step, const compat::Choice& choice) {
   std::string reasons;
@@ -166,43 +61,62 @@ class ScheduleSearch {
              core::describe(step.op), ".", reasons);
 }
 
-}  // namespace
-
-Planned plan_layer(compat::Engine& engine, const core::LayerSpec& spec, const Shape& input,
-                   const Settings& settings) {
-  Session session(engine.selector);
-  const Policy policy = engine.policy();
-  std::vector<Block> blocks = find_blocks(spec, input, settings);
-  // The CPU keeps the plain schedule: fusing gains it nothing, and other backends are measured against it.
-  const auto rejected = engine.platform.choice == BackendChoice::kReference
-                            ? std::vector<std::vector<CandidateReport>>(blocks.size())
-                            : ScheduleSearch(session, policy).run(blocks);
-  Planned planned;
-  std::vector<Schedule> schedules;
-  for (std::size_t i = 0; i < blocks.size(); ++i) {
-    schedules.push_back(blocks[i].schedule);
-    planned.report.schedules.push_back(
-        {blocks[i].path, blocks[i].schedule.describe(*blocks[i].layer), rejected[i]});
-  }
-
-  planned.lowered = lower(spec, input, settings, schedules);
+void add_instructions(Planned& planned, const std::vector<ChoicePtr>& choices) {
   core::Program& program = planned.lowered.program;
-  std::vector<Op> ops;
-  ops.reserve(program.steps.size());
-  for (const core::Step& step : program.steps) ops.push_back(step.op);
-  session.prepare(ops, policy);
   for (std::size_t i = 0; i < program.steps.size(); ++i) {
     const core::Step& step = program.steps[i];
-    const compat::ChoicePtr choice = session.resolve(step.op, policy);
-    if (!choice->found()) fail_unsupported(step, *choice);
-    compat::expand(*choice, step, program.tensor_bytes, planned.instructions);
+    const compat::Choice& choice = *choices[i];
+    if (!choice.found()) fail_unsupported(step, choice);
+    compat::expand(choice, step, program.tensor_bytes, planned.instructions);
+    planned.member_of_instruction.resize(planned.instructions.size(), planned.lowered.member_of_step[i]);
     const bool backward = i >= planned.lowered.forward_steps;
     if (!backward) planned.forward_instructions = planned.instructions.size();
-    OpReport report{step.layer, core::describe(step.op), backward, {}, choice->all_rejected()};
-    for (const compat::KernelPtr& kernel : choice->kernels())
+    OpReport report{step.layer, core::describe(step.op), backward, {}, choice.all_rejected()};
+    for (const compat::KernelPtr& kernel : choice.kernels())
       report.runs.push_back(kernel->report(Verdict::kChosen));
     planned.report.ops.push_back(std::move(report));
   }
+}
+
+}  // namespace
+
+Planned plan_layer(compat::Engine& engine, const Layer& layer, const Shape& input, const Settings& settings,
+                   bool retune) {
+  const core::LayerSpec& spec = layer.spec();
+  Session session(engine.selector);
+  const compat::Policy policy = engine.policy();
+  Precedent own{family_of(layer, settings), input};
+  const Precedent* precedent = retune ? nullptr : nearest(engine.precedents, own.family, input);
+
+  // The CPU keeps the plain schedule: fusing gains it nothing, and other backends are measured against it.
+  std::vector<Schedule> schedules = plain_schedules(spec, settings);
+  std::vector<ChosenSchedule> chosen;
+  if (precedent == nullptr && engine.platform.choice != BackendChoice::kReference) {
+    chosen = search_schedules(session, policy, spec, input, settings);
+  }
+  Planned planned;
+  for (const auto& [member, path] : core::flatten(spec)) {
+    if (member->units.empty()) continue;
+    const std::size_t i = own.schedules.size();
+    if (precedent != nullptr) schedules[i].set_values(precedent->schedules[i]);
+    if (!chosen.empty()) schedules[i] = chosen[i].schedule;
+    own.schedules.push_back(schedules[i].values());
+    planned.report.schedules.push_back({path, schedules[i].describe(*member)});
+    if (!chosen.empty()) planned.report.schedules.back().rejected = chosen[i].rejected;
+  }
+
+  planned.lowered = lower(spec, input, settings, schedules);
+  std::vector<core::Op> ops;
+  ops.reserve(planned.lowered.program.steps.size());
+  for (const core::Step& step : planned.lowered.program.steps) ops.push_back(step.op);
+  if (precedent != nullptr) {
+    add_instructions(planned, session.follow(ops, precedent->choices, policy));
+    return planned;
+  }
+  session.prepare(ops, policy);
+  for (const core::Op& op : ops) own.choices.push_back(session.resolve(op, policy));
+  add_instructions(planned, own.choices);
+  if (policy.tune) keep_as_precedent(engine, session, std::move(own));
   return planned;
 }
 

@@ -10,11 +10,12 @@ struct Planned {
   Lowered lowered;  // Its tensors include the kernels' temporaries and workspaces.
   std::vector<compat::Instruction> instructions;
   std::size_t forward_instructions = 0;
+  std::vector<std::size_t> member_of_instruction;
   PlanReport report;  // Schedules and ops only.
 };
 
 // Throws ErrorCode::kUnsupported, with every refusal, if an op has no right plan.
-Planned plan_layer(compat::Engine& engine, const core::LayerSpec& spec, const Shape& input,
-                   const Settings& settings);
+Planned plan_layer(compat::Engine& engine, const Layer& layer, const Shape& input, const Settings& settings,
+                   bool retune);
 
 }  // namespace twinfuse::layers

@@ -19,12 +19,13 @@ std::vector<int> numbers(const std::vector<Enum>& options) {
   return result;
 }
 
-std::vector<Form> forms(bool training, bool last, DType dtype) {
+std::vector<Form> forms(bool training, bool epilogue, bool last, DType dtype) {
   std::vector<Form> result{Form::kCentred};
   if (training && core::is_16_bit(dtype)) result.push_back(Form::kRawSums);
   if (training && dtype == DType::kF16) result.push_back(Form::kHalfScale);
   if (!last) result.push_back(Form::kFolded);
   if (training) result.push_back(Form::kNorm);
+  if (epilogue) result.push_back(Form::kEpilogue);
   return result;
 }
 
@@ -42,14 +43,28 @@ Schedule::Schedule(const core::LayerSpec& layer, DType dtype, bool backward) : u
   for (std::size_t i = 0; i < units_; ++i) {
     const bool last = i + 1 == units_;
     // A projection shares the last unit's tail, and so its form.
-    const bool training = trains(layer.units[i]) && (!last || !layer.projection || trains(*layer.projection));
-    options_.push_back(numbers(forms(training, last, dtype)));
+    const core::Unit &unit = layer.units[i], &partner = last && layer.projection ? *layer.projection : unit;
+    const bool epilogue = unit.has_conv() && !trains(unit) && !trains(partner);
+    options_.push_back(numbers(forms(trains(unit) && trains(partner), epilogue, last, dtype)));
   }
   for (std::size_t i = 0; i + 1 < units_; ++i) {
     options_.push_back(backward && trains(layer.units[i]) ? std::vector{0, 1} : std::vector{0});
   }
   options_.push_back(numbers(last_gates(layer, backward)));
   for (const std::vector<int>& options : options_) values_.push_back(options.front());
+}
+
+// No convolution has both a prologue and an epilogue.
+Form Schedule::form(std::size_t unit) const {
+  const auto chosen = static_cast<Form>(values_[unit]);
+  return chosen == Form::kFolded && static_cast<Form>(values_[unit + 1]) == Form::kEpilogue ? Form::kCentred
+                                                                                            : chosen;
+}
+
+// After an epilogue, backward takes a mask from y.
+Gate Schedule::last_gate() const {
+  const auto chosen = static_cast<Gate>(values_.back());
+  return chosen != Gate::kNone && form(units_ - 1) == Form::kEpilogue ? Gate::kBits : chosen;
 }
 
 std::vector<Schedule> Schedule::variants(std::size_t knob) const {
@@ -72,15 +87,15 @@ bool Schedule::set_values(const std::vector<int>& values) {
 }
 
 std::string Schedule::describe(const core::LayerSpec& layer) const {
-  static constexpr std::array kForms{"from centred statistics", "from raw sums",
-                                     "from raw sums with an f16 scale", "folded into the next convolution",
-                                     "as one norm op"};
+  static constexpr std::array kForms{
+      "from centred statistics",          "from raw sums",  "from raw sums with an f16 scale",
+      "folded into the next convolution", "as one norm op", "inside its convolution"};
   std::string out;
   for (std::size_t i = 0; i < units_; ++i) {
     const bool running = layer.units[i].bn.mode != Mode::kTrain && form(i) == Form::kCentred;
     out +=
         core::text(i > 0 ? "; " : "", layer.units[i].bn_name, " ",
-                   running ? "from running statistics" : kForms.at(values_[i]),
+                   running ? "from running statistics" : kForms.at(static_cast<std::size_t>(form(i))),
                    i + 1 < units_ && sums_in_data_grad(i) ? ", its gradient sums in the data gradient" : "");
   }
   return out + (last_gate() == Gate::kLegacyWords ? "; the mask in cudnnFusedOps' packing" : "");

@@ -15,6 +15,7 @@ enum class Form {
   kHalfScale,  // Raw sums and an f16 scale, as fused op 5 needs in f16.
   kFolded,     // Applied, with its ReLU, on the next convolution's input, and never written out.
   kNorm,       // One norm op.
+  kEpilogue,   // From running statistics, inside its own convolution, whose plain output is never written.
 };
 
 // One setting for each knob. The first option of every knob makes the plain, unfused schedule.
@@ -22,11 +23,11 @@ class Schedule {
  public:
   Schedule(const core::LayerSpec& layer, DType dtype, bool backward);
 
-  Form form(std::size_t unit) const { return static_cast<Form>(values_[unit]); }
+  Form form(std::size_t unit) const;
   // Whether the next convolution's data gradient also takes this unit's ReLU gradient and BN sums.
   bool sums_in_data_grad(std::size_t unit) const { return values_[units_ + unit] != 0; }
   // How the last ReLU passes its decisions to backward.
-  core::Gate last_gate() const { return static_cast<core::Gate>(values_.back()); }
+  core::Gate last_gate() const;
 
   std::size_t knob_count() const { return values_.size(); }
   // This schedule with each other option of one knob.

@@ -16,12 +16,15 @@ class LegacyBackend final : public core::Backend {
   core::Offer offer(const Op& op, bool deterministic) const override {
     if (op.is_convolution() &&
         (op.shape.pad_top != op.shape.pad_bottom || op.shape.pad_left != op.shape.pad_right)) {
-      return core::refuse("legacy descriptors pad both sides of an axis equally");
+      return core::refuse(
+          "legacy descriptors pad both sides of an axis equally, and this padding is unequal: the graph "
+          "backend takes it");
     }
-    return gpu::or_refusal([&] {
+    return gpu::or_refusal(op, [&] {
       switch (op.kind) {
         case OpKind::kConvForward:
-          return conv_forward(cudnn_, op, deterministic);
+          return op.epilogue == core::Epilogue::kNone ? conv_forward(cudnn_, op, deterministic)
+                                                      : conv_bias(cudnn_, op);
         case OpKind::kWeightGrad:
           return weight_grad(cudnn_, op, deterministic);
         case OpKind::kDataGrad:

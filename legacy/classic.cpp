@@ -32,7 +32,7 @@ auto call(const char* name, const Rank& rank, const Size& size, const Run& run, 
 
 template <class Performance, class... Functions, class First, class Second, class Result>
 void add_algorithms(const CudnnPtr& cudnn, const Call<Performance, Functions...>& call, const Convolution& d,
-                    First first, Second second, Result result, bool add, bool deterministic,
+                    First first, Second second, Result result, const Op& op, bool deterministic,
                     core::Offer& offer) {
   std::array<Performance, kMostResults> ranked{};
   int count = 0;
@@ -47,7 +47,7 @@ void add_algorithms(const CudnnPtr& cudnn, const Call<Performance, Functions...>
       std::size_t bytes = 0;
       call.size(gpu::Cudnn::Lease(*cudnn), first, second, d.conv.get(), result, algorithm, &bytes);
       return core::make_plan(bytes, [=](const core::Args& args, void* workspace, Stream stream) {
-        const float alpha = 1, beta = add ? 1 : 0;
+        const float alpha = 1, beta = op.add ? 1 : 0;
         call.run(gpu::Cudnn::Lease(*cudnn, stream), &alpha, first, args[call.ports[0]], second,
                  args[call.ports[1]], d.conv.get(), algorithm, workspace, bytes, &beta, result,
                  args[call.ports[2]]);
@@ -56,7 +56,7 @@ void add_algorithms(const CudnnPtr& cudnn, const Call<Performance, Functions...>
     // cuDNN's first choice is nearly always its best, and the rest can be many times slower.
     const bool best = untried.size() + 1 == call.direct.size();
     offer.candidates.push_back({core::text(call.name, "(algorithm ", algorithm, ")"),
-                                [build] { return gpu::or_refusal(build); },
+                                [op, build] { return gpu::or_refusal(op, build); },
                                 best ? core::Tier::kUnfused : core::Tier::kLastResort});
   }
 }
@@ -71,14 +71,14 @@ void add_classic(const CudnnPtr& cudnn, const Op& op, bool deterministic, core::
         "cudnnConvolutionForward", cudnn->GetConvolutionForwardAlgorithm_v7,
         cudnn->GetConvolutionForwardWorkspaceSize, cudnn->ConvolutionForward, {Port::kX, Port::kW, Port::kY},
         {CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM, CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM});
-    add_algorithms(cudnn, forward, d, d.x.get(), d.w.get(), d.y.get(), false, deterministic, offer);
+    add_algorithms(cudnn, forward, d, d.x.get(), d.w.get(), d.y.get(), op, deterministic, offer);
   } else if (op.kind == core::OpKind::kDataGrad) {
     const auto data = call<cudnnConvolutionBwdDataAlgoPerf_t>(
         "cudnnConvolutionBackwardData", cudnn->GetConvolutionBackwardDataAlgorithm_v7,
         cudnn->GetConvolutionBackwardDataWorkspaceSize, cudnn->ConvolutionBackwardData,
         {Port::kW, Port::kDy, Port::kDx},
         {CUDNN_CONVOLUTION_BWD_DATA_ALGO_0, CUDNN_CONVOLUTION_BWD_DATA_ALGO_1});
-    add_algorithms(cudnn, data, d, d.w.get(), d.y.get(), d.x.get(), op.add, deterministic, offer);
+    add_algorithms(cudnn, data, d, d.w.get(), d.y.get(), d.x.get(), op, deterministic, offer);
   } else {
     const auto filter = call<cudnnConvolutionBwdFilterAlgoPerf_t>(
         "cudnnConvolutionBackwardFilter", cudnn->GetConvolutionBackwardFilterAlgorithm_v7,
@@ -86,7 +86,7 @@ void add_classic(const CudnnPtr& cudnn, const Op& op, bool deterministic, core::
         {Port::kX, Port::kDy, Port::kDw},
         {CUDNN_CONVOLUTION_BWD_FILTER_ALGO_0, CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1,
          CUDNN_CONVOLUTION_BWD_FILTER_ALGO_3});
-    add_algorithms(cudnn, filter, d, d.x.get(), d.y.get(), d.w.get(), false, deterministic, offer);
+    add_algorithms(cudnn, filter, d, d.x.get(), d.y.get(), d.w.get(), op, deterministic, offer);
   }
 }
 

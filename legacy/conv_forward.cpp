@@ -8,8 +8,8 @@ core::Offer conv_forward(const CudnnPtr& cudnn, const Op& op, bool deterministic
   if (op.moments == core::Moments::kCentred) return core::refuse("cuDNN gives raw sums, not centred ones");
 
   const Convolution convolution(*cudnn, op);
-  FusedOp fused(cudnn, CUDNN_FUSED_SCALE_BIAS_ACTIVATION_CONV_BNSTATS);
-  if (op.prologue) fused.prologue(op);
+  FusedOp fused(cudnn, CUDNN_FUSED_SCALE_BIAS_ACTIVATION_CONV_BNSTATS, op);
+  if (op.prologue) fused.prologue();
 
   fused.describe(CUDNN_PARAM_CONV_DESC, convolution.conv);
   fused.describe(CUDNN_PARAM_XDESC, convolution.x);

@@ -43,10 +43,10 @@ TensorDescriptor bitmask(const gpu::Cudnn& cudnn, const core::Geometry& shape) {
   return tensor;
 }
 
-gpu::Owned<cudnnActivationDescriptor_t> relu(const gpu::Cudnn& cudnn) {
-  auto activation = create(cudnn.CreateActivationDescriptor, cudnn.DestroyActivationDescriptor);
-  cudnn.SetActivationDescriptor(activation.get(), CUDNN_ACTIVATION_RELU, CUDNN_PROPAGATE_NAN, 0);
-  return activation;
+gpu::Owned<cudnnActivationDescriptor_t> activation(const gpu::Cudnn& cudnn, cudnnActivationMode_t mode) {
+  auto function = create(cudnn.CreateActivationDescriptor, cudnn.DestroyActivationDescriptor);
+  cudnn.SetActivationDescriptor(function.get(), mode, CUDNN_PROPAGATE_NAN, 0);
+  return function;
 }
 
 Convolution::Convolution(const gpu::Cudnn& cudnn, const Op& op)

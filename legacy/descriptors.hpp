@@ -10,7 +10,8 @@ using TensorDescriptor = gpu::Owned<cudnnTensorDescriptor_t>;
 TensorDescriptor activations(const gpu::Cudnn& cudnn, const core::Geometry& shape, DType dtype);
 TensorDescriptor per_channel(const gpu::Cudnn& cudnn, std::int64_t channels, DType dtype);
 TensorDescriptor bitmask(const gpu::Cudnn& cudnn, const core::Geometry& shape);
-gpu::Owned<cudnnActivationDescriptor_t> relu(const gpu::Cudnn& cudnn);
+gpu::Owned<cudnnActivationDescriptor_t> activation(const gpu::Cudnn& cudnn, cudnnActivationMode_t mode);
+inline auto relu(const gpu::Cudnn& cudnn) { return activation(cudnn, CUDNN_ACTIVATION_RELU); }
 
 // A convolution's four descriptors, which also serve for dx, dw and dy.
 struct Convolution {

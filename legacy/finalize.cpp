@@ -11,8 +11,10 @@ core::Offer finalize(const CudnnPtr& cudnn, const Op& op) {
     return core::refuse("fused op 3 does not give the mean and invstd that backward needs");
 
   const TensorDescriptor channels = per_channel(*cudnn, op.shape.c, DType::kF32);
-  FusedOp fused(cudnn, training ? CUDNN_FUSED_BN_FINALIZE_STATISTICS_TRAINING
-                                : CUDNN_FUSED_BN_FINALIZE_STATISTICS_INFERENCE);
+  FusedOp fused(
+      cudnn,
+      training ? CUDNN_FUSED_BN_FINALIZE_STATISTICS_TRAINING : CUDNN_FUSED_BN_FINALIZE_STATISTICS_INFERENCE,
+      op);
   fused.describe(CUDNN_PARAM_BN_SCALEBIAS_MEANVAR_DESC, channels);
   fused.describe(CUDNN_PARAM_BN_EQSCALEBIAS_DESC, per_channel(*cudnn, op.shape.c, op.scale_dtype()));
   fused.bind(CUDNN_PARAM_BN_SCALE_PLACEHOLDER, CUDNN_PTR_BN_SCALE, Port::kGamma);

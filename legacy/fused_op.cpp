@@ -9,25 +9,24 @@ class FusedOp::Plan final : public core::Plan {
   explicit Plan(FusedOp fused) : fused_(std::move(fused)) {
     const gpu::Cudnn& cudnn = *fused_.cudnn_;
     cudnnFusedOpsPlan_t plan = nullptr;
-    cudnn.CreateFusedOpsPlan(&plan, fused_.op_);
+    cudnn.CreateFusedOpsPlan(&plan, fused_.kind_);
     plan_ = gpu::own(plan, cudnn.DestroyFusedOpsPlan);
     cudnn.MakeFusedOpsPlan(gpu::Cudnn::Lease(cudnn), plan, fused_.const_pack_.get(), &cudnn_bytes_);
   }
 
   std::size_t workspace_bytes() const override {
-    const auto& lowered = fused_.lowered_for_;
-    return core::aligned(cudnn_bytes_) + (lowered ? gpu::channel_vector_bytes(lowered->shape.c) : 0);
+    return core::aligned(cudnn_bytes_) +
+           (fused_.lowers_beta_ ? gpu::channel_vector_bytes(fused_.op_.shape.c) : 0);
   }
 
   void run(const core::Args& given, void* workspace, Stream stream) const override {
     const gpu::Cudnn& cudnn = *fused_.cudnn_;
     core::Args args = given;
-    if (fused_.lowered_for_) {
-      gpu::lower_beta(cudnn, *fused_.lowered_for_, args,
-                      core::advance(workspace, core::aligned(cudnn_bytes_)), stream);
+    if (fused_.lowers_beta_) {
+      gpu::lower_beta(cudnn, fused_.op_, args, core::advance(workspace, core::aligned(cudnn_bytes_)), stream);
     }
     cudnnFusedOpsVariantParamPack_t pack = nullptr;
-    cudnn.CreateFusedOpsVariantParamPack(&pack, fused_.op_);
+    cudnn.CreateFusedOpsVariantParamPack(&pack, fused_.kind_);
     const auto owned = gpu::own(pack, cudnn.DestroyFusedOpsVariantParamPack);
     const auto set = [&](auto label, void* value) {
       cudnn.SetFusedOpsVariantParamPackAttribute(pack, label, value);
@@ -51,9 +50,10 @@ class FusedOp::Plan final : public core::Plan {
   mutable std::mutex mutex_;
 };
 
-FusedOp::FusedOp(CudnnPtr cudnn, cudnnFusedOps_t op) : cudnn_(std::move(cudnn)), op_(op) {
+FusedOp::FusedOp(CudnnPtr cudnn, cudnnFusedOps_t kind, const Op& op)
+    : cudnn_(std::move(cudnn)), kind_(kind), op_(op) {
   cudnnFusedOpsConstParamPack_t pack = nullptr;
-  cudnn_->CreateFusedOpsConstParamPack(&pack, op);
+  cudnn_->CreateFusedOpsConstParamPack(&pack, kind);
   const_pack_ = gpu::own(pack, cudnn_->DestroyFusedOpsConstParamPack);
   const cudnnBatchNormMode_t mode = CUDNN_BATCHNORM_SPATIAL_PERSISTENT;
   cudnn_->SetFusedOpsConstParamPackAttribute(pack, CUDNN_PARAM_BN_MODE, &mode);
@@ -74,8 +74,8 @@ void FusedOp::scalar(cudnnFusedOpsVariantParamLabel_t label, std::variant<std::i
   scalars_.emplace_back(label, value);
 }
 
-void FusedOp::prologue(const Op& op) {
-  describe(CUDNN_PARAM_BN_EQSCALEBIAS_DESC, per_channel(*cudnn_, op.shape.c, op.scale_dtype()));
+void FusedOp::prologue() {
+  describe(CUDNN_PARAM_BN_EQSCALEBIAS_DESC, per_channel(*cudnn_, op_.shape.c, op_.scale_dtype()));
   describe(CUDNN_PARAM_ACTIVATION_DESC, relu(*cudnn_));
   bind(CUDNN_PARAM_BN_EQSCALE_PLACEHOLDER, CUDNN_PTR_BN_EQSCALE, Port::kScale);
   bind(CUDNN_PARAM_BN_EQBIAS_PLACEHOLDER, CUDNN_PTR_BN_EQBIAS, Port::kBias);
@@ -83,7 +83,7 @@ void FusedOp::prologue(const Op& op) {
 
 core::Candidate FusedOp::candidate(std::string_view op_name) const {
   return {core::text("cudnnFusedOpsExecute(", op_name, ")"), [fused = *this] {
-            return gpu::or_refusal([&] { return core::Built{std::make_shared<Plan>(fused)}; });
+            return gpu::or_refusal(fused.op_, [&] { return core::Built{std::make_shared<Plan>(fused)}; });
           }};
 }
 

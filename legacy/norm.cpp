@@ -7,7 +7,7 @@ core::Offer norm(const CudnnPtr& cudnn, const Op& op) {
   if (op.has_mask()) return core::refuse("the classic calls write no mask");
   const TensorDescriptor all = activations(*cudnn, op.shape, op.dtype);
   const TensorDescriptor channels = per_channel(*cudnn, op.shape.c, DType::kF32);
-  const auto activation = relu(*cudnn);
+  const auto function = relu(*cudnn);
 
   const auto run = [=](const core::Args& args, void* /*workspace*/, Stream stream) {
     const gpu::Cudnn::Lease handle(*cudnn, stream);
@@ -20,7 +20,7 @@ core::Offer norm(const CudnnPtr& cudnn, const Op& op) {
     if (op.residual != core::Residual::kNone) {
       cudnn->AddTensor(handle, &one, all.get(), args[Port::kZ], &one, all.get(), y);
     }
-    if (op.relu) cudnn->ActivationForward(handle, activation.get(), &one, all.get(), y, &zero, all.get(), y);
+    if (op.relu) cudnn->ActivationForward(handle, function.get(), &one, all.get(), y, &zero, all.get(), y);
   };
   return {{core::ready_candidate("cudnnBatchNormalizationForwardTraining", 0, run, core::Tier::kUnfused)}};
 }

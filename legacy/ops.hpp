@@ -10,6 +10,7 @@ using core::Port;
 using gpu::CudnnPtr;
 
 core::Offer conv_forward(const CudnnPtr& cudnn, const Op& op, bool deterministic);
+core::Offer conv_bias(const CudnnPtr& cudnn, const Op& op);
 core::Offer weight_grad(const CudnnPtr& cudnn, const Op& op, bool deterministic);
 core::Offer data_grad(const CudnnPtr& cudnn, const Op& op, bool deterministic);
 core::Offer finalize(const CudnnPtr& cudnn, const Op& op);

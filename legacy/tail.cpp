@@ -10,7 +10,7 @@ core::Offer tail(const CudnnPtr& cudnn, const Op& op) {
   }
   const TensorDescriptor all = activations(*cudnn, op.shape, op.dtype);
   const TensorDescriptor channels = per_channel(*cudnn, op.shape.c, op.scale_dtype());
-  FusedOp fused(cudnn, CUDNN_FUSED_SCALE_BIAS_ADD_ACTIVATION_GEN_BITMASK);
+  FusedOp fused(cudnn, CUDNN_FUSED_SCALE_BIAS_ADD_ACTIVATION_GEN_BITMASK, op);
   fused.describe(CUDNN_PARAM_XDESC, all);
   fused.describe(CUDNN_PARAM_YDESC, all);
   fused.describe(CUDNN_PARAM_BN_EQSCALEBIAS_DESC, channels);

@@ -10,7 +10,7 @@ core::Offer tail_grad(const CudnnPtr& cudnn, const Op& op) {
     return core::refuse("fused op 6 reads a mask if it forks, and otherwise recomputes the ReLU from x");
   }
   const TensorDescriptor all = activations(*cudnn, op.shape, op.dtype);
-  FusedOp fused(cudnn, CUDNN_FUSED_DACTIVATION_FORK_DBATCHNORM);
+  FusedOp fused(cudnn, CUDNN_FUSED_DACTIVATION_FORK_DBATCHNORM, op);
   fused.describe(CUDNN_PARAM_XDESC, all);
   fused.describe(CUDNN_PARAM_DYDESC, all);
   fused.describe(CUDNN_PARAM_DXDESC, all);
@@ -27,7 +27,7 @@ core::Offer tail_grad(const CudnnPtr& cudnn, const Op& op) {
   fused.scalar(CUDNN_SCALAR_DOUBLE_BN_EPSILON, 1e-5);  // Required, though invstd already holds eps.
 
   if (op.gate != core::Gate::kNone) fused.describe(CUDNN_PARAM_ACTIVATION_DESC, relu(*cudnn));
-  if (op.gate == core::Gate::kRecompute) fused.lower_beta(op);
+  if (op.gate == core::Gate::kRecompute) fused.lower_beta();
   if (op.fork) {
     fused.describe(CUDNN_PARAM_ACTIVATION_BITMASK_DESC, bitmask(*cudnn, op.shape));
     fused.describe(CUDNN_PARAM_DZDESC, all);

@@ -10,8 +10,8 @@ core::Offer weight_grad(const CudnnPtr& cudnn, const Op& op, bool deterministic)
     offer.refusal = "fused op 1 does not say whether it is deterministic";
   } else {
     const Convolution convolution(*cudnn, op);
-    FusedOp fused(cudnn, CUDNN_FUSED_SCALE_BIAS_ACTIVATION_WGRAD);
-    if (op.prologue) fused.prologue(op);
+    FusedOp fused(cudnn, CUDNN_FUSED_SCALE_BIAS_ACTIVATION_WGRAD, op);
+    if (op.prologue) fused.prologue();
 
     fused.describe(CUDNN_PARAM_CONV_DESC, convolution.conv);
     fused.describe(CUDNN_PARAM_XDESC, convolution.x);

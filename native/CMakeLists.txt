@@ -1,3 +1,4 @@
 twinfuse_library(native
-  SOURCES backend.cpp gemm.cpp gradient.cu inspector.cpp inspector_kernels.cu pooling.cu statistics.cu tail.cu
+  SOURCES backend.cpp direct_convolution.cu gemm.cpp gradient.cu inspector.cpp inspector_kernels.cu
+          layer_norm.cu pooling.cu statistics.cu tail.cu
   USES core gpu)

@@ -27,7 +27,7 @@ class NativeBackend final : public core::Backend {
     try {
       cublas_ = std::make_shared<gpu::CublasLt>();
     } catch (const Error& error) {
-      no_cublas_ = error.what();
+      no_cublas_ = core::text("1x1 convolutions do without cuBLASLt, because ", error.what(), ".");
     }
   }
 
@@ -40,7 +40,11 @@ class NativeBackend final : public core::Backend {
       case OpKind::kConvForward:
       case OpKind::kWeightGrad:
       case OpKind::kDataGrad:
-        return cublas_ ? offer_gemm(cublas_, op) : core::refuse(no_cublas_);
+        return convolution(op);
+      case OpKind::kLayerNorm:
+        return kernel(op, launch_layer_norm);
+      case OpKind::kLayerNormGrad:
+        return kernel(op, launch_layer_norm, true);
       case OpKind::kStats:
         return kernel(op, launch_statistics, true);
       case OpKind::kFinalize:
@@ -73,6 +77,16 @@ class NativeBackend final : public core::Backend {
   }
 
  private:
+  core::Offer convolution(const Op& op) const {
+    if (op.prologue || op.bn_sums || op.moments != core::Moments::kNone ||
+        op.epilogue != core::Epilogue::kNone)
+      return {};
+    core::Offer offer = cublas_ ? offer_gemm(cublas_, op) : core::Offer{.warning = no_cublas_};
+    offer.candidates.push_back(kernel(op, launch_direct_convolution).candidates.front());
+    offer.candidates.back().tier = core::Tier::kLastResort;
+    return offer;
+  }
+
   core::Offer kernel(const Op& op, void (*launch)(const Launch&), bool sums = false) const {
     const auto run = [op, launch, count = multiprocessors_](const core::Args& args, void* workspace,
                                                             Stream stream) {

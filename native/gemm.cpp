@@ -109,7 +109,7 @@ core::Offer offer_gemm(const std::shared_ptr<const gpu::CublasLt>& cublas, const
   const core::Geometry& g = op.shape;
   const bool pointwise = g.r == 1 && g.s == 1 && g.stride_h == 1 && g.stride_w == 1 && g.groups == 1 &&
                          g.p() == g.h && g.q() == g.w;
-  if (!pointwise || op.prologue || op.bn_sums || op.moments != core::Moments::kNone) return {};
+  if (!pointwise) return {};
   try {
     const auto product = std::make_shared<const Product>(cublas, op);
     core::Offer offer;

@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(Sweep sweep, La
       each[i] = coefficients(value(Port::kGamma), value(Port::kMean), value(Port::kInvStd),
                              value(Port::kDGamma), value(Port::kDBeta), static_cast<float>(sweep.rows));
     } else {
-      each[i] = {1, 0, 0};
+      each[i] = {static_cast<float>(op.alpha1), 0, 0};
     }
   }
   sweep.run([&](unsigned index) { return reader.load(index); },

@@ -13,11 +13,12 @@ using gpu::kThreads;
 // A warp takes 32 neighbouring channels. The order of the atomics moves a sum by f64's rounding only.
 __global__ void __launch_bounds__(kThreads)
     channel_sums_kernel(const __grid_constant__ core::Problem problem, ChannelSums* sums) {
-  const std::int64_t c = blockIdx.y * 32 + threadIdx.x % 32, rows = core::summed_rows(problem.op);
-  if (c >= core::summed_channels(problem.op)) return;
+  const std::int64_t c = std::int64_t{blockIdx.x} * 32 + threadIdx.x % 32, length = core::sum_length(problem);
+  if (c >= core::sum_count(problem)) return;
   ChannelSums own;
-  for (std::int64_t row = gpu::first_item() / 32; row < rows; row += gpu::item_step() / 32) {
-    core::add_term(problem, row, c, own);
+  for (std::int64_t term = (blockIdx.y * kThreads + threadIdx.x) / 32; term < length;
+       term += gridDim.y * kThreads / 32) {
+    core::add_term(problem, term, c, own);
   }
 #pragma unroll
   for (int slot = 0; slot < ChannelSums::kSlots; ++slot) {
@@ -37,7 +38,7 @@ __global__ void __launch_bounds__(kThreads)
   using Reduce = cub::BlockReduce<Tally, kThreads>;
   __shared__ Reduce::TempStorage storage;
   Tally own;
-  for (std::int64_t i = gpu::first_item(); i < scan.count; i += gpu::item_step()) scan.visit(i, own);
+  for (std::int64_t i = gpu::first_item(); i < scan.visits(); i += gpu::item_step()) scan.visit(i, own);
   own = Reduce(storage).Reduce(own, Merge{});
   if (threadIdx.x == 0) tallies[blockIdx.x] = own;
 }
@@ -77,15 +78,14 @@ void launch_task(const core::BiasVariance& task, Stream stream) {
 }
 
 void launch_channel_sums(const core::Problem& problem, ChannelSums* sums, Stream stream) {
-  const auto across = static_cast<unsigned>((core::summed_channels(problem.op) + 31) / 32);
-  const dim3 grid(gpu::blocks_for(core::summed_rows(problem.op), std::max(kMostTallies / across, 1U)),
-                  across);
+  const auto across = static_cast<unsigned>((core::sum_count(problem) + 31) / 32);
+  const dim3 grid(across, gpu::blocks_for(core::sum_length(problem), std::max(kMostTallies / across, 1U)));
   channel_sums_kernel<<<grid, kThreads, 0, gpu::cuda_stream(stream)>>>(problem, sums);
   gpu::check(cudaGetLastError(), "The channel sums kernel");
 }
 
 int launch_tallies(const core::Scan& scan, Tally* tallies, Stream stream) {
-  const unsigned blocks = gpu::blocks_for(scan.count, kMostTallies);
+  const unsigned blocks = gpu::blocks_for(scan.visits(), kMostTallies);
   scan_kernel<<<blocks, kThreads, 0, gpu::cuda_stream(stream)>>>(scan, tallies);
   gpu::check(cudaGetLastError(), "The comparing kernel");
   return static_cast<int>(blocks);

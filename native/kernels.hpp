@@ -30,5 +30,7 @@ void launch_relu_mask(const Launch& launch);
 void launch_gradient_sums(const Launch& launch);   // kBnSums, kBiasGrad, and kTailGrad's first pass.
 void launch_gradient_apply(const Launch& launch);  // kBnApply, kReluGrad, and kTailGrad's second pass.
 void launch_pooling(const Launch& launch);
+void launch_layer_norm(const Launch& launch);  // Both directions.
+void launch_direct_convolution(const Launch& launch);
 
 }  // namespace twinfuse::native

@@ -10,7 +10,7 @@ struct TailInputs {
   P x, z;
 };
 
-// A scale or bias that is null counts as one or zero.
+// Where a port is null, the op's alphas stand in for the scales, and zero for a bias.
 template <class P, bool kResidual>
 __global__ void __launch_bounds__(gpu::kThreads) tail_kernel(Sweep sweep, Launch launch) {
   if (!sweep.active()) return;
@@ -23,8 +23,8 @@ __global__ void __launch_bounds__(gpu::kThreads) tail_kernel(Sweep sweep, Launch
   float scale[P::kSize], bias[P::kSize], z_scale[P::kSize];
 #pragma unroll
   for (int i = 0; i < P::kSize; ++i) {
-    scale[i] = channel_value(Port::kScale, i, 1);
-    z_scale[i] = channel_value(Port::kZScale, i, 1);
+    scale[i] = channel_value(Port::kScale, i, static_cast<float>(launch.op.alpha1));
+    z_scale[i] = channel_value(Port::kZScale, i, static_cast<float>(launch.op.alpha2));
     bias[i] = channel_value(Port::kBias, i, 0) + channel_value(Port::kZBias, i, 0);
   }
   sweep.run(
@@ -62,7 +62,14 @@ struct ReluMask {
     const std::int64_t rows = op.shape.rows(), channels = op.shape.c;
     const auto blocked = [&](std::int64_t i) { return static_cast<float>(args.as<T>(Port::kY)[i]) <= 0; };
     std::uint32_t bits = 0;
-    if (op.gate == core::Gate::kBits) {
+    if (op.gate == core::Gate::kBits && word * 32 + 32 <= rows * channels) {
+#pragma unroll
+      for (int part = 0; part < 32 / kVector; ++part) {
+        const auto y = Pack<T, kVector>::load(args[Port::kY], word * (32 / kVector) + part);
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) bits |= (y[i] <= 0 ? 0U : 1U) << (part * kVector + i);
+      }
+    } else if (op.gate == core::Gate::kBits) {
       for (int bit = 0; bit < 32 && word * 32 + bit < rows * channels; ++bit) {
         bits |= (blocked(word * 32 + bit) ? 0U : 1U) << bit;
       }

@@ -50,6 +50,10 @@ void dispatch(const Call<T>& call) {
       return avg_pool(call);
     case kAvgPoolGrad:
       return avg_pool_grad(call);
+    case kLayerNorm:
+      return layer_norm(call);
+    case kLayerNormGrad:
+      return layer_norm_grad(call);
   }
 }
 

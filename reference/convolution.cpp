@@ -88,6 +88,7 @@ void conv_forward(const Call<T>& call) {
     const Matrix<const T> columns{weights.get() + tile.group * size * filters, size, filters, filters};
     multiply(patches.gather(tile, input), columns, output_of(g, tile, call[kY]));
   });
+  if (op.epilogue != core::Epilogue::kNone) apply_epilogue(call, g.output(), call[kY]);
   if (op.moments == core::Moments::kNone) return;
   round_values(call[kY], g.output_rows() * g.k, op.dtype);
   write_moments(call, g.output(), call[kY]);

@@ -127,6 +127,9 @@ void relu_grad(const Call<T>& call) {
   const core::Op& op = call.op();
   apply_gate(call, call[kDy], call[kDx]);
   if (op.fork) std::copy_n(call[kDx], op.shape.rows() * op.shape.c, call[kDz]);
+  if (op.alpha1 == 1) return;
+  for_each_index(op.shape.rows() * op.shape.c,
+                 [dx = call[kDx], alpha = static_cast<T>(op.alpha1)](std::int64_t i) { dx[i] *= alpha; });
 }
 
 template void apply_gate(const Call<float>&, const float*, float*);

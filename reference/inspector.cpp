@@ -31,8 +31,8 @@ class HostInspector final : public core::Inspector {
   void apply(const core::BiasVariance& task, Stream /*stream*/) override { for_each(task); }
 
   void sum_channels(const core::Problem& problem, core::ChannelSums* sums, Stream /*stream*/) override {
-    const std::int64_t rows = core::summed_rows(problem.op);
-    parallel_for(core::summed_channels(problem.op), [&](std::int64_t c) {
+    const std::int64_t rows = core::sum_length(problem);
+    parallel_for(core::sum_count(problem), [&](std::int64_t c) {
       core::ChannelSums channel;
       for (std::int64_t row = 0; row < rows; ++row) core::add_term(problem, row, c, channel);
       sums[c] = channel;
@@ -40,7 +40,7 @@ class HostInspector final : public core::Inspector {
   }
 
   Tally tally(const core::Scan& scan, Stream /*stream*/) override {
-    return tally_over(scan.count, kChunk, [&](std::int64_t i, Tally& tally) { scan.visit(i, tally); });
+    return tally_over(scan.visits(), kChunk, [&](std::int64_t i, Tally& tally) { scan.visit(i, tally); });
   }
 
   Tally tally(const core::Sampling& sampling, Stream /*stream*/) override {

@@ -38,6 +38,10 @@ template <class T> void add(const Call<T>& call);
 template <class T> void add_bias(const Call<T>& call);
 template <class T> void bias_grad(const Call<T>& call);
 
+// layer_norm.cpp
+template <class T> void layer_norm(const Call<T>& call);
+template <class T> void layer_norm_grad(const Call<T>& call);
+
 // pooling.cpp
 template <class T> void max_pool(const Call<T>& call);
 template <class T> void max_pool_grad(const Call<T>& call);
@@ -53,6 +57,10 @@ struct Folded {
 // Batch norm as x * scale + bias. Forward and backward both fold here, so that their ReLUs decide alike.
 template <class T>
 Folded<T> fold(const Call<T>& call, const T* mean, const T* invstd);
+
+// y from `values`, the input of `shape`, as kBias or a convolution's epilogue has it. `values` may be y.
+template <class T>
+void apply_epilogue(const Call<T>& call, const core::Geometry& shape, const T* values);
 
 // Writes the ports moment1 and moment2 for `values`, the input of `shape`.
 template <class T>

@@ -8,14 +8,27 @@ using enum core::Port;
 template <class T>
 void add(const Call<T>& call) {
   const core::Geometry& shape = call.op().shape;
-  for_each_index(shape.rows() * shape.c, [x = call[kX], y = call[kY]](std::int64_t i) { y[i] += x[i]; });
+  for_each_index(shape.rows() * shape.c,
+                 [x = call[kX], y = call[kY], alpha = static_cast<T>(call.op().alpha1)](std::int64_t i) {
+                   y[i] += alpha * x[i];
+                 });
+}
+
+template <class T>
+void apply_epilogue(const Call<T>& call, const core::Geometry& shape, const T* values) {
+  const core::Op& op = call.op();
+  const T *scale = call[kScale], *bias = call[scale != nullptr ? kBias : kBeta], *z = call[kZ];
+  const auto alpha1 = static_cast<T>(op.alpha1), alpha2 = static_cast<T>(op.alpha2);
+  for_each_element(shape, [=, y = call[kY], relu = op.relu](std::int64_t i, std::int64_t c) {
+    const T sum =
+        (scale != nullptr ? scale[c] : alpha1) * values[i] + (z != nullptr ? alpha2 * z[i] : 0) + bias[c];
+    y[i] = relu && sum <= 0 ? 0 : sum;
+  });
 }
 
 template <class T>
 void add_bias(const Call<T>& call) {
-  const T *x = call[kX], *beta = call[kBeta];
-  T* const y = call[kY];
-  for_each_element(call.op().shape, [=](std::int64_t i, std::int64_t c) { y[i] = x[i] + beta[c]; });
+  apply_epilogue(call, call.op().shape, call[kX]);
 }
 
 template <class T>
@@ -24,6 +37,8 @@ void bias_grad(const Call<T>& call) {
   std::ranges::copy(sum_by_channel(call.op().shape, term), call[kDBeta]);
 }
 
+template void apply_epilogue(const Call<float>&, const core::Geometry&, const float*);
+template void apply_epilogue(const Call<double>&, const core::Geometry&, const double*);
 TWINFUSE_INSTANTIATE(add);
 TWINFUSE_INSTANTIATE(add_bias);
 TWINFUSE_INSTANTIATE(bias_grad);

@@ -95,6 +95,18 @@ class ConvolutionTerms {
   int at_[4] = {};
 };
 
+TWINFUSE_PORTABLE Expected after_epilogue(const Problem& problem, std::int64_t i, Expected plain) {
+  const Op& op = problem.op;
+  const std::int64_t k = i % op.shape.k;
+  const bool scaled = op.epilogue == Epilogue::kScaleBias;
+  const double factor = scaled ? problem.input(Port::kScale, k) : op.alpha1;
+  const double bias = problem.input(scaled ? Port::kBias : Port::kBeta, k);
+  const double z = op.residual == Residual::kNone ? 0 : op.alpha2 * problem.input(Port::kZ, i);
+  const double value = factor * plain.value + z + bias;
+  return {op.relu ? relu(value) : value,
+          fabs(factor) * plain.tolerance + problem.storage(fabs(bias) + fabs(z))};
+}
+
 // `sum` is that of element i's terms, and `size` the root of their summed squares. Rounded inputs move the
 // sum by about unit * size, and adding in f32 moves it more the more terms there are.
 TWINFUSE_PORTABLE Expected convolution_result(const Problem& problem, std::int64_t i, double sum,
@@ -108,6 +120,7 @@ TWINFUSE_PORTABLE Expected convolution_result(const Problem& problem, std::int64
   // Where terms of one sign come together, as after an average pool, the partial sums dwarf both the sum and
   // `size`. They are at most the terms' summed magnitudes, and so at most sqrt(terms) * size.
   result.tolerance = fmax(result.tolerance, 16 * problem.math_unit() * root_terms * size);
+  if (op.epilogue != Epilogue::kNone) return after_epilogue(problem, i, result);
   const Decision gate = gate_at(problem, i);
   if (gate.doubtful) result.tolerance += 4 * (fabs(sum) + 8 * size);
   if (!gate.passes) result.value = 0;

@@ -1,19 +1,43 @@
 // The expected value of any output element but a convolution's own.
 #pragma once
 
-#include "core/definition/gradient.hpp"
+#include "core/definition/layer_norm.hpp"
 #include "core/definition/pooling.hpp"
 #include "core/definition/statistics.hpp"
 
 namespace twinfuse::core {
 
-TWINFUSE_PORTABLE void add_term(const Problem& problem, std::int64_t row, std::int64_t c, ChannelSums& sums) {
-  const std::int64_t i = row * summed_channels(problem.op) + c;
-  if (takes_statistics(problem.op)) {
-    add_statistics_term(problem, i, c, sums);
+// How many sums the problem is taking, and how many terms each has.
+TWINFUSE_PORTABLE std::int64_t sum_count(const Problem& problem) {
+  return problem.by_rows ? summed_rows(problem.op) : summed_channels(problem.op);
+}
+
+TWINFUSE_PORTABLE std::int64_t sum_length(const Problem& problem) {
+  return problem.by_rows ? summed_channels(problem.op) : summed_rows(problem.op);
+}
+
+TWINFUSE_PORTABLE void add_term(const Problem& problem, std::int64_t term, std::int64_t sum,
+                                ChannelSums& sums) {
+  const std::int64_t i = term * summed_channels(problem.op) + sum;
+  if (problem.by_rows) {
+    add_row_term(problem, sum, term, sums);
+  } else if (takes_statistics(problem.op)) {
+    add_statistics_term(problem, i, sum, sums);
   } else {
-    add_gradient_term(problem, i, c, sums);
+    add_gradient_term(problem, i, sum, sums);
   }
+}
+
+// y of kAdd or kBias.
+TWINFUSE_PORTABLE Expected added(const Problem& problem, std::int64_t i) {
+  const Op& op = problem.op;
+  const double x = op.alpha1 * problem.input(Port::kX, i);
+  const double z = op.residual == Residual::kNone ? 0 : op.alpha2 * problem.input(Port::kZ, i);
+  const double rest =
+      op.kind == OpKind::kAdd ? problem.input(Port::kY, i) : problem.input(Port::kBeta, i % op.shape.c);
+  const double value = x + z + rest;
+  return {op.relu ? relu(value) : value,
+          problem.storage(value) + 8 * problem.math_unit() * (fabs(x) + fabs(z) + fabs(rest))};
 }
 
 // y or the mask of kTail or kNorm. A mask's value is 1 where the gradient passes.
@@ -57,8 +81,9 @@ TWINFUSE_PORTABLE Expected channel_output(const Problem& problem, Port port, std
 }
 
 TWINFUSE_PORTABLE Expected expected(const Problem& problem, Port port, std::int64_t i) {
+  if (problem.op.kind == OpKind::kLayerNorm) return layer_norm_output(problem, port, i);
+  if (problem.op.kind == OpKind::kLayerNormGrad) return layer_norm_gradient(problem, port, i);
   if (is_per_channel(port)) return channel_output(problem, port, i);
-  double sum = 0;
   switch (problem.op.kind) {
     case OpKind::kTail:
     case OpKind::kNorm:
@@ -79,13 +104,9 @@ TWINFUSE_PORTABLE Expected expected(const Problem& problem, Port port, std::int6
       return average_pooled(problem, i);
     case OpKind::kAvgPoolGrad:
       return average_pool_gradient(problem, i);
-    case OpKind::kAdd:
-      sum = problem.input(Port::kX, i) + problem.input(Port::kY, i);
-      break;
     default:
-      sum = problem.input(Port::kX, i) + problem.input(Port::kBeta, i % problem.op.shape.c);  // kBias
+      return added(problem, i);
   }
-  return {sum, problem.storage(sum)};
 }
 
 // An output as it is compared: moments as mean and variance, and masks as one value an element.

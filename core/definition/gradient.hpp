@@ -7,7 +7,7 @@ namespace twinfuse::core {
 
 TWINFUSE_PORTABLE bool takes_gradient_sums(const Op& op) {
   return op.bn_sums || op.kind == OpKind::kBnSums || op.kind == OpKind::kBiasGrad ||
-         (op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain);
+         op.kind == OpKind::kLayerNormGrad || (op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain);
 }
 
 struct Normalized {
@@ -17,8 +17,9 @@ struct Normalized {
 
 TWINFUSE_PORTABLE Normalized normalized(const Problem& problem, std::int64_t i, std::int64_t c) {
   if (problem.op.kind == OpKind::kBiasGrad) return {};
-  const double x = problem.input(Port::kX, i), mean = problem.input(Port::kMean, c);
-  const double invstd = problem.input(Port::kInvStd, c);
+  const std::int64_t line = problem.op.is_layer_norm() ? i / problem.op.shape.c : c;
+  const double x = problem.input(Port::kX, i), mean = problem.input(Port::kMean, line);
+  const double invstd = problem.input(Port::kInvStd, line);
   return {(x - mean) * invstd, (fabs(x) + fabs(mean)) * invstd};
 }
 
@@ -73,8 +74,9 @@ TWINFUSE_PORTABLE Expected gradient_coefficient(const Problem& problem, Port por
 // dy after the gate.
 TWINFUSE_PORTABLE Expected gated(const Problem& problem, std::int64_t i) {
   const Decision gate = gate_at(problem, i);
-  const double dy = problem.input(Port::kDy, i);
-  return {gate.passes ? dy : 0, 4 * smallest(problem.op.dtype) + (gate.doubtful ? 4 * fabs(dy) : 0)};
+  const double dy = problem.op.alpha1 * problem.input(Port::kDy, i);
+  return {gate.passes ? dy : 0,
+          problem.storage(problem.op.alpha1 == 1 ? 0 : dy) + (gate.doubtful ? 4 * fabs(dy) : 0)};
 }
 
 // dx of kTailGrad.

@@ -36,6 +36,8 @@ struct Problem {
   Args out = {};
   Args other = {};  // The outputs of a second run on the same inputs, if there was one.
   const ChannelSums* sums = nullptr;
+  const ChannelSums* row_sums = nullptr;  // A layer norm's, one for each row.
+  bool by_rows = false;                   // Which of the two is being summed.
 
   TWINFUSE_PORTABLE double input(Port port, std::int64_t i) const {
     return load(in[port], port_dtype(op, port), i);

@@ -15,20 +15,31 @@ enum class Against {
   kItself,     // Fails on a NaN or Inf, which is what an unwritten element holds. Also measures the tensor.
 };
 
-// Visits every element of one port.
+// Visits the elements of one port.
 struct Scan {
   Problem problem = {};
   Port port = Port::kY;
   std::int64_t count = 0;
   Against against = Against::kDefinition;
   double term_size = 0;  // For two runs of a convolution: the typical `size` of convolution_result.
+  std::int64_t most =
+      0;  // If not zero, a larger tensor is visited only at its two ends and at scattered places.
+
+  TWINFUSE_PORTABLE std::int64_t visits() const { return most > 0 && most < count ? most : count; }
+
+  TWINFUSE_PORTABLE std::int64_t element(std::int64_t visit) const {
+    if (visits() == count || visit < most / 4) return visit;
+    if (visit < most / 2) return count - most / 2 + visit;
+    return static_cast<std::int64_t>(mix(static_cast<std::uint64_t>(visit)) >> 1) % count;
+  }
 
   TWINFUSE_PORTABLE void judge(std::int64_t i, Expected wanted, Tally& tally) const {
     if (against == Against::kNonFinite && is_finite(wanted.value)) return;
     tally.add(i, observed(problem, problem.out, port, i), wanted, port_dtype(problem.op, port));
   }
 
-  TWINFUSE_PORTABLE void visit(std::int64_t i, Tally& tally) const {
+  TWINFUSE_PORTABLE void visit(std::int64_t number, Tally& tally) const {
+    const std::int64_t i = element(number);
     Expected wanted;
     if (against == Against::kItself) {
       const bool activated = port == Port::kX && problem.op.prologue;

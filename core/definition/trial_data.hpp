@@ -88,8 +88,8 @@ struct TrialData {
 
   // A NaN in the first element going forward; an Inf in every third channel of the last pixel going back.
   TWINFUSE_PORTABLE double spoiled(std::int64_t i) const {
-    const bool gated =
-        op.gate == Gate::kRecompute || op.kind == OpKind::kTailGrad || op.kind == OpKind::kBnSums;
+    const bool gated = op.gate == Gate::kRecompute || op.kind == OpKind::kTailGrad ||
+                       op.kind == OpKind::kBnSums || op.kind == OpKind::kLayerNormGrad;
     const bool forward = (port == Port::kX && !gated) || port == Port::kMoment1 || port == Port::kMoment2;
     if (forward && i == 0) return bits_as<float>(0x7fc00000U);
     const std::int64_t from_end = elements - 1 - i, channels = op.is_convolution() ? op.shape.k : op.shape.c;

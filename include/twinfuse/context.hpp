@@ -52,6 +52,10 @@ struct ContextOptions {
   bool deterministic = false;    // Bit-identical results on one GPU model and set of library versions.
   std::int64_t check_every = 0;  // See Context::check_due. Zero is never.
   OnMismatch on_mismatch = OnMismatch::kThrow;
+  // If not empty, the first mismatch in each layer saves that layer and its inputs here, for `twinfuse
+  // check`. Plans then keep each layer's input and output gradient a little longer, which can take more
+  // memory.
+  std::string replay_directory = {};
   // Unset means $TWINFUSE_CACHE_DIR, else twinfuse/ in the user's cache folder. Empty keeps nothing on disk.
   std::optional<std::string> cache_directory = std::nullopt;
   LogHook log = {};
@@ -105,6 +109,8 @@ class Context {
   void synchronize(Stream stream = nullptr) const;
   MemoryUse memory_use() const;
   void reset_peak_memory() const;
+
+  const Impl& impl() const { return *impl_; }  // For the library's own use.
 
  private:
   std::shared_ptr<Impl> impl_;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -48,7 +49,7 @@ enum class ParameterKind {
   kConvWeight,    // [K, C / groups, R, S]
   kLinearWeight,  // [out, in]
   kBias,          // [out]
-  kBnWeight,      // [C], as are the rest
+  kBnWeight,      // [C], as are the rest. A layer norm's weight and bias have these two kinds too.
   kBnBias,
   kRunningMean,
   kRunningVar,
@@ -81,7 +82,7 @@ class Layer {
   std::vector<ParameterInfo> parameters() const;
   // Zero for a layer that takes any count, which is pooling alone.
   std::int64_t in_channels() const;
-  // A copy with every batch norm at or below `path` ("layer1", "layer1.0.bn2"; all if empty) in `mode`.
+  // A copy with every norm at or below `path` ("layer1", "layer1.0.bn2"; all if empty) in `mode`.
   Layer with_mode(Mode mode, std::string_view path = {}) const;
 
   const core::LayerSpec& spec() const { return *spec_; }  // For the library's own use.
@@ -98,6 +99,7 @@ struct ConvBnOptions {
   Padding padding = 0;
   Size2 dilation = 1;
   std::int64_t groups = 1;
+  bool bias = false;  // A conv bias before the batch norm.
   Activation activation = Activation::kNone;
   bool residual = false;  // Adds the input `z` before the activation.
   BnOptions bn = {};
@@ -114,7 +116,13 @@ class ConvBn : public Layer {
 struct BasicBlockOptions {
   std::int64_t in_channels = 0;
   std::int64_t out_channels = 0;  // Zero means in_channels.
-  int stride = 1;
+  Size2 stride = 1;
+  // These four shape the two main convolutions.
+  Size2 kernel = 3;
+  std::optional<Padding> padding = std::nullopt;  // Unset keeps the size; an odd total leaves one more after.
+  Size2 dilation = 1;
+  std::int64_t groups = 1;
+  bool bias = false;  // Gives every convolution a bias.
   BnOptions bn = {};
 };
 
@@ -128,7 +136,13 @@ struct BottleneckOptions {
   std::int64_t in_channels = 0;
   std::int64_t width = 0;
   std::int64_t out_channels = 0;  // Zero means 4 * width.
-  int stride = 1;
+  Size2 stride = 1;
+  // These four shape the middle convolution; `groups` makes a ResNeXt block.
+  Size2 kernel = 3;
+  std::optional<Padding> padding = std::nullopt;  // Unset keeps the size; an odd total leaves one more after.
+  Size2 dilation = 1;
+  std::int64_t groups = 1;
+  bool bias = false;  // Gives every convolution a bias.
   BnOptions bn = {};
 };
 
@@ -149,6 +163,50 @@ struct BatchNormOptions {
 class BatchNorm : public Layer {
  public:
   explicit BatchNorm(const BatchNormOptions& options);
+};
+
+struct ConvBiasOptions {
+  std::int64_t in_channels = 0;
+  std::int64_t out_channels = 0;
+  Size2 kernel = 1;
+  Size2 stride = 1;
+  Padding padding = 0;
+  Size2 dilation = 1;
+  std::int64_t groups = 1;
+  Activation activation = Activation::kNone;
+  bool residual = false;
+  double alpha1 = 1;
+  double alpha2 = 1;
+  std::string conv_name = "conv";
+};
+
+// y = activation(alpha1 * conv(x) + alpha2 * z + bias). Its parameters are conv.weight and conv.bias.
+class ConvBias : public Layer {
+ public:
+  explicit ConvBias(const ConvBiasOptions& options);
+};
+
+struct BiasOptions {
+  std::int64_t channels = 0;
+  Activation activation = Activation::kNone;
+};
+
+// y = activation(x + bias)
+class Bias : public Layer {
+ public:
+  explicit Bias(const BiasOptions& options);
+};
+
+struct LayerNormOptions {
+  std::int64_t channels = 0;
+  double eps = 1e-5;
+  Mode mode = Mode::kTrain;  // kEval saves nothing and has no backward pass; kFrozen is the same as kTrain.
+};
+
+// Normalizes the channels of each pixel, or each row of [N, C]. Its parameters are weight and bias.
+class LayerNorm : public Layer {
+ public:
+  explicit LayerNorm(const LayerNormOptions& options);
 };
 
 struct MaxPoolOptions {

@@ -24,7 +24,7 @@ class Module {
   Module& operator=(Module&&) noexcept;
   ~Module();
 
-  // The result is valid until the next forward. x must stay unchanged until backward.
+  // The result is valid until the next forward. It and x must stay unchanged until backward.
   TensorView forward(const TensorView& x, const TensorView& z = {});
   // Of the last forward. Returns dx, which is valid until the next forward or backward.
   TensorView backward(const TensorView& dy, bool accumulate = false);
@@ -36,6 +36,8 @@ class Module {
   // Both in the order of layer().parameters(). Running statistics have default views as gradients.
   std::span<const TensorView> parameters() const;
   std::span<const TensorView> gradients() const;
+  // For a ConvBn: a ConvBias module that gives what this one gives in eval mode. See twinfuse::fold.
+  Module fold() const;
   // The plan of the last forward.
   const Plan& plan() const;
 

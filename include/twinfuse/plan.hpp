@@ -16,9 +16,15 @@ namespace twinfuse {
 struct PlanOptions {
   // False plans no dx at all, as for a network's first layer.
   bool input_gradient = true;
+  // False plans no gradients for the weight and bias of frozen batch norms, which lets them fuse with their
+  // convolutions more often.
+  bool frozen_bn_gradients = true;
   // True lets backward use the saved buffer as scratch: a smaller workspace, but one backward per forward.
   bool single_backward = false;
   std::optional<bool> tf32 = std::nullopt;  // Overrides the context's option.
+  // A layer that the context has tuned at another batch or image size takes over the nearest such choices:
+  // they are admitted again, but nothing is timed or compiled. True tunes for this size instead.
+  bool retune = false;
 };
 
 enum class Layouts {
@@ -42,7 +48,7 @@ struct ForwardArgs {
 
 struct BackwardArgs {
   TensorView x = {};
-  TensorView y = {};  // Forward's result. No plan reads it today, so it may be left out.
+  TensorView y = {};  // Forward's result, unchanged.
   TensorView dy = {};
   TensorView dx = {};  // A gradient that is left out is not computed.
   TensorView dz = {};

@@ -64,9 +64,10 @@ struct Mismatch {
   double value = 0;
   std::string other_backend;
   double other_value = 0;
-  double tolerance = 0;       // At that element.
-  double relative_error = 0;  // Norm of the difference over the norm of the other result.
-  std::string culprit;        // The backend that the op's f64 definition puts in the wrong, or "both".
+  double tolerance = 0;          // At that element.
+  double relative_error = 0;     // Norm of the difference over the norm of the other result.
+  std::string culprit;           // The backend that the op's f64 definition puts in the wrong, or "both".
+  std::string replay_file = {};  // See ContextOptions::replay_directory.
 };
 
 // How often ops that ran on `backend` were compared with `other_backend`. "oracle" is f64.

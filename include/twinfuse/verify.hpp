@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <iosfwd>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,9 +24,11 @@ TensorFile run_layer(const Context& context, const Spec& spec, const TensorFile&
 struct TensorError {
   std::string tensor;
   double error = 0;
-  double plain_error = 0;  // Of the unfused computation in the same type.
+  double plain_error = 0;  // Of the CPU in the same type: the largest of the runs that were needed.
   double limit = 0;
   bool passed = false;
+  std::optional<double> from_stored =
+      std::nullopt;  // The difference from the stored result, if there is one.
 };
 
 struct BackendCheck {
@@ -34,20 +37,39 @@ struct BackendCheck {
   CheckSummary ops;  // Op by op, against the other API or the oracle.
   std::vector<TensorError> tensors;
   bool passed = false;
+  TensorFile results = {};  // As run_layer gives them.
+};
+
+// Results that came with the inputs, against the same oracle.
+struct StoredCheck {
+  std::string backend;  // Both are empty if the file does not say.
+  std::string device;
+  std::vector<TensorError> tensors = {};
+  bool passed = false;
 };
 
 struct LayerCheck {
   std::string spec;
   std::vector<BackendCheck> backends;
-  bool passed = false;
+  bool passed = false;                 // Every backend did, and the stored results too.
+  std::string recorded_mismatch = {};  // Why the inputs were saved, if a mismatch saved them.
+  std::optional<StoredCheck> stored = std::nullopt;
 };
 
 struct LayerCheckOptions {
-  std::vector<BackendChoice> backends = {};  // Empty is legacy and graph, or reference without a GPU.
-  ContextOptions context = {};               // Its backend and on_mismatch are not used.
+  // Empty is legacy, graph and the backend that a replay names; or reference without a GPU.
+  std::vector<BackendChoice> backends = {};
+  ContextOptions context = {};  // Its backend and on_mismatch are not used.
+  bool compare_ops = true;      // False checks the whole layer only.
+  // If not empty, these run in place of new contexts for `backends`, with their own options; of `context`,
+  // only tf32 then counts, as what they may do. Of their op counts, all but `worst` are this check's alone.
+  std::vector<Context> contexts = {};
 };
 
+// `inputs` may also hold results: any of y, dx, dz, grad.<parameter> and updated.<running statistic>.
 LayerCheck check_layer(const Spec& spec, const TensorFile& inputs, const LayerCheckOptions& options = {});
+// Adds a backend's results to its inputs under those names, and its name and device to the metadata.
+TensorFile with_results(TensorFile inputs, const BackendCheck& check);
 
 std::ostream& operator<<(std::ostream& out, const LayerCheck& check);
 std::string to_json(const LayerCheck& check);

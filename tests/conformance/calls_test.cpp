@@ -123,6 +123,38 @@ TEST_P(Calls, AnEmptyBatchGivesZeroGradients) {
   EXPECT_EQ(results.at("bn1.running_mean"), before);
 }
 
+TEST_P(Calls, FrozenGradientsCanBeLeftUnplanned) {
+  const std::string spec = "basic n=4 c=16 h=19 w=19 k=32 stride=2 mode=frozen tf32=0";
+  const auto all = step(Rig(context(), spec));
+  Rig rig(Context({.backend = GetParam()}), spec, {.frozen_bn_gradients = false});
+  rig.forward(true);
+  EXPECT_THAT(error_of(ErrorCode::kInvalidArgument, [&] { rig.backward(); }),
+              ::testing::HasSubstr("frozen_bn_gradients"));
+  for (std::size_t i = 0; i < rig.gradients.size(); ++i) {
+    if (rig.plan().parameters()[i].kind != ParameterKind::kConvWeight) rig.gradients[i] = {};
+  }
+  rig.backward(true);
+  for (const char* name : {"y", "dx", "grad.conv1.weight", "grad.conv2.weight", "grad.downsample.0.weight"}) {
+    EXPECT_LT(relative_error(rig.get(name), all.at(name)), 1e-5) << name;
+  }
+}
+
+TEST_P(Calls, ANewSizeFollowsATunedOneAndIsRight) {
+  const Context tuned({.backend = GetParam()});
+  const auto plan_and_check = [&](const char* size) {
+    const Spec spec =
+        parse_spec(std::string("convbn c=32 k=32 r=3 pad=1 act=relu mode=frozen dtype=f16 ") + size);
+    const LayerCheck check = check_layer(spec, generate_inputs(spec), {.contexts = {tuned}});
+    EXPECT_TRUE(check.passed) << check;
+    return tuned.plan(spec.layer, spec.input).report();
+  };
+  plan_and_check("n=4 h=10 w=10");
+  for (const OpReport& op : plan_and_check("n=3 h=13 w=7").ops) {
+    if (op.op.find("n=3") == std::string::npos) continue;
+    for (const CandidateReport& run : op.runs) EXPECT_EQ(run.microseconds, 0) << op.op;
+  }
+}
+
 TEST_P(Calls, TwoThreadsShareOneContext) {
   const Context shared = repeatable();
   const auto wanted = step(Rig(shared, kBlock));

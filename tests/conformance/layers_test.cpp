@@ -47,6 +47,22 @@ TEST_P(Layers, FrozenEvalAndMixedModes) {
   }
 }
 
+TEST_P(Layers, GeneralBlocks) {
+  expect_right("bottleneck n=4 c=64 h=11 w=9 width=64 k=128 groups=32 stride=2");
+  expect_right("basic n=4 c=32 h=10 w=10 r=2 s=3 dilation=1,2 groups=32 bias=1");
+}
+
+TEST_P(Layers, ConvBiasAndBias) {
+  expect_right("convbias n=4 c=32 h=10 w=10 k=32 r=3 pad=1 act=relu residual=1");
+  expect_right("convbias n=4 c=3 h=10 w=10 k=5 r=1 s=7 pad=0,3 residual=1 alpha1=0.5 alpha2=-2");
+  expect_right("bias n=4 c=32 h=10 w=10 act=relu");
+}
+
+TEST_P(Layers, LayerNorm) {
+  expect_right("layernorm n=40 c=256");
+  expect_right("layernorm n=2 c=35 h=5 w=4 mode=eval");
+}
+
 TEST_P(Layers, ASmallNetwork) {
   expect_right("convbn n=4 c=3 h=40 w=40 k=32 r=7 stride=2 pad=3 act=relu",
                "; maxpool r=3 stride=2 pad=1; basic; batchnorm; avgpool; linear k=10");

@@ -41,8 +41,6 @@ class Ops : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
         EXPECT_TRUE(each.verdict != Verdict::kWrong || (wrong_plans_are_known && !ours))
             << each.plan << ": " << each.reason;
       }
-      if (backend() == "native" && op.is_convolution() && !choice->found())
-        continue;  // It has 1x1 ones only.
       EXPECT_TRUE(choice->found()) << story(*choice);
       if (!choice->kernel_of(backend())) continue;
       ++own;
@@ -66,7 +64,8 @@ TEST_P(Ops, WithManyRowsOrChannels) {
   const std::string type = core::text(" dtype=", to_string(dtype()));
   expect_conformance(
       {"batchnorm n=5 c=8 h=331 w=337 act=relu" + type,
-       "batchnorm n=2 c=520 h=5 w=3 act=relu residual=1" + type, "avgpool n=2 c=16 h=13 w=11" + type},
+       "batchnorm n=2 c=520 h=5 w=3 act=relu residual=1" + type, "avgpool n=2 c=16 h=13 w=11" + type,
+       "layernorm n=9 c=4104" + type, "layernorm n=3 c=1001" + type, "layernorm n=5000 c=8" + type},
       true);
 }
 
@@ -75,7 +74,7 @@ TEST_P(Ops, WithGeneralConvolutions) {
   for (const char* shape :
        {"c=8 k=16 r=1", "c=8 k=16 r=3 pad=1 tf32=0", "c=1 k=16 r=3 pad=1", "c=3 k=16 r=7 stride=2 pad=3",
         "c=16 k=32 r=3 pad=1 groups=4 stride=2", "c=8 k=8 r=3 pad=1 groups=8", "c=8 k=8 r=3 pad=2 dilation=2",
-        "c=8 k=8 r=1 s=7 pad=0,3"}) {
+        "c=8 k=8 r=1 s=7 pad=0,3", "c=8 k=8 r=3 stride=2 pad=0,1,2,0"}) {
     specs.push_back(core::text("convbn n=2 h=11 w=10 mode=frozen dtype=", to_string(dtype()), " ", shape));
   }
   expect_conformance(specs, true);

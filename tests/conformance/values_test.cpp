@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "conformance/backends.hpp"
+#include "core/numeric.hpp"
 
 namespace twinfuse::test {
 namespace {
@@ -125,6 +126,69 @@ TEST_P(Contracts, F32WithoutTf32IsCloseToF64) {
   const Rig rig(context(), spec);
   for (const auto& [name, right] : run_beside_f64(rig, spec))
     EXPECT_LT(relative_error(rig.get(name), right), 1e-5) << name;
+}
+
+TEST_P(Contracts, LongF16SumsDoNotOverflow) {
+  for (const std::string spec : {"batchnorm n=16 c=3 h=224 w=224", "batchnorm n=160 c=35 h=48 w=24"}) {
+    Rig rig(context(), spec + " dtype=f16");
+    rig.set("x", [](std::size_t i) { return core::uniform(core::mix(2 * i)); });
+    rig.set("dy", [](std::size_t i) { return core::uniform(core::mix(2 * i + 1)); });
+    const auto exact = run_beside_f64(rig, spec);
+    EXPECT_LT(relative_error(rig.get("dx"), exact.at("dx")), 1e-3) << spec;
+  }
+}
+
+TEST_P(Contracts, ANanPassesThroughBatchNormAndRelu) {
+  Rig rig(context(), "batchnorm n=4 c=32 h=10 w=10 act=relu dtype=f16");
+  const Values x = rig.get("x");
+  rig.set("x", [&](std::size_t i) { return i == 37 ? NAN : x[i]; });
+  rig.forward();
+  const Values y = rig.get("y");
+  for (std::size_t i = 0; i < y.size(); ++i) ASSERT_EQ(std::isnan(y[i]), i % 32 == 5) << i;
+}
+
+TEST_P(Contracts, AFrozenBackwardCanRunTwice) {
+  const Rig rig(context(), "batchnorm n=4 c=32 h=10 w=10 mode=frozen");
+  const Values weight = rig.get("bn.weight"), variance = rig.get("bn.running_var");
+  Values wanted = rig.get("dy");
+  for (std::size_t i = 0; i < wanted.size(); ++i)
+    wanted[i] *= weight[i % 32] / std::sqrt(variance[i % 32] + 1e-5);
+  rig.forward();
+  for (int round = 0; round < 2; ++round) {
+    rig.backward();
+    EXPECT_LT(relative_error(rig.get("dx"), wanted), 1e-6);
+  }
+}
+
+TEST_P(Contracts, AFoldedConvBnGivesTheSameResults) {
+  const Context shared = context();
+  const std::string shape = " n=4 c=32 h=10 w=10 k=32 r=3 pad=1 act=relu residual=1 tf32=0";
+  const std::string spec = "convbn" + shape + " bias=1 mode=eval";
+  Rig trained(shared, spec);
+  const Rig folded(shared, "convbias" + shape);
+  const Layer layer =
+      fold(shared, parse_spec(spec).layer, trained.parameters, folded.parameters[0], folded.parameters[1]);
+  EXPECT_EQ(to_string(Spec{layer, {4, 10, 10}, false}), folded.plan().report().spec);
+  trained.forward();
+  folded.forward();
+  EXPECT_LT(relative_error(folded.get("y"), trained.get("y")), 1e-5);
+
+  const Values before = folded.get("conv.bias");
+  trained.fill("bn.weight", 1e8);
+  TensorView narrow = folded.parameters[0];
+  narrow.dtype = DType::kF16;
+  EXPECT_THAT(
+      error_of(
+          ErrorCode::kInvalidArgument,
+          [&] { fold(shared, parse_spec(spec).layer, trained.parameters, narrow, folded.parameters[1]); }),
+      ::testing::HasSubstr("not finite in f16"));
+  EXPECT_EQ(folded.get("conv.bias"), before);
+}
+
+TEST_P(Contracts, DilationWorksWhenDeterministic) {
+  const Spec spec = parse_spec("basic n=4 c=32 h=11 w=9 dilation=2 dtype=f16");
+  const LayerCheck check = check_layer(spec, generate_inputs(spec), {{GetParam()}, {.deterministic = true}});
+  EXPECT_TRUE(check.passed) << check;
 }
 
 TEST_P(Contracts, DeterministicRunsGiveTheSameBits) {

@@ -68,6 +68,27 @@ TEST_P(Gpu, PlanningDuringCaptureIsAClearError) {
   EXPECT_EQ(context.plan(GlobalAvgPool({8}), {2, 3, 3}).output_shape(), (Shape{2, 1, 1, 8}));
 }
 
+TEST_P(Gpu, OneContextServesTwoStreams) {
+  const Context context({.backend = GetParam(), .deterministic = true});
+  const Rig alone(context, kBlock), first(context, kBlock), second(context, kBlock);
+  ForwardArgs forward = second.forward_args();
+  BackwardArgs backward = second.backward_args();
+  forward.stream = backward.stream = stream_;
+  for (int i = 0; i < 20; ++i) {
+    first.forward();
+    second.plan().forward(forward);
+    first.backward();
+    second.plan().backward(backward);
+  }
+  context.synchronize(stream_);
+  for (int i = 0; i < 20; ++i) {
+    alone.forward();
+    alone.backward();
+  }
+  EXPECT_TRUE(first.results() == alone.results());
+  EXPECT_TRUE(second.results() == alone.results());
+}
+
 TEST_P(Gpu, AHostPointerIsNamed) {
   const Rig rig(Context({.backend = GetParam(), .tune = false}), "avgpool n=1 c=8 h=2 w=2");
   std::vector<float> host(32);

@@ -67,6 +67,21 @@ TEST(GpuFusion, GraphRunsOnFusedPatterns) {
   expect_no_borrowing(report, "native");
 }
 
+TEST(GpuFusion, BiasAndFrozenScaleRunInsideTheConvolution) {
+  TWINFUSE_NEED_GPU();
+  const auto first_plan = [](BackendChoice backend, const std::string& layer, const std::string& kind) {
+    const Spec spec = parse_spec(layer + " n=8 c=64 h=28 w=28 k=64 r=3 pad=1 act=relu dtype=f16");
+    return lead(Context({.backend = backend, .tune = false}).plan(spec.layer, spec.input).report(), "conv",
+                kind);
+  };
+  EXPECT_EQ(first_plan(BackendChoice::kLegacy, "convbias", "conv_forward+bias+relu"),
+            "cudnnConvolutionBiasActivationForward");
+  EXPECT_THAT(first_plan(BackendChoice::kGraph, "convbias", "conv_forward+bias+relu"),
+              HasSubstr("(CONV+ADD+RELU;"));
+  EXPECT_THAT(first_plan(BackendChoice::kGraph, "convbn mode=eval", "conv_forward+scale+bias+relu"),
+              HasSubstr("(CONV+MUL+ADD+RELU;"));
+}
+
 TEST(GpuFusion, LegacyIsRightWithOddChannelsWhenTuned) {
   TWINFUSE_NEED_GPU();
   const Spec spec = parse_spec("bottleneck n=8 c=256 h=28 w=28 width=35 k=256 dtype=f16");

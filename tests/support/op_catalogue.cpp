@@ -51,10 +51,15 @@ std::vector<std::string> specs_of_every_kind(int channels, DType dtype) {
   const std::string input = core::text(" n=3 h=9 w=7 c=", channels, " dtype=", to_string(dtype));
   const std::string k = core::text(" k=", channels);
   return {"basic" + input + k,
-          "basic" + input + k + " mode=frozen",
+          "basic" + input + k + " mode=frozen bias=1",
           "basic" + input + k + " mode=eval",
           "bottleneck" + input + k + core::text(" width=", channels, " stride=2"),
           "batchnorm" + input + " residual=1",
+          "convbn" + input + k + " r=1 bias=1",
+          "convbias" + input + k + " r=3 pad=1 act=relu residual=1 alpha1=0.5 alpha2=-2",
+          "bias" + input + " act=relu",
+          "layernorm" + input,
+          "layernorm" + input + " mode=eval",
           "batchnorm" + input + " residual=1 mode=frozen",
           "maxpool" + input + " r=3 stride=2 pad=1; avgpool; linear k=10"};
 }

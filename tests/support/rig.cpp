@@ -119,6 +119,7 @@ ForwardArgs Rig::forward_args() const {
 
 BackwardArgs Rig::backward_args() const {
   return {.x = view("x"),
+          .y = view("y"),
           .dy = view("dy"),
           .dx = view("dx"),
           .dz = view("dz"),

@@ -1,0 +1,41 @@
+// Convolution + residual + bias [+ ReLU]: cudnnConvolutionBiasActivationForward.
+#include "legacy/descriptors.hpp"
+
+namespace twinfuse::legacy {
+
+core::Offer conv_bias(const CudnnPtr& cudnn, const Op& op) {
+  if (op.epilogue == core::Epilogue::kScaleBias) {
+    return core::refuse(
+        "the legacy API cannot scale each channel after a convolution (fused op 4 is reserved); fold() moves "
+        "the scale into the weights");
+  }
+  const Convolution d(*cudnn, op);
+  // The bias is 1 x K x 1 x 1, in the activations' type.
+  const TensorDescriptor channels = per_channel(*cudnn, op.shape.k, op.dtype);
+  const auto function = activation(*cudnn, op.relu ? CUDNN_ACTIVATION_RELU : CUDNN_ACTIVATION_IDENTITY);
+  // The only algorithm that takes the identity.
+  constexpr cudnnConvolutionFwdAlgo_t kAlgorithm = CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM;
+  std::size_t bytes = 0;
+  cudnn->GetConvolutionForwardWorkspaceSize(gpu::Cudnn::Lease(*cudnn), d.x.get(), d.w.get(), d.conv.get(),
+                                            d.y.get(), kAlgorithm, &bytes);
+
+  const auto run = [=](const core::Args& args, void* workspace, Stream stream) {
+    void* bias = args[Port::kBeta];
+    if (op.dtype != DType::kF32) {
+      bias = core::advance(workspace, core::aligned(bytes));
+      cudnn->device().convert(
+          {.extents = {1, 1, 1, op.shape.k}, .from = {args[Port::kBeta]}, .to = {bias, op.dtype}}, stream);
+    }
+    // z is required even when alpha2 is zero. It is not read then, so y stands in.
+    const bool residual = op.residual != core::Residual::kNone;
+    const auto alpha1 = static_cast<float>(op.alpha1), alpha2 = static_cast<float>(residual ? op.alpha2 : 0);
+    cudnn->ConvolutionBiasActivationForward(
+        gpu::Cudnn::Lease(*cudnn, stream), &alpha1, d.x.get(), args[Port::kX], d.w.get(), args[Port::kW],
+        d.conv.get(), kAlgorithm, workspace, bytes, &alpha2, d.y.get(), args[residual ? Port::kZ : Port::kY],
+        channels.get(), bias, function.get(), d.y.get(), args[Port::kY]);
+  };
+  return {{core::ready_candidate("cudnnConvolutionBiasActivationForward",
+                                 core::aligned(bytes) + gpu::channel_vector_bytes(op.shape.k), run)}};
+}
+
+}  // namespace twinfuse::legacy
