@@ -17,12 +17,15 @@ constexpr std::string_view kUsage = R"(Usage:
   twinfuse check SPEC|FILE                 compare backends with each other and with f64
   twinfuse explain SPEC                    show what runs for each op, and what was refused
   twinfuse run SPEC --in FILE --out FILE   run forward, and backward if the file has dy
+  twinfuse doctor [--json]                 show the GPU, the libraries, and which fusions work here
   twinfuse --help | --version
 
 SPEC is a layer and its input. Quote it if it has a ';', which joins a sequence.
   convbn n=8 c=64 h=56 w=56 k=64 r=3 pad=1 act=relu dtype=f16
   basic n=8 c=64 h=28 w=28 k=128 stride=2
   bottleneck n=8 c=256 h=56 w=56 width=64
+  convbias n=1 c=8 h=8 w=8 k=8 r=3 pad=1 act=relu residual=1
+  layernorm n=4096 c=1024
   'batchnorm n=8 c=64 h=8 w=8; maxpool r=2 stride=2; avgpool; linear k=10'
 FILE is a safetensors file. The exit status is 1 for a mismatch or a failed run, and 2 for bad input.
 )";
@@ -30,7 +33,7 @@ FILE is a safetensors file. The exit status is 1 for a mismatch or a failed run,
 po::typed_value<std::string>* takes(const char* name) { return po::value<std::string>()->value_name(name); }
 
 po::options_description common_options() {
-  po::options_description options("Options of every command", kHelpWidth);
+  po::options_description options("Options of check, explain and run", kHelpWidth);
   auto add = options.add_options();
   add("json", "print the result as one JSON object");
   add("no-tune", "take the first admitted plan instead of timing them");
@@ -43,7 +46,7 @@ po::options_description check_options() {
   auto add = options.add_options();
   add("backends", takes("A,B"), "default: legacy,graph, or reference without a GPU");
   add("seed", takes("N"), "of the generated inputs (default: 0)");
-  add("save", takes("FILE"), "write the inputs as a file that check can replay");
+  add("save", takes("FILE"), "write the inputs and the first backend's results, for check to replay");
   add("plant-fault", takes("KIND[:LAYER]"), "go wrong on purpose: border-row or biased-variance");
   return options;
 }
@@ -66,7 +69,8 @@ Command parse_command(const std::string& word) {
   if (word == "check") return Command::kCheck;
   if (word == "explain") return Command::kExplain;
   if (word == "run") return Command::kRun;
-  reject("'" + word + "' is not a command; start with check, explain or run. See twinfuse --help.");
+  if (word == "doctor") return Command::kDoctor;
+  reject("'" + word + "' is not a command; start with check, explain, run or doctor. See twinfuse --help.");
 }
 
 std::vector<BackendChoice> parse_backends(const std::string& list) {
@@ -98,7 +102,15 @@ PlantedFault parse_fault(const std::string& word) {
          "'; use border-row or biased-variance, with :LAYER after it if you like.");
 }
 
+Arguments parse_doctor(const std::vector<std::string>& words) {
+  for (const std::string& word : words) {
+    if (word != "--json") reject("doctor takes only --json, not '" + word + "'. For one layer, use explain.");
+  }
+  return {.command = Command::kDoctor, .json = !words.empty()};
+}
+
 Arguments parse_flags(Command command, const std::vector<std::string>& words) {
+  if (command == Command::kDoctor) return parse_doctor(words);
   po::options_description options = common_options();
   options.add(command == Command::kCheck ? check_options() : backend_options());
   if (command == Command::kRun) options.add(run_options());
@@ -134,7 +146,7 @@ Arguments parse_flags(Command command, const std::vector<std::string>& words) {
 
 Arguments parse_arguments(const std::vector<std::string>& words) {
   const auto has = [&](std::string_view flag) { return std::ranges::count(words, flag) > 0; };
-  if (words.empty()) reject("A command is missing; use check, explain or run. See twinfuse --help.");
+  if (words.empty()) reject("A command is missing; use check, explain, run or doctor. See twinfuse --help.");
   if (has("--help") || has("-h") || words.front() == "help") return {.command = Command::kHelp};
   if (has("--version")) return {.command = Command::kVersion, .json = has("--json")};
   try {

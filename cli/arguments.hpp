@@ -9,7 +9,7 @@
 
 namespace twinfuse::cli {
 
-enum class Command { kHelp, kVersion, kCheck, kExplain, kRun };
+enum class Command { kHelp, kVersion, kCheck, kExplain, kRun, kDoctor };
 
 struct Arguments {
   Command command = Command::kHelp;

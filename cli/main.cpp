@@ -6,7 +6,6 @@
 #include <nlohmann/json.hpp>
 
 #include "arguments.hpp"
-#include "replay.hpp"
 #include "twinfuse/twinfuse.hpp"
 
 namespace twinfuse::cli {
@@ -18,6 +17,20 @@ constexpr int kSuccess = 0, kFailure = 1, kBadInput = 2;
 
 void print(const Json& object) {
   std::cout << object.dump(-1, ' ', false, Json::error_handler_t::replace) << "\n";
+}
+
+template <class Report>
+void show(const Report& report, bool json) {
+  if (json) {
+    std::cout << to_json(report) << "\n";
+  } else {
+    std::cout << report;
+  }
+}
+
+bool same_file(const std::string& one, const std::string& other) {
+  std::error_code missing;
+  return std::filesystem::equivalent(one, other, missing);
 }
 
 void tell(LogLevel level, const std::string& message) {
@@ -34,6 +47,9 @@ bool names_a_file(const std::string& subject) {
 Replay problem_to_check(const Arguments& arguments) {
   if (names_a_file(arguments.subject)) {
     if (arguments.seed) reject("--seed is for generated inputs, and a replay file brings its own.");
+    if (arguments.save && same_file(*arguments.save, arguments.subject)) {
+      reject("--save is the file being checked, '" + arguments.subject + "', whose results would be lost.");
+    }
     return read_replay(arguments.subject);
   }
   const Spec spec = parse_spec(arguments.subject);
@@ -45,11 +61,10 @@ int check(const Arguments& arguments) {
   // First, so that the file is there even if the check dies.
   if (arguments.save) write_replay(*arguments.save, problem);
   const LayerCheck result =
-      check_layer(problem.spec, problem.inputs, {arguments.backends, arguments.context});
-  if (arguments.json) {
-    std::cout << to_json(result) << "\n";
-  } else {
-    std::cout << result;
+      check_layer(problem.spec, problem.tensors, {arguments.backends, arguments.context});
+  show(result, arguments.json);
+  if (arguments.save) {
+    write_replay(*arguments.save, {problem.spec, with_results(problem.tensors, result.backends.front())});
   }
   if (result.passed && arguments.context.fault.kind != PlantedFault::Kind::kNone) {
     tell(LogLevel::kWarning, "The planted fault changed the results by less than rounding may.");
@@ -59,20 +74,13 @@ int check(const Arguments& arguments) {
 
 int explain(const Arguments& arguments) {
   const Spec spec = parse_spec(arguments.subject);
-  const PlanReport report =
-      Context(arguments.context).plan(spec.layer, spec.input, {.tf32 = spec.tf32}).report();
-  if (arguments.json) {
-    std::cout << to_json(report) << "\n";
-  } else {
-    std::cout << report;
-  }
+  show(Context(arguments.context).plan(spec.layer, spec.input, {.tf32 = spec.tf32}).report(), arguments.json);
   return kSuccess;
 }
 
 int run(const Arguments& arguments) {
   const Spec spec = parse_spec(arguments.subject);
-  std::error_code missing;
-  if (std::filesystem::equivalent(arguments.in, arguments.out, missing)) {
+  if (same_file(arguments.in, arguments.out)) {
     reject("--out is the same file as --in, '" + arguments.in + "', whose inputs would be lost.");
   }
   const TensorFile inputs = read_tensor_file(arguments.in);
@@ -100,7 +108,9 @@ int dispatch(Arguments arguments) {
   if (arguments.command == Command::kCheck) return check(arguments);
   if (arguments.command == Command::kExplain) return explain(arguments);
   if (arguments.command == Command::kRun) return run(arguments);
-  if (arguments.command == Command::kHelp) {
+  if (arguments.command == Command::kDoctor) {
+    show(diagnose(), arguments.json);
+  } else if (arguments.command == Command::kHelp) {
     std::cout << help_text();
   } else if (arguments.json) {
     print({{"version", version()}});

@@ -52,6 +52,7 @@ struct FlagGroups {
         ("max-steps", takes("N"), "stop early; the learning rate still follows --epochs")
         ("check-every", takes("N"), "in every Nth step, run each op a second way and compare (default 0: never)")
         ("on-mismatch", takes("WHAT"), "stop (default), log, or ban the wrong plan and go on")
+        ("replay-dir", takes("DIR"), "on a mismatch, save the layer and its inputs there, for twinfuse check")
         ("plant-fault", takes("KIND[:LAYER]"),
          "make results wrong on purpose, to watch the check catch it: border-row or biased-variance, "
          "everywhere or in a layer such as layer2.0; turns checking on");
@@ -153,6 +154,11 @@ void read_checking(const Flags& flags, twinfuse::ContextOptions& context) {
   if (flags.has("on-mismatch")) {
     context.on_mismatch = parse_on_mismatch(flags["on-mismatch"]);
     if (context.check_every == 0) refuse("--on-mismatch does not apply without --check-every.");
+  }
+  if (flags.has("replay-dir")) {
+    context.replay_directory = flags["replay-dir"];
+    if (context.replay_directory.empty()) refuse("--replay-dir is empty; give a folder's name.");
+    if (context.check_every == 0) refuse("--replay-dir does not apply without --check-every.");
   }
 }
 

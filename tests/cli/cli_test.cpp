@@ -20,6 +20,10 @@ std::string for_shell(const std::string& word) {
   return out + "'";
 }
 
+fs::path beside_us(const std::string& name) {
+  return fs::read_symlink("/proc/self/exe").replace_filename(name);
+}
+
 struct Outcome {
   int status;
   std::string out, err;
@@ -31,11 +35,9 @@ struct Outcome {
 class Cli : public testing::Test {
  protected:
   // The shell splits `arguments`, in the scratch folder.
-  Outcome twinfuse(const std::string& arguments) const {
-    const fs::path program = fs::read_symlink("/proc/self/exe").replace_filename("twinfuse");
-    const std::string command = "cd " + for_shell(folder / "") +
-                                " && CUDA_VISIBLE_DEVICES= " + for_shell(program.string()) +
-                                " >stdout 2>stderr " + arguments;
+  Outcome twinfuse(const std::string& arguments, const std::string& variables = "") const {
+    const std::string command = "cd " + for_shell(folder / "") + " && CUDA_VISIBLE_DEVICES= " + variables +
+                                " " + for_shell(beside_us("twinfuse")) + " >stdout 2>stderr " + arguments;
     const int status = std::system(command.c_str());
     return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, folder.read("stdout"), folder.read("stderr")};
   }
@@ -63,7 +65,7 @@ TEST_F(Cli, ChecksOnTheCpuWithoutAGpuAndSaysSo) {
   EXPECT_EQ(outcome.status, 0) << outcome.err;
   EXPECT_THAT(outcome.out, HasSubstr("grad.downsample.0.weight"));
   EXPECT_THAT(outcome.out, HasSubstr("reference passed."));
-  EXPECT_THAT(outcome.err, HasSubstr("CPU"));
+  EXPECT_THAT(outcome.out, testing::ContainsRegex("reference on CPU.*(no GPU was found|without CUDA)"));
 }
 
 TEST_F(Cli, ASpecIsOneArgumentOrSeveral) {
@@ -86,9 +88,78 @@ TEST_F(Cli, APlantedFaultFailsAndIsNamed) {
 TEST_F(Cli, ASavedFileReplaysTheSameCheck) {
   const Outcome first = twinfuse("check " + spec + " --seed 7 --save 'k=8 case' --deterministic --json");
   ASSERT_EQ(first.status, 0) << first.err;
-  EXPECT_EQ(twinfuse("check 'k=8 case' --deterministic --json").out, first.out);
+  const nlohmann::json again = twinfuse("check 'k=8 case' --deterministic --json").json();
+  EXPECT_EQ(again.at("stored").at("tensors"), first.json().at("backends").at(0).at("tensors"));
+  EXPECT_EQ(again.at("stored").at("device"), first.json().at("backends").at(0).at("device"));
+  for (const nlohmann::json& row : again.at("backends").at(0).at("tensors"))
+    EXPECT_EQ(row.at("from_stored"), 0);
   EXPECT_NE(twinfuse("check " + spec + " --deterministic --json").out, first.out);
   expect_error("check 'k=8 case' --seed 1", 2, "--seed");
+  expect_error("check 'k=8 case' --save './k=8 case'", 2, "would be lost");
+}
+
+TEST_F(Cli, WrongStoredResultsFailAndAreBlamed) {
+  ASSERT_EQ(twinfuse("check " + spec + " --plant-fault border-row --save case").status, 1);
+  const Outcome outcome = twinfuse("check case");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.out, HasSubstr("The stored results are off; reference is right here."));
+}
+
+TEST_F(Cli, SavesTheInputsEvenIfTheCheckCannotRun) {
+  expect_error("check " + spec + " --backends legacy --save case", 1, "legacy");
+  EXPECT_FALSE(twinfuse("check case --json").json().contains("stored"));
+  EXPECT_EQ(twinfuse("check case").status, 0);
+}
+
+TEST_F(Cli, StillReadsFormatOne) {
+  const Outcome outcome = twinfuse("check " + for_shell(beside_us("replay_format_1.safetensors")));
+  EXPECT_EQ(outcome.status, 0) << outcome.out << outcome.err;
+  for (const char* part : {"An example of a recorded mismatch.", "Stored results of formula on paper",
+                           "reference agrees with the stored results"}) {
+    EXPECT_THAT(outcome.out, HasSubstr(part));
+  }
+  EXPECT_THAT(outcome.err, HasSubstr("names the legacy backend"));
+}
+
+// Null if this build does not report it.
+nlohmann::json component(const Outcome& doctor, const std::string& name) {
+  const nlohmann::json all = doctor.json().at("components");
+  for (const nlohmann::json& each : all) {
+    if (each.at("name") == name) return each;
+  }
+  return nullptr;
+}
+
+TEST_F(Cli, DoctorIsUsefulWithoutAGpu) {
+  const Outcome outcome = twinfuse("doctor", "TWINFUSE_CACHE_DIR=new/cache");
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  for (const char* part :
+       {"CUDA runtime", "problem: ", "not made yet (new/cache)", "need a GPU", "reference bf16"}) {
+    EXPECT_THAT(outcome.out, HasSubstr(part));
+  }
+  EXPECT_THAT(outcome.out, testing::ContainsRegex("layer norm gradient +works +works +works"));
+  EXPECT_THAT(outcome.out, Not(HasSubstr("[1]")));
+  EXPECT_FALSE(fs::exists(folder / "new"));
+}
+
+TEST_F(Cli, DoctorNamesWhatIsBrokenAndTheRemedy) {
+  for (const char* name : {"file", "libnvrtc.so", "libnvrtc.so.12", "libnvrtc.so.13"})
+    folder.write(name, "junk");
+  const Outcome outcome =
+      twinfuse("doctor --json", "TWINFUSE_CACHE_DIR=file/cache TWINFUSE_CUDNN=./absent.so LD_LIBRARY_PATH=.");
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  const auto problem = [&](const char* name) {
+    return component(outcome, name).at("problem").get<std::string>();
+  };
+  EXPECT_EQ(outcome.json().at("on_gpu"), false);
+  EXPECT_THAT(problem("plan cache"), HasSubstr("cannot be written"));
+  if (component(outcome, "GPU").is_null()) {
+    EXPECT_THAT(problem("CUDA runtime"), HasSubstr("built without CUDA"));
+    return;
+  }
+  EXPECT_THAT(problem("cuDNN loaded"), testing::AllOf(HasSubstr("absent.so"), HasSubstr("install cuDNN 9")));
+  EXPECT_THAT(problem("NVRTC"),
+              testing::AllOf(HasSubstr("NVRTC could not be loaded"), HasSubstr("LD_LIBRARY_PATH")));
 }
 
 TEST_F(Cli, RefusesFilesThatItCannotReplay) {
@@ -145,6 +216,7 @@ TEST_F(Cli, AFailedRunLosesNoFile) {
 TEST_F(Cli, BadInputExitsWithTwo) {
   expect_error("", 2, "command is missing");
   expect_error("verify " + spec, 2, "'verify' is not a command");
+  expect_error("doctor " + spec, 2, "takes only --json");
   expect_error("check", 2, "spec is empty");
   expect_error("check basic", 2, "n is missing");
   expect_error("check " + spec + " eps=0.", 2, "eps is 0");

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "core/layer_spec.hpp"
+#include "core/text.hpp"
 #include "twinfuse/error.hpp"
 
 namespace twinfuse {
@@ -10,6 +11,7 @@ namespace {
 
 using testing::ElementsAre;
 using testing::HasSubstr;
+using testing::IsSupersetOf;
 
 Shape output_of(const Spec& spec) {
   return core::output_shape(spec.layer.spec(), core::input_shape(spec.layer.spec(), spec.input));
@@ -52,6 +54,58 @@ TEST(SpecText, FillsInDefaults) {
             "bottleneck n=2 c=3 h=4 w=5 width=2 k=8 stride=1 dtype=f32");
   EXPECT_EQ(full("linear n=2 c=3 k=4"), "linear n=2 c=3 h=1 w=1 k=4 dtype=f32");
   EXPECT_EQ(parse_spec("linear n=2 c=3 k=4").layer.parameters().at(1).name, "bias");
+}
+
+std::vector<std::string> parameters_of(const Spec& spec) {
+  std::vector<std::string> all;
+  for (const ParameterInfo& each : spec.layer.parameters())
+    all.push_back(each.name + core::shape_text(each.shape));
+  return all;
+}
+
+TEST(SpecText, ReadsConvBiasBiasAndLayerNorm) {
+  const Spec conv = parse_spec(
+      "convbias n=2 c=6 h=11 w=13 k=4 r=3 s=2 stride=2,3 pad=0,1,2,3 dilation=1,2 groups=2 act=relu "
+      "residual=1");
+  EXPECT_THAT(parameters_of(conv), ElementsAre("conv.weight[4, 3, 3, 2]", "conv.bias[4]"));
+  EXPECT_THAT(output_of(conv), ElementsAre(2, 5, 6, 4));
+  EXPECT_TRUE(conv.layer.spec().relu && conv.layer.spec().residual);
+
+  const Spec bias = parse_spec("bias n=1 c=3 h=8 w=8 act=relu");
+  EXPECT_THAT(parameters_of(bias), ElementsAre("bias[3]"));
+  EXPECT_TRUE(bias.layer.spec().relu);
+
+  const Spec norm = parse_spec("layernorm n=5 c=7");
+  EXPECT_THAT(parameters_of(norm), ElementsAre("weight[7]", "bias[7]"));
+  EXPECT_THAT(output_of(norm), ElementsAre(5, 1, 1, 7));
+  EXPECT_FALSE(core::has_backward(parse_spec("layernorm n=5 c=7 mode=eval").layer.spec()));
+}
+
+TEST(SpecText, ShapesTheConvolutionsOfABlock) {
+  const Spec basic = parse_spec("basic n=2 c=4 h=8 w=8 k=6 r=1 s=5 dilation=2 groups=2 bias=1");
+  EXPECT_THAT(parameters_of(basic),
+              IsSupersetOf({"conv1.weight[6, 2, 1, 5]", "conv2.weight[6, 3, 1, 5]", "conv2.bias[6]",
+                            "downsample.0.weight[6, 4, 1, 1]", "downsample.0.bias[6]"}));
+  EXPECT_THAT(output_of(basic), ElementsAre(2, 8, 8, 6));
+  EXPECT_THAT(
+      parameters_of(parse_spec("bottleneck n=2 c=8 h=8 w=8 width=4 r=5 groups=4")),
+      IsSupersetOf({"conv1.weight[4, 8, 1, 1]", "conv2.weight[4, 1, 5, 5]", "conv3.weight[16, 4, 1, 1]"}));
+}
+
+TEST(SpecText, KeepsEveryKeyThatIsNotADefault) {
+  for (const char* text : {
+           "convbias n=2 c=6 h=9 w=9 k=4 r=1 s=7 pad=0,3 groups=2 act=relu residual=1 alpha1=0.5 alpha2=-2",
+           "convbn n=2 c=6 h=9 w=9 k=4 r=3 bias=1",
+           "basic n=2 c=4 h=8 w=8 r=2 s=3 pad=1,0,2,2 dilation=1,2 groups=4 bias=1",
+           "bottleneck n=2 c=4 h=8 w=8 width=6 stride=2,1 r=5 dilation=2 groups=3 bias=1",
+           "bias n=2 c=4 h=8 w=8 act=relu",
+           "layernorm n=2 c=4 h=3 w=2 eps=0.001 mode=eval",
+       }) {
+    const std::string printed = to_string(parse_spec(text));
+    std::istringstream words(text);
+    for (std::string word; words >> word;) EXPECT_THAT(printed, HasSubstr(word + " "));
+    EXPECT_EQ(to_string(parse_spec(printed)), printed);
+  }
 }
 
 TEST(SpecText, TwoPaddingsAreHeightAndWidth) {
@@ -109,7 +163,7 @@ TEST(SpecText, NamesTheCauseOfEachError) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {" ; ", "empty"},
       {"conv n=1", "'conv' is unknown; a spec starts with one of convbn, basic,"},
-      {basic + "act=relu", "'act' is unknown for basic, which takes n, c, h, w, k, stride,"},
+      {basic + "act=relu", "'act' is unknown for basic, which takes n, c, h, w, k, r, s, stride,"},
       {basic + "c=4", "c is given twice"},
       {basic + "k= stride=2", "k has no value"},
       {basic + "relu", "Expected key=value at 'relu'"},
@@ -131,6 +185,11 @@ TEST(SpecText, NamesTheCauseOfEachError) {
       {basic + "tf32=2", "tf32 is '2'"},
       {conv + "r=3 pad=1,1,1", "top,bottom,left,right"},
       {conv + "r=3 groups=3", "must divide"},
+      {basic + "groups=3", "must divide"},
+      {"convbias n=2 c=4 h=8 w=8 k=4 r=1 alpha1=inf", "alpha1"},
+      {"convbias n=2 c=4 h=8 w=8 k=4 r=1 mode=eval", "'mode' is unknown for convbias"},
+      {"layernorm n=2 c=4 eps=0", "eps is 0"},
+      {"layernorm n=2 c=4 momentum=0.1", "'momentum' is unknown for layernorm"},
       {conv + "r=9", "does not fit"},
       {"batchnorm n=1 c=4 h=1 w=1", "one value per channel"},
       {"avgpool n=65536 c=64 h=64 w=64", "2^31"},

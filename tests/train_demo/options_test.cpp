@@ -115,6 +115,7 @@ TEST(Options, RefuseFlagsThatDoNotApply) {
   EXPECT_THAT(parsing({"--classes=10"}), is_refused("--classes", "without --benchmark"));
   EXPECT_THAT(parsing({"--image-size=32"}), is_refused("--image-size", "without --benchmark"));
   EXPECT_THAT(parsing({"--on-mismatch=log"}), is_refused("without --check-every"));
+  EXPECT_THAT(parsing({"--replay-dir=x"}), is_refused("--replay-dir", "without --check-every"));
 }
 
 }  // namespace

@@ -26,9 +26,9 @@ struct Outcome {
   Json json() const { return Json::parse(out); }
 };
 
-Outcome run(Arguments arguments) {
+Outcome run(Arguments arguments, const char* name = "twinfuse-train") {
   // Beside this program, wherever the two have been copied to.
-  const auto program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("twinfuse-train");
+  const auto program = std::filesystem::read_symlink("/proc/self/exe").replace_filename(name);
   arguments.insert(arguments.begin(), program);
   std::vector<char*> words;
   for (std::string& argument : arguments) words.push_back(argument.data());
@@ -133,6 +133,31 @@ TEST_F(Program, StopsOnAPlantedBiasedVariance) {
   const Outcome outcome = train({"--plant-fault=biased-variance:layer3.0.bn2"});
   expect_caught(outcome, "layer3.0.bn2");
   EXPECT_THAT(outcome.err, HasSubstr("running_var"));
+}
+
+TEST_F(Program, AMismatchLeavesAFileThatCheckReplays) {
+  // The stem has parameter names of its own, and the block's input comes from other layers.
+  for (const std::string layer : {"conv1", "layer2.0.conv1"}) {
+    const std::filesystem::path replays = folder.path() / "new folder" / layer;
+    const Outcome outcome = train({"--plant-fault=border-row:" + layer, "--replay-dir", replays});
+    expect_caught(outcome, layer);
+    ASSERT_TRUE(std::filesystem::is_directory(replays)) << outcome.err;
+    const std::vector<std::filesystem::path> files(std::filesystem::directory_iterator(replays), {});
+    ASSERT_EQ(files.size(), 1);
+    EXPECT_THAT(outcome.err, HasSubstr(files[0].string()));
+
+    const Outcome replay = run({"check", files[0], "--backends=reference"}, "twinfuse");
+    EXPECT_EQ(replay.status, 0) << replay.out << replay.err;
+    EXPECT_THAT(replay.out, AllOf(HasSubstr(" n=16 "), HasSubstr("Mismatch in layer " + layer)));
+    // The fault was in the run, not in the data, so it shows again only where it is planted again.
+    const Outcome faulty =
+        run({"check", files[0], "--backends=reference", "--plant-fault=border-row", "--json"}, "twinfuse");
+    ASSERT_EQ(faulty.status, 1) << faulty.err;
+    const Json live = outcome.json()["check"]["first_mismatches"][0],
+               replayed = faulty.json()["backends"][0]["ops"]["first_mismatches"][0];
+    EXPECT_EQ(replayed["index"], live["index"]);
+    EXPECT_NEAR(replayed["other_value"].get<double>(), live["other_value"].get<double>(), 1e-5);
+  }
 }
 
 TEST_F(Program, GoesOnAfterALoggedMismatchButStillFails) {

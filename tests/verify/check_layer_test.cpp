@@ -46,6 +46,9 @@ TEST_P(CheckInType, PassesRightResults) {
   for (const char* text :
        {"convbn n=2 c=4 h=9 w=7 k=6 r=3 stride=2 pad=1 groups=2 act=relu residual=1",
         "bottleneck n=2 c=8 h=6 w=6 width=3 stride=2 mode=frozen", "basic n=2 c=4 h=6 w=6 mode=eval",
+        "convbias n=2 c=3 h=6 w=6 k=5 r=3 act=relu residual=1 alpha1=0.5 alpha2=-2",
+        "bias n=2 c=3 h=4 w=4 act=relu", "layernorm n=6 c=10", "layernorm n=2 c=7 h=3 w=2 mode=eval",
+        "basic n=2 c=4 h=6 w=6 k=6 groups=2 bias=1",
         "batchnorm n=4 c=5 h=6 w=6; maxpool r=2 stride=2; avgpool; linear k=3"}) {
     const Spec spec = typed(text);
     const LayerCheck check = check_on_cpu(spec, generate_inputs(spec));
@@ -114,6 +117,26 @@ TEST(CheckLayer, ResultsOfAllZeroesPass) {
   const LayerCheck check = check_on_cpu(spec, inputs);
   EXPECT_THAT(wrong_tensors(check), IsEmpty());
   EXPECT_EQ(row_of(check, "dx").error, 0);
+}
+
+TEST(CheckLayer, CountsOnlyItsOwnComparisonsInAGivenContext) {
+  const Spec spec = parse_spec("convbn n=2 c=3 h=6 w=6 k=4 r=3");
+  const Context faulty({.backend = BackendChoice::kReference,
+                        .on_mismatch = OnMismatch::kLog,
+                        .fault = {PlantedFault::Kind::kBorderRow}});
+  const auto ops = [&](bool compare_ops) {
+    const LayerCheck check =
+        check_layer(spec, generate_inputs(spec), {.compare_ops = compare_ops, .contexts = {faulty}});
+    EXPECT_THAT(wrong_tensors(check), Contains("y"));
+    return check.backends.at(0).ops;
+  };
+  const CheckSummary first = ops(true), second = ops(true), skipped = ops(false);
+  EXPECT_EQ(faulty.check_summary().mismatches, 2);
+  EXPECT_EQ(second.mismatches, 1);
+  EXPECT_EQ(second.first_mismatches.size(), 1);
+  EXPECT_EQ(second.comparisons, first.comparisons);
+  EXPECT_EQ(skipped.comparisons, 0);
+  EXPECT_THAT(skipped.pairs, IsEmpty());
 }
 
 TEST(CheckLayer, TheOracleGetsTheRoundedInputs) {

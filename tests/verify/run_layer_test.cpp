@@ -56,6 +56,49 @@ TEST(RunLayer, WeightsAndTheirGradientsAreInPyTorchsOrder) {
   EXPECT_THAT(results.at("bn.running_var").values(), near({1}));
 }
 
+TEST(RunLayer, ConvBiasWantsAFullTensorInZ) {
+  const std::string spec = "convbias n=1 c=1 h=1 w=2 k=1 r=1 act=relu residual=1 alpha1=2 alpha2=3";
+  const HostTensor full = tensor({1, -5}, {1, 1, 2, 1});
+  TensorFile inputs{{{"x", tensor({1, 2}, {1, 1, 2, 1})},
+                     {"z", full},
+                     {"dy", tensor({1, 1}, {1, 1, 2, 1})},
+                     {"conv.weight", tensor({3}, {1, 1, 1, 1})},
+                     {"conv.bias", full}}};
+  EXPECT_THAT([&] { run(spec, inputs); },
+              testing::ThrowsMessage<Error>(
+                  testing::AllOf(HasSubstr("'conv.bias' has the shape [1, 1, 2, 1]"),
+                                 HasSubstr("one value per output channel"), HasSubstr("goes in z"))));
+  inputs.tensors["conv.bias"] = tensor({0.5}, {1});
+  const auto results = run(spec, inputs);
+  EXPECT_THAT(results.at("y").values(), near({9.5, 0}));
+  EXPECT_THAT(results.at("dx").values(), near({6, 0}));
+  EXPECT_THAT(results.at("dz").values(), near({3, 0}));
+  EXPECT_THAT(results.at("grad.conv.bias").values(), near({1}));
+}
+
+TEST(RunLayer, LayerNormTakesAndGivesRows) {
+  const TensorFile inputs{{{"x", tensor({1, 3, 8, 4}, {2, 2})},
+                           {"dy", tensor({1, 2, 3, 4}, {2, 2})},
+                           {"weight", tensor({2, 3}, {2})},
+                           {"bias", tensor({0, 1}, {2})}}};
+  const auto results = run("layernorm n=2 c=2", inputs);
+  EXPECT_THAT(results.at("y").values(), near({-2, 4, 2, -2}));
+  EXPECT_THAT(results.at("grad.weight").values(), near({2, -2}));
+  EXPECT_THAT(results.at("y").shape, ElementsAre(2, 2));
+  EXPECT_THAT(results.at("dx").shape, ElementsAre(2, 2));
+  EXPECT_THAT(generate_inputs(parse_spec("layernorm n=5 c=3")).tensors.at("dy").shape, ElementsAre(5, 3));
+}
+
+TEST(RunLayer, ABiasBeforeATrainingBatchNormMovesOnlyTheRunningMean) {
+  const std::string spec = "convbn n=2 c=2 h=3 w=3 k=1 r=1";
+  TensorFile inputs = generate_inputs(parse_spec(spec));
+  inputs.tensors["conv.bias"] = tensor({4}, {1});
+  const auto plain = run(spec, inputs), biased = run(spec + " bias=1", inputs);
+  EXPECT_THAT(biased.at("y").values(), near(plain.at("y").values()));
+  EXPECT_THAT(biased.at("bn.running_mean").values(), near({plain.at("bn.running_mean").values()[0] + 0.4}));
+  EXPECT_THAT(biased.at("grad.conv.bias").values(), ElementsAre(0));
+}
+
 TEST(RunLayer, RoundsActivationsToTheSpecsType) {
   const TensorFile inputs{{{"x", tensor({257.1}, {1, 1}, DType::kF64)}}};
   const HostTensor coarse = run("avgpool n=1 c=1 h=1 w=1 dtype=bf16", inputs).at("y");
