@@ -12,8 +12,8 @@ using twinfuse::TensorView;
 
 constexpr twinfuse::InputShape kInput{.n = 8, .h = 8, .w = 8, .dtype = DType::kF16};
 constexpr int kChannels = 32, kSteps = 12;
-constexpr float kLearningRate = 0.05F / (kInput.n * kInput.h * kInput.w);
-// Over these steps f16 drifts from f32 by far less than this, and one lost update moves y by more.
+constexpr float kLearningRate = 0.01F / (kInput.n * kInput.h * kInput.w);
+// As a relative norm of y: f16 drifts from f32 by far less than this, and one lost update moves it by more.
 constexpr double kDrift = 1e-2;
 
 void cuda(cudaError_t status) {
@@ -133,7 +133,15 @@ int run() {
 
   const Values y = train_on_gpu(context, block, inputs, targets);
   std::cout << context.check_summary();
-  return agrees("y of the last step", y, train_on_cpu(block, inputs, targets), kDrift) ? 0 : 1;
+
+  // By norm, since single values part ways wherever the two types round a ReLU's input to different sides.
+  const auto norm = [](const Values& values) {
+    return std::sqrt(channel_sums(multiply(values, values), 1)[0]);
+  };
+  const Values right = train_on_cpu(block, inputs, targets);
+  const double drift = norm(subtract(y, right)) / norm(right);
+  std::cout << "The last step's y is off the CPU's by " << drift << ", limit " << kDrift << '\n';
+  return drift <= kDrift ? 0 : 1;
 }
 
 }  // namespace
