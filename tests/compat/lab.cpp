@@ -1,0 +1,233 @@
+#include "compat/lab.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+#include "api/impl.hpp"
+#include "core/decompose.hpp"
+#include "reference/backend.hpp"
+#include "reference/host_device.hpp"
+#include "reference/inspector.hpp"
+#include "twinfuse/error.hpp"
+
+namespace twinfuse::test {
+namespace {
+
+using core::Args;
+using core::Op;
+using core::Port;
+
+class ScriptedDevice final : public core::Device {
+ public:
+  explicit ScriptedDevice(Lab& lab) : lab_(lab) {}
+
+  bool is_gpu() const override { return false; }
+  std::string description() const override { return lab_.device_name; }
+  void copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
+    host_->copy(to, from, bytes, stream);
+    synchronize(stream);
+  }
+  void fill(void* data, std::uint8_t byte, std::size_t bytes, Stream stream) override {
+    host_->fill(data, byte, bytes, stream);
+  }
+  void convert(const core::Conversion& conversion, Stream stream) override {
+    host_->convert(conversion, stream);
+  }
+  void synchronize(Stream /*stream*/) override {
+    if (dead) throw Error(ErrorCode::kDevice, "An illegal address was used.");
+  }
+  double time(const std::function<void()>& work, Stream /*stream*/) override {
+    ++lab_.timings;
+    clock = 0;
+    work();
+    return clock;
+  }
+  std::string foreign_memory(const void* /*pointer*/) override { return {}; }
+
+  std::atomic<double> clock = 0;  // Each plan that runs adds its microseconds.
+  std::atomic<bool> dead = false;
+
+ private:
+  void* acquire(std::size_t bytes) override {
+    return memory_use().bytes + bytes > lab_.memory_limit ? nullptr : std::aligned_alloc(kAlignment, bytes);
+  }
+  void release(void* data) noexcept override { std::free(data); }
+
+  Lab& lab_;
+  std::shared_ptr<core::Device> host_ = reference::make_host_device();
+};
+
+class ScriptedPlan final : public core::Plan {
+ public:
+  ScriptedPlan(Lab& lab, std::shared_ptr<ScriptedDevice> device, const Op& op, Way way, std::string title)
+      : lab_(lab),
+        device_(std::move(device)),
+        op_(op),
+        way_(std::move(way)),
+        title_(std::move(title)),
+        right_(reference::make_backend()->offer(op, false).candidates.at(0).build().plan) {}
+
+  std::size_t workspace_bytes() const override { return way_.workspace_bytes; }
+
+  void run(const Args& given, void* /*workspace*/, Stream stream) const override {
+    lab_.record(Lab::Event::kRun, title_);
+    device_->clock += way_.microseconds;
+    // A kernel on a null pointer would end the whole test program.
+    for (const core::PortInfo& info : core::ports(op_)) {
+      if (given[info.port] == nullptr) {
+        throw std::logic_error(title_ + " got a null pointer for " + std::string(core::name(info.port)));
+      }
+    }
+    const Flaw flaw = lab_.flaws_show ? way_.flaw : Flaw::kNone;
+    if (flaw == Flaw::kRefusesToRun) throw Error(ErrorCode::kDevice, "refused at run");
+    if (flaw == Flaw::kKillsTheDevice) device_->dead = true;
+
+    Args args = given;
+    std::vector<float> raised;
+    if (flaw == Flaw::kPassesAtZero) {
+      raised.assign(args.as<float>(Port::kBeta), args.as<float>(Port::kBeta) + op_.shape.c);
+      for (float& beta : raised) beta += 1e-20F;
+      args[Port::kBeta] = raised.data();
+    }
+    const double old = flaw == Flaw::kUnwrittenElement ? y(args, y_count() / 2) : 0;
+    right_->run(args, nullptr, stream);
+    spoil(flaw, args, old);
+  }
+
+ private:
+  std::int64_t y_count() const { return element_count(op_.shape.output().input_shape()); }
+  double y(const Args& args, std::int64_t i) const { return core::load(args[Port::kY], op_.dtype, i); }
+
+  void spoil(Flaw flaw, const Args& args, double old) const {
+    const auto set = [&](std::int64_t i, double value) { core::store(args[Port::kY], op_.dtype, i, value); };
+    const std::int64_t row = op_.shape.q() * op_.shape.k;
+    switch (flaw) {
+      case Flaw::kBorderRow:
+        for (std::int64_t i = 0; i < row; ++i) set((op_.shape.p() - 1) * row + i, 0);
+        break;
+      case Flaw::kOnePercentOff:
+        for (std::int64_t i = 0; i < y_count(); ++i) set(i, 1.01 * y(args, i));
+        break;
+      case Flaw::kUnwrittenElement:
+        set(y_count() / 2, old);
+        break;
+      case Flaw::kSwallowsNan:
+        for (std::int64_t i = 0; i < y_count(); ++i) set(i, std::isnan(y(args, i)) ? 0 : y(args, i));
+        break;
+      case Flaw::kNotRepeatable:  // In the last bit.
+        *args.as<std::uint8_t>(Port::kY) ^= runs_++ % 2;
+        break;
+      case Flaw::kBiasedVariance:
+        for (std::int64_t c = 0; c < op_.shape.c; ++c) core::BiasVariance{op_, args}.apply(c);
+        break;
+      default:
+        break;
+    }
+  }
+
+  Lab& lab_;
+  std::shared_ptr<int> token_ = lab_.plan_token;
+  std::shared_ptr<ScriptedDevice> device_;
+  Op op_;
+  Way way_;
+  std::string title_;
+  std::shared_ptr<const core::Plan> right_;
+  mutable std::atomic<int> runs_ = 0;
+};
+
+class ScriptedBackend final : public core::Backend {
+ public:
+  ScriptedBackend(Lab& lab, std::shared_ptr<ScriptedDevice> device, std::string name)
+      : lab_(lab), device_(std::move(device)), name_(std::move(name)) {}
+
+  std::string_view name() const override { return name_; }
+
+  core::Offer offer(const Op& op, bool /*deterministic*/) const override {
+    lab_.record(Lab::Event::kOffer, name_ + " " + core::describe(op));
+    core::Offer offer;
+    for (const Way& way : lab_.script(name_, op)) {
+      const auto build = [this, op, way]() -> core::Built {
+        const std::string title = name_ + "/" + way.name + " " + core::describe(op);
+        lab_.record(Lab::Event::kBuild, title);
+        if (way.flaw == Flaw::kRefusesToBuild) return {.refusal = "refused at build"};
+        return {std::make_shared<ScriptedPlan>(lab_, device_, op, way, title)};
+      };
+      offer.candidates.push_back({way.name, build, way.tier, way.compiles});
+    }
+    return offer.candidates.empty() ? core::refuse("refused at offer") : offer;
+  }
+
+ private:
+  Lab& lab_;
+  std::shared_ptr<ScriptedDevice> device_;
+  std::string name_;
+};
+
+}  // namespace
+
+Ways everything(const std::string& /*backend*/, const Op& /*op*/) { return {Way{}}; }
+
+Ways basic_ops(const std::string& backend, const Op& op) {
+  return backend == "native" && !core::decompose(op) ? Ways{Way{}} : Ways{};
+}
+
+Script with_ways(core::OpKind kind, std::map<std::string, Ways> ways) {
+  return [kind, ways = std::move(ways)](const std::string& backend, const Op& op) {
+    if (op.kind != kind || core::decompose(op)) return basic_ops(backend, op);
+    return ways.contains(backend) ? ways.at(backend) : Ways{};
+  };
+}
+
+compat::Platform Lab::platform(BackendChoice choice) {
+  const auto device = std::make_shared<ScriptedDevice>(*this);
+  compat::Platform made{choice, device, reference::make_inspector()};
+  for (const char* name : {"native", "graph", "legacy"}) {
+    made.backends.push_back(std::make_shared<ScriptedBackend>(*this, device, name));
+  }
+  return made;
+}
+
+Context Lab::context(ContextOptions options) {
+  if (!options.cache_directory) options.cache_directory = "";
+  return Context(std::make_shared<Context::Impl>(platform(options.backend), options));
+}
+
+void Lab::record(Event event, const std::string& what) {
+  const std::lock_guard lock(mutex_);
+  events_.emplace_back(event, what);
+}
+
+int Lab::count(Event event, const std::string& part) const {
+  const std::lock_guard lock(mutex_);
+  return static_cast<int>(std::ranges::count_if(events_, [&](const auto& each) {
+    return each.first == event && each.second.find(part) != std::string::npos;
+  }));
+}
+
+void Lab::forget() {
+  const std::lock_guard lock(mutex_);
+  events_.clear();
+  timings = 0;
+}
+
+std::string runner(const Plan& plan, core::OpKind kind) {
+  for (const OpReport& op : plan.report().ops) {
+    for (const CandidateReport& run : op.runs) {
+      if (run.op.substr(0, run.op.find_first_of(" +")) == core::name(kind))
+        return run.backend + "/" + run.plan;
+    }
+  }
+  return "nothing";
+}
+
+CandidateReport rejection(const Plan& plan, const std::string& candidate) {
+  for (const OpReport& op : plan.report().ops) {
+    for (const CandidateReport& each : op.rejected) {
+      if (each.backend + "/" + each.plan == candidate) return each;
+    }
+  }
+  throw std::logic_error(candidate + " was not rejected.");
+}
+
+}  // namespace twinfuse::test

@@ -1,0 +1,165 @@
+// The real legacy backend on the CPU, against the stand-in for cuDNN.
+#include <gmock/gmock.h>
+
+#include <sstream>
+
+#include "api/impl.hpp"
+#include "compat/lab.hpp"
+#include "legacy/backend.hpp"
+#include "stand_in/stand_in.hpp"
+#include "support/rig.hpp"
+
+namespace twinfuse::test {
+namespace {
+
+using core::OpKind;
+using testing::Contains;
+using testing::HasSubstr;
+using testing::IsSupersetOf;
+using testing::Not;
+using Calls = std::vector<std::string>;
+
+constexpr const char* kBottleneck = "bottleneck n=2 c=8 h=6 w=6 width=4 k=8";
+
+// The helper has what native has: no convolutions, and no norm in one op.
+Ways helper(const std::string& /*backend*/, const core::Op& op) {
+  return op.is_convolution() || op.kind == OpKind::kNorm ? Ways{} : Ways{Way{}};
+}
+
+class Legacy : public testing::Test {
+ protected:
+  Context open(bool statistics) {
+    library_.function<decltype(twinfuse_stand_in_accept_statistics)>("twinfuse_stand_in_accept_statistics")(
+        statistics ? 1 : 0);
+    take_calls();
+    compat::Platform platform = lab_.platform(BackendChoice::kLegacy);
+    const auto cudnn = std::make_shared<const gpu::Cudnn>(library_, platform.device);
+    platform.backends = {platform.backends.front(), legacy::make_backend(cudnn)};
+    return Context(
+        std::make_shared<Context::Impl>(platform, ContextOptions{.tune = false, .cache_directory = ""}));
+  }
+
+  Calls take_calls() const {
+    std::istringstream lines(
+        library_.function<decltype(twinfuse_stand_in_take_calls)>("twinfuse_stand_in_take_calls")());
+    Calls calls;
+    for (std::string line; std::getline(lines, line);) calls.push_back(line);
+    return calls;
+  }
+
+  // Without what admission ran.
+  Calls calls_of_a_step(const Rig& rig) const {
+    take_calls();
+    rig.forward();
+    rig.backward();
+    return take_calls();
+  }
+
+  // Op by op, which throws on a mismatch, and as a whole.
+  static void expect_right(const Context& context, const std::string& spec) {
+    SCOPED_TRACE(spec);
+    Rig rig(context, spec + " dtype=f16");
+    Rig exact(Context({.backend = BackendChoice::kReference, .cache_directory = ""}), spec + " dtype=f64");
+    exact.copy_inputs(rig);
+    rig.forward(true);
+    exact.forward();
+    // One output that rounds to the other side of the ReLU would move these small gradients by percents.
+    const Values y = rig.get("y"), exact_y = exact.get("y"), dy = rig.get("dy");
+    for (Rig* each : {&rig, &exact}) {
+      each->set("dy", [&](std::size_t i) { return (y[i] > 0) == (exact_y[i] > 0) ? dy[i] : 0; });
+    }
+    rig.backward(true);
+    exact.backward();
+    for (const auto& [name, right] : exact.results())
+      EXPECT_LT(relative_error(rig.get(name), right), 1e-2) << name;
+    EXPECT_EQ(context.check_summary().skipped, 0);
+  }
+
+ private:
+  gpu::SharedLibrary library_ = gpu::SharedLibrary::open(TWINFUSE_STAND_IN_CUDNN);
+  Lab lab_{helper};
+};
+
+TEST_F(Legacy, Op0TakesTheStatisticsWhereCudnnAcceptsThat) {
+  const Rig rig(open(true), std::string(kBottleneck) + " dtype=f16");
+  const Calls calls = calls_of_a_step(rig);
+  EXPECT_EQ(std::ranges::count(calls, "execute op0 stats=1 prologue=0"), 1);
+  EXPECT_EQ(std::ranges::count(calls, "execute op0 stats=1 prologue=1"), 2);
+  EXPECT_THAT(calls, Not(Contains(HasSubstr("stats=0"))));
+  EXPECT_EQ(runner(rig.plan(), OpKind::kStats), "nothing");
+}
+
+TEST_F(Legacy, Op0IsAskedForStatisticsFirstAndThenRunsWithout) {
+  const Rig rig(open(false), std::string(kBottleneck) + " dtype=f16");
+  const Calls planning = take_calls();
+  const auto position = [&](const char* call) {
+    return std::ranges::find(planning, call) - planning.begin();
+  };
+  EXPECT_THAT(planning,
+              IsSupersetOf({"make op0 stats=1 prologue=0 refused", "make op0 stats=0 prologue=1 ok"}));
+  EXPECT_LT(position("make op0 stats=1 prologue=1 refused"), position("make op0 stats=0 prologue=1 ok"));
+
+  const Calls calls = calls_of_a_step(rig);
+  EXPECT_EQ(std::ranges::count(calls, "execute op0 stats=0 prologue=0"), 1);
+  EXPECT_EQ(std::ranges::count(calls, "execute op0 stats=0 prologue=1"), 2);
+  EXPECT_EQ(runner(rig.plan(), OpKind::kStats), "native/plan");
+  EXPECT_THAT(rejection(rig.plan(), "legacy/cudnnFusedOpsExecute(SCALE_BIAS_ACTIVATION_CONV_BNSTATS)").reason,
+              HasSubstr("CUDNN_STATUS_NOT_SUPPORTED"));
+}
+
+TEST_F(Legacy, TrainingExecutesOps1And2And5And6) {
+  for (const bool statistics : {true, false}) {
+    const Calls calls = calls_of_a_step(Rig(open(statistics), std::string(kBottleneck) + " dtype=f16"));
+    EXPECT_EQ(std::ranges::count(calls, "execute op1 prologue=0"), 1);
+    EXPECT_EQ(std::ranges::count(calls, "execute op1 prologue=1"), 2);
+    EXPECT_EQ(std::ranges::count(calls, "execute op2"), 3);
+    EXPECT_EQ(std::ranges::count(calls, "execute op5"), 1);
+    EXPECT_EQ(std::ranges::count(calls, "execute op6"), 3);
+  }
+}
+
+TEST_F(Legacy, EvalExecutesOp3) {
+  const Rig rig(open(false), "batchnorm n=2 c=4 h=3 w=3 act=relu mode=eval");
+  take_calls();
+  rig.forward(true);
+  EXPECT_EQ(take_calls(), (Calls{"execute op3", "execute op5"}));
+}
+
+TEST_F(Legacy, MatchesF64BothWays) {
+  for (const bool statistics : {true, false}) {
+    expect_right(open(statistics), kBottleneck);
+    expect_right(open(statistics), "basic n=2 c=4 h=7 w=5 k=8 stride=2");
+  }
+}
+
+TEST_F(Legacy, DropsTheWrongPrologueOn35Channels) {
+  const std::string spec = "bottleneck n=2 c=8 h=3 w=3 width=35 k=8";
+  for (const bool statistics : {true, false}) {
+    const Context context = open(statistics);
+    const Rig rig(context, spec + " dtype=f16");
+    EXPECT_THAT(take_calls(), Contains("execute op0 stats=0 prologue=1"));  // Tried, and cuDNN said success.
+    EXPECT_THAT(calls_of_a_step(rig), Not(Contains(HasSubstr("prologue=1"))));
+    EXPECT_THAT(to_json(rig.plan().report()), HasSubstr(R"("verdict":"wrong")"));
+    expect_right(context, spec);
+  }
+}
+
+TEST_F(Legacy, SurvivesAPlanThatFailsOnlyWhenItRuns) {
+  const std::string spec = "convbn n=2 c=4 h=5 w=5 k=3 r=3 act=relu";
+  const Context context = open(false);
+  EXPECT_THAT(calls_of_a_step(Rig(context, spec + " dtype=f16")), Not(Contains("execute op6")));
+  expect_right(context, spec);
+}
+
+TEST_F(Legacy, PassesNoGradientAtExactlyZero) {
+  Rig rig(open(false), "basic n=2 c=4 h=4 w=4 dtype=f16");
+  rig.fill("bn2.weight", 0);
+  rig.fill("bn2.bias", 0);
+  rig.set("x", [](std::size_t i) { return i % 3 == 0 ? 0 : 1; });
+  rig.fill("dy", 1);
+  EXPECT_THAT(calls_of_a_step(rig), IsSupersetOf({"execute op5", "execute op6"}));
+  EXPECT_EQ(rig.get("dx"), rig.get("x"));
+}
+
+}  // namespace
+}  // namespace twinfuse::test
