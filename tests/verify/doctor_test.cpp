@@ -67,7 +67,7 @@ TEST(Doctor, TellsWorkingRefusedAndWrongApart) {
   const Diagnosis diagnosis{.fusions = compat::survey_fusions(platform, {"quirky"})};
   const auto expect = [&](const std::string& fusion, DType dtype, Support support,
                           const std::string& reason) {
-    const FusionCell cell = cell_of(diagnosis.fusions, fusion, "quirky", dtype);
+    FusionCell cell = cell_of(diagnosis.fusions, fusion, "quirky", dtype);
     EXPECT_EQ(to_string(cell.support), to_string(support)) << fusion;
     EXPECT_THAT(cell.reason, HasSubstr(reason)) << fusion;
     EXPECT_EQ(cell.reason.empty(), support == Support::kWorks) << fusion;
