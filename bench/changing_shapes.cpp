@@ -45,8 +45,10 @@ class Stepper {
     if (!plans_.contains(size)) {
       wait();  // Or steps that are still running would count as planning.
       const train::Stopwatch stopwatch;
-      plans_.emplace(
-          size, device_.context.plan(network_, input, {.input_gradient = false, .single_backward = true}));
+      plans_.emplace(size,
+                     device_.context.plan(
+                         network_, input,
+                         {.input_gradient = false, .frozen_bn_gradients = false, .single_backward = true}));
       (plans_.size() == 1 ? times.first_plan : times.other_plans) += stopwatch.seconds();
     }
     return plans_.at(size);

@@ -42,7 +42,7 @@ bool is_trained(const ParameterInfo& info) { return !info.name.starts_with("bn."
 LayerTimes time_layer(const train::Device& device, const twinfuse::Spec& spec, std::ostream* explain) {
   const twinfuse::Context& context = device.context;
   const Plan eval = context.plan(spec.layer.with_mode(twinfuse::Mode::kEval), spec.input);
-  const Plan training = context.plan(spec.layer, spec.input);
+  const Plan training = context.plan(spec.layer, spec.input, {.frozen_bn_gradients = false});
   if (explain != nullptr) *explain << eval.report() << "\n" << training.report() << "\n";
 
   const twinfuse::DType dtype = spec.input.dtype;

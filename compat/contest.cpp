@@ -121,7 +121,7 @@ bool Selector::Session::attempt(Entry& entry, const Op& op,
     return true;
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kDevice && error.code() != ErrorCode::kOutOfMemory) throw;
-    short_of_memory_ |= error.code() == ErrorCode::kOutOfMemory;
+    if (error.code() == ErrorCode::kOutOfMemory) ++shortages_;
     built = {.refusal = error.what()};
   }
   try {

@@ -88,7 +88,7 @@ std::optional<Record> Selector::Session::load(const std::string& key, const Poli
 
 void Selector::Session::save(const std::string& key, const Policy& policy, const Record& record) {
   // A decision made while memory was short may have missed the best plan.
-  if (!policy.tune || short_of_memory_ || selector_.store_.save(cache_key(key, policy), record)) return;
+  if (!policy.tune || shortages_ > 0 || selector_.store_.save(cache_key(key, policy), record)) return;
   selector_.warn_once(core::text("The plan cache in ", selector_.store_.directory().string(),
                                  " cannot be written, so each start will tune again."));
 }
@@ -137,8 +137,9 @@ ChoicePtr Selector::Session::resolve(const Op& op, const Policy& policy) {
     return std::make_shared<Choice>(policy.own.empty() ? mix(op, policy) : prefer_own(op, policy));
   ChoicePtr choice = recall(op, policy);
   if (!choice) {
+    const int shortages_before = shortages_;
     choice = std::make_shared<Choice>(policy.own.empty() ? mix(op, policy) : prefer_own(op, policy));
-    if (!choice->found() && short_of_memory_) {
+    if (!choice->found() && shortages_ > shortages_before) {
       core::fail(ErrorCode::kOutOfMemory, "No plan for ", subject,
                  " fits in the free memory; its tensors take ", core::traffic(op),
                  " bytes. Use a smaller batch.");

@@ -66,7 +66,7 @@ class Selector {
     core::Device::Scope scope_;
     Offers offers_;
     TrialMemory memory_;
-    bool short_of_memory_ = false;
+    int shortages_ = 0;  // Candidates that were skipped for lack of memory.
   };
 
   // The candidate is not chosen again. Plans that already hold it keep working.

@@ -1,5 +1,6 @@
 #include "graph/backend.hpp"
 
+#include "gpu/nvrtc.hpp"
 #include "graph/engines.hpp"
 #include "graph/ops.hpp"
 
@@ -44,7 +45,9 @@ class GraphBackend final : public core::Backend {
  public:
   explicit GraphBackend(gpu::CudnnPtr cudnn) : cudnn_(std::move(cudnn)) {}
   std::string_view name() const override { return "graph"; }
-  std::string versions() const override { return cudnn_->version(); }
+  std::string versions() const override {
+    return cudnn_->version() + (gpu::nvrtc_problem().empty() ? "" : " without NVRTC");
+  }
 
   core::Offer offer(const Op& op, bool deterministic) const override {
     const Writer write = writer_for(op.kind);

@@ -113,10 +113,6 @@ core::Offer offer_engines(const std::shared_ptr<const Pattern>& pattern, bool de
       const bool compiled = compiles(engine);
       if (!fits(engine, op, deterministic)) continue;
       if (compiled && !gpu::nvrtc_problem().empty()) {
-        offer.refusal = core::text("its engines for ", pattern->name(), " are compiled at run time, but ",
-                                   gpu::nvrtc_problem());
-        offer.warning = core::text("cuDNN's engines that compile at run time are left out, because ",
-                                   gpu::nvrtc_problem(), ".");
         continue;
       }
       const auto others = std::ranges::count(offer.candidates, true, &core::Candidate::compiles);
@@ -139,10 +135,14 @@ core::Offer offer_engines(const std::shared_ptr<const Pattern>& pattern, bool de
       if (failure.empty()) failure = core::text(": ", error.what());
     }
   }
-  if (offer.refusal.empty() &&
-      std::ranges::count(offer.candidates, core::Tier::kFused, &core::Candidate::tier) == 0) {
+  if (std::ranges::count(offer.candidates, core::Tier::kFused, &core::Candidate::tier) == 0) {
     offer.refusal = core::text("cuDNN has ", offer.candidates.empty() ? "no engine" : "only fallback engines",
                                " for ", pattern->name(), failure, gpu::broken_rule(op));
+    if (const std::string& problem = gpu::nvrtc_problem(); !problem.empty()) {
+      offer.warning =
+          core::text("cuDNN's engines that compile at run time are left out, because ", problem, ".");
+      offer.refusal += "; engines that compile at run time are left out, because " + problem;
+    }
   }
   return offer;
 }

@@ -92,6 +92,15 @@ core::Conversion conversion(const TensorView& from, const TensorView& to) {
   return result;
 }
 
+std::size_t solid_bytes(const TensorView& view) {
+  std::int64_t span = 1;
+  for (std::size_t axis = 0; axis < view.shape.size(); ++axis) {
+    if (view.strides[axis] < 0 && view.shape[axis] > 1) return 0;
+    span += (view.shape[axis] - 1) * view.strides[axis];
+  }
+  return span <= element_count(view.shape) ? span * size_of(view.dtype) : 0;
+}
+
 void require_apart(std::vector<Region> regions) {
   std::erase_if(regions, [](const Region& region) { return region.bytes == 0; });
   std::ranges::sort(regions, {}, [](const Region& region) { return address(region.data); });

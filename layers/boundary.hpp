@@ -28,6 +28,9 @@ bool is_direct(const Slot& slot, const TensorView& view);
 // Between checked views, or a slot's dense view with data.
 core::Conversion conversion(const TensorView& from, const TensorView& to);
 
+// The bytes that a checked view covers if it has no gaps. Zero if it has, since another view may lie in them.
+std::size_t solid_bytes(const TensorView& view);
+
 struct Region {
   const std::string* name;
   const void* data;

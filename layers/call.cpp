@@ -139,7 +139,7 @@ class Executable::Call {
               ", but the plan was made with frozen_bn_gradients off.");
       if (external.first < 0) continue;
       const bool direct = is_direct(slot, bound.view);
-      if (direct) regions.push_back({&slot.name, bound.view.data, slot.bytes(), written});
+      regions.push_back({&slot.name, bound.view.data, solid_bytes(bound.view), written});
       const bool staged =
           !direct || (external.written && keep) || (request_.accumulate && is_parameter_gradient(external));
       if (staged) bound.dense.data = at(external.staging);

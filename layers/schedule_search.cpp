@@ -16,7 +16,7 @@ using Session = compat::Selector::Session;
 // Of a schedule. The counts come first, and matter only when one API was asked for.
 struct Cost {
   int unsolved = 0;
-  int foreign = 0;    // Ops in which that API has no part.
+  int foreign = 0;    // The kernels of ops in which that API has no part.
   int unfused = 0;    // Its calls that are not its fused ones.
   int borrowed = 0;   // The helper's kernels.
   double amount = 0;  // Microseconds if timed, else bytes moved.
@@ -148,8 +148,9 @@ class ScheduleSearch {
       compat::ChoicePtr& choice = seen[name];
       if (!choice) choice = resolved_.contains(name) ? resolved_[name] : session_.resolve(op, trying());
       total.unsolved += choice->found() ? 0 : 1;
-      total.foreign += one_api && !choice->kernel_of(policy_.own) ? 1 : 0;
+      const bool foreign = one_api && !choice->kernel_of(policy_.own);
       for (const compat::KernelPtr& kernel : choice->kernels()) {
+        total.foreign += foreign ? 1 : 0;
         total.unfused += one_api && kernel->tier != core::Tier::kFused ? 1 : 0;
         total.borrowed += one_api && kernel->backend != policy_.own ? 1 : 0;
         total.amount += timed_ ? kernel->microseconds : static_cast<double>(core::traffic(kernel->op));

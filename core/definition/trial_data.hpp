@@ -33,7 +33,9 @@ struct TrialData {
 
   TWINFUSE_PORTABLE double channel_value(std::int64_t c) const {
     const std::uint64_t random = bits(port, c);
-    const bool dead = c % 8 == 2 || (elements == 2 && c == 1);
+    // Never the last channel: losing that one is how kernels go wrong on odd counts, and a zero would hide
+    // it.
+    const bool dead = c + 1 < elements && c % 8 == (elements > 3 ? 2 : 0);
     const double mean = shift(c) + 0.1 * bell(bits(Port::kMean, c)), positive = 0.5 + uniform(random);
     const auto rows = static_cast<double>(op.shape.rows());
     switch (port) {
