@@ -97,7 +97,8 @@ int run(const Arguments& arguments) {
            {"out", arguments.out},
            {"tensors", names}});
   } else {
-    std::cout << "Ran on " << to_string(context.backend()) << " and wrote " << arguments.out << ":\n";
+    std::cout << "Ran " << to_string(context.backend()) << " on " << context.device_description()
+              << ", and wrote " << arguments.out << ":\n";
     for (const std::string& name : names) std::cout << "  " << name << "\n";
   }
   return kSuccess;
