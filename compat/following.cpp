@@ -28,8 +28,8 @@ std::vector<Entry*> Selector::Session::successors(const Op& op, const Kernel& pr
     if (entry.candidate.tier == precedent.tier && (precedent.compiles || !entry.candidate.compiles))
       entries.push_back(&entry);
   }
-  std::ranges::stable_partition(entries,
-                                [&](const Entry* entry) { return entry->candidate.name == precedent.name; });
+  std::stable_partition(entries.begin(), entries.end(),
+                        [&](const Entry* entry) { return entry->candidate.name == precedent.name; });
   return entries;
 }
 

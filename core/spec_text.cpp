@@ -336,7 +336,7 @@ std::string bn_text(const LayerSpec& spec) {
 }
 
 std::string own_keys_text(const LayerSpec& spec) {
-  const std::string tail = text(spec.relu ? " act=relu" : " act=none", spec.residual ? " residual=1" : "");
+  std::string tail = text(spec.relu ? " act=relu" : " act=none", spec.residual ? " residual=1" : "");
   const auto conv = [&](std::size_t i) -> const Geometry& { return spec.units[i].conv; };
   const char* bias = !spec.units.empty() && spec.units.front().conv_bias ? " bias=1" : "";
   // A block's usual 3x3 shows its stride alone.

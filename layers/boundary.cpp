@@ -83,11 +83,19 @@ core::Conversion conversion(const TensorView& from, const TensorView& to) {
   std::iota(axes.begin(), axes.end(), 0);
   std::ranges::stable_sort(axes, [&](std::size_t a, std::size_t b) { return to_strides[a] > to_strides[b]; });
   core::Conversion result{.from = {from.data, from.dtype}, .to = {to.data, to.dtype}};
-  std::size_t place = 4 - axes.size();
-  for (const std::size_t axis : axes) {
-    result.extents[place] = to.shape[axis];
-    result.from.strides[place] = from_strides[axis];
-    result.to.strides[place++] = to_strides[axis];
+  // Axes that continue each other on both sides become one, which spares each element a division.
+  std::size_t place = 4;
+  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
+    if (to.shape[*axis] == 1) continue;
+    const auto continues = [&](const Shape& strides, const core::Conversion::Side& side) {
+      return place < 4 && strides[*axis] == side.strides[place] * result.extents[place];
+    };
+    if (!continues(from_strides, result.from) || !continues(to_strides, result.to)) {
+      --place;
+      result.from.strides[place] = from_strides[*axis];
+      result.to.strides[place] = to_strides[*axis];
+    }
+    result.extents[place] *= to.shape[*axis];
   }
   return result;
 }
