@@ -61,7 +61,7 @@ double Comparator::typical_term_size(const core::Problem& problem) {
 core::Tally Comparator::tally(core::Scan scan, std::int64_t focus) {
   core::Inspector& inspector = *platform_.inspector;
   const core::Op& op = scan.problem.op;
-  scan.most = brief_ ? kBriefVisits : 0;
+  scan.most = brief_ && scan.against != Against::kItself ? kBriefVisits : 0;
   if (op.is_convolution() && scan.port == core::convolution_output(op)) {
     if (scan.against == Against::kOtherRun) scan.term_size = typical_term_size(scan.problem);
     if (scan.against == Against::kDefinition || scan.against == Against::kNonFinite) {

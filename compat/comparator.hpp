@@ -30,7 +30,8 @@ class Comparator {
 
   // A convolution is held against its definition at samples, which include the element that `focus` names.
   Finding compare(core::Problem problem, core::Against against, const std::optional<Finding>& focus = {});
-  // Brief comparisons look at fewer samples, and at samples only of any large tensor.
+  // Brief comparisons look at fewer samples, and at samples only of any large tensor. Against::kItself still
+  // sees all.
   void set_brief(bool brief) { brief_ = brief; }
   bool inputs_are_finite(const core::Op& op, const core::Args& inputs);
 

@@ -30,6 +30,9 @@ bool known_bad(const Entry& entry) {
 
 // Among all backends, an elementwise op is not worth compiling: ours already runs at the speed of memory.
 bool Selector::Session::may_try(const Entry& entry, const Op& op, const Policy& policy) {
+  // Our direct convolution is far slower than compiling one of cuDNN's.
+  if (!policy.compile && entry.backend->name() == kHelper && entry.candidate.tier == core::Tier::kLastResort)
+    return false;
   return !entry.candidate.compiles || (policy.compile && !(policy.own.empty() && op.is_elementwise()));
 }
 
@@ -100,6 +103,11 @@ bool Selector::Session::contend(Choice& choice, std::vector<Entry*> entries, boo
       reject(entry, Verdict::kSlower, "");
     } else {
       choice.kernel = std::make_shared<Kernel>(entry->kernel(op));
+      if (choice.kernel->backend == kHelper && choice.kernel->tier == core::Tier::kLastResort) {
+        selector_.warn_once(
+            "A convolution runs on a slow direct kernel, as no allowed cuDNN plan is right for it. The "
+            "plan's report says why.");
+      }
     }
   }
   return choice.kernel != nullptr;

@@ -12,14 +12,15 @@ core::Offer conv_bias(const CudnnPtr& cudnn, const Op& op) {
   const Convolution d(*cudnn, op);
   // The bias is 1 x K x 1 x 1, in the activations' type.
   const TensorDescriptor channels = per_channel(*cudnn, op.shape.k, op.dtype);
-  const auto function = activation(*cudnn, op.relu ? CUDNN_ACTIVATION_RELU : CUDNN_ACTIVATION_IDENTITY);
+  const auto identity = activation(*cudnn, CUDNN_ACTIVATION_IDENTITY), rectifier = relu(*cudnn);
   // The only algorithm that takes the identity.
   constexpr cudnnConvolutionFwdAlgo_t kAlgorithm = CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM;
   std::size_t bytes = 0;
   cudnn->GetConvolutionForwardWorkspaceSize(gpu::Cudnn::Lease(*cudnn), d.x.get(), d.w.get(), d.conv.get(),
                                             d.y.get(), kAlgorithm, &bytes);
 
-  const auto run = [=](const core::Args& args, void* workspace, Stream stream) {
+  const auto run = [=](bool fuse_relu, const core::Args& args, void* workspace, Stream stream) {
+    const gpu::Cudnn::Lease handle(*cudnn, stream);
     void* bias = args[Port::kBeta];
     if (op.dtype != DType::kF32) {
       bias = core::advance(workspace, core::aligned(bytes));
@@ -30,12 +31,23 @@ core::Offer conv_bias(const CudnnPtr& cudnn, const Op& op) {
     const bool residual = op.residual != core::Residual::kNone;
     const auto alpha1 = static_cast<float>(op.alpha1), alpha2 = static_cast<float>(residual ? op.alpha2 : 0);
     cudnn->ConvolutionBiasActivationForward(
-        gpu::Cudnn::Lease(*cudnn, stream), &alpha1, d.x.get(), args[Port::kX], d.w.get(), args[Port::kW],
-        d.conv.get(), kAlgorithm, workspace, bytes, &alpha2, d.y.get(), args[residual ? Port::kZ : Port::kY],
-        channels.get(), bias, function.get(), d.y.get(), args[Port::kY]);
+        handle, &alpha1, d.x.get(), args[Port::kX], d.w.get(), args[Port::kW], d.conv.get(), kAlgorithm,
+        workspace, bytes, &alpha2, d.y.get(), args[residual ? Port::kZ : Port::kY], channels.get(), bias,
+        (fuse_relu ? rectifier : identity).get(), d.y.get(), args[Port::kY]);
+    if (!op.relu || fuse_relu) return;
+    const float one = 1, zero = 0;
+    cudnn->ActivationForward(handle, rectifier.get(), &one, d.y.get(), args[Port::kY], &zero, d.y.get(),
+                             args[Port::kY]);
   };
-  return {{core::ready_candidate("cudnnConvolutionBiasActivationForward",
-                                 core::aligned(bytes) + gpu::channel_vector_bytes(op.shape.k), run)}};
+  const std::size_t workspace_bytes = core::aligned(bytes) + gpu::channel_vector_bytes(op.shape.k);
+  core::Offer offer{{core::ready_candidate("cudnnConvolutionBiasActivationForward", workspace_bytes,
+                                           std::bind_front(run, op.relu))}};
+  if (op.relu) {  // For when the fused ReLU fails admission by turning a NaN into zero.
+    offer.candidates.push_back(
+        core::ready_candidate("cudnnConvolutionBiasActivationForward + cudnnActivationForward",
+                              workspace_bytes, std::bind_front(run, false), core::Tier::kUnfused));
+  }
+  return offer;
 }
 
 }  // namespace twinfuse::legacy

@@ -74,8 +74,8 @@ TEST(GpuFusion, BiasAndFrozenScaleRunInsideTheConvolution) {
     return lead(Context({.backend = backend, .tune = false}).plan(spec.layer, spec.input).report(), "conv",
                 kind);
   };
-  EXPECT_EQ(first_plan(BackendChoice::kLegacy, "convbias", "conv_forward+bias+relu"),
-            "cudnnConvolutionBiasActivationForward");
+  EXPECT_THAT(first_plan(BackendChoice::kLegacy, "convbias", "conv_forward+bias+relu"),
+              StartsWith("cudnnConvolutionBiasActivationForward"));
   EXPECT_THAT(first_plan(BackendChoice::kGraph, "convbias", "conv_forward+bias+relu"),
               HasSubstr("(CONV+ADD+RELU;"));
   EXPECT_THAT(first_plan(BackendChoice::kGraph, "convbn mode=eval", "conv_forward+scale+bias+relu"),
