@@ -33,9 +33,13 @@ class HostInspector final : public core::Inspector {
   void sum_channels(const core::Problem& problem, core::ChannelSums* sums, Stream /*stream*/) override {
     const std::int64_t rows = core::sum_length(problem);
     parallel_for(core::sum_count(problem), [&](std::int64_t c) {
-      core::ChannelSums channel;
-      for (std::int64_t row = 0; row < rows; ++row) core::add_term(problem, row, c, channel);
-      sums[c] = channel;
+      // In runs, since one long f64 sum rounds more than an f64 op under test may.
+      for (std::int64_t first = 0; first < rows; first += kRun) {
+        core::ChannelSums run;
+        for (std::int64_t row = first; row < std::min(rows, first + kRun); ++row)
+          core::add_term(problem, row, c, run);
+        for (int slot = 0; slot < core::ChannelSums::kSlots; ++slot) sums[c].slots[slot] += run.slots[slot];
+      }
     });
   }
 
@@ -59,7 +63,7 @@ class HostInspector final : public core::Inspector {
   }
 
  private:
-  static constexpr std::int64_t kChunk = 1 << 14;
+  static constexpr std::int64_t kChunk = 1 << 14, kRun = 1 << 10;
 
   template <class Task>
   static void for_each(const Task& task) {
