@@ -6,6 +6,11 @@ namespace twinfuse::graph {
 std::string conv_forward(Pattern& pattern, const Op& op) {
   if (op.moments == core::Moments::kCentred) return "cuDNN gives raw sums, not centred ones";
 
+  // One engine takes a scalar factor after the convolution for a vector on the device, and faults reading it.
+  if (op.alpha1 != 1 || op.alpha2 != 1)
+    return "a convolution's engines cannot be trusted with scalar factors: alpha1 and alpha2 must be 1 to "
+           "fuse";
+
   const bool followed = op.epilogue != core::Epilogue::kNone;
   const Tensor x = pattern.convolution_input();
   const Tensor y = followed ? pattern.intermediate({op.shape.n, op.shape.k, op.shape.p(), op.shape.q()})

@@ -13,7 +13,7 @@ core::Offer conv_bias(const CudnnPtr& cudnn, const Op& op) {
   // The bias is 1 x K x 1 x 1, in the activations' type.
   const TensorDescriptor channels = per_channel(*cudnn, op.shape.k, op.dtype);
   const auto identity = activation(*cudnn, CUDNN_ACTIVATION_IDENTITY), rectifier = relu(*cudnn);
-  // The only algorithm that takes the identity.
+  // The only algorithm that is documented to take the identity.
   constexpr cudnnConvolutionFwdAlgo_t kAlgorithm = CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM;
   std::size_t bytes = 0;
   cudnn->GetConvolutionForwardWorkspaceSize(gpu::Cudnn::Lease(*cudnn), d.x.get(), d.w.get(), d.conv.get(),
