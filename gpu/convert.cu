@@ -9,9 +9,14 @@ void launch_conversion(const core::Conversion& conversion, Stream stream) {
 
 bool kernels_fit_device() {
   cudaFuncAttributes attributes;
-  const bool fits = cudaFuncGetAttributes(&attributes, for_each_kernel<core::Conversion>) == cudaSuccess;
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, for_each_kernel<core::Conversion>);
   cudaGetLastError();
-  return fits;
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+      status == cudaErrorUnsupportedPtxVersion) {
+    return false;
+  }
+  check(status, "Loading a kernel");
+  return true;
 }
 
 }  // namespace twinfuse::gpu

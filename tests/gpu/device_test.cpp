@@ -2,6 +2,8 @@
 #include <cuda_runtime_api.h>
 #include <gmock/gmock.h>
 
+#include <sstream>
+
 #include "support/gpu.hpp"
 #include "support/rig.hpp"
 
@@ -12,6 +14,15 @@ using ::testing::AllOf;
 using ::testing::HasSubstr;
 
 constexpr const char* kBlock = "bottleneck n=8 c=64 h=16 w=16 width=32 stride=2 dtype=f16";
+
+void expect_same_bits(const Rig& rig, const Rig& other) {
+  std::ostringstream differing;
+  for (const auto& [name, values] : rig.results()) {
+    if (values != other.get(name))
+      differing << name << " by " << relative_error(values, other.get(name)) << "\n";
+  }
+  EXPECT_EQ(differing.str(), "") << rig.plan().report() << other.plan().report();
+}
 
 class Gpu : public ::testing::TestWithParam<BackendChoice> {
  protected:
@@ -48,7 +59,7 @@ TEST_P(Gpu, AReplayedGraphGivesTheSameValues) {
     direct.backward();
     ASSERT_EQ(cudaGraphLaunch(ready, stream_), cudaSuccess);
     context.synchronize(stream_);
-    EXPECT_TRUE(replayed.results() == direct.results());
+    expect_same_bits(replayed, direct);
   }
   cudaGraphExecDestroy(ready);
   cudaGraphDestroy(graph);
@@ -85,8 +96,8 @@ TEST_P(Gpu, OneContextServesTwoStreams) {
     alone.forward();
     alone.backward();
   }
-  EXPECT_TRUE(first.results() == alone.results());
-  EXPECT_TRUE(second.results() == alone.results());
+  expect_same_bits(first, alone);
+  expect_same_bits(second, alone);
 }
 
 TEST_P(Gpu, AHostPointerIsNamed) {
