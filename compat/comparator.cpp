@@ -16,7 +16,7 @@ constexpr std::int64_t kBriefDivisor = 16, kBriefVisits = 1 << 16;
 // A NaN or Inf has to reach these. Whether it also reaches, say, invstd depends on how a kernel clamps.
 bool carries_non_finite(Port port) {
   return port <= Port::kDw || port == Port::kBias || port == Port::kMoment1 || port == Port::kMean ||
-         port == Port::kDGamma || port == Port::kDBeta;
+         port == Port::kDGamma || port == Port::kDBeta || port == Port::kProducts || port == Port::kSums;
 }
 
 }  // namespace
@@ -53,7 +53,7 @@ double Comparator::typical_term_size(const core::Problem& problem) {
                         (info.port == Port::kX && problem.op.kind != core::OpKind::kDataGrad);
     if (!factor) continue;
     const core::Tally measured = measure(problem, info);
-    squares *= measured.expected_squares / measured.count;
+    squares *= std::pow(measured.expected_squares / measured.count, problem.op.gram ? 2 : 1);
   }
   return std::sqrt(squares);
 }
@@ -98,7 +98,8 @@ Finding Comparator::compare(core::Problem problem, Against against, const std::o
   for (const core::PortInfo& info : core::ports(op)) {
     if (!info.writes() || (against == Against::kNonFinite && !carries_non_finite(info.port))) continue;
     if (against == Against::kItself && !core::is_floating(info.dtype)) continue;
-    Finding finding{info.port, info.port == Port::kMask ? op.shape.input_shape() : info.shape};
+    const core::Geometry masked = op.kind == core::OpKind::kConvForward ? op.shape.output() : op.shape;
+    Finding finding{info.port, info.port == Port::kMask ? masked.input_shape() : info.shape};
     finding.tally = tally({problem, info.port, element_count(finding.shape), against},
                           focus && focus->port == info.port ? focus->tally.worst_index : 0);
     finding.judged = finding.tally.count > 0;

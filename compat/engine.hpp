@@ -10,6 +10,7 @@ struct Precedent {
   std::string family;  // All of the layer and its options but the size.
   Shape input;
   std::vector<std::vector<int>> schedules;
+  std::vector<bool> junctions;     // Whether each was fused.
   std::vector<ChoicePtr> choices;  // One for each op.
 };
 

@@ -20,7 +20,8 @@ class PortList {
   void read(const Shape& shape, std::initializer_list<Port> list) { add(Access::kRead, shape, list); }
   void write(const Shape& shape, std::initializer_list<Port> list) { add(Access::kWrite, shape, list); }
   void mask(Access access) {
-    if (op_.has_mask()) add(access, {mask_bytes(op_.gate, op_.shape.rows(), op_.shape.c)}, {kMask});
+    const Geometry masked = op_.kind == OpKind::kConvForward ? op_.shape.output() : op_.shape;
+    if (op_.has_mask()) add(access, {mask_bytes(op_.gate, masked.rows(), masked.c)}, {kMask});
   }
   std::vector<PortInfo> take() { return std::move(ports_); }
 
@@ -29,23 +30,70 @@ class PortList {
   std::vector<PortInfo> ports_;
 };
 
+// What kDataGrad does after its convolution.
+void add_gradient_epilogue_ports(const Op& op, PortList& list) {
+  list.mask(Access::kRead);
+  list.add(op.add ? Access::kUpdate : Access::kWrite, op.shape.input_shape(), {kDx});
+  if (!op.bn_sums) return;
+  list.read(op.shape.input_shape(), {kX});
+  list.read({op.shape.c}, {kMean, kInvStd, kGamma, kBeta});
+  list.write({op.shape.c}, {kDGamma, kDBeta, kCoefDy, kCoefX, kCoefBias});
+}
+
 void add_convolution_ports(const Op& op, PortList& list) {
   const Geometry& g = op.shape;
   const Shape in = g.input_shape(), out = g.output().input_shape(), filter{g.k, g.r, g.s, g.c / g.groups};
-  if (op.kind != OpKind::kDataGrad || op.bn_sums) list.read(in, {kX});
-  if (op.prologue) list.read({g.c}, {kScale, kBias});
+  if (op.kind != OpKind::kDataGrad) list.read(in, {kX});
+  if (op.prologue || op.corrected) list.read({g.c}, {kScale, kBias});
+  if (op.corrected) {
+    list.read(in, {kZ});
+    list.read({g.c, 1, 1, g.c}, {kCorrection});
+  }
   if (op.epilogue == Epilogue::kBias) list.read({g.k}, {kBeta});
   if (op.epilogue == Epilogue::kScaleBias) list.read({g.k}, {kScale, kBias});
   if (op.residual != Residual::kNone) list.read(out, {kZ});
+  if (op.residual == Residual::kScaled) list.read({g.k}, {kZScale, kZBias});
   if (op.kind != OpKind::kWeightGrad) list.read(filter, {kW});
   if (op.kind != OpKind::kConvForward) list.read(out, {kDy});
-  if (op.kind == OpKind::kConvForward) list.write(out, {kY});
+  if (op.kind == OpKind::kConvForward) {
+    list.write(out, {kY});
+    list.mask(Access::kWrite);
+  }
   if (op.moments != Moments::kNone) list.write({g.k}, {kMoment1, kMoment2});
   if (op.kind == OpKind::kWeightGrad) list.write(filter, {kDw});
-  if (op.kind == OpKind::kDataGrad) list.add(op.add ? Access::kUpdate : Access::kWrite, in, {kDx});
-  if (op.bn_sums) {
-    list.read({g.c}, {kMean, kInvStd, kGamma, kBeta});
-    list.write({g.c}, {kDGamma, kDBeta, kCoefDy, kCoefX, kCoefBias});
+  if (op.kind == OpKind::kDataGrad) add_gradient_epilogue_ports(op, list);
+}
+
+// kProducts, and the three ops that work on its results.
+void add_gram_ports(const Op& op, PortList& list) {
+  const Geometry& g = op.shape;
+  const Shape filter{g.k, 1, 1, g.c}, square{g.c, 1, 1, g.c};
+  if (op.kind == OpKind::kProducts) {
+    list.read(g.input_shape(), {kX});
+    if (!op.gram) list.read(g.output().input_shape(), {kDy});
+    list.write(filter, {kProducts});
+    list.write({g.k}, {kSums});
+    return;
+  }
+  list.read(filter, {kW});
+  list.read({g.c}, {kSums});
+  if (op.kind == OpKind::kGramMoments) {
+    list.read(square, {kProducts});
+    list.read({g.c}, {kPivot});
+    list.write(filter, {kWCov});
+    list.write({g.k}, {kMoment1, kMoment2, kShift});
+    return;
+  }
+  list.read({g.k}, {kGamma, kInvStd, kDBeta});
+  if (op.kind == OpKind::kGramWeights) {
+    list.read(filter, {kProducts, kWCov});
+    list.write({g.k}, {kDGamma});
+    list.write(filter, {kDw, kScaledW});
+  } else {
+    list.read({g.k}, {kDGamma});
+    list.read(filter, {kScaledW});
+    list.write(square, {kCorrection});
+    list.write({g.c}, {kScale, kBias});
   }
 }
 
@@ -56,6 +104,10 @@ void add_tail_ports(const Op& op, PortList& list) {
   if (op.residual == Residual::kScaled) list.read(each, {kZScale, kZBias});
   if (op.kind == OpKind::kTail) {
     list.read(each, {kScale, kBias});
+    if (op.centred) {
+      list.read(each, {kGamma, kBeta});
+      list.write(each, {kPivot});
+    }
   } else {
     list.read(each, {kGamma, kBeta});
     list.write(each, {kMean, kInvStd});
@@ -70,7 +122,9 @@ void add_gated_ports(const Op& op, PortList& list) {
   const Shape all = op.shape.input_shape(), each{op.shape.c};
   const bool recompute = op.gate == Gate::kRecompute, training = op.mode == Mode::kTrain;
   const bool sums = op.kind == OpKind::kBnSums || (op.kind == OpKind::kTailGrad && training);
-  list.read(all, {kDy});
+  list.read(op.pooled ? op.shape.output().input_shape() : all, {kDy});
+  if (op.add || op.bn_sums) return add_gradient_epilogue_ports(op, list);
+  if (op.pooled) list.read(op.shape.output().input_shape(), {kArgmax});
   list.mask(Access::kRead);
   if (sums || recompute) {
     list.read(all, {kX});
@@ -110,12 +164,19 @@ std::vector<PortInfo> ports(const Op& op) {
     case OpKind::kDataGrad:
       add_convolution_ports(op, list);
       break;
+    case OpKind::kProducts:
+    case OpKind::kGramMoments:
+    case OpKind::kGramWeights:
+    case OpKind::kGramCorrection:
+      add_gram_ports(op, list);
+      break;
     case OpKind::kStats:
       list.read(all, {kX});
       list.write(each, {kMoment1, kMoment2});
       break;
     case OpKind::kFinalize:
       if (op.mode == Mode::kTrain) list.read(each, {kMoment1, kMoment2});
+      if (op.centred) list.read(each, {kShift});
       list.read(each, {kGamma, kBeta});
       if (op.mode != Mode::kEval) list.write(each, {kMean, kInvStd});
       list.add(op.mode == Mode::kTrain ? Access::kUpdate : Access::kRead, each, {kRunningMean, kRunningVar});
@@ -155,6 +216,7 @@ std::vector<PortInfo> ports(const Op& op) {
       break;
     case OpKind::kMaxPool:
       list.read(all, {kX});
+      if (op.prologue) list.read(each, {kScale, kBias});
       list.write(pooled(), {kY, kArgmax});
       break;
     case OpKind::kMaxPoolGrad:
@@ -188,19 +250,22 @@ std::vector<PortInfo> ports(const Op& op) {
 
 std::string_view name(OpKind kind) {
   static constexpr std::array kNames{
-      "conv_forward",  "weight_grad", "data_grad",      "stats",     "finalize",      "tail",
-      "norm",          "relu_mask",   "relu_grad",      "tail_grad", "bn_sums",       "bn_apply",
-      "add",           "bias",        "bias_grad",      "max_pool",  "max_pool_grad", "avg_pool",
-      "avg_pool_grad", "layer_norm",  "layer_norm_grad"};
+      "conv_forward",   "weight_grad",   "products",     "data_grad",    "stats",           "finalize",
+      "tail",           "norm",          "relu_mask",    "relu_grad",    "tail_grad",       "bn_sums",
+      "bn_apply",       "add",           "bias",         "bias_grad",    "max_pool",        "max_pool_grad",
+      "avg_pool",       "avg_pool_grad", "gram_moments", "gram_weights", "gram_correction", "layer_norm",
+      "layer_norm_grad"};
   static_assert(kNames.size() == static_cast<std::size_t>(OpKind::kLayerNormGrad) + 1);
   return kNames[static_cast<std::size_t>(kind)];
 }
 
 std::string_view name(Port port) {
   static constexpr std::array kNames{
-      "x",    "z",       "y",      "dy",      "dx",      "dz",     "w",         "dw",           "scale",
-      "bias", "z_scale", "z_bias", "moment1", "moment2", "gamma",  "beta",      "running_mean", "running_var",
-      "mean", "invstd",  "dgamma", "dbeta",   "coef_dy", "coef_x", "coef_bias", "mask",         "argmax"};
+      "x",        "z",          "y",        "dy",    "dx",           "dz",          "w",
+      "scaled_w", "correction", "dw",       "scale", "bias",         "z_scale",     "z_bias",
+      "moment1",  "moment2",    "gamma",    "beta",  "running_mean", "running_var", "mean",
+      "invstd",   "pivot",      "shift",    "sums",  "dgamma",       "dbeta",       "coef_dy",
+      "coef_x",   "coef_bias",  "products", "w_cov", "mask",         "argmax"};
   static_assert(kNames.size() == kPortCount);
   return kNames[static_cast<std::size_t>(port)];
 }
@@ -210,14 +275,16 @@ std::string describe(const Op& op) {
     return words.begin()[static_cast<int>(value)];
   };
   const Geometry& g = op.shape;
-  const bool window = op.is_convolution() || op.kind == OpKind::kMaxPool || op.kind == OpKind::kMaxPoolGrad;
-  return text(op.prologue ? "prologue+" : "", name(op.kind), op.add ? "+add" : "",
+  const bool window = op.is_convolution() || op.is_gram() || op.pooled || op.kind == OpKind::kMaxPool ||
+                      op.kind == OpKind::kMaxPoolGrad;
+  return text(op.prologue ? "prologue+" : "", op.pooled ? "max_pool_grad+" : "", op.gram ? "gram_" : "",
+              name(op.kind), op.corrected ? "+correction" : "", op.add ? "+add" : "",
               op.kind == OpKind::kConvForward && op.moments != Moments::kNone ? "+stats" : "",
               op.bn_sums ? "+bn_sums" : "", pick(op.epilogue, {"", "+bias", "+scale+bias"}),
               pick(op.residual, {"", "+add", "+scaled_add"}), op.relu ? "+relu" : "", op.fork ? "+fork" : "",
-              " n=", g.n, " c=", g.c, " h=", g.h, " w=", g.w, window ? window_text(g) : "",
-              " dtype=", to_string(op.dtype), op.tf32 ? " tf32=1" : "", op.half_scale ? " scale=f16" : "",
-              pick(op.moments, {"", " moments=centred", " moments=raw"}),
+              op.centred ? "+centre" : "", " n=", g.n, " c=", g.c, " h=", g.h, " w=", g.w,
+              window ? window_text(g) : "", " dtype=", to_string(op.dtype), op.tf32 ? " tf32=1" : "",
+              op.half_scale ? " scale=f16" : "", pick(op.moments, {"", " moments=centred", " moments=raw"}),
               pick(op.mode, {"", " mode=frozen", " mode=eval"}),
               pick(op.gate, {"", " gate=recompute", " gate=bits", " gate=legacy_words"}),
               op.eps != 0 ? " eps=" + shortest(op.eps) : "",
@@ -237,6 +304,13 @@ std::size_t traffic(const Op& op) {
     bytes += info.bytes() * (twice ? 2 : 1);
   }
   return bytes;
+}
+
+double flops(const Op& op) {
+  if (!op.is_convolution()) return 0;
+  const Geometry& g = op.shape;
+  const std::int64_t per_pixel = g.k * g.r * g.s * (g.c / g.groups) + (op.corrected ? g.c * g.c : 0);
+  return 2 * static_cast<double>(g.output_rows()) * static_cast<double>(per_pixel);
 }
 
 }  // namespace twinfuse::core

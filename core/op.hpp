@@ -14,16 +14,16 @@ namespace twinfuse::core {
 
 // Below, M = n * h * w, xhat = (x - mean) * invstd, and g is dy after the op's gate. Brackets are optional.
 enum class OpKind {
-  kConvForward,  // y = conv([relu(x * scale + bias)] or x, w); [moments of y]; or y = the epilogue of conv(x,
-                 // w)
+  kConvForward,  // y = conv([relu(x * scale + bias)] or x, w); [moments of y, or the epilogue]
   kWeightGrad,   // dw from dy and the same input
-  kDataGrad,     // dx = [dx +] conv_transpose(dy, w); with bn_sums, dx is gated, then kBnSums reads it as dy
-  kStats,        // moments of x
+  kProducts,  // products = dy^T x as wide as statistics, and sums = sum(dy). With `gram`, x stands in for dy.
+  kDataGrad,  // dx = conv_transpose(dy, w) [+ dx, or + the correction], gated; [kBnSums reads it as dy]
+  kStats,     // moments of x
   kFinalize,  // moments or running values to mean, invstd, scale = gamma * invstd, bias = beta - mean * scale
   kTail,      // y = [relu](x * scale + bias [+ z [* z_scale + z_bias]]); [mask]
   kNorm,      // kStats, kFinalize and kTail in one, for training; a residual is plain
   kReluMask,  // mask of y, which is an input here
-  kReluGrad,  // dx = alpha1 * g
+  kReluGrad,  // dx = alpha1 * g; or with `add` or `bn_sums`, all that kDataGrad does after its convolution
   kTailGrad,  // [dz = g]; training: dgamma, dbeta, dx = gamma * invstd * (g - (dbeta + xhat * dgamma) / M)
               //           frozen: dx = gamma * invstd * g
   kBnSums,    // dbeta = sum(g), dgamma = sum(g * xhat); training adds kBnApply's coefficients
@@ -31,10 +31,18 @@ enum class OpKind {
   kAdd,       // y += alpha1 * x
   kBias,      // y = [relu](alpha1 * x [+ alpha2 * z] + beta)
   kBiasGrad,  // dbeta = sum(dy)
-  kMaxPool,   // y, and argmax = row * s + column in the window: the first maximum, or the last NaN
+  kMaxPool,   // y, and argmax = row * s + column in the window: the first maximum, or the last NaN. After a
+              // prologue, any that is the maximum within rounding.
   kMaxPoolGrad,  // dx from dy and argmax
   kAvgPool,      // y[n, c] = mean over h and w
   kAvgPoolGrad,
+  // A batch norm after a 1x1 convolution w, without that convolution's output. mu = sums / M is the mean of
+  // its input, s = gamma * invstd, and b = -s * invstd * dgamma / M.
+  kGramMoments,     // w_cov = w (products / M - mu mu^T); the centred moments of the output; shift = w pivot
+  kGramWeights,     // G = products - dbeta mu^T; dgamma = invstd * rowsum(G * w); dw = s G + M b w_cov;
+                    // scaled_w = s w
+  kGramCorrection,  // Q = w^T diag(b) w = diag(scale) correction, where scale = sum(|b w|) / sqrt(k) keeps it
+                    // in f16's range; bias = -Q mu - scaled_w^T dbeta / M
   kLayerNorm,  // y = xhat * gamma + beta over each row's channels; training adds each row's mean and invstd
   kLayerNormGrad,  // dx, dgamma and dbeta of that
 };
@@ -56,11 +64,11 @@ enum class Gate {
 
 enum class Residual { kNone, kPlain, kScaled };
 
-// What a convolution does to its result. It excludes a prologue and moments, and its residual is plain.
+// What a convolution does to its result. It excludes a prologue and moments.
 enum class Epilogue {
   kNone,
   kBias,       // As kBias does.
-  kScaleBias,  // As kTail does, with an f32 scale and no mask.
+  kScaleBias,  // As kTail does, with an f32 scale. A mask is in Gate::kBits, and follows y as it is stored.
 };
 
 // The input is [n, h, w, c]. The rest matters to convolutions and max pooling, whose output is [n, p, q, k].
@@ -84,6 +92,10 @@ struct Geometry {
   Geometry input() const { return {.n = n, .h = h, .w = w, .c = c}; }
   Geometry output() const { return {.n = n, .h = p(), .w = q(), .c = k}; }
   Shape input_shape() const { return {n, h, w, c}; }
+  // Whether the convolution is a plain matrix product.
+  bool is_pointwise() const {
+    return r == 1 && s == 1 && stride_h == 1 && stride_w == 1 && groups == 1 && p() == h && q() == w;
+  }
 };
 
 // Fields that a kind does not use keep their defaults.
@@ -101,12 +113,18 @@ struct Op {
   Gate gate = Gate::kNone;
   bool fork = false;
   bool add = false;
-  bool bn_sums = false;  // Comes with Gate::kRecompute, and never with `add`.
+  bool bn_sums = false;  // Comes with a gate.
   double eps = 0;
   double momentum = 0;
   Epilogue epilogue = Epilogue::kNone;
   double alpha1 = 1;
   double alpha2 = 1;
+  bool gram = false;
+  // kTail writes each channel's pivot and takes it off y. kFinalize adds the shift that this caused back to
+  // the running mean.
+  bool centred = false;
+  bool corrected = false;  // kDataGrad adds scale * (z correction^T) + bias, where z is shaped like dx.
+  bool pooled = false;     // kTailGrad starts with kMaxPoolGrad, whose shape it has. Never with `fork`.
 
   // Of every per-channel port but scale and bias.
   TWINFUSE_PORTABLE DType stat_dtype() const { return dtype == DType::kF64 ? DType::kF64 : DType::kF32; }
@@ -114,6 +132,14 @@ struct Op {
   TWINFUSE_PORTABLE bool has_mask() const { return gate == Gate::kBits || gate == Gate::kLegacyWords; }
   TWINFUSE_PORTABLE bool is_convolution() const { return kind <= OpKind::kDataGrad; }
   TWINFUSE_PORTABLE bool is_layer_norm() const { return kind >= OpKind::kLayerNorm; }
+  TWINFUSE_PORTABLE bool is_gram() const { return kind >= OpKind::kGramMoments && !is_layer_norm(); }
+  bool convolves_and_sums() const { return is_convolution() && (moments != Moments::kNone || bn_sums); }
+  // It has an option that neither of cuDNN's APIs can express.
+  bool is_beyond_cudnn() const {
+    if (kind == OpKind::kConvForward) return has_mask() || residual == Residual::kScaled;
+    if (kind == OpKind::kDataGrad) return corrected || has_mask() || (add && bn_sums);
+    return centred || pooled || (kind == OpKind::kReluGrad && (add || bn_sums));
+  }
   // One pass with no sum in it, so bound by memory whoever runs it.
   bool is_elementwise() const {
     return kind == OpKind::kTail || kind == OpKind::kReluGrad || kind == OpKind::kBnApply ||
@@ -130,6 +156,8 @@ enum class Port {
   kDx,
   kDz,
   kW,
+  kScaledW,
+  kCorrection,
   kDw,
   // One value a channel. A layer norm's mean and invstd have one a row.
   kScale,
@@ -144,11 +172,17 @@ enum class Port {
   kRunningVar,
   kMean,
   kInvStd,
+  kPivot,
+  kShift,
+  kSums,
   kDGamma,
   kDBeta,
   kCoefDy,
   kCoefX,
   kCoefBias,
+  // [k, 1, 1, c], as wide as statistics.
+  kProducts,
+  kWCov,
   // Bytes.
   kMask,
   kArgmax,
@@ -160,7 +194,14 @@ TWINFUSE_PORTABLE bool is_per_channel(Port port) { return port >= Port::kScale &
 TWINFUSE_PORTABLE DType port_dtype(const Op& op, Port port) {
   if (port <= Port::kDw) return op.dtype;
   if (port <= Port::kZBias) return op.scale_dtype();
-  return port <= Port::kCoefBias ? op.stat_dtype() : DType::kU8;
+  return port <= Port::kWCov ? op.stat_dtype() : DType::kU8;
+}
+
+// What a centred tail takes off a channel: about its mean if that is large beside its spread, and else
+// nothing.
+template <class T>
+TWINFUSE_PORTABLE T pivot_of(T gamma, T beta) {
+  return beta > 2 * gamma && beta > -2 * gamma ? beta : T{0};
 }
 
 enum class Access { kRead, kWrite, kUpdate };
@@ -195,5 +236,7 @@ std::string_view name(Port port);
 std::string describe(const Op& op);
 // The bytes that the op must move, per-channel ports aside. An input counts twice if a reduction comes first.
 std::size_t traffic(const Op& op);
+// The multiplications and additions of a convolution. Zero for the other ops, which memory alone bounds.
+double flops(const Op& op);
 
 }  // namespace twinfuse::core

@@ -1,6 +1,7 @@
 // A straight list of ops over numbered tensors. Layers and decompositions are both written as one.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <initializer_list>
 #include <string>
@@ -30,6 +31,8 @@ class Binding {
     for (const auto& [port, tensor] : pairs) copy[port] = tensor;
     return copy;
   }
+  bool contains(TensorId tensor) const { return std::ranges::find(tensors_, tensor) != tensors_.end(); }
+  void replace(TensorId from, TensorId to) { std::ranges::replace(tensors_, from, to); }
 
  private:
   std::array<TensorId, kPortCount> tensors_{};

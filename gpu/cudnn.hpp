@@ -117,6 +117,12 @@ using CudnnPtr = std::shared_ptr<const Cudnn>;
 
 cudnnDataType_t cudnn_type(DType dtype);
 
+// No numerical note says so, and two runs agree often enough to slip through admission.
+inline constexpr const char* kSumsVary =
+    "cuDNN's convolutions add their per-channel sums in an order that varies between runs: turn "
+    "deterministic "
+    "off to fuse them";
+
 // cuDNN seldom says why it refuses. This is the known rule that the op breaks, with its remedy; or nothing.
 std::string broken_rule(const core::Op& op);
 

@@ -51,7 +51,8 @@ class GraphBackend final : public core::Backend {
 
   core::Offer offer(const Op& op, bool deterministic) const override {
     const Writer write = writer_for(op.kind);
-    if (write == nullptr) return {};
+    if (write == nullptr || op.is_beyond_cudnn()) return {};
+    if (deterministic && op.convolves_and_sums()) return core::refuse(gpu::kSumsVary);
     return gpu::or_refusal(op, [&] {
       const auto pattern = std::make_shared<Pattern>(cudnn_, op);
       const std::string refusal = write(*pattern, op);

@@ -30,6 +30,7 @@ struct Stage {
   Binding conv_tensors;
   Binding bn;  // Here x is the convolution's output, which an epilogue leaves unbound.
   bool half_scale = false;
+  Binding gram = {};  // What Form::kGram keeps of kGramMoments.
 };
 
 class BlockWriter {
@@ -47,7 +48,9 @@ class BlockWriter {
       if (stage.form == Form::kFolded) {
         input = {stage.bn, shape, true, stage.half_scale};
       } else {
-        input = {{{kX, finish(stage, {.relu = true}, {})}}, shape};
+        const TensorId activated =
+            finish(stage, {.relu = true, .centred = schedule_.form(i + 1) == Form::kGram}, {});
+        input = {{{kX, activated}, {kPivot, stage.bn[kPivot]}}, shape};
       }
     }
 
@@ -57,7 +60,8 @@ class BlockWriter {
     if (layer.identity || layer.residual || layer.projection) tail.residual = Residual::kPlain;
     Binding ends{{kZ, layer.identity ? x : z}, {kY, y}};
     if (layer.projection) {
-      Stage& projection = projection_.emplace(begin(*layer.projection, last.form, block_input));
+      Stage& projection = projection_.emplace(
+          begin(*layer.projection, last.form == Form::kGram ? Form::kRawSums : last.form, block_input));
       if (last.form == Form::kNorm || last.form == Form::kEpilogue) {
         ends[kZ] = finish(projection, {}, {});
       } else {
@@ -76,21 +80,26 @@ class BlockWriter {
     // An identity's gradient goes straight into dx, and the first convolution adds to it there.
     const bool fork = layer.identity ? g.dx != kNoTensor : layer.residual || layer.projection;
     const bool alone = !stages_.back().unit->has_conv();
-    const Binding last =
-        bn_backward(stages_.back(), schedule_.last_gate(), fork,
-                    {{kDy, g.dy}, {kDz, layer.identity ? g.dx : g.dz}, {kDx, alone ? g.dx : kNoTensor}});
+    const Binding ends{{kDy, g.dy}, {kDz, layer.identity ? g.dx : g.dz}, {kDx, alone ? g.dx : kNoTensor}};
+    const Binding last = stages_.back().form == Form::kGram
+                             ? gate_only(stages_.back(), ends)
+                             : bn_backward(stages_.back(), schedule_.last_gate(), fork, ends);
     if (alone) return;
 
     TensorId dy = last[kDx];
     for (std::size_t i = stages_.size() - 1; i > 0; --i) {
-      weight_gradient(stages_[i], dy);
-      dy = through_inner_bn(stages_[i], stages_[i - 1], schedule_.sums_in_data_grad(i - 1), dy);
+      const Binding sources =
+          stages_[i].form == Form::kGram ? gram_gradients(stages_[i], dy) : weight_gradient(stages_[i], dy);
+      dy = through_inner_bn(stages_[i], stages_[i - 1], schedule_.sums_in_data_grad(i - 1), sources);
     }
-    conv_backward(stages_.front(), dy, g.dx, layer.identity);
+    // Of two data gradients into dx, the one that adds should have no stride, as that is what fuses well.
+    const bool projection_first = projection_ && stages_.front().conv.shape.is_pointwise();
+    if (!projection_first) conv_backward(stages_.front(), dy, g.dx, layer.identity);
     if (projection_) {
       conv_backward(*projection_, bn_backward(*projection_, Gate::kNone, false, {{kDy, last[kDz]}})[kDx],
-                    g.dx, true);
+                    g.dx, !projection_first);
     }
+    if (projection_first) conv_backward(stages_.front(), dy, g.dx, true);
   }
 
  private:
@@ -143,6 +152,7 @@ class BlockWriter {
     const DType dtype = site_.settings.dtype;
     const bool training = unit.bn.mode == Mode::kTrain;
     Moments moments = core::is_16_bit(dtype) && form != Form::kCentred ? Moments::kRaw : Moments::kCentred;
+    if (form == Form::kGram) moments = Moments::kCentred;
     if (!training || form == Form::kNorm) moments = Moments::kNone;
 
     Stage stage{&unit,
@@ -165,7 +175,9 @@ class BlockWriter {
       stage.bn[kX] = input.tensors[kX];
       if (moments != Moments::kNone) stage.bn = add_bn(stage, OpKind::kStats, {.moments = moments}, stage.bn);
     }
-    if (unit.has_conv() && form != Form::kEpilogue) {
+    if (form == Form::kGram) {
+      take_gram_moments(stage, input);
+    } else if (unit.has_conv() && form != Form::kEpilogue) {
       Op conv = stage.conv;
       conv.moments = moments;
       const Binding made = add_conv(stage, conv, stage.conv_tensors);
@@ -177,21 +189,46 @@ class BlockWriter {
                       .moments = moments,
                       .mode = unit.bn.mode,
                       .eps = unit.bn.eps,
-                      .momentum = training ? unit.bn.momentum : 0};
+                      .momentum = training ? unit.bn.momentum : 0,
+                      .centred = form == Form::kGram};
     stage.bn = add_bn(stage, OpKind::kFinalize, finalize, stage.bn);
     return stage;
   }
 
+  Binding add_gram(const Stage& stage, OpKind kind, const Binding& tensors) const {
+    const Moments moments = kind == OpKind::kGramMoments ? Moments::kCentred : Moments::kNone;
+    return add_conv(stage,
+                    {.kind = kind, .shape = stage.conv.shape, .dtype = stage.conv.dtype, .moments = moments},
+                    tensors);
+  }
+
+  // The moments of the convolution's output, before it runs.
+  void take_gram_moments(Stage& stage, const Input& input) const {
+    Op gram{.kind = OpKind::kProducts, .shape = stage.conv.shape, .dtype = stage.conv.dtype, .gram = true};
+    gram.shape.k = gram.shape.c;
+    const Binding products = add_conv(stage, gram, stage.conv_tensors);
+    const Binding made =
+        add_gram(stage, OpKind::kGramMoments, products.with({{kPivot, input.tensors[kPivot]}}));
+    stage.gram = {{kW, made[kW]}, {kSums, made[kSums]}, {kWCov, made[kWCov]}};
+    stage.bn =
+        stage.bn.with({{kMoment1, made[kMoment1]}, {kMoment2, made[kMoment2]}, {kShift, made[kShift]}});
+  }
+
   // Writes the normalized tensor out, with the options of `tail` and the z and y of `ends`.
   TensorId finish(Stage& stage, Op tail, const Binding& ends) const {
-    if (stage.form == Form::kEpilogue) {
+    if (stage.form == Form::kEpilogue || stage.form == Form::kGram) {
       Op conv = stage.conv;
+      if (stage.form == Form::kGram) conv.gate = tail.gate;
       conv.epilogue = core::Epilogue::kScaleBias;
       conv.residual = tail.residual;
       conv.relu = tail.relu;
-      const Binding tensors = stage.conv_tensors.with(
-          {{kScale, stage.bn[kScale]}, {kBias, stage.bn[kBias]}, {kZ, ends[kZ]}, {kY, ends[kY]}});
-      return stage.bn[kY] = add_conv(stage, conv, tensors)[kY];
+      const Binding made = add_conv(stage, conv,
+                                    ends.with({{kX, stage.conv_tensors[kX]},
+                                               {kW, stage.conv_tensors[kW]},
+                                               {kScale, stage.bn[kScale]},
+                                               {kBias, stage.bn[kBias]}}));
+      stage.bn[kMask] = made[kMask];
+      return stage.bn[kY] = made[kY];
     }
     const bool norm = stage.form == Form::kNorm;
     tail.half_scale = stage.half_scale;
@@ -229,12 +266,39 @@ class BlockWriter {
                      : add_bn(stage, OpKind::kTailGrad, {.mode = mode, .gate = gate, .fork = fork}, tensors);
   }
 
-  void weight_gradient(const Stage& stage, TensorId dy) const {
+  // The Gram form's gradient passes the ReLU alone, and is then both dz and what its convolution takes as dy.
+  Binding gate_only(const Stage& stage, const Binding& ends) const {
+    const Binding made = add_bn(stage, OpKind::kReluGrad, {.gate = Gate::kBits},
+                                {{kDy, ends[kDy]}, {kMask, stage.bn[kMask]}, {kDx, ends[kDz]}});
+    return made.with({{kDz, made[kDx]}});
+  }
+
+  // The gradients of the convolution's weight and of its batch norm's. Like weight_gradient, it returns what
+  // the data gradient reads.
+  Binding gram_gradients(const Stage& stage, TensorId gated) const {
+    const Binding bn = with_bn_gradients(stage);
+    const Binding products =
+        add_gram(stage, OpKind::kProducts, {{kX, stage.conv_tensors[kX]}, {kDy, gated}, {kSums, bn[kDBeta]}});
+    conv_bias_gradient(stage);
+    const Binding weights =
+        add_gram(stage, OpKind::kGramWeights,
+                 stage.gram.with({{kProducts, products[kProducts]},
+                                  {kGamma, bn[kGamma]},
+                                  {kInvStd, bn[kInvStd]},
+                                  {kDBeta, bn[kDBeta]},
+                                  {kDGamma, bn[kDGamma]},
+                                  {kDw, site_.gradient(stage.unit->conv_name + ".weight")}}));
+    return add_gram(stage, OpKind::kGramCorrection, weights)
+        .with({{kW, weights[kScaledW]}, {kDy, gated}, {kZ, stage.conv_tensors[kX]}});
+  }
+
+  Binding weight_gradient(const Stage& stage, TensorId dy) const {
     conv_bias_gradient(stage);
     Op op = stage.conv;
     op.kind = OpKind::kWeightGrad;
     add_conv(stage, op,
              stage.conv_tensors.with({{kDy, dy}, {kDw, site_.gradient(stage.unit->conv_name + ".weight")}}));
+    return {{kW, stage.conv_tensors[kW]}, {kDy, dy}};
   }
 
   static Op data_gradient(const Stage& stage) {
@@ -242,19 +306,22 @@ class BlockWriter {
   }
 
   void conv_backward(const Stage& stage, TensorId dy, TensorId dx, bool add) const {
-    weight_gradient(stage, dy);
+    const Binding sources = weight_gradient(stage, dy);
     Op op = data_gradient(stage);
     op.add = add;
-    if (dx != kNoTensor) add_conv(stage, op, {{kW, stage.conv_tensors[kW]}, {kDy, dy}, {kDx, dx}});
+    if (dx != kNoTensor) add_conv(stage, op, sources.with({{kDx, dx}}));
   }
 
   // From the gradient of `stage`'s convolution output to that of `before`'s.
-  TensorId through_inner_bn(const Stage& stage, const Stage& before, bool fused, TensorId dy) const {
+  TensorId through_inner_bn(const Stage& stage, const Stage& before, bool fused,
+                            const Binding& sources) const {
     Op op = data_gradient(stage);
     op.bn_sums = fused;
     op.gate = fused ? Gate::kRecompute : Gate::kNone;
-    const Binding made =
-        add_conv(stage, op, with_bn_gradients(before).with({{kW, stage.conv_tensors[kW]}, {kDy, dy}}));
+    op.corrected = stage.form == Form::kGram;
+    Binding tensors = with_bn_gradients(before);
+    for (const core::Port port : {kW, kDy, kZ, kCorrection, kScale, kBias}) tensors[port] = sources[port];
+    const Binding made = add_conv(stage, op, tensors);
     if (!fused) return bn_backward(before, Gate::kRecompute, false, {{kDy, made[kDx]}})[kDx];
     return add_bn(before, OpKind::kBnApply, {}, made.with({{kDy, made[kDx]}, {kDx, kNoTensor}}))[kDx];
   }

@@ -31,8 +31,12 @@ Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& laye
   core::require(input.dtype != DType::kF64 || !platform.device->is_gpu(),
                 "The GPU backends compute in f16, bf16 or f32; only the reference backend has f64.");
   const bool tf32 = options.tf32.value_or(engine_->options.tf32);
-  settings_ = {input.dtype, tf32 && input.dtype == DType::kF32 && platform.device->is_gpu(),
-               core::has_backward(layer.spec()), options.input_gradient, options.frozen_bn_gradients};
+  settings_ = {input.dtype,
+               tf32 && input.dtype == DType::kF32 && platform.device->is_gpu(),
+               core::has_backward(layer.spec()),
+               options.input_gradient,
+               options.frozen_bn_gradients,
+               platform.choice == BackendChoice::kAuto};
   if (input.n > 0) {
     planned_ = plan_layer(*engine_, layer, input_shape_, settings_, options.retune);
     require_fault_target(engine_->options.fault, planned_.instructions);

@@ -15,7 +15,8 @@ DType working_dtype(const ParameterInfo& parameter, DType activations) {
 std::vector<Schedule> plain_schedules(const core::LayerSpec& spec, const Settings& settings) {
   std::vector<Schedule> schedules;
   for (const core::PlacedLayer& placed : core::flatten(spec)) {
-    if (!placed.spec->units.empty()) schedules.emplace_back(*placed.spec, settings.dtype, settings.backward);
+    if (!placed.spec->units.empty())
+      schedules.emplace_back(*placed.spec, settings.dtype, settings.backward, settings.mixed);
   }
   return schedules;
 }

@@ -19,6 +19,7 @@ struct Settings {
   bool backward = true;
   bool input_gradient = true;
   bool frozen_bn_gradients = true;
+  bool mixed = false;  // The backends may be mixed, which opens the schedules and junctions that cuDNN lacks.
 };
 
 // One layer of core::flatten, within the program.

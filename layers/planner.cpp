@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/text.hpp"
+#include "layers/junctions.hpp"
 #include "layers/schedule_search.hpp"
 
 namespace twinfuse::layers {
@@ -49,6 +50,47 @@ void keep_as_precedent(compat::Engine& engine, Session& session, Precedent prece
   });
   engine.precedents.push_front(std::move(precedent));
   if (engine.precedents.size() > kKeptPrecedents) engine.precedents.pop_back();
+}
+
+// Fuses the junctions where that is faster or, without timing, moves fewer bytes. Returns the decisions.
+std::vector<bool> choose_junctions(Session& session, const compat::Policy& policy, Lowered& lowered,
+                                   bool keep_boundaries) {
+  const auto key = [](const Junction& junction) {
+    std::string text = "junction";
+    for (const core::Op& op : junction.apart) text += "; " + core::describe(op);
+    return text;
+  };
+  std::vector<core::Op> open;
+  Lowered all_fused = lowered;
+  fuse_junctions(all_fused, keep_boundaries, [&](const Junction& junction) {
+    if (session.load(key(junction), policy)) return true;
+    open.insert(open.end(), junction.apart.begin(), junction.apart.end());
+    open.insert(open.end(), junction.fused.begin(), junction.fused.end());
+    return true;
+  });
+  session.prepare(open, policy);
+
+  const auto cost = [&](const std::vector<core::Op>& ops) {
+    double total = 0;
+    for (const core::Op& op : ops) {
+      const ChoicePtr choice = session.resolve(op, policy);
+      if (!choice->found()) return HUGE_VAL;
+      for (const compat::KernelPtr& kernel : choice->kernels())
+        total += policy.tune ? kernel->microseconds : static_cast<double>(core::traffic(kernel->op));
+    }
+    return total;
+  };
+  std::vector<bool> decisions;
+  fuse_junctions(lowered, keep_boundaries, [&](const Junction& junction) {
+    std::optional<compat::Record> record = session.load(key(junction), policy);
+    if (!record || record->schedule.size() != 1) {
+      record = {.schedule = {cost(junction.fused) < cost(junction.apart) ? 1 : 0}};
+      session.save(key(junction), policy, *record);
+    }
+    decisions.push_back(record->schedule[0] != 0);
+    return record->schedule[0] != 0;
+  });
+  return decisions;
 }
 
 [[noreturn]] void fail_unsupported(const core::Step& step, const compat::Choice& choice) {
@@ -106,6 +148,15 @@ Planned plan_layer(compat::Engine& engine, const Layer& layer, const Shape& inpu
   }
 
   planned.lowered = lower(spec, input, settings, schedules);
+  // A replay holds a member's x and dy.
+  const bool keep_boundaries = !engine.options.replay_directory.empty();
+  if (settings.mixed && precedent != nullptr) {
+    auto next = precedent->junctions.begin();
+    fuse_junctions(planned.lowered, keep_boundaries,
+                   [&](const Junction& /*junction*/) -> bool { return *next++; });
+  } else if (settings.mixed) {
+    own.junctions = choose_junctions(session, policy, planned.lowered, keep_boundaries);
+  }
   std::vector<core::Op> ops;
   ops.reserve(planned.lowered.program.steps.size());
   for (const core::Step& step : planned.lowered.program.steps) ops.push_back(step.op);

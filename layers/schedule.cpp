@@ -29,6 +29,13 @@ std::vector<Form> forms(bool training, bool epilogue, bool last, DType dtype) {
   return result;
 }
 
+// The batch norm before the last convolution has to train too, since its weight and bias give the pivots.
+bool suits_gram(const core::LayerSpec& layer, DType dtype) {
+  const auto trains = [](const core::Unit& unit) { return unit.bn.mode == Mode::kTrain; };
+  return layer.kind == core::LayerKind::kBottleneck && dtype != DType::kF32 &&
+         std::ranges::all_of(layer.units, trains) && (!layer.projection || trains(*layer.projection));
+}
+
 std::vector<Gate> last_gates(const core::LayerSpec& layer, bool backward) {
   if (!layer.relu || !backward) return {Gate::kNone};
   // With a shortcut, the ReLU's input does not follow from the batch norm's alone.
@@ -38,7 +45,8 @@ std::vector<Gate> last_gates(const core::LayerSpec& layer, bool backward) {
 
 }  // namespace
 
-Schedule::Schedule(const core::LayerSpec& layer, DType dtype, bool backward) : units_(layer.units.size()) {
+Schedule::Schedule(const core::LayerSpec& layer, DType dtype, bool backward, bool mixed)
+    : units_(layer.units.size()) {
   const auto trains = [](const core::Unit& unit) { return unit.bn.mode == Mode::kTrain; };
   for (std::size_t i = 0; i < units_; ++i) {
     const bool last = i + 1 == units_;
@@ -47,6 +55,7 @@ Schedule::Schedule(const core::LayerSpec& layer, DType dtype, bool backward) : u
     const bool epilogue = unit.has_conv() && !trains(unit) && !trains(partner);
     options_.push_back(numbers(forms(trains(unit) && trains(partner), epilogue, last, dtype)));
   }
+  if (mixed && suits_gram(layer, dtype)) options_.back().push_back(static_cast<int>(Form::kGram));
   for (std::size_t i = 0; i + 1 < units_; ++i) {
     options_.push_back(backward && trains(layer.units[i]) ? std::vector{0, 1} : std::vector{0});
   }
@@ -54,17 +63,21 @@ Schedule::Schedule(const core::LayerSpec& layer, DType dtype, bool backward) : u
   for (const std::vector<int>& options : options_) values_.push_back(options.front());
 }
 
-// No convolution has both a prologue and an epilogue.
 Form Schedule::form(std::size_t unit) const {
   const auto chosen = static_cast<Form>(values_[unit]);
-  return chosen == Form::kFolded && static_cast<Form>(values_[unit + 1]) == Form::kEpilogue ? Form::kCentred
-                                                                                            : chosen;
+  if (unit + 1 == units_) return chosen;
+  const auto next = static_cast<Form>(values_[unit + 1]);
+  // The Gram form's input comes from a centred tail, which takes an f32 scale.
+  if (next == Form::kGram) return chosen == Form::kCentred ? chosen : Form::kRawSums;
+  // No convolution has both a prologue and an epilogue.
+  return chosen == Form::kFolded && next == Form::kEpilogue ? Form::kCentred : chosen;
 }
 
-// After an epilogue, backward takes a mask from y.
+// A convolution writes only plain bits, and after a frozen epilogue backward takes them from y.
 Gate Schedule::last_gate() const {
   const auto chosen = static_cast<Gate>(values_.back());
-  return chosen != Gate::kNone && form(units_ - 1) == Form::kEpilogue ? Gate::kBits : chosen;
+  const Form last = form(units_ - 1);
+  return chosen != Gate::kNone && (last == Form::kEpilogue || last == Form::kGram) ? Gate::kBits : chosen;
 }
 
 std::vector<Schedule> Schedule::variants(std::size_t knob) const {
@@ -87,9 +100,13 @@ bool Schedule::set_values(const std::vector<int>& values) {
 }
 
 std::string Schedule::describe(const core::LayerSpec& layer) const {
-  static constexpr std::array kForms{
-      "from centred statistics",          "from raw sums",  "from raw sums with an f16 scale",
-      "folded into the next convolution", "as one norm op", "inside its convolution"};
+  static constexpr std::array kForms{"from centred statistics",
+                                     "from raw sums",
+                                     "from raw sums with an f16 scale",
+                                     "folded into the next convolution",
+                                     "as one norm op",
+                                     "inside its convolution",
+                                     "inside its convolution, from the Gram matrix of that one's input"};
   std::string out;
   for (std::size_t i = 0; i < units_; ++i) {
     const bool running = layer.units[i].bn.mode != Mode::kTrain && form(i) == Form::kCentred;

@@ -16,12 +16,14 @@ enum class Form {
   kFolded,     // Applied, with its ReLU, on the next convolution's input, and never written out.
   kNorm,       // One norm op.
   kEpilogue,   // From running statistics, inside its own convolution, whose plain output is never written.
+  kGram,       // Likewise in training, after a 1x1 convolution, from the products of that one's input.
 };
 
 // One setting for each knob. The first option of every knob makes the plain, unfused schedule.
 class Schedule {
  public:
-  Schedule(const core::LayerSpec& layer, DType dtype, bool backward);
+  // Without `mixed` it leaves out the forms that only our own kernels can run.
+  Schedule(const core::LayerSpec& layer, DType dtype, bool backward, bool mixed);
 
   Form form(std::size_t unit) const;
   // Whether the next convolution's data gradient also takes this unit's ReLU gradient and BN sums.

@@ -46,7 +46,7 @@ struct Block {
   // Equal blocks share a key, and so a record.
   std::string key() const {
     std::string text = "schedule";
-    for (const Op& op : ops(Schedule(*layer, settings.dtype, settings.backward)))
+    for (const Op& op : ops(Schedule(*layer, settings.dtype, settings.backward, settings.mixed)))
       text += "; " + core::describe(op);
     return text;
   }
@@ -56,7 +56,8 @@ std::vector<Block> find_blocks(const core::LayerSpec& spec, Shape shape, Setting
   std::vector<Block> blocks;
   for (const auto& [layer, path] : core::flatten(spec)) {
     if (!layer->units.empty())
-      blocks.push_back({layer, path, shape, settings, Schedule(*layer, settings.dtype, settings.backward)});
+      blocks.push_back({layer, path, shape, settings,
+                        Schedule(*layer, settings.dtype, settings.backward, settings.mixed)});
     settings.input_gradient = settings.input_gradient || !core::parameters(*layer).empty();
     shape = core::output_shape(*layer, shape, path);
   }

@@ -63,23 +63,31 @@ class NativeBackend final : public core::Backend {
       case OpKind::kReluMask:
         return kernel(op, launch_relu_mask);
       case OpKind::kTailGrad:
+        if (op.pooled) return {};
         if (op.mode == Mode::kTrain) return kernel(op, launch_both_gradient_passes, true);
-        [[fallthrough]];
+        return kernel(op, launch_gradient_apply);
       case OpKind::kReluGrad:
+        if (op.add || op.bn_sums) return kernel(op, launch_gradient_epilogue, true);
+        [[fallthrough]];
       case OpKind::kBnApply:
         return kernel(op, launch_gradient_apply);
       case OpKind::kBnSums:
       case OpKind::kBiasGrad:
         return kernel(op, launch_gradient_sums, true);
+      case OpKind::kMaxPool:
+      case OpKind::kMaxPoolGrad:
+      case OpKind::kAvgPool:
+      case OpKind::kAvgPoolGrad:
+        return op.prologue ? core::Offer{} : kernel(op, launch_pooling);
       default:
-        return kernel(op, launch_pooling);
+        return {};
     }
   }
 
  private:
   core::Offer convolution(const Op& op) const {
     if (op.prologue || op.bn_sums || op.moments != core::Moments::kNone ||
-        op.epilogue != core::Epilogue::kNone)
+        op.epilogue != core::Epilogue::kNone || op.is_beyond_cudnn())
       return {};
     core::Offer offer = cublas_ ? offer_gemm(cublas_, op) : core::Offer{.warning = no_cublas_};
     offer.candidates.push_back(kernel(op, launch_direct_convolution).candidates.front());

@@ -30,6 +30,15 @@ __device__ void store_block_sums(const Sweep& sweep, double2 (&sums)[kWidth], vo
   static_cast<double2*>(workspace)[blockIdx.x * channels + channel] = total;
 }
 
+template <int kWidth>
+__device__ void store_block_sums(const Sweep& sweep, const float (&first)[kWidth],
+                                 const float (&second)[kWidth], void* workspace) {
+  double2 sums[kWidth];
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) sums[i] = {first[i], second[i]};
+  store_block_sums(sweep, sums, workspace);
+}
+
 // One warp a channel.
 template <class Finish>
 __global__ void __launch_bounds__(gpu::kThreads)

@@ -106,10 +106,7 @@ class Product {
 }  // namespace
 
 core::Offer offer_gemm(const std::shared_ptr<const gpu::CublasLt>& cublas, const core::Op& op) {
-  const core::Geometry& g = op.shape;
-  const bool pointwise = g.r == 1 && g.s == 1 && g.stride_h == 1 && g.stride_w == 1 && g.groups == 1 &&
-                         g.p() == g.h && g.q() == g.w;
-  if (!pointwise) return {};
+  if (!op.shape.is_pointwise()) return {};
   try {
     const auto product = std::make_shared<const Product>(cublas, op);
     core::Offer offer;

@@ -93,10 +93,43 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(Sweep sweep, Lau
                 }
               });
   }
-  double2 sums[P::kSize];
+  store_block_sums(sweep, first, second, launch.workspace);
+}
+
+template <class P, Gate kGate>
+struct EpilogueInputs {
+  typename GatedReader<P, kGate>::Loaded loaded;
+  P old;
+};
+
+// dx = the gated dy [+ dx], and its sums.
+template <class P, Gate kGate>
+__global__ void __launch_bounds__(gpu::kThreads, 2) epilogue_kernel(Sweep sweep, Launch launch) {
+  float first[P::kSize] = {}, second[P::kSize] = {};
+  if (sweep.active()) {
+    const GatedReader<P, kGate> reader(sweep, launch);
+    void* const dx = launch.args[Port::kDx];
+    float mean[P::kSize];
 #pragma unroll
-  for (int i = 0; i < P::kSize; ++i) sums[i] = {first[i], second[i]};
-  store_block_sums(sweep, sums, launch.workspace);
+    for (int i = 0; i < P::kSize; ++i) mean[i] = reader.channel_value(Port::kMean, i);
+    sweep.run(
+        [&](unsigned index) {
+          return EpilogueInputs<P, kGate>{reader.load(index), launch.op.add ? P::load(dx, index) : P{}};
+        },
+        [&](EpilogueInputs<P, kGate> in, unsigned index) {
+          P gated;
+#pragma unroll
+          for (int i = 0; i < P::kSize; ++i) {
+            in.loaded.dy.set(i, in.loaded.dy[i] + in.old[i]);
+            const float g = reader.gradient(in.loaded, i);
+            gated.set(i, g);
+            first[i] += g;
+            second[i] = fmaf(g, in.loaded.x[i] - mean[i], second[i]);
+          }
+          gated.store(dx, index);
+        });
+  }
+  if (launch.op.bn_sums) store_block_sums(sweep, first, second, launch.workspace);
 }
 
 struct WriteGradients {
@@ -168,10 +201,24 @@ void with_pack_and_gate(const core::Op& op, const Body& body) {
 
 }  // namespace
 
+void finish_gradient_sums(const Launch& launch, unsigned blocks) {
+  finish_sums<WriteGradients>(launch, blocks);
+}
+
+void launch_gradient_epilogue(const Launch& launch) {
+  with_pack(launch.op, [&](auto pack) {
+    using P = decltype(pack);
+    const auto kernel =
+        launch.op.has_mask() ? epilogue_kernel<P, Gate::kBits> : epilogue_kernel<P, Gate::kRecompute>;
+    const unsigned blocks = launch_sweep(kernel, P::kSize, Direction::kReverse, launch);
+    if (launch.op.bn_sums) finish_gradient_sums(launch, blocks);
+  });
+}
+
 void launch_gradient_sums(const Launch& launch) {
   with_pack_and_gate(launch.op, [&](auto pack, auto gate) {
     using P = decltype(pack);
-    finish_sums<WriteGradients>(
+    finish_gradient_sums(
         launch, launch_sweep(sums_kernel<P, decltype(gate)::value>, P::kSize, Direction::kReverse, launch));
   });
 }

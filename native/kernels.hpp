@@ -27,10 +27,17 @@ void launch_statistics(const Launch& launch);
 void launch_finalize(const Launch& launch);
 void launch_tail(const Launch& launch);  // Also kAdd and kBias.
 void launch_relu_mask(const Launch& launch);
-void launch_gradient_sums(const Launch& launch);   // kBnSums, kBiasGrad, and kTailGrad's first pass.
-void launch_gradient_apply(const Launch& launch);  // kBnApply, kReluGrad, and kTailGrad's second pass.
+void launch_gradient_sums(const Launch& launch);      // kBnSums, kBiasGrad, and kTailGrad's first pass.
+void launch_gradient_apply(const Launch& launch);     // kBnApply, kReluGrad, and kTailGrad's second pass.
+void launch_gradient_epilogue(const Launch& launch);  // kReluGrad with `add` or `bn_sums`.
+void launch_gram(const Launch& launch);               // The three ops on small matrices.
 void launch_pooling(const Launch& launch);
 void launch_layer_norm(const Launch& launch);  // Both directions.
 void launch_direct_convolution(const Launch& launch);
+
+// These write an op's per-channel results from a workspace of [blocks, channels] pairs of doubles.
+void finish_statistics(const Launch& launch,
+                       unsigned blocks);  // Sums of y and y^2; k channels in a convolution.
+void finish_gradient_sums(const Launch& launch, unsigned blocks);  // Sums of g and g * (x - mean).
 
 }  // namespace twinfuse::native

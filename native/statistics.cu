@@ -61,7 +61,8 @@ struct Finalize {
         mean /= rows;
         variance = core::relu(variance - mean * mean);
       }
-      running_mean = static_cast<float>((1 - op.momentum) * running_mean + op.momentum * mean);
+      const double shift = op.centred ? args.as<float>(Port::kShift)[c] : 0;
+      running_mean = static_cast<float>((1 - op.momentum) * running_mean + op.momentum * (mean + shift));
       running_var =
           static_cast<float>((1 - op.momentum) * running_var + op.momentum * variance * rows / (rows - 1));
     }
@@ -80,11 +81,16 @@ struct Finalize {
 
 }  // namespace
 
+void finish_statistics(const Launch& launch, unsigned blocks) {
+  Launch summed = launch;
+  if (launch.op.is_convolution()) summed.op.shape = launch.op.shape.output();
+  finish_sums<WriteMoments>(summed, blocks);
+}
+
 void launch_statistics(const Launch& launch) {
   with_pack(launch.op, [&](auto pack) {
     using P = decltype(pack);
-    finish_sums<WriteMoments>(launch,
-                              launch_sweep(statistics_kernel<P>, P::kSize, Direction::kReverse, launch));
+    finish_statistics(launch, launch_sweep(statistics_kernel<P>, P::kSize, Direction::kReverse, launch));
   });
 }
 

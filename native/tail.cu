@@ -20,12 +20,15 @@ __global__ void __launch_bounds__(gpu::kThreads) tail_kernel(Sweep sweep, Launch
     if (args[port] == nullptr) return absent;
     return launch.op.half_scale ? static_cast<float>(args.as<__half>(port)[c]) : args.as<float>(port)[c];
   };
-  float scale[P::kSize], bias[P::kSize], z_scale[P::kSize];
+  float scale[P::kSize], bias[P::kSize], z_scale[P::kSize], pivot[P::kSize] = {};
 #pragma unroll
   for (int i = 0; i < P::kSize; ++i) {
     scale[i] = channel_value(Port::kScale, i, static_cast<float>(launch.op.alpha1));
     z_scale[i] = channel_value(Port::kZScale, i, static_cast<float>(launch.op.alpha2));
     bias[i] = channel_value(Port::kBias, i, 0) + channel_value(Port::kZBias, i, 0);
+    if (kResidual || !launch.op.centred) continue;
+    pivot[i] = core::pivot_of(channel_value(Port::kGamma, i, 0), channel_value(Port::kBeta, i, 0));
+    if (sweep.first() == 0) args.as<float>(Port::kPivot)[sweep.pack() * P::kSize + i] = pivot[i];
   }
   sweep.run(
       [&](unsigned index) {
@@ -40,7 +43,7 @@ __global__ void __launch_bounds__(gpu::kThreads) tail_kernel(Sweep sweep, Launch
           float value = fmaf(in.x[i], scale[i], bias[i]);
           if constexpr (kResidual) value = fmaf(in.z[i], z_scale[i], value);
           passes |= (value <= 0 ? 0U : 1U) << i;
-          y.set(i, launch.op.relu ? core::relu(value) : value);
+          y.set(i, (launch.op.relu ? core::relu(value) : value) - pivot[i]);
         }
         y.store(args[Port::kY], index);
         if (launch.op.has_mask())

@@ -1,8 +1,8 @@
 find_package(Eigen3 REQUIRED NO_MODULE)
 
 twinfuse_library(reference USES core SOURCES
-  backend.cpp batch_norm.cpp batch_norm_grad.cpp call.cpp convolution.cpp gate.cpp gemm.cpp host_device.cpp inspector.cpp
-  layer_norm.cpp parallel.cpp pointwise.cpp pooling.cpp)
+  backend.cpp batch_norm.cpp batch_norm_grad.cpp call.cpp convolution.cpp gate.cpp gemm.cpp gram.cpp host_device.cpp
+  inspector.cpp layer_norm.cpp parallel.cpp pointwise.cpp pooling.cpp)
 target_link_libraries(twinfuse_reference PRIVATE Eigen3::Eigen Threads::Threads)
 
 # Without contraction, x * scale + bias rounds alike in forward and backward. Eigen's products still use FMA.

@@ -16,6 +16,8 @@ void dispatch(const Call<T>& call) {
       return conv_forward(call);
     case kWeightGrad:
       return weight_grad(call);
+    case kProducts:
+      return products(call);
     case kDataGrad:
       return data_grad(call);
     case kStats:
@@ -50,6 +52,12 @@ void dispatch(const Call<T>& call) {
       return avg_pool(call);
     case kAvgPoolGrad:
       return avg_pool_grad(call);
+    case kGramMoments:
+      return gram_moments(call);
+    case kGramWeights:
+      return gram_weights(call);
+    case kGramCorrection:
+      return gram_correction(call);
     case kLayerNorm:
       return layer_norm(call);
     case kLayerNormGrad:

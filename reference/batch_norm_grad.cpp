@@ -11,9 +11,16 @@ using enum core::Port;
 // The gated gradient: in dz if the op forks, dy itself if it has no gate, and otherwise in `spare`.
 template <class T>
 const T* gated_gradient(const Call<T>& call, T* spare) {
-  if (!call.op().fork && call.op().gate == core::Gate::kNone) return call[kDy];
-  T* const gated = call.op().fork ? call[kDz] : spare;
-  apply_gate(call, call[kDy], gated);
+  const core::Op& op = call.op();
+  const T* dy = call[kDy];
+  if (op.pooled) {  // Into dx, which is also `spare`.
+    max_pool_grad(call);
+    round_values(call[kDx], op.shape.rows() * op.shape.c, op.dtype);
+    dy = call[kDx];
+  }
+  if (!op.fork && op.gate == core::Gate::kNone) return dy;
+  T* const gated = op.fork ? call[kDz] : spare;
+  apply_gate(call, dy, gated);
   return gated;
 }
 

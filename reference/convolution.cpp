@@ -59,19 +59,16 @@ Scratch<T> transpose_filters(const Geometry& g, const T* weights) {
   return transposed;
 }
 
-// x, or the prologue's result, which is then kept in `storage`.
+// dx = scale * (z correction^T) + bias
 template <class T>
-const T* convolved_input(const Call<T>& call, Scratch<T>& storage) {
-  const core::Op& op = call.op();
-  const T *x = call[kX], *scale = call[kScale], *bias = call[kBias];
-  if (!op.prologue) return x;
-  const std::int64_t count = op.shape.rows() * op.shape.c;
-  storage = make_scratch<T>(count);
-  T* const input = storage.get();
-  for_each_element(op.shape,
-                   [=](std::int64_t i, std::int64_t c) { input[i] = core::relu(x[i] * scale[c] + bias[c]); });
-  round_values(input, count, op.dtype);
-  return input;
+void write_correction(const Call<T>& call) {
+  const Geometry& g = call.op().shape;
+  const Scratch<T> columns = transpose_filters<T>({.c = g.c, .k = g.c}, call[kCorrection]);
+  T* const dx = call[kDx];
+  multiply<T>({call[kZ], g.rows(), g.c, g.c}, {columns.get(), g.c, g.c, g.c}, {dx, g.rows(), g.c, g.c});
+  for_each_element(g, [dx, scale = call[kScale], bias = call[kBias]](std::int64_t i, std::int64_t c) {
+    dx[i] = dx[i] * scale[c] + bias[c];
+  });
 }
 
 }  // namespace
@@ -81,7 +78,7 @@ void conv_forward(const Call<T>& call) {
   const core::Op& op = call.op();
   const Geometry& g = op.shape;
   Scratch<T> storage;
-  const T* const input = convolved_input(call, storage);
+  const T* const input = activated_input(call, storage);
   const Scratch<T> weights = transpose_filters(g, call[kW]);
   const std::int64_t filters = g.k / g.groups, size = patch_size(g);
   for_each_tile<T>(g, task_rows(g, 1, kMostTasks), [&](const Tile& tile, Patches<T>& patches) {
@@ -89,9 +86,10 @@ void conv_forward(const Call<T>& call) {
     multiply(patches.gather(tile, input), columns, output_of(g, tile, call[kY]));
   });
   if (op.epilogue != core::Epilogue::kNone) apply_epilogue(call, g.output(), call[kY]);
-  if (op.moments == core::Moments::kNone) return;
+  if (op.moments == core::Moments::kNone && !op.has_mask()) return;
   round_values(call[kY], g.output_rows() * g.k, op.dtype);
-  write_moments(call, g.output(), call[kY]);
+  write_mask(call, g.output());
+  if (op.moments != core::Moments::kNone) write_moments(call, g.output(), call[kY]);
 }
 
 // Each range of pixels sums into a copy of dw of its own; the copies are then added in order.
@@ -99,7 +97,7 @@ template <class T>
 void weight_grad(const Call<T>& call) {
   const Geometry& g = call.op().shape;
   Scratch<T> storage;
-  const T* const input = convolved_input(call, storage);
+  const T* const input = activated_input(call, storage);
   const std::int64_t count = g.k * patch_size(g);
   const std::int64_t step =
       task_rows(g, 1, std::clamp<std::int64_t>(kMostPartialElements / count, 1, kMostTasks));
@@ -125,16 +123,20 @@ void data_grad(const Call<T>& call) {
   const core::Op& op = call.op();
   const Geometry& g = op.shape;
   T* const dx = call[kDx];
-  if (!op.add) for_each_index(g.rows() * g.c, [=](std::int64_t i) { dx[i] = 0; });
+  if (op.corrected) {
+    write_correction(call);
+  } else if (!op.add) {
+    for_each_index(g.rows() * g.c, [=](std::int64_t i) { dx[i] = 0; });
+  }
   for_each_tile<T>(g, task_rows(g, g.p() * g.q(), kMostTasks), [&](const Tile& tile, Patches<T>& patches) {
     multiply(output_of<const T>(g, tile, call[kDy]), filters_of<const T>(g, tile, call[kW]),
              patches.matrix(tile));
     patches.scatter(tile, dx);
   });
-  if (!op.bn_sums) return;
+  if (op.gate == core::Gate::kNone) return;
   round_values(dx, g.rows() * g.c, op.dtype);
   apply_gate(call, dx, dx);
-  write_bn_sums(call, dx);
+  if (op.bn_sums) write_bn_sums(call, dx);
 }
 
 TWINFUSE_INSTANTIATE(conv_forward);

@@ -110,22 +110,33 @@ void apply_gate(const Call<T>& call, const T* dy, T* gated) {
 }
 
 template <class T>
-void relu_mask(const Call<T>& call) {
+void write_mask(const Call<T>& call, const core::Geometry& shape) {
   const core::Op& op = call.op();
   if (!op.has_mask()) return;
   std::uint8_t* const mask = call.bytes(kMask);
-  std::fill_n(mask, core::mask_bytes(op.gate, op.shape.rows(), op.shape.c), 0);
+  std::fill_n(mask, core::mask_bytes(op.gate, shape.rows(), shape.c), 0);
   if (op.gate == Gate::kBits) {
-    write_bits(op.shape, call[kY], reinterpret_cast<Word*>(mask));
+    write_bits(shape, call[kY], reinterpret_cast<Word*>(mask));
   } else {
-    write_legacy_words(op.shape, call[kY], mask);
+    write_legacy_words(shape, call[kY], mask);
   }
+}
+
+template <class T>
+void relu_mask(const Call<T>& call) {
+  write_mask(call, call.op().shape);
 }
 
 template <class T>
 void relu_grad(const Call<T>& call) {
   const core::Op& op = call.op();
-  apply_gate(call, call[kDy], call[kDx]);
+  if (op.add) {
+    const std::int64_t count = op.shape.rows() * op.shape.c;
+    for_each_index(count, [dx = call[kDx], dy = call[kDy]](std::int64_t i) { dx[i] += dy[i]; });
+    round_values(call[kDx], count, op.dtype);
+  }
+  apply_gate(call, call[op.add ? kDx : kDy], call[kDx]);
+  if (op.bn_sums) write_bn_sums(call, call[kDx]);
   if (op.fork) std::copy_n(call[kDx], op.shape.rows() * op.shape.c, call[kDz]);
   if (op.alpha1 == 1) return;
   for_each_index(op.shape.rows() * op.shape.c,
@@ -134,6 +145,8 @@ void relu_grad(const Call<T>& call) {
 
 template void apply_gate(const Call<float>&, const float*, float*);
 template void apply_gate(const Call<double>&, const double*, double*);
+template void write_mask(const Call<float>&, const core::Geometry&);
+template void write_mask(const Call<double>&, const core::Geometry&);
 TWINFUSE_INSTANTIATE(relu_mask);
 TWINFUSE_INSTANTIATE(relu_grad);
 

@@ -38,6 +38,12 @@ template <class T> void add(const Call<T>& call);
 template <class T> void add_bias(const Call<T>& call);
 template <class T> void bias_grad(const Call<T>& call);
 
+// gram.cpp
+template <class T> void products(const Call<T>& call);
+template <class T> void gram_moments(const Call<T>& call);
+template <class T> void gram_weights(const Call<T>& call);
+template <class T> void gram_correction(const Call<T>& call);
+
 // layer_norm.cpp
 template <class T> void layer_norm(const Call<T>& call);
 template <class T> void layer_norm_grad(const Call<T>& call);
@@ -57,6 +63,14 @@ struct Folded {
 // Batch norm as x * scale + bias. Forward and backward both fold here, so that their ReLUs decide alike.
 template <class T>
 Folded<T> fold(const Call<T>& call, const T* mean, const T* invstd);
+
+// x, or the prologue's result, which is then kept in `storage`.
+template <class T>
+const T* activated_input(const Call<T>& call, Scratch<T>& storage);
+
+// The mask of y, the input of `shape`, if the op has one.
+template <class T>
+void write_mask(const Call<T>& call, const core::Geometry& shape);
 
 // y from `values`, the input of `shape`, as kBias or a convolution's epilogue has it. `values` may be y.
 template <class T>

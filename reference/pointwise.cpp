@@ -1,3 +1,4 @@
+#include "core/numeric.hpp"
 #include "reference/kernels.hpp"
 #include "reference/loops.hpp"
 
@@ -15,13 +16,28 @@ void add(const Call<T>& call) {
 }
 
 template <class T>
+const T* activated_input(const Call<T>& call, Scratch<T>& storage) {
+  const core::Op& op = call.op();
+  const T *x = call[kX], *scale = call[kScale], *bias = call[kBias];
+  if (!op.prologue) return x;
+  const std::int64_t count = op.shape.rows() * op.shape.c;
+  storage = make_scratch<T>(count);
+  T* const input = storage.get();
+  for_each_element(op.shape,
+                   [=](std::int64_t i, std::int64_t c) { input[i] = core::relu(x[i] * scale[c] + bias[c]); });
+  round_values(input, count, op.dtype);
+  return input;
+}
+
+template <class T>
 void apply_epilogue(const Call<T>& call, const core::Geometry& shape, const T* values) {
   const core::Op& op = call.op();
   const T *scale = call[kScale], *bias = call[scale != nullptr ? kBias : kBeta], *z = call[kZ];
+  const T *z_scale = call[kZScale], *z_bias = call[kZBias];
   const auto alpha1 = static_cast<T>(op.alpha1), alpha2 = static_cast<T>(op.alpha2);
   for_each_element(shape, [=, y = call[kY], relu = op.relu](std::int64_t i, std::int64_t c) {
-    const T sum =
-        (scale != nullptr ? scale[c] : alpha1) * values[i] + (z != nullptr ? alpha2 * z[i] : 0) + bias[c];
+    const T residual = z == nullptr ? 0 : z_scale != nullptr ? z[i] * z_scale[c] + z_bias[c] : alpha2 * z[i];
+    const T sum = (scale != nullptr ? scale[c] : alpha1) * values[i] + residual + bias[c];
     y[i] = relu && sum <= 0 ? 0 : sum;
   });
 }
@@ -39,6 +55,8 @@ void bias_grad(const Call<T>& call) {
 
 template void apply_epilogue(const Call<float>&, const core::Geometry&, const float*);
 template void apply_epilogue(const Call<double>&, const core::Geometry&, const double*);
+template const float* activated_input(const Call<float>&, Scratch<float>&);
+template const double* activated_input(const Call<double>&, Scratch<double>&);
 TWINFUSE_INSTANTIATE(add);
 TWINFUSE_INSTANTIATE(add_bias);
 TWINFUSE_INSTANTIATE(bias_grad);

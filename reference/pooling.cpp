@@ -40,8 +40,10 @@ void for_each_window(const core::Geometry& g, std::int64_t n, const Body& body) 
 template <class T>
 void max_pool(const Call<T>& call) {
   const core::Geometry& g = call.op().shape;
+  Scratch<T> storage;
+  const T* const input = activated_input(call, storage);
   parallel_for(g.n, [&](std::int64_t n) {
-    const T* const image = call[kX] + n * g.h * g.w * g.c;
+    const T* const image = input + n * g.h * g.w * g.c;
     for_each_window(g, n, [&](std::int64_t at, const std::vector<std::int64_t>& taps) {
       const std::int64_t channels = g.c;
       T* const y = call[kY] + at;

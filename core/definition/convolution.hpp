@@ -1,4 +1,4 @@
-// The three convolutions. One output element is a sum of `term_count` products.
+// The three convolutions, and kProducts. One output element is a sum of `term_count` products.
 #pragma once
 
 #include "core/definition/problem.hpp"
@@ -7,6 +7,7 @@ namespace twinfuse::core {
 
 TWINFUSE_PORTABLE Port convolution_output(const Op& op) {
   if (op.kind == OpKind::kConvForward) return Port::kY;
+  if (op.kind == OpKind::kProducts) return Port::kProducts;
   return op.kind == OpKind::kWeightGrad ? Port::kDw : Port::kDx;
 }
 
@@ -17,22 +18,14 @@ struct Index4 {
 TWINFUSE_PORTABLE Index4 convolution_extents(const Op& op) {
   const Geometry& g = op.shape;
   if (op.kind == OpKind::kConvForward) return {{g.n, g.p(), g.q(), g.k}};
-  if (op.kind == OpKind::kWeightGrad) return {{g.k, g.r, g.s, g.c / g.groups}};
-  return {{g.n, g.h, g.w, g.c}};
+  if (op.kind == OpKind::kDataGrad) return {{g.n, g.h, g.w, g.c}};
+  return {{g.k, g.r, g.s, g.c / g.groups}};
 }
 
 TWINFUSE_PORTABLE std::int64_t term_count(const Op& op) {
   const Geometry& g = op.shape;
-  if (op.kind == OpKind::kWeightGrad) return g.output_rows();
-  return (op.kind == OpKind::kConvForward ? g.c : g.k) / g.groups * g.r * g.s;
-}
-
-// Element i of x as the convolution sees it, after the prologue.
-TWINFUSE_PORTABLE double convolution_input(const Problem& problem, std::int64_t i, std::int64_t channel) {
-  const double x = problem.input(Port::kX, i);
-  if (!problem.op.prologue) return x;
-  return round_to(problem.op.dtype,
-                  relu(x * problem.input(Port::kScale, channel) + problem.input(Port::kBias, channel)));
+  if (op.kind == OpKind::kWeightGrad || op.kind == OpKind::kProducts) return g.output_rows();
+  return (op.kind == OpKind::kConvForward ? g.c : g.k) / g.groups * g.r * g.s + (op.corrected ? g.c : 0);
 }
 
 // The terms of one output element. Tensors have fewer than 2^31 elements, so terms count in 32 bits.
@@ -54,7 +47,8 @@ class ConvolutionTerms {
 
   TWINFUSE_PORTABLE double operator()(int t) const {
     if (problem_.op.kind == OpKind::kConvForward) return forward(t);
-    return problem_.op.kind == OpKind::kWeightGrad ? weight_gradient(t) : data_gradient(t);
+    if (problem_.op.kind != OpKind::kDataGrad) return weight_gradient(t);
+    return problem_.op.corrected && t >= group_k_ ? correction(t - group_k_) : data_gradient(t);
   }
 
  private:
@@ -69,13 +63,19 @@ class ConvolutionTerms {
     const int k = at_[3], tap = t / group_c_, c = k / group_k_ * group_c_ + t % group_c_;
     const std::int64_t i = under(at_[0], at_[1], at_[2], tap / g_.s, tap % g_.s, c);
     if (i < 0) return 0;
-    return convolution_input(problem_, i, c) * problem_.input(Port::kW, k * g_.r * g_.s * group_c_ + t);
+    return after_prologue(problem_, i, c) * problem_.input(Port::kW, k * g_.r * g_.s * group_c_ + t);
   }
 
   TWINFUSE_PORTABLE double weight_gradient(int t) const {
     const int k = at_[0], c = k / group_k_ * group_c_ + at_[3];
     const std::int64_t i = under(t / q_ / p_, t / q_ % p_, t % q_, at_[1], at_[2], c);
-    return i < 0 ? 0 : convolution_input(problem_, i, c) * problem_.input(Port::kDy, t * g_.k + k);
+    const Port dy = problem_.op.gram ? Port::kX : Port::kDy;
+    return i < 0 ? 0 : after_prologue(problem_, i, c) * problem_.input(dy, t * g_.k + k);
+  }
+
+  TWINFUSE_PORTABLE double correction(int j) const {
+    return problem_.input(Port::kZ, ((at_[0] * g_.h + at_[1]) * g_.w + at_[2]) * g_.c + j) *
+           problem_.input(Port::kCorrection, at_[3] * g_.c + j) * problem_.input(Port::kScale, at_[3]);
   }
 
   TWINFUSE_PORTABLE double data_gradient(int t) const {
@@ -101,10 +101,13 @@ TWINFUSE_PORTABLE Expected after_epilogue(const Problem& problem, std::int64_t i
   const bool scaled = op.epilogue == Epilogue::kScaleBias;
   const double factor = scaled ? problem.input(Port::kScale, k) : op.alpha1;
   const double bias = problem.input(scaled ? Port::kBias : Port::kBeta, k);
-  const double z = op.residual == Residual::kNone ? 0 : op.alpha2 * problem.input(Port::kZ, i);
-  const double value = factor * plain.value + z + bias;
+  const bool z_scaled = op.residual == Residual::kScaled;
+  const double z_factor = z_scaled ? problem.input(Port::kZScale, k) : op.alpha2;
+  const double z = op.residual == Residual::kNone ? 0 : z_factor * problem.input(Port::kZ, i);
+  const double z_bias = z_scaled ? problem.input(Port::kZBias, k) : 0;
+  const double value = factor * plain.value + z + bias + z_bias;
   return {op.relu ? relu(value) : value,
-          fabs(factor) * plain.tolerance + problem.storage(fabs(bias) + fabs(z))};
+          fabs(factor) * plain.tolerance + problem.storage(fabs(bias) + fabs(z) + fabs(z_bias))};
 }
 
 // `sum` is that of element i's terms, and `size` the root of their summed squares. Rounded inputs move the
@@ -114,15 +117,19 @@ TWINFUSE_PORTABLE Expected convolution_result(const Problem& problem, std::int64
   const Op& op = problem.op;
   const double root_terms = sqrt(static_cast<double>(term_count(op)));
   const double adding = problem.math_unit() * (2 + root_terms / 2);
-  const double old = op.add ? problem.input(Port::kDx, i) : 0;
+  double old = op.add ? problem.input(Port::kDx, i) : 0;
+  if (op.corrected) old = problem.input(Port::kBias, i % op.shape.c);
+  // Products of 16-bit values are exact, and kProducts does not round their sum to 16 bits.
+  const bool wide = op.kind == OpKind::kProducts;
+  const double unit = wide ? adding : fmax(problem.unit(), adding);
   Expected result{sum + old,
-                  4 * (fmax(problem.unit(), adding) * (fabs(sum) + fabs(old) + size) + smallest(op.dtype))};
+                  4 * (unit * (fabs(sum) + fabs(old) + size) + smallest(wide ? DType::kF32 : op.dtype))};
   // Where terms of one sign come together, as after an average pool, the partial sums dwarf both the sum and
   // `size`. They are at most the terms' summed magnitudes, and so at most sqrt(terms) * size.
   result.tolerance = fmax(result.tolerance, 16 * problem.math_unit() * root_terms * size);
   if (op.epilogue != Epilogue::kNone) return after_epilogue(problem, i, result);
   const Decision gate = gate_at(problem, i);
-  if (gate.doubtful) result.tolerance += 4 * (fabs(sum) + 8 * size);
+  if (gate.doubtful) result.tolerance += 4 * (fabs(sum) + fabs(old) + 8 * size);
   if (!gate.passes) result.value = 0;
   return result;
 }

@@ -1,6 +1,7 @@
 // The expected value of any output element but a convolution's own.
 #pragma once
 
+#include "core/definition/gram.hpp"
 #include "core/definition/layer_norm.hpp"
 #include "core/definition/pooling.hpp"
 #include "core/definition/statistics.hpp"
@@ -70,24 +71,31 @@ TWINFUSE_PORTABLE Expected tail_output(const Problem& problem, Port port, std::i
     const Decision gate = decide(value, size + stored * problem.unit() / unit / 4, unit, op.dtype);
     return {gate.passes ? 1.0 : 0.0, gate.doubtful ? 4.0 : 0.0};
   }
-  return {op.relu ? relu(value) : value, problem.storage(fabs(value) + stored) + 8 * unit * size};
+  if (op.centred) value = relu(value) - problem.output(Port::kPivot, c);
+  return {op.relu && !op.centred ? relu(value) : value,
+          problem.storage(fabs(value) + stored) + 8 * unit * size};
 }
 
 TWINFUSE_PORTABLE Expected channel_output(const Problem& problem, Port port, std::int64_t c) {
   if (port == Port::kMoment1) return batch_statistics(problem, c).mean;
   if (port == Port::kMoment2) return batch_statistics(problem, c).variance;
-  if (port == Port::kDGamma || port == Port::kDBeta) return gradient_sum(problem, port, c);
+  if (port == Port::kPivot) return {pivot_of(problem.input(Port::kGamma, c), problem.input(Port::kBeta, c))};
+  if (port == Port::kDGamma || port == Port::kDBeta || port == Port::kSums)
+    return gradient_sum(problem, port, c);
   return port >= Port::kCoefDy ? gradient_coefficient(problem, port, c) : finalized(problem, port, c);
 }
 
 TWINFUSE_PORTABLE Expected expected(const Problem& problem, Port port, std::int64_t i) {
   if (problem.op.kind == OpKind::kLayerNorm) return layer_norm_output(problem, port, i);
   if (problem.op.kind == OpKind::kLayerNormGrad) return layer_norm_gradient(problem, port, i);
+  if (problem.op.is_gram()) return GramDefinition(problem)(port, i);
   if (is_per_channel(port)) return channel_output(problem, port, i);
   switch (problem.op.kind) {
     case OpKind::kTail:
     case OpKind::kNorm:
       return tail_output(problem, port, i);
+    case OpKind::kConvForward:
+      return {problem.output(Port::kY, i) <= 0 ? 0.0 : 1.0};
     case OpKind::kReluMask:
       return {problem.input(Port::kY, i) <= 0 ? 0.0 : 1.0};
     case OpKind::kReluGrad:
@@ -111,12 +119,13 @@ TWINFUSE_PORTABLE Expected expected(const Problem& problem, Port port, std::int6
 
 // An output as it is compared: moments as mean and variance, and masks as one value an element.
 TWINFUSE_PORTABLE double observed(const Problem& problem, const Args& args, Port port, std::int64_t i) {
-  const Geometry& g = problem.op.shape;
+  const Op& op = problem.op;
   if (port == Port::kMask)
-    return mask_passes(args[port], problem.op.gate, g.rows(), g.c, i / g.c, i % g.c) ? 1 : 0;
+    return mask_passes(args[port], op.gate, summed_rows(op), summed_channels(op), i) ? 1 : 0;
+  if (port == Port::kArgmax && op.prologue) return value_at_argmax(problem, args, i);
   if (port == Port::kMoment1) return stored_statistics(problem, args, i).mean.value;
   if (port == Port::kMoment2) return stored_statistics(problem, args, i).variance.value;
-  return load(args[port], port_dtype(problem.op, port), i);
+  return load(args[port], port_dtype(op, port), i);
 }
 
 }  // namespace twinfuse::core

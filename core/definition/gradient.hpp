@@ -1,13 +1,14 @@
 // The backward pass of ReLU and batch norm.
 #pragma once
 
-#include "core/definition/problem.hpp"
+#include "core/definition/pooling.hpp"
 
 namespace twinfuse::core {
 
 TWINFUSE_PORTABLE bool takes_gradient_sums(const Op& op) {
   return op.bn_sums || op.kind == OpKind::kBnSums || op.kind == OpKind::kBiasGrad ||
-         op.kind == OpKind::kLayerNormGrad || (op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain);
+         op.kind == OpKind::kProducts || op.kind == OpKind::kLayerNormGrad ||
+         (op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain);
 }
 
 struct Normalized {
@@ -16,11 +17,18 @@ struct Normalized {
 };
 
 TWINFUSE_PORTABLE Normalized normalized(const Problem& problem, std::int64_t i, std::int64_t c) {
-  if (problem.op.kind == OpKind::kBiasGrad) return {};
+  if (problem.op.kind == OpKind::kBiasGrad || problem.op.kind == OpKind::kProducts) return {};
   const std::int64_t line = problem.op.is_layer_norm() ? i / problem.op.shape.c : c;
   const double x = problem.input(Port::kX, i), mean = problem.input(Port::kMean, line);
   const double invstd = problem.input(Port::kInvStd, line);
   return {(x - mean) * invstd, (fabs(x) + fabs(mean)) * invstd};
+}
+
+// The gradient that reaches element i, before the gate.
+TWINFUSE_PORTABLE double arriving(const Problem& problem, std::int64_t i) {
+  const Op& op = problem.op;
+  if (op.pooled) return round_to(op.dtype, max_pool_gradient(problem, i).value);
+  return problem.input(op.gram ? Port::kX : Port::kDy, i) + (op.add ? problem.input(Port::kDx, i) : 0);
 }
 
 TWINFUSE_PORTABLE void add_gradient_term(const Problem& problem, std::int64_t i, std::int64_t c,
@@ -28,7 +36,7 @@ TWINFUSE_PORTABLE void add_gradient_term(const Problem& problem, std::int64_t i,
   const Op& op = problem.op;
   const Decision gate = gate_at(problem, i);
   // A data gradient's sums are judged against the gated dx that it wrote, which is judged on its own.
-  const double ungated = op.bn_sums ? problem.output(Port::kDx, i) : problem.input(Port::kDy, i);
+  const double ungated = op.bn_sums ? problem.output(Port::kDx, i) : arriving(problem, i);
   const double g = gate.passes || op.bn_sums ? ungated : 0;
   const Normalized xhat = normalized(problem, i, c);
   sums.slots[ChannelSums::kFirst] += g;
@@ -74,9 +82,10 @@ TWINFUSE_PORTABLE Expected gradient_coefficient(const Problem& problem, Port por
 // dy after the gate.
 TWINFUSE_PORTABLE Expected gated(const Problem& problem, std::int64_t i) {
   const Decision gate = gate_at(problem, i);
-  const double dy = problem.op.alpha1 * problem.input(Port::kDy, i);
-  return {gate.passes ? dy : 0,
-          problem.storage(problem.op.alpha1 == 1 ? 0 : dy) + (gate.doubtful ? 4 * fabs(dy) : 0)};
+  const Op& op = problem.op;
+  const double dy = op.alpha1 * arriving(problem, i);
+  const bool copied = op.alpha1 == 1 && !op.add && !op.pooled;
+  return {gate.passes ? dy : 0, problem.storage(copied ? 0 : dy) + (gate.doubtful ? 4 * fabs(dy) : 0)};
 }
 
 // dx of kTailGrad.

@@ -57,6 +57,14 @@ struct Problem {
   }
 };
 
+// Element i of x after the prologue, if the op has one.
+TWINFUSE_PORTABLE double after_prologue(const Problem& problem, std::int64_t i, std::int64_t channel) {
+  const double x = problem.input(Port::kX, i);
+  if (!problem.op.prologue) return x;
+  return round_to(problem.op.dtype,
+                  relu(x * problem.input(Port::kScale, channel) + problem.input(Port::kBias, channel)));
+}
+
 // A ReLU's decision at one element.
 struct Decision {
   bool passes = true;
@@ -72,10 +80,8 @@ TWINFUSE_PORTABLE Decision decide(double input, double size, double unit, DType 
 TWINFUSE_PORTABLE Decision gate_at(const Problem& problem, std::int64_t i) {
   const Op& op = problem.op;
   if (op.gate == Gate::kNone) return {};
+  if (op.has_mask()) return {mask_passes(problem.in[Port::kMask], op.gate, op.shape.rows(), op.shape.c, i)};
   const std::int64_t c = i % op.shape.c;
-  if (op.has_mask()) {
-    return {mask_passes(problem.in[Port::kMask], op.gate, op.shape.rows(), op.shape.c, i / op.shape.c, c)};
-  }
   const double x = problem.input(Port::kX, i), mean = problem.input(Port::kMean, c);
   const double scale = problem.input(Port::kGamma, c) * problem.input(Port::kInvStd, c);
   const double beta = problem.input(Port::kBeta, c);

@@ -10,13 +10,13 @@ TWINFUSE_PORTABLE bool takes_statistics(const Op& op) {
          (op.kind == OpKind::kConvForward && op.moments != Moments::kNone);
 }
 
-// The [rows, channels] that an op's per-channel results are taken over.
+// The [rows, channels] that an op's per-channel results are taken over, and that its mask covers.
 TWINFUSE_PORTABLE std::int64_t summed_rows(const Op& op) {
   return op.kind == OpKind::kConvForward ? op.shape.output_rows() : op.shape.rows();
 }
 
 TWINFUSE_PORTABLE std::int64_t summed_channels(const Op& op) {
-  return op.kind == OpKind::kConvForward ? op.shape.k : op.shape.c;
+  return op.kind == OpKind::kConvForward || op.kind == OpKind::kProducts ? op.shape.k : op.shape.c;
 }
 
 // A convolution's statistics are judged against the output that it wrote, which is judged on its own.
@@ -81,8 +81,10 @@ TWINFUSE_PORTABLE Expected finalized(const Problem& problem, Port port, std::int
     const Expected fresh = port == Port::kRunningMean ? stats.mean : stats.variance;
     const double weight = op.momentum * (port == Port::kRunningVar ? rows / (rows - 1) : 1);
     const double old = problem.input(port, c);
-    return {(1 - op.momentum) * old + weight * fresh.value,
-            math * (fabs(old) + weight * fabs(fresh.value)) + weight * fresh.tolerance + floor};
+    const double shift = op.centred && port == Port::kRunningMean ? problem.input(Port::kShift, c) : 0;
+    return {
+        (1 - op.momentum) * old + weight * (fresh.value + shift),
+        math * (fabs(old) + weight * (fabs(fresh.value) + fabs(shift))) + weight * fresh.tolerance + floor};
   }
   const double invstd = 1 / sqrt(stats.variance.value + op.eps);
   const double relative = 2 * math + stats.variance.tolerance * invstd * invstd / 2;

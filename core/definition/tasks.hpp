@@ -43,7 +43,7 @@ struct Scan {
     Expected wanted;
     if (against == Against::kItself) {
       const bool activated = port == Port::kX && problem.op.prologue;
-      const double value = activated ? convolution_input(problem, i, i % problem.op.shape.c)
+      const double value = activated ? after_prologue(problem, i, i % problem.op.shape.c)
                                      : load(problem.out[port], port_dtype(problem.op, port), i);
       tally.add(i, value, {is_finite(value) ? value : 0}, DType::kF64);
       return;
@@ -53,6 +53,11 @@ struct Scan {
     if (against != Against::kSameBits) {
       const bool summed = problem.op.is_convolution() && port == convolution_output(problem.op);
       wanted = summed ? convolution_result(problem, i, other, term_size) : expected(problem, port, i);
+    }
+    // A convolution's mask follows its y, which two runs may round to different sides of zero.
+    if (against == Against::kOtherRun && port == Port::kMask && problem.op.is_convolution() &&
+        (observed(problem, problem.other, Port::kY, i) <= 0) != (wanted.value == 0)) {
+      wanted.tolerance = 4;
     }
     judge(i, paired ? Expected{other, 2 * wanted.tolerance} : wanted, tally);
   }

@@ -31,12 +31,22 @@ struct TrialData {
     return c % 4 == 1 ? 3 : 0;
   }
 
+  TWINFUSE_PORTABLE double channel_mean(std::int64_t c) const {
+    return shift(c) + 0.1 * bell(bits(Port::kMean, c));
+  }
+
+  // x^T x of channels with unit variance and the means that kSums has.
+  TWINFUSE_PORTABLE double gram_product(std::int64_t row, std::int64_t column, double noise) const {
+    const double covariance = row == column ? 1 : 0.02 * noise;
+    return static_cast<double>(op.shape.rows()) * (covariance + channel_mean(row) * channel_mean(column));
+  }
+
   TWINFUSE_PORTABLE double channel_value(std::int64_t c) const {
     const std::uint64_t random = bits(port, c);
     // Never the last channel: losing that one is how kernels go wrong on odd counts, and a zero would hide
     // it.
     const bool dead = c + 1 < elements && c % 8 == (elements > 3 ? 2 : 0);
-    const double mean = shift(c) + 0.1 * bell(bits(Port::kMean, c)), positive = 0.5 + uniform(random);
+    const double mean = channel_mean(c), positive = 0.5 + uniform(random);
     const auto rows = static_cast<double>(op.shape.rows());
     switch (port) {
       case Port::kMean:
@@ -47,12 +57,14 @@ struct TrialData {
         return positive;
       case Port::kMoment1:
         return op.moments == Moments::kRaw ? rows * mean : mean;
+      case Port::kSums:
+        return rows * mean;
       case Port::kMoment2:
         return rows * (positive + (op.moments == Moments::kRaw ? mean * mean : 0));
       case Port::kBias:
       case Port::kZBias:
       case Port::kBeta:
-        return dead ? 0 : 0.5 * bell(random);
+        return dead ? 0 : 0.5 * bell(random) + (op.centred && c % 4 == 3 ? 4 : 0);
       default:
         return dead ? 0 : (c % 8 == 7 ? -positive : positive);
     }
@@ -72,7 +84,13 @@ struct TrialData {
       case Port::kY:
         return relu(noise);
       case Port::kW:
+      case Port::kScaledW:
+      case Port::kWCov:
         return noise / sqrt(static_cast<double>(elements) / static_cast<double>(g.k));
+      case Port::kCorrection:
+        return noise / sqrt(static_cast<double>(g.c));
+      case Port::kProducts:
+        return op.kind == OpKind::kGramMoments ? gram_product(i / g.c, i % g.c, noise) : 4 * noise;
       case Port::kDy:
         // Small enough for a weight gradient to fit f16; tied to x so that a BN gradient's corrections
         // matter.
@@ -90,9 +108,10 @@ struct TrialData {
 
   // A NaN in the first element going forward; an Inf in every third channel of the last pixel going back.
   TWINFUSE_PORTABLE double spoiled(std::int64_t i) const {
-    const bool gated = op.gate == Gate::kRecompute || op.kind == OpKind::kTailGrad ||
+    const bool gated = op.gate == Gate::kRecompute || op.bn_sums || op.kind == OpKind::kTailGrad ||
                        op.kind == OpKind::kBnSums || op.kind == OpKind::kLayerNormGrad;
-    const bool forward = (port == Port::kX && !gated) || port == Port::kMoment1 || port == Port::kMoment2;
+    const bool forward = (port == Port::kX && !gated) || port == Port::kMoment1 || port == Port::kMoment2 ||
+                         port == Port::kProducts || port == Port::kDGamma;
     if (forward && i == 0) return bits_as<float>(0x7fc00000U);
     const std::int64_t from_end = elements - 1 - i, channels = op.is_convolution() ? op.shape.k : op.shape.c;
     if (port == Port::kDy && from_end < channels && from_end % 3 == 0) return bits_as<float>(0x7f800000U);

@@ -63,6 +63,10 @@ TEST_P(Layers, LayerNorm) {
   expect_right("layernorm n=2 c=35 h=5 w=4 mode=eval");
 }
 
+TEST_P(Layers, BlocksInARow) {
+  expect_right("bottleneck n=3 c=64 h=11 w=11 width=64 k=128", "; bottleneck width=64 k=128; basic; basic");
+}
+
 TEST_P(Layers, ASmallNetwork) {
   expect_right("convbn n=4 c=3 h=40 w=40 k=32 r=7 stride=2 pad=3 act=relu",
                "; maxpool r=3 stride=2 pad=1; basic; batchnorm; avgpool; linear k=10");

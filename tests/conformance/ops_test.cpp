@@ -46,7 +46,9 @@ class Ops : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
       ++own;
       OpRun run(op);
       run.run(platform, *choice);
-      const compat::Finding finding = run.compare_with_oracle();
+      // The correction's bias follows how its own run rounded the correction, which no second run shares.
+      const compat::Finding finding = op.kind == core::OpKind::kGramCorrection ? run.compare_with_definition()
+                                                                               : run.compare_with_oracle();
       EXPECT_TRUE(finding.judged);
       EXPECT_FALSE(finding.failed()) << finding.sentence() << story(*choice);
     }

@@ -94,14 +94,18 @@ void expect_errors_caught(OpRun& run, const core::PortInfo& info) {
   const Output out{problem.out[info.port], info.dtype, element_count(info.shape)};
   if (info.port == Port::kMask) {
     return expect_caught(run, "One bit", [&] {
-      const std::int64_t rows = op.shape.rows(), c = op.shape.c;
+      const std::int64_t rows = core::summed_rows(op), c = core::summed_channels(op);
       const std::int64_t i = Output{problem.out[Port::kY], op.dtype, rows * c}.largest();
       const std::int64_t bit = core::mask_position(op.gate, rows, c, i / c, i % c);
       static_cast<std::uint8_t*>(out.data)[bit / 8] ^= 1U << (bit % 8);
     });
   }
-  if (!core::is_floating(info.dtype))
-    return expect_caught(run, "One index", [&] { out.set(0, out.at(0) + 1); });
+  if (info.port == Port::kArgmax) {
+    return expect_caught(run, "One index", [&] {
+      const std::int64_t i = Output{problem.out[Port::kY], op.dtype, out.count}.largest();
+      out.set(i, out.at(i) + 1);
+    });
+  }
 
   run.run_on_oracle();
   const std::int64_t largest = out.largest();

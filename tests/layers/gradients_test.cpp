@@ -7,8 +7,9 @@
 
 #include "compat/lab.hpp"
 #include "core/numeric.hpp"
-#include "layers/lowering.hpp"
+#include "layers/junctions.hpp"
 #include "reference/backend.hpp"
+#include "support/op_catalogue.hpp"
 #include "support/rig.hpp"
 
 namespace twinfuse::test {
@@ -118,6 +119,7 @@ std::map<std::string, Values> run_in_f64(const Spec& spec, const layers::Lowered
   }
   for (const auto& [name, tensor] : generate_inputs(spec).tensors) {
     std::ranges::copy(tensor.values(), tensors[inputs.at(name)].begin());
+    if (name.ends_with("bn2.bias")) tensors[inputs.at(name)][0] = 5;  // So that one channel has a pivot.
   }
   for (const core::Step& step : lowered.program.steps) {
     core::Op op = step.op;
@@ -140,7 +142,7 @@ void expect_all_schedules_to_agree(const std::string& text) {
   SCOPED_TRACE(text);
   const Spec spec = parse_spec(text);
   const core::LayerSpec& layer = spec.layer.spec();
-  const layers::Settings settings{spec.input.dtype, false, core::has_backward(layer)};
+  const layers::Settings settings{spec.input.dtype, false, core::has_backward(layer), true, true, true};
   const auto results = [&](const layers::Schedule& schedule) {
     return run_in_f64(spec, layers::lower(layer, core::input_shape(layer, spec.input), settings, {schedule}));
   };
@@ -170,9 +172,54 @@ TEST(Schedules, AllGiveThePlainOnesResults) {
         "basic n=2 c=2 h=4 w=3 k=3 mode=frozen bias=1", "basic n=2 c=2 h=4 w=3 k=3 mode=eval dtype=f16",
         "basic n=2 c=2 h=4 w=3 k=3 mode=train,train,frozen dtype=f16",
         "basic n=2 c=2 h=4 w=3 k=3 mode=frozen,frozen,train dtype=f16",
-        "bottleneck n=2 c=2 h=5 w=4 width=4 k=3 stride=2 groups=2"}) {
+        "bottleneck n=2 c=2 h=5 w=4 width=4 k=3 stride=2 groups=2",
+        "bottleneck n=2 c=2 h=3 w=2 width=2 k=3 bias=1 dtype=bf16",
+        "bottleneck n=2 c=3 h=3 w=2 width=2 k=3 dtype=bf16"}) {
     expect_all_schedules_to_agree(spec);
   }
+}
+
+// Fuses every subset of the junctions. Returns how many there are when all are fused.
+int expect_junctions_to_change_nothing(const std::string& text, bool gram) {
+  SCOPED_TRACE(text);
+  const Spec spec = parse_spec(text);
+  const core::LayerSpec& layer = spec.layer.spec();
+  const Shape input = core::input_shape(layer, spec.input);
+  const layers::Settings settings{.dtype = spec.input.dtype, .mixed = true};
+  const std::vector<layers::Schedule> plain = layers::plain_schedules(layer, settings);
+  const auto right = run_in_f64(spec, layers::lower(layer, input, settings, plain));
+  int most = 0;
+  for (unsigned apart = 0; apart < 1U << most; ++apart) {
+    layers::Lowered lowered =
+        layers::lower(layer, input, settings, gram ? gram_schedules(layer, settings) : plain);
+    int asked = 0;
+    layers::fuse_junctions(lowered, false,
+                           [&](const layers::Junction&) { return ((apart >> asked++) & 1U) == 0; });
+    most = std::max(most, asked);
+    for (const auto& [name, values] : run_in_f64(spec, lowered))
+      EXPECT_THAT(values, testing::Pointwise(testing::DoubleNear(1e-9), right.at(name)))
+          << name << ", " << apart;
+  }
+  return most;
+}
+
+TEST(Junctions, ChangeNoResult) {
+  const std::string stem = "convbn n=2 c=1 h=9 w=8 k=3 r=3 pad=1 act=relu dtype=f16";
+  const std::string bottlenecks =
+      "; bottleneck width=2 k=4; bottleneck width=2 k=4; bottleneck width=2 k=5 stride=2";
+  EXPECT_EQ(expect_junctions_to_change_nothing(stem + "; basic; basic k=4 stride=2; basic", false), 3);
+  EXPECT_EQ(expect_junctions_to_change_nothing(stem + "; maxpool r=3 stride=2 pad=1" + bottlenecks, false),
+            4);
+  // The first block's projection gives its sums in a junction of their own.
+  EXPECT_EQ(expect_junctions_to_change_nothing(stem + "; maxpool r=3 stride=2 pad=1" + bottlenecks, true), 5);
+  EXPECT_EQ(
+      expect_junctions_to_change_nothing(
+          "bottleneck n=2 c=3 h=3 w=2 width=2 k=3 dtype=f16; bottleneck width=2 k=3; bottleneck width=2 k=3",
+          true),
+      2);
+  EXPECT_EQ(expect_junctions_to_change_nothing("convbias n=2 c=2 h=4 w=3 k=3 r=1 act=relu; convbias k=2 r=1",
+                                               false),
+            1);
 }
 
 // Asks for each gradient alone, and for all but each.

@@ -1,0 +1,17 @@
+// Fusion across the members of a sequence: rewrites of the steps on both sides of a boundary.
+#pragma once
+
+#include "layers/lowering.hpp"
+
+namespace twinfuse::layers {
+
+// The same work, as the members wrote it and as one.
+struct Junction {
+  std::vector<core::Op> apart, fused;
+};
+
+// Asks `fuse` about each junction, in an order that depends on the layer and the earlier answers but not on
+// sizes. With `keep_boundaries`, every member's x and dy still exist afterwards.
+void fuse_junctions(Lowered& lowered, bool keep_boundaries, const std::function<bool(const Junction&)>& fuse);
+
+}  // namespace twinfuse::layers
