@@ -1,5 +1,8 @@
 #include "core/device.hpp"
 
+#include <algorithm>
+#include <chrono>
+
 #include "core/text.hpp"
 
 namespace twinfuse::core {
@@ -20,6 +23,37 @@ Buffer Device::allocate(std::size_t bytes) {
     device->bytes_ -= bytes;
   };
   return {std::shared_ptr<void>(data, give_back), bytes};
+}
+
+std::vector<double> Device::time_parts(const MarkedWork& work) {
+  using Clock = std::chrono::steady_clock;
+  std::vector<std::vector<double>> runs(3);
+  for (std::vector<double>& parts : runs) {
+    std::vector<Clock::time_point> marks;
+    work(nullptr, [&] { marks.push_back(Clock::now()); });
+    for (std::size_t i = 1; i < marks.size(); ++i)
+      parts.push_back(std::chrono::duration<double, std::micro>(marks[i] - marks[i - 1]).count());
+  }
+  return medians(runs);
+}
+
+double Device::time_copy(void* to, const void* from, std::size_t bytes) {
+  const auto work = [&](Stream stream, const std::function<void()>& mark) {
+    mark();
+    copy(to, from, bytes, stream);
+    mark();
+  };
+  return time_parts(work).front();
+}
+
+std::vector<double> medians(const std::vector<std::vector<double>>& runs) {
+  std::vector<double> result(runs.front().size()), times(runs.size());
+  for (std::size_t part = 0; part < result.size(); ++part) {
+    for (std::size_t run = 0; run < runs.size(); ++run) times[run] = runs[run][part];
+    std::ranges::sort(times);
+    result[part] = times[times.size() / 2];
+  }
+  return result;
 }
 
 }  // namespace twinfuse::core

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "core/numeric.hpp"
 #include "twinfuse/context.hpp"
@@ -40,7 +41,26 @@ struct Conversion {
   }
 };
 
-// Must be owned by a shared_ptr. Only copy, synchronize and time wait for the stream.
+// A second stream, lent to one call on a main stream. Destroying it joins all that was forked.
+class SideStream {
+ public:
+  static constexpr std::size_t kMostOpen = 2;  // Forks that are not joined yet.
+
+  virtual ~SideStream() = default;
+  // What `work` queues on the stream that it is given runs after all that is on the main stream now.
+  virtual void fork(const std::function<void(Stream)>& work) = 0;
+  // What goes on the main stream from now on runs after the oldest open fork.
+  virtual void join() = 0;
+};
+
+struct AddressRange {
+  std::uintptr_t begin = 0, end = 0;
+};
+
+// Queues work on the stream, and calls `mark` before its first part and after each.
+using MarkedWork = std::function<void(Stream, const std::function<void()>& mark)>;
+
+// Must be owned by a shared_ptr. Only copy, synchronize and the timing functions wait for a stream.
 class Device : public std::enable_shared_from_this<Device> {
  public:
   static constexpr std::size_t kAlignment = 256;
@@ -62,12 +82,28 @@ class Device : public std::enable_shared_from_this<Device> {
   virtual void synchronize(Stream stream) = 0;
   // Microseconds for one call of `work`, which queues its work on `stream`.
   virtual double time(const std::function<void()>& work, Stream stream) = 0;
+  // Microseconds for each part: the median of several runs on a stream of the device's choosing, without the
+  // host's cost of launching.
+  virtual std::vector<double> time_parts(const MarkedWork& work);
+  // Microseconds for a copy within the device's memory.
+  virtual double time_copy(void* to, const void* from, std::size_t bytes);
+
+  virtual bool has_side_streams() const { return false; }
+  // Null if none is free. It neither allocates device memory nor synchronizes.
+  virtual std::unique_ptr<SideStream> side_stream(Stream /*main*/) { return nullptr; }
+
+  // Names what this thread queues in between, for a profiler that may be attached. Ranges nest.
+  virtual void begin_range(const char* /*name*/) noexcept {}
+  virtual void end_range() noexcept {}
 
   // The stream for admission and timing.
   virtual Stream own_stream() { return nullptr; }
   virtual bool is_capturing(Stream /*stream*/) { return false; }
   // Empty if the device can use the pointer; otherwise what it is, such as "host memory".
   virtual std::string foreign_memory(const void* pointer) = 0;
+  // The allocation on this device that the pointer lies in. Empty if there is none, or the device cannot
+  // tell.
+  virtual AddressRange allocation_of(const void* /*pointer*/) { return {}; }
 
   // Makes the device current on this thread while it lives.
   class Scope {
@@ -93,6 +129,9 @@ class Device : public std::enable_shared_from_this<Device> {
   std::atomic<std::size_t> bytes_ = 0;
   std::atomic<std::size_t> peak_bytes_ = 0;
 };
+
+// For each part, the median over the runs.
+std::vector<double> medians(const std::vector<std::vector<double>>& runs);
 
 inline std::size_t aligned(std::size_t bytes) {
   return (bytes + Device::kAlignment - 1) / Device::kAlignment * Device::kAlignment;

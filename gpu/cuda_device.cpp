@@ -1,21 +1,25 @@
 #include "gpu/cuda_device.hpp"
 
+#include <cuda.h>
+#include <nvtx3/nvToolsExt.h>
+
 #include <algorithm>
+#include <array>
+#include <optional>
 
 #include "core/text.hpp"
 #include "gpu/convert.hpp"
-#include "gpu/cuda_error.hpp"
+#include "gpu/cuda_handles.hpp"
+#include "gpu/shared_library.hpp"
+#include "gpu/side_streams.hpp"
 
 namespace twinfuse::gpu {
 namespace {
 
-template <class Handle>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
-
-Owned<cudaEvent_t> make_event() {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreate(&event), "cudaEventCreate");
-  return {event, cudaEventDestroy};
+double microseconds_between(const Unique<cudaEvent_t>& start, const Unique<cudaEvent_t>& stop) {
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "cudaEventElapsedTime");
+  return 1000.0 * milliseconds;
 }
 
 double microseconds(const std::function<void()>& work, cudaStream_t stream) {
@@ -24,12 +28,10 @@ double microseconds(const std::function<void()>& work, cudaStream_t stream) {
   work();
   check(cudaEventRecord(stop.get(), stream), "cudaEventRecord");
   check(cudaEventSynchronize(stop.get()), "A timed run");
-  float milliseconds = 0;
-  check(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "cudaEventElapsedTime");
-  return 1000.0 * milliseconds;
+  return microseconds_between(start, stop);
 }
 
-Owned<cudaGraphExec_t> capture(const std::function<void()>& work, int repeats, cudaStream_t stream) {
+Unique<cudaGraphExec_t> capture(const std::function<void()>& work, int repeats, cudaStream_t stream) {
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "cudaStreamBeginCapture");
   std::exception_ptr failure;
   try {
@@ -39,7 +41,7 @@ Owned<cudaGraphExec_t> capture(const std::function<void()>& work, int repeats, c
   }
   cudaGraph_t graph = nullptr;
   const cudaError_t status = cudaStreamEndCapture(stream, &graph);
-  const Owned<cudaGraph_t> owned(graph, cudaGraphDestroy);
+  const Unique<cudaGraph_t> owned(graph, cudaGraphDestroy);
   check(status, "Capturing it in a CUDA graph");
   if (failure) std::rethrow_exception(failure);
   cudaGraphExec_t ready = nullptr;
@@ -62,9 +64,8 @@ class CudaDevice final : public core::Device {
       core::fail(ErrorCode::kUnavailable, "this build has no kernels for ", description_,
                  "; build with CMAKE_CUDA_ARCHITECTURES=", properties.major, properties.minor);
     }
-    cudaStream_t stream = nullptr;
-    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
-    stream_.reset(stream);
+    stream_ = make_stream();
+    side_streams_.emplace();
   }
 
   bool is_gpu() const override { return true; }
@@ -102,6 +103,58 @@ class CudaDevice final : public core::Device {
     return best / repeats;
   }
 
+  // The marks are event nodes in a CUDA graph of the work, so the GPU never waits for the host between them.
+  std::vector<double> time_parts(const core::MarkedWork& work) override {
+    constexpr int kRuns = 9,
+                  kReplaysPerRun = 3;  // The last replay counts; those before it keep the GPU busy.
+    const Unique<cudaStream_t> stream = make_stream();
+    std::vector<Unique<cudaEvent_t>> marks;
+    work(stream.get(), [&] { marks.push_back(make_event()); });
+    std::size_t next = 0;
+    const auto mark = [&] {
+      check(cudaEventRecordWithFlags(marks.at(next++).get(), stream.get(), cudaEventRecordExternal),
+            "cudaEventRecordWithFlags");
+    };
+    const auto graph = capture([&] { work(stream.get(), mark); }, 1, stream.get());
+    std::vector<std::vector<double>> runs(kRuns);
+    for (std::vector<double>& parts : runs) {
+      for (int i = 0; i < kReplaysPerRun; ++i)
+        check(cudaGraphLaunch(graph.get(), stream.get()), "cudaGraphLaunch");
+      synchronize(stream.get());
+      for (std::size_t i = 1; i < marks.size(); ++i)
+        parts.push_back(microseconds_between(marks[i - 1], marks[i]));
+    }
+    return core::medians(runs);
+  }
+
+  double time_copy(void* to, const void* from, std::size_t bytes) override {
+    const Unique<cudaStream_t> stream = make_stream();
+    const auto queue_copy = [&] {
+      check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream.get()), "cudaMemcpyAsync");
+    };
+    std::vector<std::vector<double>> runs(5);
+    for (std::vector<double>& run : runs) {
+      queue_copy();  // Keeps the GPU busy while the host queues the timed one.
+      run.push_back(microseconds(queue_copy, stream.get()));
+    }
+    return core::medians(runs).front();
+  }
+
+  bool has_side_streams() const override { return true; }
+  std::unique_ptr<core::SideStream> side_stream(Stream main) override {
+    return side_streams_->lend(cuda_stream(main));
+  }
+
+  // Unless a profiler is attached, NVTX only tests a null function pointer.
+  void begin_range(const char* name) noexcept override {
+    nvtxEventAttributes_t range{.version = NVTX_VERSION,
+                                .size = NVTX_EVENT_ATTRIB_STRUCT_SIZE,
+                                .messageType = NVTX_MESSAGE_TYPE_ASCII};
+    range.message.ascii = name;
+    nvtxDomainRangePushEx(nvtx_domain_, &range);
+  }
+  void end_range() noexcept override { nvtxDomainRangePop(nvtx_domain_); }
+
   bool is_capturing(Stream stream) override {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     check(cudaStreamIsCapturing(cuda_stream(stream), &status), "cudaStreamIsCapturing");
@@ -114,6 +167,22 @@ class CudaDevice final : public core::Device {
     if (attributes.type == cudaMemoryTypeManaged) return {};
     if (attributes.type != cudaMemoryTypeDevice) return "host memory";
     return attributes.device == index_ ? "" : core::text("memory of GPU ", attributes.device);
+  }
+
+  // Only the driver's own interface gives an allocation's bounds.
+  core::AddressRange allocation_of(const void* pointer) override {
+    unsigned type = 0;
+    int device = -1;
+    CUdeviceptr begin = 0;
+    std::size_t bytes = 0;
+    std::array names{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                     CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+    std::array<void*, names.size()> values{&type, &device, &begin, &bytes};
+    const bool known = pointer_attributes_ != nullptr &&
+                       pointer_attributes_(names.size(), names.data(), values.data(),
+                                           reinterpret_cast<CUdeviceptr>(pointer)) == CUDA_SUCCESS;
+    if (!known || type != CU_MEMORYTYPE_DEVICE || device != index_) return {};
+    return {begin, begin + bytes};
   }
 
  private:
@@ -142,7 +211,12 @@ class CudaDevice final : public core::Device {
 
   int index_;
   std::string description_;
-  Owned<cudaStream_t> stream_{nullptr, cudaStreamDestroy};
+  Unique<cudaStream_t> stream_{nullptr, cudaStreamDestroy};
+  std::optional<SideStreams> side_streams_;  // Made once the device is current.
+  nvtxDomainHandle_t nvtx_domain_ = nvtxDomainCreateA("twinfuse");
+  decltype(&cuPointerGetAttributes) pointer_attributes_ =
+      SharedLibrary::open("libcuda.so.1")
+          .function<decltype(cuPointerGetAttributes)>("cuPointerGetAttributes");
 };
 
 }  // namespace

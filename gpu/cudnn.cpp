@@ -1,5 +1,6 @@
 #include "gpu/cudnn.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 
@@ -31,29 +32,39 @@ Cudnn::Cudnn(const SharedLibrary& library, std::shared_ptr<core::Device> device)
   const std::size_t number = get_version == nullptr ? 0 : get_version();
   if (number / 10000 != 9) core::fail(ErrorCode::kUnavailable, "the library loaded as cuDNN is not cuDNN 9");
   version_ = core::text("cuDNN 9.", number % 10000 / 100, ".", number % 100);
-  const Lease first(*this);  // So that a later call need not make one inside a capture.
+  // For two streams and their side streams. Making one later would allocate, perhaps inside a capture.
+  constexpr int kHandles = 4;
+  for (int i = 0; i < kHandles; ++i) idle_.push_back({make_handle(), std::nullopt});
 }
 
-Cudnn::Lease::Lease(const Cudnn& cudnn) : cudnn_(cudnn) {
-  const std::lock_guard lock(cudnn.mutex_);
-  if (cudnn.idle_.empty()) {
-    const core::Device::Scope scope(*cudnn.device_);
-    cudnnHandle_t handle = nullptr;
-    cudnn.Create(&handle);
-    handle_ = own(handle, cudnn.Destroy);
-  } else {
-    handle_ = std::move(cudnn.idle_.back());
-    cudnn.idle_.pop_back();
-  }
+Owned<cudnnHandle_t> Cudnn::make_handle() const {
+  const core::Device::Scope scope(*device_);
+  cudnnHandle_t handle = nullptr;
+  Create(&handle);
+  return own(handle, Destroy);
 }
 
-Cudnn::Lease::Lease(const Cudnn& cudnn, Stream stream) : Lease(cudnn) {
+void Cudnn::Lease::take(std::optional<Stream> stream) {
+  const std::lock_guard lock(cudnn_.mutex_);
+  std::vector<Idle>& idle = cudnn_.idle_;
+  if (idle.empty()) idle.push_back({cudnn_.make_handle(), std::nullopt});
+  auto found = std::ranges::find(idle, stream, &Idle::stream);
+  if (found == idle.end()) found = idle.begin();
+  handle_ = std::move(found->handle);
+  stream_ = stream ? stream : found->stream;
+  idle.erase(found);
+}
+
+Cudnn::Lease::Lease(const Cudnn& cudnn) : cudnn_(cudnn) { take(std::nullopt); }
+
+Cudnn::Lease::Lease(const Cudnn& cudnn, Stream stream) : cudnn_(cudnn) {
+  take(stream);
   cudnn.SetStream(handle_.get(), static_cast<cudaStream_t>(stream));
 }
 
 Cudnn::Lease::~Lease() {
   const std::lock_guard lock(cudnn_.mutex_);
-  cudnn_.idle_.push_back(std::move(handle_));
+  cudnn_.idle_.push_back({std::move(handle_), stream_});
 }
 
 cudnnDataType_t cudnn_type(DType dtype) {

@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -82,7 +83,8 @@ class Cudnn {
   const std::string& version() const { return version_; }
   core::Device& device() const { return *device_; }
 
-  // A handle belongs to one thread at a time, so each use takes one from the pool.
+  // A handle belongs to one thread at a time, so each use takes one from the pool. A handle has streams and
+  // events of its own, which would tie together the streams that share it, so each stream keeps to one.
   class Lease {
    public:
     explicit Lease(const Cudnn& cudnn);
@@ -93,8 +95,11 @@ class Cudnn {
     operator cudnnHandle_t() const { return handle_.get(); }
 
    private:
+    void take(std::optional<Stream> stream);
+
     const Cudnn& cudnn_;
     Owned<cudnnHandle_t> handle_;
+    std::optional<Stream> stream_;
   };
 
  private:
@@ -107,10 +112,17 @@ class Cudnn {
 #undef TWINFUSE_DECLARE
 
  private:
+  struct Idle {
+    Owned<cudnnHandle_t> handle;
+    std::optional<Stream> stream;  // That it last ran on.
+  };
+
+  Owned<cudnnHandle_t> make_handle() const;
+
   std::shared_ptr<core::Device> device_;
   std::string version_;
   mutable std::mutex mutex_;
-  mutable std::vector<Owned<cudnnHandle_t>> idle_;
+  mutable std::vector<Idle> idle_;  // The least recently used first.
 };
 
 using CudnnPtr = std::shared_ptr<const Cudnn>;

@@ -64,8 +64,19 @@ void check_buffer(const char* name, const BufferView& buffer, std::size_t bytes,
   require(buffer.bytes >= bytes, "The ", name, " has ", buffer.bytes, " bytes, but the plan needs ", bytes,
           ".");
   if (bytes > 0)
-    require_usable(core::text("the ", name), buffer.data, device.is_gpu() ? core::Device::kAlignment : 16,
+    require_usable(std::string("the ") + name, buffer.data, device.is_gpu() ? core::Device::kAlignment : 16,
                    device);
+}
+
+bool QuickCheck::passes(const Slot& slot, const TensorView& view) {
+  const std::uintptr_t at = address(view.data);
+  if (view.dtype != slot.dense.dtype || view.shape != slot.dense.shape ||
+      view.strides != slot.dense.strides || at % 16 != 0) {
+    return false;
+  }
+  const auto holds = [at](const core::AddressRange& range) { return range.begin <= at && at < range.end; };
+  return std::ranges::any_of(allocations_, holds) ||
+         holds(allocations_[asked_++ % allocations_.size()] = device_.allocation_of(view.data));
 }
 
 bool is_direct(const Slot& slot, const TensorView& view) {

@@ -1,6 +1,7 @@
 // Where the caller's views meet the dense tensors that ops take.
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,19 @@ struct Slot {
 // spelled out.
 TensorView checked_view(const Slot& slot, const TensorView& view, bool written, core::Device& device);
 void check_buffer(const char* name, const BufferView& buffer, std::size_t bytes, core::Device& device);
+
+// A quick way past checked_view for the views of one call, which mostly lie in a few allocations.
+class QuickCheck {
+ public:
+  explicit QuickCheck(core::Device& device) : device_(device) {}
+  // True if the view is spelled just as the slot's dense one, aligned, and in the device's memory.
+  bool passes(const Slot& slot, const TensorView& view);
+
+ private:
+  core::Device& device_;
+  std::array<core::AddressRange, 8> allocations_{};  // The latest that the device was asked about.
+  std::size_t asked_ = 0;
+};
 
 // Whether ops can take a checked view as it is.
 bool is_direct(const Slot& slot, const TensorView& view);

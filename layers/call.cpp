@@ -1,5 +1,7 @@
 // One forward or backward call of an Executable. Everything is validated before anything is launched.
 #include <algorithm>
+#include <array>
+#include <deque>
 
 #include "compat/fault.hpp"
 #include "core/text.hpp"
@@ -14,7 +16,7 @@ bool given(const TensorView& view) { return view.data != nullptr || !view.shape.
 
 // What ForwardArgs and BackwardArgs have in common.
 struct Request {
-  std::vector<const TensorView*> activations;
+  std::array<const TensorView*, 5> activations;
   std::span<const TensorView> parameters = {};
   std::span<const TensorView> gradients = {};
   BufferView saved = {};
@@ -23,22 +25,36 @@ struct Request {
   bool check = false;
   bool keep_running_statistics = false;
   bool accumulate = false;
-  std::function<void(std::size_t)> on_gradient = {};
+  const std::function<void(std::size_t)>* on_gradient = nullptr;
+};
+
+class NamedRange {
+ public:
+  NamedRange(core::Device& device, const std::string& name) : device_(device) {
+    device.begin_range(name.c_str());
+  }
+  NamedRange(const NamedRange&) = delete;
+  NamedRange& operator=(const NamedRange&) = delete;
+  ~NamedRange() { device_.end_range(); }
+
+ private:
+  core::Device& device_;
 };
 
 }  // namespace
 
 class Executable::Call {
  public:
-  Call(const Executable& plan, const Pass& pass, Request request)
+  Call(const Executable& plan, const Pass& pass, const Request& request)
       : plan_(plan),
         pass_(pass),
-        request_(std::move(request)),
+        request_(request),
         engine_(*plan.engine_),
         device_(*engine_.platform.device),
         scope_(device_),
         needed_(plan.planned_.lowered.program.tensor_bytes.size()),
-        addresses_(needed_.size()) {
+        addresses_(needed_.size()),
+        bound_(pass.externals.size()) {
     require(request_.parameters.size() == plan.parameters_.size(), "The call has ",
             request_.parameters.size(), " parameters, but the layer has ", plan.parameters_.size(),
             ", running statistics included.");
@@ -54,38 +70,34 @@ class Executable::Call {
 
   void run() {
     if (plan_.planned_.instructions.empty()) return clear_gradients();
-    const std::vector<compat::Instruction>& instructions = plan_.planned_.instructions;
-    std::optional<compat::Checker::Pass> check;
-    if (request_.check) {
-      std::vector<const compat::Instruction*> live;
-      for (std::size_t i = pass_.begin; i < pass_.end; ++i) {
-        if (live_[i]) live.push_back(&instructions[i]);
-      }
-      check.emplace(engine_.checker, live, request_.stream);
-    }
+    if (request_.check) begin_check();
+    const std::vector<bool> forks = choose_forks();
+    const std::unique_ptr<core::SideStream> side =
+        std::ranges::count(forks, true) > 0 ? device_.side_stream(request_.stream) : nullptr;
+    std::deque<std::size_t> open;  // Forked, and not joined yet.
+    std::size_t announced = pass_.begin;
     for (std::size_t i = pass_.begin; i < pass_.end; ++i) {
-      for (const Bound* bound : entering_[i])
-        device_.convert(conversion(bound->view, bound->dense), request_.stream);
-      if (live_[i]) {
-        const compat::Instruction& instruction = instructions[i];
-        const core::Args args = instruction.args(addresses_);
-        if (check) {
-          check->run(instruction, args, instruction.workspace_in(addresses_),
-                     [&](const Mismatch& mismatch) { return save_replay(i, mismatch); });
-        } else {
-          instruction.kernel->plan->run(args, instruction.workspace_in(addresses_), request_.stream);
-          compat::plant(engine_.options.fault, instruction, args, engine_.platform, request_.stream);
-        }
+      enter(i);
+      if (side && forks[i]) {
+        side->fork([this, i](Stream stream) { execute(i, stream); });
+        open.push_back(i);
+      } else {
+        execute(i, request_.stream);
       }
-      for (const Bound* bound : leaving_[i]) deliver(*bound);
+      for (; !open.empty() && plan_.joins_[open.front()] <= i + 1; open.pop_front()) side->join();
+      // Gradients wait their turn behind an open fork, so that their order is the same with and without one.
+      for (; announced < (open.empty() ? i + 1 : open.front()); ++announced) {
+        for (const std::size_t external : pass_.leaving[announced]) announce(external);
+      }
     }
   }
 
  private:
+  // How this call uses one of the pass's externals.
   struct Bound {
-    const External* external;
-    TensorView view;   // The caller's.
-    TensorView dense;  // What the ops see. Its data is null if that is the caller's own.
+    bool written = false;
+    void* staging = nullptr;  // Null if the ops use the caller's own memory.
+    TensorView view = {};     // The caller's, if it is staged.
   };
 
   void* at(const Place& place) const {
@@ -105,27 +117,42 @@ class Executable::Call {
 
   // In backward, an instruction runs only if a gradient that was asked for depends on it.
   void find_live_instructions() {
+    const bool forward = &pass_ == &plan_.forward_;
     for (const External& external : pass_.externals) {
-      needed_[external.tensor] =
-          external.role == Role::kOutput || (external.role == Role::kGradient && given(view_of(external)));
+      needed_[external.tensor] = forward ? external.role == Role::kOutput || external.first >= 0
+                                         : external.role == Role::kGradient && given(view_of(external));
     }
-    live_.resize(pass_.end);
+    live_.assign(pass_.end, forward);
+    if (forward) return;
     for (std::size_t i = pass_.end; i-- > pass_.begin;) {
-      live_[i] = &pass_ == &plan_.forward_ ||
-                 std::ranges::any_of(plan_.writes_[i], [&](TensorId tensor) { return needed_[tensor]; });
+      live_[i] = std::ranges::any_of(plan_.writes_[i], [&](TensorId tensor) { return needed_[tensor]; });
       if (!live_[i]) continue;
       for (const TensorId tensor : plan_.reads_[i]) needed_[tensor] = true;
     }
   }
 
+  // A fork costs host time, so it needs work on the caller's stream to overlap with.
+  std::vector<bool> choose_forks() const {
+    std::vector<bool> forks(pass_.end);
+    if (request_.check) return forks;
+    std::size_t next_unforked = pass_.end;
+    for (std::size_t i = pass_.end; i-- > pass_.begin;) {
+      if (!live_[i]) continue;
+      forks[i] = next_unforked < plan_.joins_[i];
+      if (!forks[i]) next_unforked = i;
+    }
+    return forks;
+  }
+
   void bind_externals() {
     static const std::string kSaved = "the saved buffer", kWorkspace = "the workspace";
-    std::vector<Region> regions{{&kSaved, request_.saved.data, plan_.saved_bytes_, true}};
+    std::vector<Region> regions;
+    regions.reserve(pass_.externals.size() + 2);
+    regions.push_back({&kSaved, request_.saved.data, plan_.saved_bytes_, true});
     std::size_t workspace_bytes = plan_.dense_bytes_;
-    bound_.reserve(pass_.externals.size());
-    entering_.resize(pass_.end);
-    leaving_.resize(pass_.end);
-    for (const External& external : pass_.externals) {
+    QuickCheck quick(device_);
+    for (std::size_t i = 0; i < pass_.externals.size(); ++i) {
+      const External& external = pass_.externals[i];
       if (!needed_[external.tensor] || (external.role == Role::kGradient && !given(view_of(external)))) {
         addresses_[external.tensor] = external.skippable ? nullptr : at(external.staging);
         continue;
@@ -133,19 +160,21 @@ class Executable::Call {
       const Slot& slot = external.slot;
       const bool keep = external.role == Role::kParameter && request_.keep_running_statistics;
       const bool written = external.written && !keep;
-      Bound& bound = bound_.emplace_back(
-          Bound{&external, checked_view(slot, view_of(external), written, device_), slot.dense});
+      const TensorView& view = view_of(external);
+      const bool as_planned = quick.passes(slot, view);
+      Bound& bound = bound_[i];
+      bound.written = written;
+      if (!as_planned) bound.view = checked_view(slot, view, written, device_);
       require(external.first >= 0 || plan_.planned_.instructions.empty(), "The call asks for ", slot.name,
               ", but the plan was made with frozen_bn_gradients off.");
       if (external.first < 0) continue;
-      const bool direct = is_direct(slot, bound.view);
-      regions.push_back({&slot.name, bound.view.data, solid_bytes(bound.view), written});
-      const bool staged =
-          !direct || (external.written && keep) || (request_.accumulate && is_parameter_gradient(external));
-      if (staged) bound.dense.data = at(external.staging);
-      addresses_[external.tensor] = staged ? bound.dense.data : bound.view.data;
-      if (staged && external.read) entering_[external.first].push_back(&bound);
-      if (written) leaving_[external.last].push_back(&bound);
+      regions.push_back(
+          {&slot.name, view.data, as_planned ? slot.bytes() : solid_bytes(bound.view), written});
+      const bool staged = !(as_planned || is_direct(slot, bound.view)) || (external.written && keep) ||
+                          (request_.accumulate && is_parameter_gradient(external));
+      if (staged) bound.staging = at(external.staging);
+      if (staged && as_planned) bound.view = view;
+      addresses_[external.tensor] = staged ? bound.staging : view.data;
       if (staged && !external.staging.in_saved && external.staging.offset >= plan_.dense_bytes_) {
         workspace_bytes = plan_.any_bytes_;
         require(request_.workspace.bytes >= workspace_bytes, "The tensor ", slot.name,
@@ -166,24 +195,71 @@ class Executable::Call {
     return engine_.write_replay(replay, mismatch.layer);
   }
 
-  void deliver(const Bound& bound) const {
-    const bool gradient = is_parameter_gradient(*bound.external);
-    if (bound.dense.data != nullptr) {
-      core::Conversion back = conversion(bound.dense, bound.view);
-      back.accumulate = gradient && request_.accumulate;
-      device_.convert(back, request_.stream);
+  void begin_check() {
+    std::vector<const compat::Instruction*> live;
+    for (std::size_t i = pass_.begin; i < pass_.end; ++i) {
+      if (live_[i]) live.push_back(&plan_.planned_.instructions[i]);
     }
-    if (gradient && request_.on_gradient) request_.on_gradient(bound.external->index);
+    check_.emplace(engine_.checker, live, request_.stream);
+  }
+
+  // What the ops see of a staged external.
+  TensorView staged_view(std::size_t external) const {
+    TensorView view = pass_.externals[external].slot.dense;
+    view.data = bound_[external].staging;
+    return view;
+  }
+
+  // Converts the staged tensors that instruction i is the first to read.
+  void enter(std::size_t i) const {
+    for (const std::size_t external : pass_.entering[i]) {
+      if (bound_[external].staging == nullptr) continue;
+      device_.convert(conversion(bound_[external].view, staged_view(external)), request_.stream);
+    }
+  }
+
+  // Runs instruction i, and converts back the staged results that it is the last to use.
+  void execute(std::size_t i, Stream stream) {
+    if (live_[i]) {
+      const NamedRange range(device_, plan_.range_names_[i]);
+      const compat::Instruction& instruction = plan_.planned_.instructions[i];
+      const core::Args args = instruction.args(addresses_);
+      if (check_) {
+        check_->run(instruction, args, instruction.workspace_in(addresses_),
+                    [&](const Mismatch& mismatch) { return save_replay(i, mismatch); });
+      } else {
+        instruction.kernel->plan->run(args, instruction.workspace_in(addresses_), stream);
+        compat::plant(engine_.options.fault, instruction, args, engine_.platform, stream);
+      }
+    }
+    for (const std::size_t external : pass_.leaving[i]) {
+      const Bound& bound = bound_[external];
+      if (!bound.written || bound.staging == nullptr) continue;
+      core::Conversion back = conversion(staged_view(external), bound.view);
+      back.accumulate = request_.accumulate && is_parameter_gradient(pass_.externals[external]);
+      device_.convert(back, stream);
+    }
+  }
+
+  void announce(std::size_t index) const {
+    const External& external = pass_.externals[index];
+    if (request_.on_gradient != nullptr && is_parameter_gradient(external) && given(view_of(external)))
+      (*request_.on_gradient)(external.index);
   }
 
   // The backward pass of an empty batch.
-  void clear_gradients() {
-    for (Bound& bound : bound_) {
-      if (!is_parameter_gradient(*bound.external)) continue;
+  void clear_gradients() const {
+    for (std::size_t i = 0; i < pass_.externals.size(); ++i) {
+      const External& external = pass_.externals[i];
+      if (!is_parameter_gradient(external) || !given(view_of(external))) continue;
+      const TensorView& dense = external.slot.dense;
       device_.fill(request_.workspace.data, 0, sizeof(double), request_.stream);
-      bound.dense.data = request_.workspace.data;
-      bound.dense.strides = Shape(bound.dense.shape.size(), 0);
-      deliver(bound);
+      core::Conversion zeros =
+          conversion({request_.workspace.data, dense.dtype, dense.shape, Shape(dense.shape.size(), 0)},
+                     view_of(external));
+      zeros.accumulate = request_.accumulate;
+      device_.convert(zeros, request_.stream);
+      announce(i);
     }
   }
 
@@ -195,9 +271,9 @@ class Executable::Call {
   core::Device::Scope scope_;
   std::vector<bool> needed_;      // For each tensor.
   std::vector<void*> addresses_;  // For each tensor.
-  std::vector<bool> live_;        // For each instruction, as are the two below.
-  std::vector<std::vector<const Bound*>> entering_, leaving_;
-  std::vector<Bound> bound_;
+  std::vector<bool> live_;        // For each instruction.
+  std::vector<Bound> bound_;      // For each external.
+  std::optional<compat::Checker::Pass> check_;
 };
 
 void Executable::forward(const ForwardArgs& args) const {
@@ -233,7 +309,7 @@ void Executable::backward(const BackwardArgs& args) const {
         .stream = args.stream,
         .check = args.check,
         .accumulate = args.accumulate,
-        .on_gradient = args.on_gradient})
+        .on_gradient = args.on_gradient ? &args.on_gradient : nullptr})
       .run();
 }
 

@@ -2,9 +2,11 @@
 #include "layers/executable.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "compat/fault.hpp"
 #include "core/text.hpp"
+#include "layers/overlap.hpp"
 #include "twinfuse/spec.hpp"
 
 namespace twinfuse::layers {
@@ -46,8 +48,13 @@ Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& laye
   planned_.report.spec = to_string(Spec{layer, input, tf32});
   planned_.report.backend = to_string(platform.choice);
   planned_.report.device = platform.description();
+  for (const OpReport& op : planned_.report.ops) {
+    for (const CandidateReport& run : op.runs)
+      range_names_.push_back(op.layer + ": " + run.op.substr(0, run.op.find(' ')));
+  }
   list_reads_and_writes();
   describe_passes();
+  choose_joins(options.overlap_weight_gradients && platform.device->has_side_streams());
   lay_out_memory(options.single_backward);
 }
 
@@ -82,7 +89,13 @@ void Executable::describe_passes() {
   forward_.end = backward_.begin = planned_.forward_instructions;
   backward_.end = planned_.instructions.size();
 
+  for (Pass* pass : {&forward_, &backward_}) {
+    pass->entering.resize(pass->end);
+    pass->leaving.resize(pass->end);
+  }
+
   const auto add = [&](Pass& pass, External external) {
+    if (external.tensor == kNoTensor) return;
     for (std::size_t i = pass.begin; i < pass.end; ++i) {
       const bool reads = std::ranges::count(reads_[i], external.tensor) > 0;
       const bool writes = std::ranges::count(writes_[i], external.tensor) > 0;
@@ -95,7 +108,9 @@ void Executable::describe_passes() {
       external.written |= writes;
       external.skippable &= writes && writes_[i].size() == 1;
     }
-    if (external.tensor != kNoTensor) pass.externals.push_back(std::move(external));
+    if (external.read) pass.entering[external.first].push_back(pass.externals.size());
+    if (external.written) pass.leaving[external.last].push_back(pass.externals.size());
+    pass.externals.push_back(std::move(external));
   };
   const auto activation = [&](Pass& pass, const char* name, const Shape& shape, Role role, std::size_t index,
                               TensorId tensor) {
@@ -124,15 +139,27 @@ void Executable::describe_passes() {
   }
 }
 
+void Executable::choose_joins(bool overlap) {
+  if (overlap) {
+    joins_ = plan_joins(planned_.instructions, reads_, writes_);
+  } else {
+    joins_.resize(planned_.instructions.size());
+    std::iota(joins_.begin(), joins_.end(), 1);
+  }
+}
+
 void Executable::lay_out_memory(bool single_backward) {
   const std::vector<std::size_t>& tensor_bytes = planned_.lowered.program.tensor_bytes;
   const auto split = static_cast<int>(forward_.end), end = static_cast<int>(backward_.end);
   std::map<TensorId, Lifetime> internal;
+  std::vector<int> busy_until(tensor_bytes.size());  // An instruction uses its tensors until it is joined.
   for (int i = 0; i < end; ++i) {
     for (const auto& tensors : {reads_[i], writes_[i], std::vector{planned_.instructions[i].workspace}}) {
       for (const TensorId tensor : tensors) {
-        if (tensor != kNoTensor)
-          internal.try_emplace(tensor, Lifetime{tensor_bytes[tensor], i}).first->second.last = i;
+        if (tensor == kNoTensor) continue;
+        busy_until[tensor] = std::max(busy_until[tensor], static_cast<int>(joins_[i]) - 1);
+        internal.try_emplace(tensor, Lifetime{tensor_bytes[tensor], i}).first->second.last =
+            busy_until[tensor];
       }
     }
   }
@@ -150,7 +177,8 @@ void Executable::lay_out_memory(bool single_backward) {
         beyond.push_back(&external);
         continue;
       }
-      lifetimes.push_back({external.slot.bytes(), external.first, external.last});
+      const int last = pass == &backward_ ? busy_until[external.tensor] : external.last;
+      lifetimes.push_back({external.slot.bytes(), external.first, last});
       places.push_back(&external.staging);
     }
   }

@@ -47,12 +47,16 @@ class Executable {
   struct Pass {
     std::size_t begin = 0, end = 0;
     std::vector<External> externals;
+    // For each instruction, the externals that it is the first to read, and those written that it is the last
+    // to use.
+    std::vector<std::vector<std::size_t>> entering, leaving;
   };
 
   class Call;
 
   void list_reads_and_writes();
   void describe_passes();
+  void choose_joins(bool overlap);
   void lay_out_memory(bool single_backward);
   // Of the layer that an instruction belongs to, from tensors at `addresses`.
   Replay gather_replay(std::size_t instruction, const std::vector<void*>& addresses, Stream stream) const;
@@ -65,6 +69,8 @@ class Executable {
   Pass forward_, backward_;
   // For each instruction.
   std::vector<std::vector<TensorId>> reads_, writes_;
+  std::vector<std::size_t> joins_;  // See plan_joins.
+  std::vector<std::string> range_names_;
   std::vector<std::pair<TensorId, Place>> internals_;
   std::size_t saved_bytes_ = 0, dense_bytes_ = 0, any_bytes_ = 0;
 };

@@ -45,6 +45,9 @@ class HostDevice final : public core::Device {
   }
 
   std::string foreign_memory(const void* /*pointer*/) override { return {}; }
+  core::AddressRange allocation_of(const void* /*pointer*/) override {
+    return {1, std::numeric_limits<std::uintptr_t>::max()};
+  }
 
  protected:
   void* acquire(std::size_t bytes) override { return std::aligned_alloc(kAlignment, bytes); }

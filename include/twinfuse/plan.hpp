@@ -25,6 +25,9 @@ struct PlanOptions {
   // A layer that the context has tuned at another batch or image size takes over the nearest such choices:
   // they are admitted again, but nothing is timed or compiled. True tunes for this size instead.
   bool retune = false;
+  // On a GPU, backward runs weight gradients on a second stream, which it joins before it returns. The
+  // results are the same. False saves a little workspace, and host time where calls are not captured.
+  bool overlap_weight_gradients = true;
 };
 
 enum class Layouts {
@@ -60,7 +63,7 @@ struct BackwardArgs {
   Stream stream = nullptr;
   bool accumulate = false;  // Adds to the parameter gradients. dx and dz are always overwritten.
   bool check = false;
-  // Called with a gradient's position once the work that writes it is on the stream.
+  // Called with a gradient's position once all that is put on the stream from then on can read it.
   std::function<void(std::size_t)> on_gradient = {};
 };
 
@@ -84,6 +87,8 @@ class Plan {
   // True once a check has banned something that this plan runs. Plan again, and capture again.
   bool outdated() const;
   PlanReport report() const;
+
+  const Impl& impl() const { return *impl_; }  // For the library's own use.
 
  private:
   std::shared_ptr<const Impl> impl_;
