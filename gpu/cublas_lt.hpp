@@ -12,7 +12,7 @@
 #define TWINFUSE_CUBLAS_LT_FUNCTIONS(X)                                                      \
   X(Create) X(Destroy) X(GetVersion) X(GetStatusName) X(Matmul) X(MatmulAlgoGetHeuristic)    \
   X(MatmulDescCreate) X(MatmulDescDestroy) X(MatmulDescSetAttribute)                         \
-  X(MatrixLayoutCreate) X(MatrixLayoutDestroy)                                               \
+  X(MatrixLayoutCreate) X(MatrixLayoutDestroy) X(MatrixLayoutSetAttribute)                   \
   X(MatmulPreferenceCreate) X(MatmulPreferenceDestroy) X(MatmulPreferenceSetAttribute)
 // clang-format on
 

@@ -2,3 +2,14 @@ twinfuse_library(native
   SOURCES backend.cpp direct_convolution.cu gemm.cpp gradient.cu inspector.cpp inspector_kernels.cu
           layer_norm.cu pooling.cu statistics.cu tail.cu
   USES core gpu)
+target_sources(twinfuse_native PRIVATE gram.cu partial_products.cu tensor_map.cpp tiled_conv.cpp tiled_products.cpp)
+
+# These use instructions that only compute capability 9.0 has, so they are built for it whatever the other
+# architectures are, and are offered on no other GPU.
+add_library(twinfuse_hopper OBJECT tiled_conv_kernel.cu tiled_products_kernel.cu)
+set_target_properties(twinfuse_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+target_compile_options(twinfuse_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+target_include_directories(twinfuse_hopper PRIVATE ${PROJECT_BINARY_DIR}/views/native)
+target_link_libraries(twinfuse_hopper PRIVATE twinfuse_core twinfuse_gpu)
+twinfuse_warnings(twinfuse_hopper)
+target_sources(twinfuse_native PRIVATE $<TARGET_OBJECTS:twinfuse_hopper>)

@@ -4,6 +4,8 @@
 #include "gpu/cuda_error.hpp"
 #include "native/gemm.hpp"
 #include "native/kernels.hpp"
+#include "native/tiled_conv.hpp"
+#include "native/tiled_products.hpp"
 
 namespace twinfuse::native {
 namespace {
@@ -16,6 +18,15 @@ void launch_both_gradient_passes(const Launch& launch) {
   launch_gradient_apply(launch);
 }
 
+constexpr const char* kGramRule =
+    "the Gram form takes 16-bit activations, with a multiple of 8 channels up to 4096";
+
+bool suits_gram(const Op& op) {
+  const core::Geometry& g = op.shape;
+  return core::is_16_bit(op.dtype) && g.c % kVector == 0 && g.k % kVector == 0 && g.c <= kMostGramChannels &&
+         g.k <= kMostGramChannels;
+}
+
 class NativeBackend final : public core::Backend {
  public:
   explicit NativeBackend(core::Device& device) {
@@ -24,6 +35,10 @@ class NativeBackend final : public core::Backend {
     gpu::check(cudaGetDevice(&index), "cudaGetDevice");
     gpu::check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, index),
                "cudaDeviceGetAttribute");
+    int major = 0;
+    gpu::check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index),
+               "cudaDeviceGetAttribute");
+    hopper_ = major == 9;
     try {
       cublas_ = std::make_shared<gpu::CublasLt>();
     } catch (const Error& error) {
@@ -41,6 +56,12 @@ class NativeBackend final : public core::Backend {
       case OpKind::kWeightGrad:
       case OpKind::kDataGrad:
         return convolution(op);
+      case OpKind::kProducts:
+        return products(op);
+      case OpKind::kGramMoments:
+      case OpKind::kGramWeights:
+      case OpKind::kGramCorrection:
+        return suits_gram(op) ? kernel(op, launch_gram) : core::refuse(kGramRule);
       case OpKind::kLayerNorm:
         return kernel(op, launch_layer_norm);
       case OpKind::kLayerNormGrad:
@@ -79,19 +100,32 @@ class NativeBackend final : public core::Backend {
       case OpKind::kAvgPool:
       case OpKind::kAvgPoolGrad:
         return op.prologue ? core::Offer{} : kernel(op, launch_pooling);
-      default:
-        return {};
     }
+    return {};
   }
 
  private:
   core::Offer convolution(const Op& op) const {
-    if (op.prologue || op.bn_sums || op.moments != core::Moments::kNone ||
-        op.epilogue != core::Epilogue::kNone || op.is_beyond_cudnn())
-      return {};
-    core::Offer offer = cublas_ ? offer_gemm(cublas_, op) : core::Offer{.warning = no_cublas_};
+    core::Offer offer;
+    if (hopper_)
+      offer = op.kind == OpKind::kWeightGrad ? offer_tiled_products(op, multiprocessors_)
+                                             : offer_tiled_conv(op, multiprocessors_);
+    if (op.prologue || op.convolves_and_sums() || op.epilogue != core::Epilogue::kNone ||
+        op.is_beyond_cudnn())
+      return offer;
+    const core::Offer gemm = cublas_ ? offer_gemm(cublas_, op) : core::Offer{.warning = no_cublas_};
+    offer.candidates.insert(offer.candidates.end(), gemm.candidates.begin(), gemm.candidates.end());
+    offer.refusal = gemm.refusal;
+    offer.warning = gemm.warning;
     offer.candidates.push_back(kernel(op, launch_direct_convolution).candidates.front());
     offer.candidates.back().tier = core::Tier::kLastResort;
+    return offer;
+  }
+
+  core::Offer products(const Op& op) const {
+    if (!suits_gram(op)) return core::refuse(kGramRule);
+    core::Offer offer = hopper_ ? offer_tiled_products(op, multiprocessors_) : core::Offer{};
+    if (cublas_) offer.candidates.push_back(sliced_product(cublas_, op, multiprocessors_));
     return offer;
   }
 
@@ -105,6 +139,7 @@ class NativeBackend final : public core::Backend {
   }
 
   int multiprocessors_ = 0;
+  bool hopper_ = false;  // Compute capability 9.0, whose own instructions no other has.
   std::shared_ptr<const gpu::CublasLt> cublas_;
   std::string no_cublas_;
 };

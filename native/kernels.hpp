@@ -35,6 +35,12 @@ void launch_pooling(const Launch& launch);
 void launch_layer_norm(const Launch& launch);  // Both directions.
 void launch_direct_convolution(const Launch& launch);
 
+// Adds up a workspace of `parts` f32 matrices into products or dw. With `sums`, k column sums follow each
+// matrix.
+void add_partial_products(const Launch& launch, int parts, bool sums);
+// The small matrices have to fit shared memory.
+inline constexpr int kMostGramChannels = 4096;
+
 // These write an op's per-channel results from a workspace of [blocks, channels] pairs of doubles.
 void finish_statistics(const Launch& launch,
                        unsigned blocks);  // Sums of y and y^2; k channels in a convolution.

@@ -41,7 +41,9 @@ class Ops : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
         EXPECT_TRUE(each.verdict != Verdict::kWrong || (wrong_plans_are_known && !ours))
             << each.plan << ": " << each.reason;
       }
-      EXPECT_TRUE(choice->found()) << story(*choice);
+      // The Gram form has no fallback but another schedule.
+      const bool optional = op.is_gram() || op.kind == core::OpKind::kProducts;
+      EXPECT_TRUE(choice->found() || (optional && op.shape.c % 8 != 0)) << story(*choice);
       if (!choice->kernel_of(backend())) continue;
       ++own;
       OpRun run(op);
@@ -55,6 +57,10 @@ class Ops : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
     EXPECT_GT(own, 0);
   }
 };
+
+std::string name_of(const ::testing::TestParamInfo<Ops::ParamType>& each) {
+  return core::text(std::get<0>(each.param), "_", to_string(std::get<1>(each.param)));
+}
 
 TEST_P(Ops, WithOrdinaryChannels) { expect_conformance(specs_of_every_kind(64, dtype()), false); }
 
@@ -71,6 +77,22 @@ TEST_P(Ops, WithManyRowsOrChannels) {
       true);
 }
 
+class NativeOps : public Ops {};
+
+INSTANTIATE_TEST_SUITE_P(On, NativeOps,
+                         ::testing::Combine(::testing::Values("native"),
+                                            ::testing::Values(DType::kF16, DType::kBF16)),
+                         name_of);
+
+// More tiles than the GPU has SMs, partial tiles on every axis, and sums over several panels.
+TEST_P(NativeOps, WithManyTiles) {
+  const std::string type = core::text(" dtype=", to_string(dtype()));
+  expect_conformance(
+      {"bottleneck n=3 c=160 h=13 w=11 width=136 k=160" + type + "; bottleneck width=72 k=160",
+       "basic n=7 c=32 h=101 w=99" + type + "; bottleneck width=8 k=32; bottleneck width=8 k=32"},
+      false);
+}
+
 TEST_P(Ops, WithGeneralConvolutions) {
   std::vector<std::string> specs;
   for (const char* shape :
@@ -82,11 +104,10 @@ TEST_P(Ops, WithGeneralConvolutions) {
   expect_conformance(specs, true);
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    On, Ops, ::testing::Combine(::testing::Values("reference", "native", "legacy", "graph"), kEveryType),
-    [](const auto& each) {
-      return core::text(std::get<0>(each.param), "_", to_string(std::get<1>(each.param)));
-    });
+INSTANTIATE_TEST_SUITE_P(On, Ops,
+                         ::testing::Combine(::testing::Values("reference", "native", "legacy", "graph"),
+                                            kEveryType),
+                         name_of);
 
 }  // namespace
 }  // namespace twinfuse::test
