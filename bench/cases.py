@@ -1,6 +1,31 @@
-"""The training steps that are timed, and what is measured of each."""
+"""The training steps that are timed, who takes them, and what is measured of each."""
 
 from dataclasses import dataclass
+
+# These follow twinfuse-train --benchmark.
+LARGEST_SMALL_IMAGE = 64
+LEARNING_RATE = 1e-3
+MOMENTUM = 0.9
+WEIGHT_DECAY = 5e-4
+RUNS = 5
+RUN_MILLISECONDS = 300
+MAX_STEPS_PER_RUN = 50
+
+CHECK_EVERY = 100
+
+BACKENDS = ("auto", "legacy", "graph")
+PEERS = ("eager", "compile", "jax")
+# In the order in which they run. `warm` and `checked` are `auto` again, on the cache that it filled.
+CONTENDERS = {
+    "auto": "twinfuse",
+    "warm": "twinfuse, again",
+    "checked": "twinfuse, checked",
+    "compile": "torch.compile",
+    "jax": "JAX",
+    "eager": "PyTorch eager",
+    "legacy": "twinfuse legacy",
+    "graph": "twinfuse graph",
+}
 
 
 @dataclass(frozen=True)
@@ -14,7 +39,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Measurement:
-    """Named as the keys of `twinfuse-train --benchmark --json` are."""
+    """Named as the keys of `twinfuse-train --benchmark --json` are, except for `warm_cache`."""
 
     device: str
     ms_per_step: float
@@ -22,10 +47,39 @@ class Measurement:
     startup_seconds: float
     loss: float
     skipped_steps: int = 0
+    warm_cache: bool = False
+    # With --check-every.
+    ms_per_checked_step: float = 0
+    first_check_seconds: float = 0
+    checks: int = 0
+    skipped_checks: int = 0
+    mismatches: int = 0
 
 
-CASES = {
-    "resnet50-f16": Case("resnet50", "f16", batch=256, image_size=224, classes=1000),
-    "resnet50-bf16": Case("resnet50", "bf16", batch=256, image_size=224, classes=1000),
+def steps_per_run(ms_per_step: float) -> int:
+    return min(max(int(RUN_MILLISECONDS / ms_per_step), 1), MAX_STEPS_PER_RUN)
+
+
+def resnet50(dtype: str, batch: int) -> Case:
+    return Case("resnet50", dtype, batch, image_size=224, classes=1000)
+
+
+AGAINST_PEERS = {
+    "resnet50-f16": resnet50("f16", 256),
+    "resnet50-bf16": resnet50("bf16", 256),
+    "resnet50-b32-f16": resnet50("f16", 32),
     "resnet18-f16": Case("resnet18", "f16", batch=512, image_size=32, classes=10),
+    "resnet18-bf16": Case("resnet18", "bf16", batch=512, image_size=32, classes=10),
+}
+SCALING = {
+    "resnet50-f16" if batch == 256 else f"resnet50-b{batch}-f16": resnet50("f16", batch)
+    for batch in (32, 64, 128, 256, 512, 1024)
+}
+CASES = AGAINST_PEERS | SCALING
+
+# Pairs of a case and a contender that answer a question about twinfuse alone.
+STUDIES = {
+    "startup": [("resnet50-f16", "auto"), ("resnet50-f16", "warm")],
+    "check": [("resnet50-f16", "auto"), ("resnet50-f16", "checked")],
+    "scaling": [(case, "auto") for case in SCALING],
 }

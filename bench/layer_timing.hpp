@@ -17,4 +17,8 @@ struct LayerTimes {
 // Each plan's report goes to `explain`, unless that is null.
 LayerTimes time_layer(const train::Device& device, const twinfuse::Spec& spec, std::ostream* explain);
 
+// Forward and backward in training mode, with dx and f32 gradients of all parameters, replayed as a CUDA
+// graph. Gives the median in microseconds.
+double time_block(const train::Device& device, const twinfuse::Spec& spec, std::ostream* explain);
+
 }  // namespace bench

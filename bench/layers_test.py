@@ -46,7 +46,7 @@ class LayersTest(unittest.TestCase):
         )
         program.chmod(0o700)
         (self.folder / "program.out").write_text("\n".join(ours))
-        torch = ["sh", "-c", 'cat >"$0"; printf "%s\\n" "$@"', str(self.folder / "given"), *theirs]
+        torch = ["sh", "-c", 'cat >>"$0"; printf "%s\\n" "$@"', str(self.folder / "given"), *theirs]
         with mock.patch.object(layers, "TORCH_COMMAND", torch):
             return layers.main(["--program", str(program), *flags])
 
@@ -72,17 +72,46 @@ class LayersTest(unittest.TestCase):
         both = [line("convbias-3x3", forward_us=1), line("convbias-1x1", forward_us=1)]
         self.assertEqual(self.drive(both[:1], both, "--case", "convbias"), 1)
         self.assertIn("1.00x", self.out.getvalue())
-        self.assertIn("Not compared: convbias-1x1.", self.err.getvalue())
+        self.assertIn("Not timed: convbias-1x1 (auto).", self.err.getvalue())
+
+    def drive_blocks(self, times: dict[str, float], *flags: str) -> int:
+        """Each side gives its time to every case, and one without a time is interrupted."""
+
+        def time_side(side: str, command: list[str], _: object, __: str, keep: mock.Mock) -> None:
+            if side not in times:
+                self.saved = json.loads((self.folder / "results").read_text())
+                raise KeyboardInterrupt
+            self.assertEqual("--compile" in command, side == "compile")
+            self.assertEqual(f"--backend={side}" in command, side not in layers.PEERS)
+            keep(side, layers.Timing("basic-stage1", "a GPU", {"forward_backward_us": times[side]}))
+
+        results = str(self.folder / "results")
+        with mock.patch.object(layers, "time_side", time_side):
+            return layers.main(["--program", PROGRAM, "--case=basic-stage1", "--json", results, *flags])
+
+    def test_a_block_is_timed_on_every_side_against_the_faster_peer(self) -> None:
+        self.assertEqual(self.drive_blocks({"auto": 2, "legacy": 5, "graph": 4, "eager": 6, "compile": 3}), 0)
+        rows = [" ".join(row.split()) for row in self.out.getvalue().splitlines()]
+        self.assertIn("case auto legacy graph eager compile ratio", rows)
+        self.assertIn("basic-stage1 with backward, us 2.0 5.0 4.0 6.0 3.0 1.50x", rows)
+
+    def test_a_run_that_is_cut_short_has_saved_what_it_had(self) -> None:
+        self.assertEqual(self.drive_blocks({"auto": 2, "eager": 6}), 1)
+        self.assertEqual(self.saved[0]["ratios"], {"forward_backward_us": 3})
+        self.assertIn("3.00x", self.out.getvalue())
 
     def test_a_side_that_dies_before_reading_is_reported(self) -> None:
         command = [sys.executable, "-c", "raise SystemExit(3)"]
-        self.assertEqual(layers.time_side("It", command, os.environ, "x" * 2**20), {})
-        self.assertIn("It failed with exit status 3.", self.err.getvalue())
+        keep = mock.Mock()
+        layers.time_side("eager", command, os.environ, "x" * 2**20, keep)
+        keep.assert_not_called()
+        self.assertIn("PyTorch eager failed with exit status 3.", self.err.getvalue())
 
     def test_bad_arguments_give_2(self) -> None:
         self.assertEqual(layers.main(["--program", PROGRAM, "--case", "vgg"]), 2)
         self.assertEqual(layers.main(["--program", PROGRAM, "--sizes", "0"]), 2)
         self.assertEqual(layers.main(["--program", "true"]), 2)
+        self.assertEqual(layers.main(["--program", PROGRAM, "--case=frozen", "--contender=compile"]), 2)
 
 
 if __name__ == "__main__":

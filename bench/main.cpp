@@ -60,7 +60,7 @@ std::vector<LayerCase> chosen_cases(const std::vector<std::string>& prefixes) {
 }
 
 Json description(const LayerCase& each, int sizes) {
-  if (!each.spec.empty()) return {{"case", each.name}, {"spec", each.spec}};
+  if (!each.spec.empty()) return {{"case", each.name}, {"spec", each.spec}, {"block", each.block}};
   Json steps = Json::array();
   for (const twinfuse::InputShape& input : shuffled_steps(sizes))
     steps.push_back({input.n, input.h, input.w});
@@ -80,6 +80,8 @@ train::Device open_device(twinfuse::BackendChoice backend) {
 
 Json measure(const train::Device& device, const LayerCase& each, const Options& options) {
   std::ostream* explain = options.explain ? &std::cerr : nullptr;
+  if (each.block)
+    return {{"forward_backward_us", time_block(device, twinfuse::parse_spec(each.spec), explain)}};
   if (!each.spec.empty()) {
     const LayerTimes times = time_layer(device, twinfuse::parse_spec(each.spec), explain);
     return {{"forward_us", times.forward}, {"forward_backward_us", times.forward_backward}};
@@ -96,7 +98,7 @@ void print(const Json& object) {
 }
 
 void print_figures(std::string_view name, const Json& figures) {
-  std::cout << std::left << std::setw(20) << name << std::fixed << std::setprecision(1);
+  std::cout << std::left << std::setw(22) << name << std::fixed << std::setprecision(1);
   for (const auto& figure : figures.items()) {
     std::cout << "  " << figure.key() << " " << figure.value().get<double>();
   }

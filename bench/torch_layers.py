@@ -1,8 +1,9 @@
-"""PyTorch's side of layers.py: times eager PyTorch on what `twinfuse-bench --list` prints.
+"""PyTorch's side of layers.py: times PyTorch on what `twinfuse-bench --list` prints.
 
 Reads the cases from stdin, and prints one JSON object for each.
 """
 
+import argparse
 import json
 import math
 import statistics
@@ -12,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torchvision
-from torch_step import describe_device
+from torch_step import WARM_UP_STEPS, compile_only, describe_device
 
 # These follow twinfuse-bench.
 WARM_UP_CALLS = 5
@@ -25,6 +26,7 @@ LOSS_SCALE = 256
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 NORMS = (torch.nn.BatchNorm2d, torchvision.ops.FrozenBatchNorm2d)
 KNOWN_KEYS = {"n", "c", "h", "w", "k", "r", "stride", "pad", "act", "residual", "mode", "dtype"}
+BLOCK_KEYS = {"n", "c", "h", "w", "k", "width", "stride", "dtype"}
 # The norms race on a size that no timed step has, so that no plan is made off the clock.
 RACE_INPUT = (2, 632, 1400)
 
@@ -128,10 +130,14 @@ def time_convolution(keys: Mapping[str, str], norm_type: Norm | None) -> Figures
     return time_passes(forward, x, list(conv.parameters()))
 
 
+def parse_spec(spec: str) -> tuple[str, dict[str, str]]:
+    kind, *words = spec.split()
+    return kind, dict(word.split("=") for word in words)
+
+
 def time_layer(spec: str) -> Figures:
     torch.backends.cudnn.benchmark = True
-    kind, *words = spec.split()
-    keys = dict(word.split("=") for word in words)
+    kind, keys = parse_spec(spec)
     if keys.keys() <= KNOWN_KEYS:
         if kind == "layernorm":
             return time_layer_norm(keys)
@@ -141,6 +147,57 @@ def time_layer(spec: str) -> Figures:
             rivals = [time_convolution(keys, norm_type) for norm_type in NORMS]
             return {name: min(each[name] for each in rivals) for name in rivals[0]}
     sys.exit(f"torch_layers.py cannot build '{spec}'.")
+
+
+def build_block(spec: str) -> torch.nn.Module:
+    """Like twinfuse's, it has conv weights in the activations' type and batch norms in f32."""
+    kind, keys = parse_spec(spec)
+    resnet = torchvision.models.resnet
+    kinds = {"basic": (resnet.BasicBlock, "k"), "bottleneck": (resnet.Bottleneck, "width")}
+    if kind not in kinds or not keys.keys() <= BLOCK_KEYS or keys.keys() & {"k", "width"} != {kinds[kind][1]}:
+        sys.exit(f"torch_layers.py cannot build '{spec}'.")
+    block_type, width_key = kinds[kind]
+    c, width, stride = int(keys["c"]), int(keys[width_key]), int(keys.get("stride", "1"))
+    k = width * block_type.expansion
+    projection = None
+    if stride != 1 or k != c:
+        projection = torch.nn.Sequential(resnet.conv1x1(c, k, stride), torch.nn.BatchNorm2d(k))
+    block = block_type(c, width, stride, projection).to("cuda", memory_format=torch.channels_last)
+    for module in block.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.to(DTYPES[keys["dtype"]])
+    return block
+
+
+def make_block_step(spec: str, compiled: bool) -> Callable[[], Sequence[torch.Tensor]]:
+    """Returns a function that gives dx and the gradients of all parameters, in training mode."""
+    block = build_block(spec)
+    _, keys = parse_spec(spec)
+    x = random_tensor([int(keys[key]) for key in "nchw"], DTYPES[keys["dtype"]])
+    with torch.no_grad():
+        dy = random_tensor(block(x).shape, x.dtype)
+    inputs = [x.requires_grad_(), *block.parameters()]
+    # Blocks share their code. Dynamo would take a second one for a change of shape, and in the end give up.
+    torch.compiler.reset()
+    forward = torch.compile(block, dynamic=False) if compiled else block
+    return lambda: torch.autograd.grad(forward(x), inputs, dy)
+
+
+def time_block(spec: str, compiled: bool) -> Figures:
+    torch.backends.cudnn.benchmark = True
+    step = make_block_step(spec, compiled)
+    torch.cuda.synchronize()
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        for _ in range(WARM_UP_STEPS):
+            step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        gradients = step()
+    microseconds = median_microseconds(graph.replay)
+    for gradient in gradients:
+        require_computed("gradient", gradient)
+    return {"forward_backward_us": microseconds}
 
 
 def make_resnet_step(norm_type: Norm, pixels: torch.Tensor) -> Callable[[int, int, int], torch.Tensor]:
@@ -187,12 +244,23 @@ def time_changing_shapes(steps: Sequence[Sequence[int]]) -> Figures:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--compile", action="store_true", help="time blocks under torch.compile")
+    mode.add_argument("--compile-only", action="store_true", help="for layers.py --precompile")
+    options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("PyTorch finds no GPU.")
     torch.manual_seed(0)
     for line in sys.stdin:
         case = json.loads(line)
-        figures = time_layer(case["spec"]) if "spec" in case else time_changing_shapes(case["steps"])
+        if options.compile_only:
+            compile_only(make_block_step(case["spec"], compiled=True))
+            continue
+        if case.get("block"):
+            figures = time_block(case["spec"], options.compile)
+        else:
+            figures = time_layer(case["spec"]) if "spec" in case else time_changing_shapes(case["steps"])
         print(json.dumps({"case": case["case"], "device": describe_device(), "figures": figures}), flush=True)
 
 

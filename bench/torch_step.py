@@ -1,6 +1,6 @@
-"""Times one case's training step under torch.compile, replayed as one CUDA graph.
+"""Times one case's training step in PyTorch, compiled or eager, replayed as one CUDA graph.
 
-Prints one JSON object. A run also fills Inductor's cache, so the next starts sooner.
+Prints one JSON object.
 """
 
 import argparse
@@ -14,16 +14,17 @@ from dataclasses import asdict
 
 import torch
 import torchvision
-from cases import CASES, Case, Measurement
-
-# These follow twinfuse-train --benchmark.
-LARGEST_SMALL_IMAGE = 64
-LEARNING_RATE = 1e-3
-MOMENTUM = 0.9
-WEIGHT_DECAY = 5e-4
-RUNS = 5
-RUN_MILLISECONDS = 300
-MAX_STEPS_PER_RUN = 50
+from cases import (
+    CASES,
+    LARGEST_SMALL_IMAGE,
+    LEARNING_RATE,
+    MOMENTUM,
+    RUNS,
+    WEIGHT_DECAY,
+    Case,
+    Measurement,
+    steps_per_run,
+)
 
 WARM_UP_STEPS = 3
 
@@ -36,11 +37,11 @@ def build_network(case: Case) -> torch.nn.Module:
     return network.to("cuda", memory_format=torch.channels_last)
 
 
-def make_step(case: Case) -> Callable[[], torch.Tensor]:
+def make_step(case: Case, eager: bool) -> Callable[[], torch.Tensor]:
     """Returns a function that takes a whole step on one batch and gives its loss."""
     dtype = {"f16": torch.float16, "bf16": torch.bfloat16}[case.dtype]
     network = build_network(case)
-    compiled = torch.compile(network)
+    forward = network if eager else torch.compile(network)
     optimizer = torch.optim.SGD(
         network.parameters(),
         lr=LEARNING_RATE,
@@ -59,7 +60,7 @@ def make_step(case: Case) -> Callable[[], torch.Tensor]:
         optimizer.zero_grad()
         # Autocast's cache of weights does not survive a capture.
         with torch.autocast("cuda", dtype=dtype, cache_enabled=False):
-            loss = torch.nn.functional.cross_entropy(compiled(images), labels)
+            loss = torch.nn.functional.cross_entropy(forward(images), labels)
         loss.backward()
         optimizer.step()
         # Detached, so that no autograd node ties the next step to this one's stream.
@@ -88,11 +89,35 @@ def describe_device() -> str:
     )
 
 
-def measure(case: Case) -> Measurement:
+def compile_only(step: Callable[[], object]) -> None:
+    """Fills Inductor's cache on a GPU that others are using.
+
+    Triton's launch settings are timed later, as kernels first run, and go to files that caches.py deletes.
+    A timing during compilation would shape the cached code itself, so that fails the program.
+    """
+
+    def timings() -> int:
+        counts = torch._dynamo.utils.counters["inductor"]
+        return sum(count for name, count in counts.items() if name.startswith("benchmarking."))
+
+    before: list[int] = []
+    after: list[int] = []
+    torch._dynamo.on_compile_start(lambda _: before.append(timings()))
+    torch._dynamo.on_compile_end(lambda _: after.append(timings()))
+    torch.backends.cudnn.benchmark = False
+    step()
+    torch.cuda.synchronize()
+    if not before or before != after:
+        sys.exit(
+            "Inductor may have timed something while compiling, so its cache is not fit for a timed run."
+        )
+
+
+def measure(case: Case, eager: bool) -> Measurement:
     started = time.perf_counter()
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
-    step = make_step(case)
+    step = make_step(case, eager)
     torch.cuda.synchronize()
 
     # What is to be captured has to be warmed up away from the default stream.
@@ -110,8 +135,7 @@ def measure(case: Case) -> Measurement:
     time_replays(graph, 1)
     startup_seconds = time.perf_counter() - started
 
-    steps = int(RUN_MILLISECONDS / time_replays(graph, 1))
-    steps = min(max(steps, 1), MAX_STEPS_PER_RUN)
+    steps = steps_per_run(time_replays(graph, 1))
     time_replays(graph, steps)
     times = [time_replays(graph, steps) for _ in range(RUNS)]
     return Measurement(
@@ -126,10 +150,17 @@ def measure(case: Case) -> Measurement:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("case", choices=CASES)
-    case = CASES[parser.parse_args().case]
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--eager", action="store_true", help="without torch.compile")
+    mode.add_argument("--compile-only", action="store_true", help="for compare.py --precompile")
+    options = parser.parse_args()
+    case = CASES[options.case]
     if not torch.cuda.is_available():
         sys.exit("PyTorch finds no GPU.")
-    measurement = measure(case)
+    if options.compile_only:
+        compile_only(make_step(case, eager=False))
+        return
+    measurement = measure(case, options.eager)
     if not math.isfinite(measurement.loss):
         sys.exit("PyTorch's loss is not finite, so its time means nothing.")
     print(json.dumps(asdict(measurement)))

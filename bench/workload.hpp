@@ -13,9 +13,10 @@ namespace bench {
 struct LayerCase {
   std::string_view name;
   std::string_view spec;  // torch_layers.py builds its layer from this text too.
+  bool block = false;     // Timed by time_block(), not time_layer().
 };
 
-inline constexpr std::array<LayerCase, 9> kLayerCases{{
+inline constexpr std::array<LayerCase, 19> kLayerCases{{
     {"convbias-3x3", "convbias n=64 c=128 h=56 w=56 k=128 r=3 pad=1 act=relu dtype=f16"},
     {"convbias-1x1", "convbias n=64 c=1024 h=14 w=14 k=256 r=1 act=relu dtype=f16"},
     {"frozen-3x3", "convbn n=64 c=64 h=56 w=56 k=64 r=3 pad=1 act=relu mode=frozen dtype=f16"},
@@ -27,6 +28,18 @@ inline constexpr std::array<LayerCase, 9> kLayerCases{{
     {"layernorm-4096-f16", "layernorm n=4096 c=4096 dtype=f16"},
     {"layernorm-768-f32", "layernorm n=16384 c=768 dtype=f32"},
     {"layernorm-4096-f32", "layernorm n=4096 c=4096 dtype=f32"},
+    // Of ResNet-50 at batch 256 and 224 pixels.
+    {"bottleneck-stage1", "bottleneck n=256 c=256 h=56 w=56 width=64 dtype=f16", true},
+    {"bottleneck-stage2", "bottleneck n=256 c=512 h=28 w=28 width=128 dtype=f16", true},
+    {"bottleneck-stage3", "bottleneck n=256 c=1024 h=14 w=14 width=256 dtype=f16", true},
+    {"bottleneck-stage4", "bottleneck n=256 c=2048 h=7 w=7 width=512 dtype=f16", true},
+    {"bottleneck-projection", "bottleneck n=256 c=256 h=56 w=56 width=128 stride=2 dtype=f16", true},
+    // Of ResNet-18 at batch 512 and 32 pixels.
+    {"basic-stage1", "basic n=512 c=64 h=32 w=32 k=64 dtype=f16", true},
+    {"basic-stage2", "basic n=512 c=128 h=16 w=16 k=128 dtype=f16", true},
+    {"basic-stage3", "basic n=512 c=256 h=8 w=8 k=256 dtype=f16", true},
+    {"basic-stage4", "basic n=512 c=512 h=4 w=4 k=512 dtype=f16", true},
+    {"basic-projection", "basic n=512 c=64 h=32 w=32 k=128 stride=2 dtype=f16", true},
 }};
 
 // A frozen-BN ResNet-50 on images of changing sizes.

@@ -83,7 +83,7 @@ ExitStatus train_command(const Options& options, Console& console) {
   return failure.empty() ? kSuccess : kFailure;
 }
 
-void benchmark_command(const Options& options, Console& console) {
+ExitStatus benchmark_command(const Options& options, Console& console) {
   const Stopwatch since_start;
   const Device device = open_device(options, console);
   const BenchmarkResult result = run_benchmark(device, options, since_start, console);
@@ -92,23 +92,41 @@ void benchmark_command(const Options& options, Console& console) {
                      " timed steps overflowed, and so skipped the optimizer."));
   }
   const double images_per_second = options.recipe.batch * 1000.0 / result.ms_per_step;
+  const twinfuse::CheckSummary checks = device.context.check_summary();
+  const std::optional<CheckCost>& cost = result.check_cost;
+  if (cost) {
+    console.say(text(checks));
+    console.say(text("A checked step takes ", fixed(cost->ms_per_checked_step, 1), " ms; the first took ",
+                     fixed(cost->first_check_seconds, 1), " s."));
+  }
   if (options.json) {
-    print_json(device, options,
-               {{"image_size", options.image_size},
-                {"classes", options.classes},
-                {"ms_per_step", result.ms_per_step},
-                {"peak_bytes", result.peak_bytes},
-                {"startup_seconds", result.startup_seconds},
-                {"images_per_second", images_per_second},
-                {"loss", result.loss},
-                {"steps", result.steps},
-                {"replayed_steps", result.replayed_steps},
-                {"skipped_steps", result.skipped_steps}});
+    Json json{{"image_size", options.image_size},
+              {"classes", options.classes},
+              {"ms_per_step", result.ms_per_step},
+              {"peak_bytes", result.peak_bytes},
+              {"startup_seconds", result.startup_seconds},
+              {"images_per_second", images_per_second},
+              {"loss", result.loss},
+              {"steps", result.steps},
+              {"replayed_steps", result.replayed_steps},
+              {"skipped_steps", result.skipped_steps}};
+    if (cost) {
+      json.update({{"checked_steps", cost->checked_steps},
+                   {"ms_per_checked_step", cost->ms_per_checked_step},
+                   {"first_check_seconds", cost->first_check_seconds},
+                   {"checks", checks.comparisons},
+                   {"skipped_checks", checks.skipped},
+                   {"mismatches", checks.mismatches}});
+    }
+    print_json(device, options, json);
   } else {
     std::cout << fixed(result.ms_per_step, 2) << " ms a step, " << fixed(images_per_second, 0)
               << " images/s, peak " << fixed(static_cast<double>(result.peak_bytes) / kGiB, 2)
               << " GiB, start-up " << fixed(result.startup_seconds, 1) << " s.\n";
   }
+  if (checks.mismatches == 0) return kSuccess;
+  complain(console, "The checks found results that disagree.");
+  return kFailure;
 }
 
 ExitStatus run(const Options& options, Console& console) {
@@ -118,7 +136,7 @@ ExitStatus run(const Options& options, Console& console) {
       status = train_command(options, console);
       break;
     case Options::Action::kBenchmark:
-      benchmark_command(options, console);
+      status = benchmark_command(options, console);
       break;
     case Options::Action::kHelp:
       std::cout << usage();

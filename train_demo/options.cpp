@@ -20,6 +20,7 @@ constexpr std::int64_t kMaxEpochs = 1'000'000;
 constexpr std::int64_t kMaxSteps = 1'000'000'000'000;
 constexpr int kMaxLearningRate = 1'000'000;
 constexpr std::int64_t kCheckEveryWithFault = 50;
+constexpr std::int64_t kMaxTimedCheckPeriod = 10'000;  // A benchmark lasts several of them.
 
 // Values stay text here, because Boost would read "-1" as a huge unsigned number and "nan" as a rate.
 po::typed_value<std::string>* takes(const char* name) { return po::value<std::string>()->value_name(name); }
@@ -40,6 +41,7 @@ struct FlagGroups {
         ("seed", takes("N"), "fixes the initial weights, batches and augmentation (default 0)")
         ("deterministic", "give bit-identical results from run to run")
         ("no-tune", "take the first right plan for each op, not the fastest")
+        ("check-every", takes("N"), "in every Nth step, run each op a second way and compare (default 0: never)")
         ("explain", "print what runs for each op, and what was refused")
         ("json", "print the result as one JSON object")
         ("help,h", "print this text")
@@ -50,7 +52,6 @@ struct FlagGroups {
         ("lr", takes("X"), "the peak learning rate (default: see below)")
         ("augment", "flip images, and shift them by up to 2 pixels")
         ("max-steps", takes("N"), "stop early; the learning rate still follows --epochs")
-        ("check-every", takes("N"), "in every Nth step, run each op a second way and compare (default 0: never)")
         ("on-mismatch", takes("WHAT"), "stop (default), log, or ban the wrong plan and go on")
         ("replay-dir", takes("DIR"), "on a mismatch, save the layer and its inputs there, for twinfuse check")
         ("plant-fault", takes("KIND[:LAYER]"),
@@ -185,6 +186,8 @@ Options parse_options(const std::vector<std::string>& arguments) {
     options.action = Options::Action::kBenchmark;
     flags.read_whole("image-size", options.image_size, 1, kMaxImageSize);
     flags.read_whole("classes", options.classes, 2, kMaxClasses);
+    flags.read_whole("check-every", options.context.check_every, 0, kMaxTimedCheckPeriod);
+    options.context.on_mismatch = twinfuse::OnMismatch::kLog;
     return options;
   }
 

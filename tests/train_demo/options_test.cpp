@@ -109,7 +109,7 @@ TEST(Options, RefuseAMalformedLine) {
 
 TEST(Options, RefuseFlagsThatDoNotApply) {
   for (const std::string flag : {"--data=x", "--epochs=1", "--lr=1", "--augment", "--max-steps=1",
-                                 "--check-every=1", "--on-mismatch=log", "--plant-fault=border-row"}) {
+                                 "--on-mismatch=log", "--plant-fault=border-row"}) {
     EXPECT_THAT(parsing({"--benchmark", flag}), is_refused(flag.substr(0, flag.find('=')), "does not apply"));
   }
   EXPECT_THAT(parsing({"--classes=10"}), is_refused("--classes", "without --benchmark"));

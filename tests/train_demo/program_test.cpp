@@ -229,6 +229,21 @@ Json benchmark(const std::string& backend) {
 
 TEST_F(Program, Benchmarks) { EXPECT_EQ(benchmark("reference")["skipped_steps"], 0); }
 
+TEST_F(Program, BenchmarksCheckedStepsInTheirProportion) {
+  for (const int period : {1, 7}) {
+    const Outcome outcome = run({"--benchmark", "--backend=reference", "--image-size=4", "--classes=5",
+                                 "--batch=4", "--json", "--check-every", std::to_string(period)});
+    ASSERT_EQ(outcome.status, 0) << outcome.err;
+    const Json json = outcome.json();
+    EXPECT_GE(json["checked_steps"].get<int>(), 3);
+    EXPECT_EQ(json["steps"], period * json["checked_steps"].get<int>());
+    EXPECT_GE(json["ms_per_step"].get<double>(), json["ms_per_checked_step"].get<double>() / period);
+    EXPECT_GT(json["first_check_seconds"].get<double>(), 0);
+    EXPECT_GT(json["checks"].get<int>(), 0);
+    EXPECT_EQ(json["mismatches"], 0);
+  }
+}
+
 using GpuProgram = Program;
 
 TEST_F(GpuProgram, LearnsWithEveryUncheckedStepReplayed) {
