@@ -57,6 +57,12 @@ po::options_description backend_options() {
   return options;
 }
 
+po::options_description explain_options() {
+  po::options_description options("Options of explain", kHelpWidth);
+  options.add_options()("profile", "also run the layer, and show each op's time against its roofline");
+  return options;
+}
+
 po::options_description run_options() {
   po::options_description options("Options of run", kHelpWidth);
   auto add = options.add_options();
@@ -113,6 +119,7 @@ Arguments parse_flags(Command command, const std::vector<std::string>& words) {
   if (command == Command::kDoctor) return parse_doctor(words);
   po::options_description options = common_options();
   options.add(command == Command::kCheck ? check_options() : backend_options());
+  if (command == Command::kExplain) options.add(explain_options());
   if (command == Command::kRun) options.add(run_options());
   // Guessing would read --backend as --backends, and tie scripts to today's set of flags.
   const int style = po::command_line_style::default_style & ~po::command_line_style::allow_guessing;
@@ -130,6 +137,7 @@ Arguments parse_flags(Command command, const std::vector<std::string>& words) {
     if (value(flag).empty()) reject(std::string("--") + flag + " is empty; give a file's name.");
     return value(flag);
   };
+  arguments.profile = flags.contains("profile");
   arguments.context.tune = !flags.contains("no-tune");
   arguments.context.deterministic = flags.contains("deterministic");
   if (flags.contains("backend")) arguments.context.backend = parse_backend(value("backend"));
@@ -159,7 +167,8 @@ Arguments parse_arguments(const std::vector<std::string>& words) {
 std::string help_text() {
   std::ostringstream out;
   out << kUsage;
-  for (const auto& options : {common_options(), check_options(), backend_options(), run_options()}) {
+  for (const auto& options :
+       {common_options(), check_options(), backend_options(), explain_options(), run_options()}) {
     out << "\n" << options;
   }
   return out.str();

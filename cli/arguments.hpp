@@ -22,6 +22,9 @@ struct Arguments {
   std::optional<std::uint64_t> seed = {};
   std::optional<std::string> save = {};
 
+  // explain
+  bool profile = false;
+
   // run
   std::string in = {};
   std::string out = {};

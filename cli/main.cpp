@@ -74,7 +74,17 @@ int check(const Arguments& arguments) {
 
 int explain(const Arguments& arguments) {
   const Spec spec = parse_spec(arguments.subject);
-  show(Context(arguments.context).plan(spec.layer, spec.input, {.tf32 = spec.tf32}).report(), arguments.json);
+  const Context context(arguments.context);
+  const PlanReport report = context.plan(spec.layer, spec.input, {.tf32 = spec.tf32}).report();
+  if (!arguments.profile) {
+    show(report, arguments.json);
+  } else if (arguments.json) {
+    Json both = Json::parse(to_json(report));
+    both["profile"] = Json::parse(to_json(profile(context, spec)));
+    print(both);
+  } else {
+    std::cout << report << "\n" << profile(context, spec);
+  }
   return kSuccess;
 }
 

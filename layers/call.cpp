@@ -26,6 +26,7 @@ struct Request {
   bool keep_running_statistics = false;
   bool accumulate = false;
   const std::function<void(std::size_t)>* on_gradient = nullptr;
+  const Executable::Tracer* tracer = nullptr;
 };
 
 class NamedRange {
@@ -134,7 +135,7 @@ class Executable::Call {
   // A fork costs host time, so it needs work on the caller's stream to overlap with.
   std::vector<bool> choose_forks() const {
     std::vector<bool> forks(pass_.end);
-    if (request_.check) return forks;
+    if (request_.check || request_.tracer != nullptr) return forks;
     std::size_t next_unforked = pass_.end;
     for (std::size_t i = pass_.end; i-- > pass_.begin;) {
       if (!live_[i]) continue;
@@ -215,6 +216,7 @@ class Executable::Call {
     for (const std::size_t external : pass_.entering[i]) {
       if (bound_[external].staging == nullptr) continue;
       device_.convert(conversion(bound_[external].view, staged_view(external)), request_.stream);
+      trace({i, &pass_.externals[external].slot, bound_[external].view.dtype});
     }
   }
 
@@ -231,6 +233,7 @@ class Executable::Call {
         instruction.kernel->plan->run(args, instruction.workspace_in(addresses_), stream);
         compat::plant(engine_.options.fault, instruction, args, engine_.platform, stream);
       }
+      trace({i});
     }
     for (const std::size_t external : pass_.leaving[i]) {
       const Bound& bound = bound_[external];
@@ -238,7 +241,12 @@ class Executable::Call {
       core::Conversion back = conversion(staged_view(external), bound.view);
       back.accumulate = request_.accumulate && is_parameter_gradient(pass_.externals[external]);
       device_.convert(back, stream);
+      trace({i, &pass_.externals[external].slot, bound.view.dtype});
     }
+  }
+
+  void trace(const Part& part) const {
+    if (request_.tracer != nullptr) (*request_.tracer)(part);
   }
 
   void announce(std::size_t index) const {
@@ -276,7 +284,7 @@ class Executable::Call {
   std::optional<compat::Checker::Pass> check_;
 };
 
-void Executable::forward(const ForwardArgs& args) const {
+void Executable::forward(const ForwardArgs& args, const Tracer* tracer) const {
   require(planned_.lowered.z != kNoTensor || !given(args.z),
           "The call has a z, but the layer takes no residual.");
   Call(*this, forward_,
@@ -286,11 +294,12 @@ void Executable::forward(const ForwardArgs& args) const {
         .workspace = args.workspace,
         .stream = args.stream,
         .check = args.check,
-        .keep_running_statistics = !args.update_running_statistics})
+        .keep_running_statistics = !args.update_running_statistics,
+        .tracer = tracer})
       .run();
 }
 
-void Executable::backward(const BackwardArgs& args) const {
+void Executable::backward(const BackwardArgs& args, const Tracer* tracer) const {
   require(settings_.backward,
           "A norm of this layer is in eval mode, which has no backward pass. Use frozen mode.");
   require(settings_.input_gradient || !given(args.dx),
@@ -309,7 +318,8 @@ void Executable::backward(const BackwardArgs& args) const {
         .stream = args.stream,
         .check = args.check,
         .accumulate = args.accumulate,
-        .on_gradient = args.on_gradient ? &args.on_gradient : nullptr})
+        .on_gradient = args.on_gradient ? &args.on_gradient : nullptr,
+        .tracer = tracer})
       .run();
 }
 

@@ -6,11 +6,20 @@
 #include "layers/boundary.hpp"
 #include "layers/memory_map.hpp"
 #include "layers/planner.hpp"
+#include "twinfuse/profile.hpp"
 
 namespace twinfuse::layers {
 
 class Executable {
  public:
+  // What a call has just queued: an instruction, or a conversion of one of the caller's tensors beside it.
+  struct Part {
+    std::size_t instruction;
+    const Slot* converted = nullptr;
+    DType dtype = DType::kF32;  // The caller's, in a conversion.
+  };
+  using Tracer = std::function<void(const Part&)>;
+
   Executable(std::shared_ptr<compat::Engine> engine, const Layer& layer, const InputShape& input,
              const PlanOptions& options);
 
@@ -25,8 +34,10 @@ class Executable {
   const PlanReport& report() const { return planned_.report; }
   bool outdated() const;
 
-  void forward(const ForwardArgs& args) const;
-  void backward(const BackwardArgs& args) const;
+  // A call with a tracer stays on one stream.
+  void forward(const ForwardArgs& args, const Tracer* tracer = nullptr) const;
+  void backward(const BackwardArgs& args, const Tracer* tracer = nullptr) const;
+  Profile profile(ForwardArgs forward_args, std::optional<BackwardArgs> backward_args) const;
 
  private:
   enum class Role { kInput, kOutput, kParameter, kGradient };
@@ -60,6 +71,10 @@ class Executable {
   void lay_out_memory(bool single_backward);
   // Of the layer that an instruction belongs to, from tensors at `addresses`.
   Replay gather_replay(std::size_t instruction, const std::vector<void*>& addresses, Stream stream) const;
+  // The call's parameters, with copies in `scratch` for those that it would update.
+  std::vector<TensorView> with_scratch_statistics(const ForwardArgs& args,
+                                                  std::vector<Buffer>& scratch) const;
+  OpProfile describe(const Part& part) const;
 
   std::shared_ptr<compat::Engine> engine_;
   Settings settings_;

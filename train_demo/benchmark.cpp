@@ -82,7 +82,8 @@ BenchmarkResult run_benchmark(const Device& device, const Options& options, cons
   Trainer trainer(device, build_network(options.model, shape, options.classes),
                   {.input = {.n = options.recipe.batch, .h = shape.height, .w = shape.width, .dtype = dtype},
                    .schedule = {.peak = kLearningRate},
-                   .seed = options.seed});
+                   .seed = options.seed,
+                   .overlap = options.overlap});
   if (options.explain) console.say(text(trainer.plan().report()));
   load_random_batch(device, options, shape, trainer);
   device.context.reset_peak_memory();
@@ -118,6 +119,7 @@ BenchmarkResult run_benchmark(const Device& device, const Options& options, cons
   result.steps = after.step - before.step;
   result.replayed_steps = trainer.counts().replayed - counts_before.replayed;
   result.skipped_steps = after.skipped_steps - before.skipped_steps;
+  if (options.profile) result.profile = trainer.profile();
   return result;
 }
 

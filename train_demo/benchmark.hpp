@@ -7,6 +7,7 @@
 #include "train_demo/console.hpp"
 #include "train_demo/device.hpp"
 #include "train_demo/options.hpp"
+#include "twinfuse/profile.hpp"
 
 namespace train {
 
@@ -28,6 +29,7 @@ struct BenchmarkResult {
   std::int64_t replayed_steps = 0;
   std::int64_t skipped_steps = 0;
   std::optional<CheckCost> check_cost = std::nullopt;
+  std::optional<twinfuse::Profile> profile = std::nullopt;
 };
 
 // Times forward, loss, backward, overflow check and optimizer on one random batch.

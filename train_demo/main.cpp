@@ -27,13 +27,15 @@ Device open_device(const Options& options, Console& console) {
   return device;
 }
 
-void print_json(const Device& device, const Options& options, const Json& results) {
+void print_json(const Device& device, const Options& options, const std::optional<twinfuse::Profile>& profile,
+                const Json& results) {
   Json json{{"backend", to_string(device.context.backend())},
             {"device", device.context.device_description()},
             {"model", options.model.name},
             {"dtype", to_string(options.dtype_on(device.context))},
             {"batch", options.recipe.batch}};
   json.update(results);
+  if (profile) json["profile"] = Json::parse(to_json(*profile));
   std::cout << json.dump(-1, ' ', false, Json::error_handler_t::replace) << '\n';
 }
 
@@ -58,13 +60,14 @@ ExitStatus train_command(const Options& options, Console& console) {
                        " with the f64 oracle. Comparing cuDNN's two APIs takes a GPU."));
     }
   }
+  if (result.profile) console.say(text(*result.profile));
   if (planted && checks.mismatches == 0) console.say("Warning: the planted fault was not caught.");
   std::string failure = result.failure;
   if (failure.empty() && checks.mismatches > 0) failure = "The checks found results that disagree.";
   if (!failure.empty()) complain(console, failure);
 
   if (options.json) {
-    print_json(device, options,
+    print_json(device, options, result.profile,
                {{"steps", result.counts.finished},
                 {"loss", state.step > 0 ? Json(state.loss) : Json()},
                 {"test_accuracy", result.test_accuracy ? Json(*result.test_accuracy) : Json()},
@@ -99,6 +102,13 @@ ExitStatus benchmark_command(const Options& options, Console& console) {
     console.say(text("A checked step takes ", fixed(cost->ms_per_checked_step, 1), " ms; the first took ",
                      fixed(cost->first_check_seconds, 1), " s."));
   }
+  const double ms_outside_plan =
+      result.profile ? result.ms_per_step - result.profile->microseconds / 1000 : 0;
+  if (result.profile) {
+    console.say(text(*result.profile, "Of the step's ", fixed(result.ms_per_step, 3), " ms, ",
+                     fixed(ms_outside_plan, 3), " ms lie outside the plan: the loss, the overflow check",
+                     cost ? ", the optimizer and the checks." : " and the optimizer."));
+  }
   if (options.json) {
     Json json{{"image_size", options.image_size},
               {"classes", options.classes},
@@ -110,6 +120,7 @@ ExitStatus benchmark_command(const Options& options, Console& console) {
               {"steps", result.steps},
               {"replayed_steps", result.replayed_steps},
               {"skipped_steps", result.skipped_steps}};
+    if (result.profile) json["ms_outside_plan"] = ms_outside_plan;
     if (cost) {
       json.update({{"checked_steps", cost->checked_steps},
                    {"ms_per_checked_step", cost->ms_per_checked_step},
@@ -118,7 +129,7 @@ ExitStatus benchmark_command(const Options& options, Console& console) {
                    {"skipped_checks", checks.skipped},
                    {"mismatches", checks.mismatches}});
     }
-    print_json(device, options, json);
+    print_json(device, options, result.profile, json);
   } else {
     std::cout << fixed(result.ms_per_step, 2) << " ms a step, " << fixed(images_per_second, 0)
               << " images/s, peak " << fixed(static_cast<double>(result.peak_bytes) / kGiB, 2)

@@ -41,8 +41,10 @@ struct FlagGroups {
         ("seed", takes("N"), "fixes the initial weights, batches and augmentation (default 0)")
         ("deterministic", "give bit-identical results from run to run")
         ("no-tune", "take the first right plan for each op, not the fastest")
+        ("no-overlap", "keep weight gradients on the same stream as the rest")
         ("check-every", takes("N"), "in every Nth step, run each op a second way and compare (default 0: never)")
         ("explain", "print what runs for each op, and what was refused")
+        ("profile", "at the end, print each op's time and its distance from its roofline")
         ("json", "print the result as one JSON object")
         ("help,h", "print this text")
         ("version", "print the version");
@@ -178,7 +180,9 @@ Options parse_options(const std::vector<std::string>& arguments) {
   flags.read_whole("seed", options.seed, 0, std::numeric_limits<std::uint64_t>::max());
   options.context.deterministic = flags.has("deterministic");
   options.context.tune = !flags.has("no-tune");
+  options.overlap = !flags.has("no-overlap");
   options.explain = flags.has("explain");
+  options.profile = flags.has("profile");
   options.json = flags.has("json");
 
   if (flags.has("benchmark")) {

@@ -22,7 +22,9 @@ struct Options {
   std::optional<twinfuse::DType> dtype = std::nullopt;
   std::uint64_t seed = 0;
   twinfuse::ContextOptions context = {};
+  bool overlap = true;
   bool explain = false;
+  bool profile = false;
   bool json = false;
 
   // For training.

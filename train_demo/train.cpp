@@ -40,7 +40,8 @@ TrainingResult run_training(const Device& device, const Options& options, const 
                    .schedule = schedule,
                    .seed = options.seed,
                    .training = feed,
-                   .test = test_images.feed()});
+                   .test = test_images.feed(),
+                   .overlap = options.overlap});
   console.say(text("Planned in ", fixed(planning.seconds(), 1), " s."));
   if (options.explain) console.say(text(trainer.plan().report()));
 
@@ -74,6 +75,7 @@ TrainingResult run_training(const Device& device, const Options& options, const 
       console.say(text(title, ": mean loss ", fixed(mean_loss, 4), ", test accuracy ",
                        fixed(100 * accuracy, 2), "%, ", fixed(stopwatch.seconds(), 1), " s"));
     }
+    if (options.profile) result.profile = trainer.profile();
   } catch (const twinfuse::Error& error) {
     result.failure = error.what();
     // After other errors the device may be past answering.

@@ -17,6 +17,7 @@ struct TrainingResult {
   double images_per_second = 0;                        // In training steps, checked ones included.
   std::optional<double> test_accuracy = std::nullopt;  // After the last epoch that was finished or cut short.
   std::string failure = {};                            // What stopped the run, if anything did.
+  std::optional<twinfuse::Profile> profile = std::nullopt;
 };
 
 // Throws only before the first step. A later failure is in the result.

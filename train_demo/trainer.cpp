@@ -63,7 +63,9 @@ void Trainer::make_plans() {
   context.synchronize(device_.queue->stream());
   plans_.reset();
 
-  Plans plans{context.plan(network_, options_.input, {.input_gradient = false, .single_backward = true})};
+  Plans plans{context.plan(
+      network_, options_.input,
+      {.input_gradient = false, .single_backward = true, .overlap_weight_gradients = options_.overlap})};
   std::size_t bytes = scratch_bytes(plans.training);
   if (options_.test) {
     plans.evaluation =
@@ -74,31 +76,37 @@ void Trainer::make_plans() {
   plans_ = std::move(plans);
 }
 
+twinfuse::ForwardArgs Trainer::forward_args(bool check) const {
+  return {.x = images_view(),
+          .y = logits_view(batch_.logits),
+          .parameters = parameters_.values(),
+          .saved = saved_in(plans_->scratch, plan()),
+          .workspace = workspace_in(plans_->scratch, plan()),
+          .stream = device_.queue->stream(),
+          .check = check};
+}
+
+twinfuse::BackwardArgs Trainer::backward_args(bool check) const {
+  return {.x = images_view(),
+          .y = logits_view(batch_.logits),
+          .dy = logits_view(batch_.logits_gradient),
+          .parameters = parameters_.values(),
+          .gradients = parameters_.gradients(),
+          .saved = saved_in(plans_->scratch, plan()),
+          .workspace = workspace_in(plans_->scratch, plan()),
+          .stream = device_.queue->stream(),
+          .check = check};
+}
+
 // The whole of a step. What changes between steps is in the StepState on the device, not in these calls.
 void Trainer::queue_step(bool check) const {
   const Kernels& kernels = *device_.kernels;
   auto* const step_state = data_of<StepState>(state_);
-  const twinfuse::BufferView saved = saved_in(plans_->scratch, plan());
-  const twinfuse::BufferView workspace = workspace_in(plans_->scratch, plan());
 
   if (options_.training) kernels.gather(*options_.training, batch_, step_state);
-  plan().forward({.x = images_view(),
-                  .y = logits_view(batch_.logits),
-                  .parameters = parameters_.values(),
-                  .saved = saved,
-                  .workspace = workspace,
-                  .stream = device_.queue->stream(),
-                  .check = check});
+  plan().forward(forward_args(check));
   kernels.cross_entropy(batch_, step_state);
-  plan().backward({.x = images_view(),
-                   .y = logits_view(batch_.logits),
-                   .dy = logits_view(batch_.logits_gradient),
-                   .parameters = parameters_.values(),
-                   .gradients = parameters_.gradients(),
-                   .saved = saved,
-                   .workspace = workspace,
-                   .stream = device_.queue->stream(),
-                   .check = check});
+  plan().backward(backward_args(check));
   kernels.find_overflow(parameters_.flat(), step_state);
   kernels.update(parameters_.flat(), step_state);
   kernels.finish_step(batch_, options_.schedule, scaling_, step_state);
@@ -144,6 +152,10 @@ double Trainer::test_accuracy() {
     device_.kernels->count_correct(batch_, rows, data_of<std::int32_t>(correct_));
   }
   return device_.read<std::int32_t>(correct_.data(), 1).front() / static_cast<double>(feed.count);
+}
+
+twinfuse::Profile Trainer::profile() const {
+  return twinfuse::profile(plan(), forward_args(false), backward_args(false));
 }
 
 StepState Trainer::state() const { return device_.read<StepState>(state_.data(), 1).front(); }

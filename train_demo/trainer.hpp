@@ -6,6 +6,7 @@
 
 #include "train_demo/device.hpp"
 #include "train_demo/parameters.hpp"
+#include "twinfuse/profile.hpp"
 
 namespace train {
 
@@ -16,6 +17,7 @@ struct TrainerOptions {
   // Each step gathers its batch from here. Without it, every step uses the batch that load() left.
   std::optional<Feed> training = std::nullopt;
   std::optional<Feed> test = std::nullopt;  // For test_accuracy().
+  bool overlap = true;                      // Of weight gradients with the rest of the backward pass.
 };
 
 struct StepCounts {
@@ -36,6 +38,8 @@ class Trainer {
   void load(const Feed& feed);
   // The share of all test images that the network gets right with its running statistics.
   double test_accuracy();
+  // Of the plan's two calls in a step, on what the last steps left in memory. Training can go on unchanged.
+  twinfuse::Profile profile() const;
 
   // Waits for the queued steps.
   StepState state() const;
@@ -54,6 +58,8 @@ class Trainer {
   };
 
   void make_plans();
+  twinfuse::ForwardArgs forward_args(bool check) const;
+  twinfuse::BackwardArgs backward_args(bool check) const;
   void queue_step(bool check) const;
   twinfuse::TensorView images_view() const;
   twinfuse::TensorView logits_view(void* data) const;

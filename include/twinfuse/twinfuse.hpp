@@ -8,6 +8,7 @@
 #include "twinfuse/layer.hpp"
 #include "twinfuse/module.hpp"
 #include "twinfuse/plan.hpp"
+#include "twinfuse/profile.hpp"
 #include "twinfuse/replay.hpp"
 #include "twinfuse/report.hpp"
 #include "twinfuse/spec.hpp"

@@ -185,6 +185,19 @@ TEST_F(Cli, ExplainsEachOp) {
   EXPECT_EQ(twinfuse("explain " + spec + " --json").json().at("backend"), "reference");
 }
 
+TEST_F(Cli, ProfilesEachOp) {
+  const Outcome outcome = twinfuse("explain " + spec + " --profile");
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_THAT(outcome.out, HasSubstr("GB/s (measured by a copy)"));
+  const nlohmann::json profile = twinfuse("explain " + spec + " --profile --json").json().at("profile");
+  for (const char* table : {"ops", "kinds"}) {
+    double shares = 0;
+    for (const nlohmann::json& row : profile.at(table)) shares += row.at("share").get<double>();
+    EXPECT_NEAR(shares, 1, 1e-9) << table;
+  }
+  expect_error("check " + spec + " --profile", 2, "--profile");
+}
+
 TEST_F(Cli, RunsAFile) {
   const auto tensor = [](const std::vector<double>& values, const Shape& shape) {
     return HostTensor::from_values(values, shape, DType::kF32);

@@ -28,6 +28,13 @@ TEST(Options, DefaultToTheModelsRecipe) {
   EXPECT_EQ(larger.learning_rate, 0.2);
 }
 
+TEST(Options, OverlapAndDoNotProfileUnlessAsked) {
+  const Options plain = parse_options({}),
+                asked = parse_options({"--benchmark", "--no-overlap", "--profile"});
+  EXPECT_TRUE(plain.overlap && !plain.profile);
+  EXPECT_TRUE(!asked.overlap && asked.profile);
+}
+
 TEST(Options, TakeEveryTrainingFlag) {
   const Options options = parse_options(
       {"--batch", "32", "--model=resnet50", "--data=some where", "--backend=graph", "--dtype=bf16",

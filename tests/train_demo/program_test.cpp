@@ -244,6 +244,21 @@ TEST_F(Program, BenchmarksCheckedStepsInTheirProportion) {
   }
 }
 
+TEST_F(Program, ProfilesAfterTrainingOrABenchmark) {
+  const Outcome trained = train({"--max-steps=2", "--profile"});
+  ASSERT_EQ(trained.status, 0) << trained.err;
+  EXPECT_THAT(trained.err, HasSubstr("layer3.0.conv2: weight_grad"));
+  EXPECT_GT(trained.json()["profile"]["microseconds"].get<double>(), 0);
+
+  const Outcome timed =
+      run({"--benchmark", "--image-size=8", "--classes=5", "--batch=2", "--no-tune", "--profile", "--json"});
+  ASSERT_EQ(timed.status, 0) << timed.err;
+  EXPECT_THAT(timed.err, HasSubstr("outside the plan"));
+  const Json json = timed.json();
+  EXPECT_NEAR(json["ms_outside_plan"].get<double>() + json["profile"]["microseconds"].get<double>() / 1000,
+              json["ms_per_step"].get<double>(), 1e-6);
+}
+
 using GpuProgram = Program;
 
 TEST_F(GpuProgram, LearnsWithEveryUncheckedStepReplayed) {
