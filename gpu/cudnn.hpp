@@ -48,12 +48,18 @@ template <class... Parameters>
 class CudnnFunction<cudnnStatus_t(Parameters...)> {
  public:
   CudnnFunction(const SharedLibrary& library, const char* name)
-      : library_(library), name_(name), function_(library.function<cudnnStatus_t(Parameters...)>(name)) {}
+      : library_(library),
+        name_(name),
+        function_(library.function<cudnnStatus_t(Parameters...)>(name)),
+        take_message_(library.function<decltype(cudnnGetLastErrorString)>("cudnnGetLastErrorString")) {}
 
   cudnnStatus_t status(Parameters... arguments) const {
     return function_ == nullptr ? CUDNN_STATUS_NOT_SUPPORTED : function_(arguments...);
   }
   void operator()(Parameters... arguments) const {
+    // cuDNN keeps the warnings of calls that succeeded, and would give them as this one's reason.
+    char stale[2];
+    if (take_message_ != nullptr) take_message_(stale, sizeof(stale));
     const cudnnStatus_t result = status(arguments...);
     if (result != CUDNN_STATUS_SUCCESS) fail_cudnn(library_, name_, result);
   }
@@ -62,6 +68,7 @@ class CudnnFunction<cudnnStatus_t(Parameters...)> {
   SharedLibrary library_;
   const char* name_;
   cudnnStatus_t (*function_)(Parameters...);
+  decltype(cudnnGetLastErrorString)* take_message_;
 };
 
 // Owns a cuDNN object. Copies share it.
@@ -120,8 +127,7 @@ cudnnDataType_t cudnn_type(DType dtype);
 // No numerical note says so, and two runs agree often enough to slip through admission.
 inline constexpr const char* kSumsVary =
     "cuDNN's convolutions add their per-channel sums in an order that varies between runs: turn "
-    "deterministic "
-    "off to fuse them";
+    "deterministic off to fuse them";
 
 // cuDNN seldom says why it refuses. This is the known rule that the op breaks, with its remedy; or nothing.
 std::string broken_rule(const core::Op& op);

@@ -78,7 +78,7 @@ __device__ Coefficients coefficients(float gamma, float mean, float invstd, floa
 template <class P, Gate kGate>
 __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(Sweep sweep, Launch launch) {
   float first[P::kSize] = {}, second[P::kSize] = {};
-  if (sweep.active()) {
+  if (sweep.begin()) {
     const GatedReader<P, kGate> reader(sweep, launch);
     float mean[P::kSize];
 #pragma unroll
@@ -106,7 +106,7 @@ struct EpilogueInputs {
 template <class P, Gate kGate>
 __global__ void __launch_bounds__(gpu::kThreads, 2) epilogue_kernel(Sweep sweep, Launch launch) {
   float first[P::kSize] = {}, second[P::kSize] = {};
-  if (sweep.active()) {
+  if (sweep.begin()) {
     const GatedReader<P, kGate> reader(sweep, launch);
     void* const dx = launch.args[Port::kDx];
     float mean[P::kSize];
@@ -151,7 +151,7 @@ struct WriteGradients {
 
 template <class P, Gate kGate>
 __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(Sweep sweep, Launch launch) {
-  if (!sweep.active()) return;
+  if (!sweep.begin()) return;
   const core::Op& op = launch.op;
   const GatedReader<P, kGate> reader(sweep, launch);
   const bool uses_x = op.kind != core::OpKind::kReluGrad && op.mode == Mode::kTrain;

@@ -74,6 +74,7 @@ template <class T>
 __global__ void __launch_bounds__(kBlock, 1) moments_kernel(const __grid_constant__ Launch launch) {
   extern __shared__ Quad left[];
   __shared__ RowBlock block;
+  gpu::wait_for_previous();
   const Sizes n(launch);
   const auto floats = [&](Port port) { return launch.args.as<float>(port); };
   const int k = blockIdx.x * kRows + block.row();
@@ -106,6 +107,7 @@ __global__ void __launch_bounds__(kBlock, 1) moments_kernel(const __grid_constan
 // A warp takes one output channel.
 template <class T>
 __global__ void __launch_bounds__(gpu::kThreads) weights_kernel(const __grid_constant__ Launch launch) {
+  gpu::wait_for_previous();
   const Sizes n(launch);
   const core::Args& args = launch.args;
   const auto floats = [&](Port port) { return args.as<float>(port); };
@@ -146,6 +148,7 @@ template <class T>
 __global__ void __launch_bounds__(kBlock, 1) correction_kernel(const __grid_constant__ Launch launch) {
   extern __shared__ Quad left[];
   __shared__ RowBlock block;
+  gpu::wait_for_previous();
   const Sizes n(launch);
   const core::Args& args = launch.args;
   const auto floats = [&](Port port) { return args.as<float>(port); };
@@ -182,11 +185,9 @@ __global__ void __launch_bounds__(kBlock, 1) correction_kernel(const __grid_cons
 template <class T>
 void launch_as(const Launch& launch) {
   const core::Geometry& g = launch.op.shape;
-  const cudaStream_t stream = gpu::cuda_stream(launch.stream);
-  if (launch.op.kind == core::OpKind::kGramWeights) {
-    weights_kernel<T><<<gpu::blocks_for(g.k * 32), gpu::kThreads, 0, stream>>>(launch);
-    return;
-  }
+  if (launch.op.kind == core::OpKind::kGramWeights)
+    return gpu::launch_early(weights_kernel<T>, gpu::blocks_for(g.k * 32), "A kernel launch", launch.stream,
+                             launch);
   const bool moments = launch.op.kind == core::OpKind::kGramMoments;
   const auto kernel = moments ? moments_kernel<T> : correction_kernel<T>;
   const auto bytes = static_cast<int>((moments ? g.c : g.k) * sizeof(Quad));
@@ -196,14 +197,14 @@ void launch_as(const Launch& launch) {
                                     kMostGramChannels * sizeof(Quad)),
                "Asking for shared memory");
   }
-  kernel<<<static_cast<unsigned>((moments ? g.k : g.c) / kRows), kBlock, bytes, stream>>>(launch);
+  gpu::launch_early(kernel, {(moments ? g.k : g.c) / kRows, kBlock, bytes}, "A kernel launch", launch.stream,
+                    launch);
 }
 
 }  // namespace
 
 void launch_gram(const Launch& launch) {
   (launch.op.dtype == DType::kF16 ? launch_as<__half> : launch_as<__nv_bfloat16>)(launch);
-  gpu::check(cudaGetLastError(), "A kernel launch");
 }
 
 }  // namespace twinfuse::native

@@ -13,6 +13,7 @@ __global__ void __launch_bounds__(gpu::kThreads)
                      T* matrix, float* sums) {
   __shared__ Quad shared[gpu::kThreads];
   const unsigned width = gpu::kThreads / ways, quad = blockIdx.x * width + threadIdx.x % width;
+  gpu::wait_for_previous();
   Quad total{};
   if (quad < quads) {
 #pragma unroll 8
@@ -49,11 +50,10 @@ void add_partial_products(const Launch& launch, int parts, bool sums) {
              quads = matrix_quads + static_cast<unsigned>(sums ? g.k / 4 : 0);
   unsigned ways = 1;
   while (ways < kMostWays && ways * kPartsAThread < static_cast<unsigned>(parts)) ways *= 2;
-  const auto add = [&](auto* matrix) {
-    add_parts_kernel<<<gpu::blocks_for(std::int64_t{quads} * ways, 1 << 30), gpu::kThreads, 0,
-                       gpu::cuda_stream(launch.stream)>>>(static_cast<const float*>(launch.workspace), parts,
-                                                          ways, quads, matrix_quads, matrix,
-                                                          launch.args.as<float>(Port::kSums));
+  const auto add = [&]<class T>(T* matrix) {
+    gpu::launch_early(add_parts_kernel<T>, gpu::blocks_for(std::int64_t{quads} * ways, 1 << 30),
+                      "A kernel launch", launch.stream, static_cast<const float*>(launch.workspace), parts,
+                      ways, quads, matrix_quads, matrix, launch.args.as<float>(Port::kSums));
   };
   if (launch.op.kind == core::OpKind::kProducts) {
     add(launch.args.as<float>(Port::kProducts));
@@ -62,7 +62,6 @@ void add_partial_products(const Launch& launch, int parts, bool sums) {
   } else {
     add(launch.args.as<__nv_bfloat16>(Port::kDw));
   }
-  gpu::check(cudaGetLastError(), "A kernel launch");
 }
 
 }  // namespace twinfuse::native

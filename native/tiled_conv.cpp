@@ -37,7 +37,7 @@ bool suits(const Op& op) {
 }
 
 // All but the pointers.
-TiledConv lay_out(const Op& op, int tile_columns, int multiprocessors) {
+TiledConv lay_out(const Op& op, int tile_columns, bool resident, int multiprocessors) {
   const bool forward = op.kind == OpKind::kConvForward;
   TiledConv conv{};
   conv.launch.op = op;
@@ -57,8 +57,12 @@ TiledConv lay_out(const Op& op, int tile_columns, int multiprocessors) {
   // A narrowing convolution follows a widening one, whose last rows are still in the L2 cache.
   conv.reversed = forward && conv.pointwise && g.c > g.k;
   const int result_bytes = 2 * (conv.adds && op.bn_sums ? 2 : 1) * kTileRows * tile_columns * 2;
-  conv.stages =
-      std::min((kTileMemory - result_bytes) / ((kTileRows + tile_columns) * kPanelRowBytes), kMostStages);
+  const std::int64_t filter_panels = std::int64_t{g.r} * g.s * conv.panels + conv.correction_panels;
+  conv.resident_bytes = resident ? static_cast<int>(std::min<std::int64_t>(
+                                       filter_panels * tile_columns * kPanelRowBytes, kTileMemory))
+                                 : 0;
+  conv.stage_bytes = (kTileRows + (resident ? 0 : tile_columns)) * kPanelRowBytes;
+  conv.stages = std::min((kTileMemory - result_bytes - conv.resident_bytes) / conv.stage_bytes, kMostStages);
   return conv;
 }
 
@@ -91,17 +95,23 @@ void run(TiledConv conv, const core::Args& args, void* workspace, Stream stream)
 }  // namespace
 
 core::Offer offer_tiled_conv(const Op& op, int multiprocessors) {
+  // With fewer, a filter that stays in shared memory leaves too little of the input in flight.
+  constexpr int kFewestStages = 4;
   core::Offer offer;
   if (!suits(op)) return offer;
   for (const int tile_columns : {2 * kPanel, kPanel}) {
-    const TiledConv conv = lay_out(op, tile_columns, multiprocessors);
-    if (tile_columns > kPanel && conv.columns <= kPanel) continue;
-    const std::size_t sums = op.convolves_and_sums() ? std::size_t{2} * conv.groups * conv.columns : 0;
-    offer.candidates.push_back(core::ready_candidate(
-        core::text("tiled convolution kernel, ", kTileRows, " x ", tile_columns), sums * sizeof(double),
-        [conv](const core::Args& args, void* workspace, Stream stream) {
-          run(conv, args, workspace, stream);
-        }));
+    for (const bool resident : {true, false}) {
+      const TiledConv conv = lay_out(op, tile_columns, resident, multiprocessors);
+      if ((tile_columns > kPanel && conv.columns <= kPanel) || (resident && conv.stages < kFewestStages))
+        continue;
+      const std::size_t sums = op.convolves_and_sums() ? std::size_t{2} * conv.groups * conv.columns : 0;
+      offer.candidates.push_back(core::ready_candidate(
+          core::text("tiled convolution kernel, ", resident ? "resident filter, " : "", kTileRows, " x ",
+                     tile_columns),
+          sums * sizeof(double), [conv](const core::Args& args, void* workspace, Stream stream) {
+            run(conv, args, workspace, stream);
+          }));
+    }
   }
   return offer;
 }

@@ -25,7 +25,8 @@ struct TiledConv {
   int row_tiles, column_tiles, tile_columns;
   int groups;  // Of blocks. Each block keeps to one tile of columns, and to its group's tiles of rows.
   int panels, correction_panels;  // Of the channels that are summed over.
-  int stages;
+  int stages, stage_bytes;
+  int resident_bytes;  // Of the filter, if it stays in shared memory, before the ring; otherwise zero.
   bool pointwise, adds, reversed;
 };
 

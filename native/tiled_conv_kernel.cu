@@ -1,6 +1,6 @@
 // One block an SM. A thread copies the factors' tiles into a ring; two warpgroups take the output's tiles in
 // turn, so that one multiplies while the other finishes and stores.
-#include "gpu/cuda_error.hpp"
+#include "gpu/launch.cuh"
 #include "native/tiled_epilogue.cuh"
 
 namespace twinfuse::native {
@@ -11,13 +11,14 @@ using namespace hopper;
 constexpr int kConsumers = 2 * kWarpgroup, kInputBytes = kTileRows * kPanelRowBytes;
 // Hardware barriers. The first two have one for each warpgroup.
 constexpr int kTurn = 1, kTileDone = 3, kAllDone = 5;
+constexpr Address kStreamed = ~0U;  // Each stage brings its own tile of the filter.
 
 template <int kColumns>
 struct Shared {
   alignas(1024) std::byte tiles[kTileMemory];
   ColumnTables<kColumns> tables;
   Ring::Barriers ring;
-  std::uint64_t result_ready[2];
+  std::uint64_t filter_ready, result_ready[2];
 };
 
 // This block's share of the output.
@@ -38,67 +39,86 @@ struct Share {
   int group, first_column, tiles;
 };
 
-// For the summed channels from `first` on.
-template <int kColumns, bool kForward>
-__device__ void load_filter_tile(Address to, const Share<kColumns>& share, Barrier done, int first, int tap) {
-  const TiledConv& conv = share.conv;
-  if constexpr (kForward) {
-    load_filter(to, conv.filter, done, first, tap, share.first_column);
-  } else {
-#pragma unroll
-    for (int column = 0; column < kColumns; column += kPanel) {
-      load_filter(to + column * kPanelRowBytes, conv.filter, done, share.first_column + column,
-                  conv.shape.r * conv.shape.s - 1 - tap, first);
+// One panel of a tile's sum: 64 channels at one tap of the filter, or of the correction.
+struct Step {
+  bool correction;
+  int c, tap, r, s;
+};
+
+template <bool kForward, class Body>
+__device__ __forceinline__ void for_each_step(const TiledConv& conv, const Body& body) {
+  for (int c = 0; !kForward && c < conv.correction_panels * kPanel; c += kPanel) body(Step{true, c});
+  for (int r = 0, tap = 0; r < conv.shape.r; ++r) {
+    for (int s = 0; s < conv.shape.s; ++s, ++tap) {
+      for (int c = 0; c < conv.panels * kPanel; c += kPanel) body(Step{false, c, tap, r, s});
     }
   }
 }
 
 template <int kColumns, bool kForward>
-__device__ __forceinline__ void produce(const Share<kColumns>& share, Ring ring) {
-  constexpr int kBytes = (kTileRows + kColumns) * kPanelRowBytes;
+__device__ __forceinline__ void load_filter_tile(Address to, const Share<kColumns>& share, Barrier done,
+                                                 const Step& step) {
+  const TiledConv& conv = share.conv;
+  if (kForward || step.correction) {
+    load_filter(to, kForward ? conv.filter : conv.correction, done, step.c, step.tap, share.first_column);
+  } else if constexpr (!kForward) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += kPanel) {
+      load_filter(to + column * kPanelRowBytes, conv.filter, done, share.first_column + column,
+                  conv.shape.r * conv.shape.s - 1 - step.tap, step.c);
+    }
+  }
+}
+
+template <int kColumns, bool kForward>
+__device__ __forceinline__ void produce(const Share<kColumns>& share, Ring ring,
+                                        const Shared<kColumns>& shared) {
   const TiledConv& conv = share.conv;
   const core::Geometry& g = conv.shape;
+  const Barrier filter_ready{address_of(&shared.filter_ready)};
+  filter_ready.arrive_expecting(conv.resident_bytes);
+  if (conv.resident_bytes > 0) {
+    Address to = address_of(shared.tiles);
+    for_each_step<kForward>(conv, [&](const Step& step) {
+      load_filter_tile<kColumns, kForward>(to, share, filter_ready, step);
+      to += kColumns * kPanelRowBytes;
+    });
+  }
   for (int tile = 0; tile < share.tiles; ++tile) {
     const int row = share.first_row(tile), line = row / conv.width;
     const Corner corner{row % conv.width * g.stride_w - g.pad_left,
                         line % conv.height * g.stride_h - g.pad_top, line / conv.height};
-    for (int c = 0; !kForward && c < conv.correction_panels * kPanel; c += kPanel) {
-      ring.fill(kBytes, [&](Address stage, Barrier done) {
-        load(stage, conv.z, done, c, row);
-        load_filter(stage + kInputBytes, conv.correction, done, c, 0, share.first_column);
-      });
-    }
-    for (int r = 0, tap = 0; r < g.r; ++r) {
-      for (int s = 0; s < g.s; ++s, ++tap) {
-        for (int c = 0; c < conv.panels * kPanel; c += kPanel) {
-          ring.fill(kBytes, [&](Address stage, Barrier done) {
-            if (conv.pointwise) {
-              load(stage, conv.input, done, c, row);
-            } else {
-              load_windows(stage, conv.input, done, c, corner, s * g.dilation_w, r * g.dilation_h);
-            }
-            load_filter_tile<kColumns, kForward>(stage + kInputBytes, share, done, c, tap);
-          });
+    for_each_step<kForward>(conv, [&](const Step& step) {
+      ring.fill(conv.stage_bytes, [&](Address stage, Barrier done) {
+        if (step.correction || conv.pointwise) {
+          load(stage, step.correction ? conv.z : conv.input, done, step.c, row);
+        } else {
+          load_windows(stage, conv.input, done, step.c, corner, step.s * g.dilation_w, step.r * g.dilation_h);
         }
-      }
-    }
+        if (conv.resident_bytes == 0)
+          load_filter_tile<kColumns, kForward>(stage + kInputBytes, share, done, step);
+      });
+    });
   }
 }
 
+// `resident` is the filter's tile for the first step, or kStreamed.
 template <class T, Sum kFilter, int kCount, class Started>
-__device__ __forceinline__ void multiply_steps(Ring& ring, int steps, float (&tile)[2][kCount], bool add,
-                                               const Started& started) {
+__device__ __forceinline__ void multiply_steps(Ring& ring, int steps, Address resident,
+                                               float (&tile)[2][kCount], bool add, const Started& started) {
   pin(tile[0]);
   pin(tile[1]);
   ring.consume(
       steps,
       [&](Address stage, int step) {
+        const Address filter =
+            resident != kStreamed ? resident + step * 2 * kCount * kPanelRowBytes : stage + kInputBytes;
 #pragma unroll
         for (int slice = 0; slice < kPanel / 16; ++slice) {
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
             multiply<T>(tile[half], Factor<Sum::kAlongRows>(stage + half * kInputBytes / 2, slice),
-                        Factor<kFilter>(stage + kInputBytes, slice), add || step > 0 || slice > 0);
+                        Factor<kFilter>(filter, slice), add || step > 0 || slice > 0);
           }
         }
       },
@@ -146,6 +166,10 @@ __device__ __forceinline__ void consume(const Share<kColumns>& share, Ring ring,
   const Address x = conv.adds ? result - 2 * kTileBytes : result;
   const Barrier ready{address_of(&shared.result_ready[own])};
 
+  const auto resident = [&](int step) -> Address {
+    return conv.resident_bytes > 0 ? address_of(shared.tiles) + step * kColumns * kPanelRowBytes : kStreamed;
+  };
+
   Epilogue epilogue(conv, shared.tables, share.first_column);
   typename Epilogue::Tile sums = {};
   for (int tile = own; tile < share.tiles; tile += 2) {
@@ -161,14 +185,15 @@ __device__ __forceinline__ void consume(const Share<kColumns>& share, Ring ring,
 
     // Out of turn, a stage's barrier could be two phases behind, and look complete.
     if (tile > 0) meet(kTurn + own, kConsumers);
+    Barrier{address_of(&shared.filter_ready)}.wait(0);
     ring.seek(tile * (conv.correction_panels + steps));
     const bool corrected = !Epilogue::kForward && conv.correction_panels > 0;
     if (corrected) {
-      multiply_steps<T, Sum::kAlongRows>(ring, conv.correction_panels, sums, false, [] {});
+      multiply_steps<T, Sum::kAlongRows>(ring, conv.correction_panels, resident(0), sums, false, [] {});
       epilogue.scale_correction(sums);
     }
     multiply_steps<T, Epilogue::kForward ? Sum::kAlongRows : Sum::kAcrossRows>(
-        ring, steps, sums, corrected, [&] {
+        ring, steps, resident(conv.correction_panels), sums, corrected, [&] {
           if (tile + 1 < share.tiles) arrive_at(kTurn + 1 - own, kConsumers);
         });
 
@@ -192,19 +217,21 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<kColumns>*>(memory);
   const Share<kColumns> share(conv);
-  const Ring ring(address_of(shared.tiles), (kTileRows + kColumns) * kPanelRowBytes, conv.stages,
-                  shared.ring);
+  const Ring ring(address_of(shared.tiles) + conv.resident_bytes, conv.stage_bytes, conv.stages, shared.ring);
   if (threadIdx.x == kConsumers) {
     ring.init(kWarpgroup / 32);
+    Barrier{address_of(&shared.filter_ready)}.init(1);
     for (const std::uint64_t& barrier : shared.result_ready) Barrier{address_of(&barrier)}.init(1);
     publish();
   }
+  gpu::wait_for_previous();
   if (kKind != TileKind::kStatistics && threadIdx.x < kColumns)
     shared.tables.fill(conv, share.first_column, threadIdx.x);
   __syncthreads();
   if (threadIdx.x >= kConsumers) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
-    if (threadIdx.x == kConsumers) produce<kColumns, TileEpilogue<T, kColumns, kKind>::kForward>(share, ring);
+    if (threadIdx.x == kConsumers)
+      produce<kColumns, TileEpilogue<T, kColumns, kKind>::kForward>(share, ring, shared);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
     consume<T, kColumns, kKind>(share, ring, shared);
@@ -222,9 +249,8 @@ void launch_as(const TiledConv& conv) {
   constexpr int kBytes = sizeof(Shared<kColumns>);
   gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
              "Asking for shared memory");
-  kernel<<<conv.groups * conv.column_tiles, kConsumers + kWarpgroup, kBytes,
-           gpu::cuda_stream(conv.launch.stream)>>>(conv);
-  gpu::check(cudaGetLastError(), "The tiled convolution kernel");
+  gpu::launch_early(kernel, {conv.groups * conv.column_tiles, kConsumers + kWarpgroup, kBytes},
+                    "The tiled convolution kernel", conv.launch.stream, conv);
 }
 
 }  // namespace

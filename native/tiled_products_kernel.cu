@@ -1,6 +1,6 @@
 // One block an SM. A thread copies both factors' tiles into a ring, and two warpgroups take 64 rows of the
 // result each.
-#include "gpu/cuda_error.hpp"
+#include "gpu/launch.cuh"
 #include "native/hopper.cuh"
 #include "native/tiled_products.hpp"
 
@@ -101,6 +101,7 @@ __global__ void __launch_bounds__(kConsumers + 32, 1)
   if (threadIdx.x == kConsumers) ring.init(share.warpgroups * kWarpgroup / 32);
   publish();
   __syncthreads();
+  gpu::wait_for_previous();
   const int own = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0);
   if (own < share.warpgroups) {
     consume<T, kColumns>(products, share, ring, address_of(shared.ones), own);
@@ -115,9 +116,9 @@ void launch_as(const TiledProducts& products, Stream stream) {
   const auto kernel = tiled_products_kernel<T, kColumns>;
   gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
              "Asking for shared memory");
-  kernel<<<products.parts * products.row_tiles * products.column_tiles, kConsumers + 32, kBytes,
-           gpu::cuda_stream(stream)>>>(products);
-  gpu::check(cudaGetLastError(), "The tiled products kernel");
+  gpu::launch_early(kernel,
+                    {products.parts * products.row_tiles * products.column_tiles, kConsumers + 32, kBytes},
+                    "The tiled products kernel", stream, products);
 }
 
 }  // namespace

@@ -47,6 +47,19 @@ TEST(GpuFusion, LegacyRunsOnFusedOps) {
   expect_no_borrowing(report, "graph");
 }
 
+TEST(GpuFusion, DeterministicLeavesNoSumsToCudnnsConvolutions) {
+  TWINFUSE_NEED_GPU();
+  const Spec spec = parse_spec("bottleneck n=8 c=64 h=16 w=16 width=32 stride=2 dtype=f16");
+  const Context context({.backend = BackendChoice::kGraph, .deterministic = true});
+  for (const OpReport& op : context.plan(spec.layer, spec.input).report().ops) {
+    for (const CandidateReport& run : op.runs) {
+      const bool sums =
+          run.op.find("+stats") != std::string::npos || run.op.find("+bn_sums") != std::string::npos;
+      EXPECT_FALSE(sums && run.backend == "graph") << run.op;
+    }
+  }
+}
+
 TEST(GpuFusion, GraphRunsOnFusedPatterns) {
   TWINFUSE_NEED_GPU();
   const PlanReport report = explain(BackendChoice::kGraph, 64);
