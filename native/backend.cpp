@@ -4,6 +4,8 @@
 #include "gpu/cuda_error.hpp"
 #include "native/gemm.hpp"
 #include "native/kernels.hpp"
+#include "native/stem_kernels.hpp"
+#include "native/stem_offer.hpp"
 
 namespace twinfuse::native {
 namespace {
@@ -24,6 +26,7 @@ class NativeBackend final : public core::Backend {
     gpu::check(cudaGetDevice(&index), "cudaGetDevice");
     gpu::check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, index),
                "cudaDeviceGetAttribute");
+    has_stem_kernels_ = stem_kernels_are_usable();
     try {
       cublas_ = std::make_shared<gpu::CublasLt>();
     } catch (const Error& error) {
@@ -35,6 +38,13 @@ class NativeBackend final : public core::Backend {
   std::string versions() const override { return cublas_ ? cublas_->version() : "no cuBLASLt"; }
 
   core::Offer offer(const Op& op, bool /*deterministic*/) const override {
+    core::Offer offer = general_offer(op);
+    if (has_stem_kernels_) add_stem_candidate(op, multiprocessors_, offer);
+    return offer;
+  }
+
+ private:
+  core::Offer general_offer(const Op& op) const {
     if (op.dtype == DType::kF64) return core::refuse("the GPU backends do not compute in f64");
     switch (op.kind) {
       case OpKind::kConvForward:
@@ -84,7 +94,6 @@ class NativeBackend final : public core::Backend {
     }
   }
 
- private:
   core::Offer convolution(const Op& op) const {
     if (op.prologue || op.bn_sums || op.moments != core::Moments::kNone ||
         op.epilogue != core::Epilogue::kNone || op.is_beyond_cudnn())
@@ -105,6 +114,7 @@ class NativeBackend final : public core::Backend {
   }
 
   int multiprocessors_ = 0;
+  bool has_stem_kernels_ = false;
   std::shared_ptr<const gpu::CublasLt> cublas_;
   std::string no_cublas_;
 };
