@@ -1,5 +1,5 @@
 // The convolution of an image of at most four channels, as y[pixels, k] = x[pixels, taps * 4] w^T.
-// One step of the product takes four taps, and each lane of a quad holds all channels of one of them.
+// One step of the product takes four taps. Lane t of a quad holds half of tap t / 2 and of tap t / 2 + 2.
 #include "native/stem_tiles.cuh"
 
 namespace twinfuse::native {
@@ -14,8 +14,8 @@ constexpr int kFragments = kTileChannels / 8;
 struct ForwardShared {
   Patch patch;
   uint4 weights[kMostSteps][kFragments / 2][32];  // Two fragments for each lane.
-  int tap_slots[(kMostSteps + 1) * kStepTaps];    // From a window's first slot; -1 beyond the filter.
-  uint2 zero;
+  int2 tap_words[kMostSteps + 1][4];  // For each lane of a quad, from a window's start; -1 beyond the filter.
+  unsigned zero;
 };
 
 // A warp's rows of the tile. The last index is 2 * (pixel g or g + 8) + (which channel of the pair).
@@ -34,43 +34,60 @@ __device__ void stage_filter(const Tiling& tiling, const unsigned short* w, Forw
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, taps = tiling.r * tiling.s;
 #pragma unroll 4
   for (int step = 0; step < step_count(tiling); ++step) {
-    const int tap = step * kStepTaps + lane % 4;
-    const auto pair = [&](int fragment, int c) {
+    const auto pair = [&](int fragment, int half) {
+      const int tap = step * kStepTaps + 2 * half + lane % 4 / 2, c = lane % 2 * 2;
       const int k = channel_of(fragment, g / 2) + g % 2;
       const auto at = [&](int i) -> unsigned {
         return k < tiling.k && tap < taps && i < tiling.c ? __ldg(w + (k * taps + tap) * tiling.c + i) : 0;
       };
       return at(c) | at(c + 1) << 16;
     };
-    shared.weights[step][warp][lane] = {pair(2 * warp, 0), pair(2 * warp, 2), pair(2 * warp + 1, 0),
-                                        pair(2 * warp + 1, 2)};
+    shared.weights[step][warp][lane] = {pair(2 * warp, 0), pair(2 * warp, 1), pair(2 * warp + 1, 0),
+                                        pair(2 * warp + 1, 1)};
   }
-  if (const int tap = threadIdx.x; tap < (kMostSteps + 1) * kStepTaps) {
-    shared.tap_slots[tap] = tap < taps ? tap / tiling.s * tiling.shape.pitch + tap % tiling.s : -1;
+  if (const int step = threadIdx.x / 4; step <= kMostSteps) {
+    const auto word = [&](int half) {
+      const int tap = step * kStepTaps + 2 * half + lane % 4 / 2;
+      return tap < taps ? 2 * (tap / tiling.s * tiling.shape.pitch + tap % tiling.s) + lane % 2 : -1;
+    };
+    shared.tap_words[step][lane % 4] = {word(0), word(1)};
   }
-  if (threadIdx.x == 0) shared.zero = {0, 0};
+  if (threadIdx.x == 0) shared.zero = 0;
 }
+
+// Two channels under one tap, for each of a lane's pixels.
+struct TapReader {
+  const char* first;
+  int down, across;  // In bytes.
+
+  __device__ unsigned operator()(int row, int half) const {
+    return *reinterpret_cast<const unsigned*>(first + row * down + half * across);
+  }
+};
 
 template <class T>
 __device__ void convolve(const Tiling& tiling, const ForwardShared& shared, Results& results) {
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32,
-            row_slots = tiling.stride_h * tiling.shape.pitch;
-  const uint2* window = shared.patch.slots + warp * kWarpRows * row_slots + lane / 4 * tiling.stride_w;
-  int tap_slot = shared.tap_slots[lane % 4];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int down = tiling.stride_h * tiling.shape.pitch * sizeof(uint2),
+            beside = tiling.stride_w * sizeof(uint2);
+  const char* window =
+      reinterpret_cast<const char*>(shared.patch.slots) + warp * kWarpRows * down + lane / 4 * beside;
+  // A tap beyond the filter reads zeros, because its zero weight would turn an Inf into a NaN.
+  const auto reader = [&](int word) {
+    return word >= 0 ? TapReader{window + word * 4, down, 8 * beside}
+                     : TapReader{reinterpret_cast<const char*>(&shared.zero), 0, 0};
+  };
+  int2 words = shared.tap_words[0][lane % 4];
 #pragma unroll 1
   for (int step = 0; step < step_count(tiling); ++step) {
-    // A tap beyond the filter reads zeros, because its zero weight would turn an Inf into a NaN.
-    const bool real = tap_slot >= 0;
-    const uint2* first = real ? window + tap_slot : &shared.zero;
-    const int down = real ? row_slots : 0, across = real ? 8 * tiling.stride_w : 0;
-    tap_slot = shared.tap_slots[(step + 1) * kStepTaps + lane % 4];
+    const TapReader early = reader(words.x), late = reader(words.y);
+    words = shared.tap_words[step + 1][lane % 4];
     uint4 weights[kFragments / 2];
 #pragma unroll
     for (int j = 0; j < kFragments / 2; ++j) weights[j] = shared.weights[step][j][lane];
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
-      const uint2 near = first[row * down], far = first[row * down + across];
-      const uint4 pixels{near.x, far.x, near.y, far.y};
+      const uint4 pixels{early(row, 0), early(row, 1), late(row, 0), late(row, 1)};
 #pragma unroll
       for (int j = 0; j < kFragments / 2; ++j) {
         multiply_add<T>(results[row][2 * j], pixels, {weights[j].x, weights[j].y});
@@ -187,9 +204,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 PatchShape forward_patch(const core::Geometry& g) {
   const int slots = (kTileSide - 1) * g.stride_w + g.s;
-  // Half a warp reads four taps of four pixels. At this pitch modulo 16, the taps of the next filter row
-  // fall on the banks after those of this one.
-  const int residue = g.s + 3 * g.stride_w;
+  // A warp reads two taps of eight pixels. At this pitch modulo 16, the last tap of one filter row and the
+  // first of the next fall on different banks.
+  const int residue = g.s + (g.stride_w == 1 ? 7 : 0);
   return {(kTileSide - 1) * g.stride_h + g.r, slots, slots + ((residue - slots) & 15), 2};
 }
 

@@ -55,6 +55,9 @@ unsigned launch_pooled(void (*kernel)(PooledSweep, Launch), Direction direction,
   return down;
 }
 
+// Keeps the loads before it from being moved down to their uses, where each would wait for memory in turn.
+__device__ void issue_loads() { __syncwarp(__activemask()); }
+
 // The first maximum of x * sign, or the last NaN, in each channel of a pair.
 struct Maximum {
   unsigned value, tap;
@@ -104,6 +107,7 @@ __global__ void __launch_bounds__(gpu::kThreads, 3) pool_kernel(PooledSweep swee
     for (int i = 0; i < kTaps; ++i) {
       x[i] = Pairs::load(launch.args[Port::kX], sweep.input_index(at.image, row(i), column(i)));
     }
+    issue_loads();
     Maximum best[kPairs] = {};
 #pragma unroll
     for (int i = 0; i < kTaps; ++i) {
@@ -142,9 +146,9 @@ class Quad {
       const bool exists = i == 0 || (at.row + i / 2 < sweep.p && at.column + i % 2 < sweep.q);
       const unsigned window = pooled + (exists ? (i / 2 * sweep.q + i % 2) * sweep.packs : 0);
       dy_[i] = Pairs::load(args[Port::kDy], window);
-      const uint2 argmax = args.as<uint2>(Port::kArgmax)[window];
-      argmax_[i] = exists ? argmax : uint2{~0U, ~0U};
+      argmax_[i] = exists ? args.as<uint2>(Port::kArgmax)[window] : uint2{~0U, ~0U};
     }
+    issue_loads();
   }
 
   __device__ bool inside(int pixel) const { return inside_[pixel]; }
@@ -153,23 +157,30 @@ class Quad {
 
   // Rounded to T once, as kMaxPoolGrad would store it.
   __device__ float2 gradient(int pixel, int j) const {
-    if (pixel == 0) return share(0, 4, j);
-    const float2 sum = pixel == 1 ? add(share(0, 5, j), share(1, 3, j))
-                       : pixel == 2
-                           ? add(share(0, 7, j), share(2, 1, j))
-                           : add(add(share(0, 8, j), share(1, 6, j)), add(share(2, 2, j), share(3, 0, j)));
-    return widen<T>(narrow<T>(sum.x, sum.y));
+    if (pixel == 0) return widen<T>(share(0, 4, j));
+    if (pixel == 1) return rounded_sum(share(0, 5, j), share(1, 3, j));
+    if (pixel == 2) return rounded_sum(share(0, 7, j), share(2, 1, j));
+    const float2 a = widen<T>(share(0, 8, j)), b = widen<T>(share(1, 6, j));
+    const float2 c = widen<T>(share(2, 2, j)), d = widen<T>(share(3, 0, j));
+    return widen<T>(narrow<T>(a.x + b.x + c.x + d.x, a.y + b.y + c.y + d.y));
   }
 
  private:
-  __device__ static float2 add(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+  __device__ static float2 rounded_sum(unsigned a, unsigned b) {
+#if __CUDA_ARCH__ >= 800
+    return widen<T>(as_bits(__hadd2(as_pair<T>(a), as_pair<T>(b))));
+#else
+    __trap();
+    return {};
+#endif
+  }
 
   // The window's dy where its argmax is `tap`. The bytes are compared two at a time, as halves just above 1.
-  __device__ float2 share(int window, unsigned tap, int j) const {
+  __device__ unsigned share(int window, unsigned tap, int j) const {
     const unsigned bytes = j < 2 ? argmax_[window].x : argmax_[window].y;
     const unsigned taps = __byte_perm(bytes, 0x3c, j % 2 == 0 ? 0x4140 : 0x4342);
     const unsigned chosen = __heq2_mask(as_pair<__half>(taps), as_pair<__half>((0x3c00 + tap) * 0x10001U));
-    return widen<T>(dy_[window].values[j] & chosen);
+    return dy_[window].values[j] & chosen;
   }
 
   Pairs x_[4], dy_[4];
