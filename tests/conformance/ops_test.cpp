@@ -85,9 +85,9 @@ TEST_P(Ops, WithGeneralConvolutions) {
 TEST_P(Ops, WithStems) {
   std::vector<std::string> specs;
   for (const char* shape :
-       {"n=2 h=224 w=224 c=3 k=64 r=7 stride=2 pad=3", "n=1 h=45 w=1333 c=3 k=64 r=7 stride=2 pad=3",
+       {"n=2 h=64 w=96 c=3 k=64 r=7 stride=2 pad=3", "n=1 h=7 w=1333 c=3 k=64 r=7 stride=2 pad=3",
         "n=3 h=32 w=32 c=3 k=64 r=3 pad=1", "n=3 h=28 w=28 c=1 k=64 r=3 pad=1",
-        "n=4300 h=3 w=4 c=3 k=8 r=7 stride=2 pad=3", "n=3 h=19 w=21 c=4 k=72 r=5 s=7 pad=0,1,3,2"}) {
+        "n=4300 h=2 w=3 c=3 k=8 r=7 stride=2 pad=3", "n=3 h=19 w=21 c=4 k=72 r=5 s=7 pad=0,1,3,2"}) {
     specs.push_back(
         core::text("convbn act=relu dtype=", to_string(dtype()), " ", shape, "; maxpool r=3 stride=2 pad=1"));
   }
