@@ -4,6 +4,8 @@
 #include "gpu/cuda_error.hpp"
 #include "native/gemm.hpp"
 #include "native/kernels.hpp"
+#include "native/stem_kernels.hpp"
+#include "native/stem_offer.hpp"
 #include "native/tiled_conv.hpp"
 #include "native/tiled_products.hpp"
 
@@ -39,6 +41,7 @@ class NativeBackend final : public core::Backend {
     gpu::check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index),
                "cudaDeviceGetAttribute");
     hopper_ = major == 9;
+    has_stem_kernels_ = stem_kernels_are_usable();
     try {
       cublas_ = std::make_shared<gpu::CublasLt>();
     } catch (const Error& error) {
@@ -50,6 +53,13 @@ class NativeBackend final : public core::Backend {
   std::string versions() const override { return cublas_ ? cublas_->version() : "no cuBLASLt"; }
 
   core::Offer offer(const Op& op, bool /*deterministic*/) const override {
+    core::Offer offer = general_offer(op);
+    if (has_stem_kernels_) add_stem_candidate(op, multiprocessors_, offer);
+    return offer;
+  }
+
+ private:
+  core::Offer general_offer(const Op& op) const {
     if (op.dtype == DType::kF64) return core::refuse("the GPU backends do not compute in f64");
     switch (op.kind) {
       case OpKind::kConvForward:
@@ -104,7 +114,6 @@ class NativeBackend final : public core::Backend {
     return {};
   }
 
- private:
   core::Offer convolution(const Op& op) const {
     core::Offer offer;
     if (hopper_)
@@ -140,6 +149,7 @@ class NativeBackend final : public core::Backend {
 
   int multiprocessors_ = 0;
   bool hopper_ = false;  // Compute capability 9.0, whose own instructions no other has.
+  bool has_stem_kernels_ = false;
   std::shared_ptr<const gpu::CublasLt> cublas_;
   std::string no_cublas_;
 };

@@ -1,6 +1,7 @@
 // The ReLU and batch norm gradients: one pass that sums, and one that writes.
 #include "core/mask.hpp"
 #include "native/channel_sums.cuh"
+#include "native/coefficients.cuh"
 
 namespace twinfuse::native {
 namespace {
@@ -63,17 +64,6 @@ class GatedReader {
   const core::Args& args_;
   float scale_[P::kSize], bias_[P::kSize];
 };
-
-// The factors of g and of x, and the constant, whose sum is a training batch norm's dx.
-struct Coefficients {
-  float dy, x, constant;
-};
-
-__device__ Coefficients coefficients(float gamma, float mean, float invstd, float dgamma, float dbeta,
-                                     float rows) {
-  const float scale = gamma * invstd, slope = -scale * invstd * dgamma / rows;
-  return {scale, slope, -scale * dbeta / rows - slope * mean};
-}
 
 template <class P, Gate kGate>
 __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(Sweep sweep, Launch launch) {

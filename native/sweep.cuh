@@ -45,12 +45,15 @@ struct Sweep {
   }
 };
 
-// Launches kernel(sweep, launch), and returns how many blocks share each channel.
-inline unsigned launch_sweep(void (*kernel)(Sweep, Launch), int width, Direction direction,
-                             const Launch& launch) {
-  Sweep sweep{static_cast<unsigned>(launch.op.shape.rows()), static_cast<unsigned>(launch.op.shape.c / width),
-              1, direction};
+inline Sweep sweep_over(const core::Geometry& shape, int width, Direction direction) {
+  Sweep sweep{static_cast<unsigned>(shape.rows()), static_cast<unsigned>(shape.c / width), 1, direction};
   while (sweep.lanes < std::min(sweep.packs, 32U)) sweep.lanes *= 2;
+  return sweep;
+}
+
+// Launches kernel(sweep, launch), and returns how many blocks share each channel.
+template <class AnySweep>
+unsigned launch_sweep(void (*kernel)(AnySweep, Launch), const AnySweep& sweep, const Launch& launch) {
   int resident = 0;
   gpu::check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, gpu::kThreads, 0),
              "An occupancy query");
@@ -59,6 +62,12 @@ inline unsigned launch_sweep(void (*kernel)(Sweep, Launch), int width, Direction
   const unsigned down = gpu::blocks_for(std::int64_t{sweep.rows} * sweep.lanes, std::max(room / across, 1U));
   gpu::launch_early(kernel, dim3(down, across), "A kernel launch", launch.stream, sweep, launch);
   return down;
+}
+
+// Over the op's input.
+inline unsigned launch_sweep(void (*kernel)(Sweep, Launch), int width, Direction direction,
+                             const Launch& launch) {
+  return launch_sweep(kernel, sweep_over(launch.op.shape, width, direction), launch);
 }
 
 }  // namespace twinfuse::native
