@@ -83,7 +83,7 @@ Selector::Session::Backends Selector::Session::backends(std::string_view name) c
 }
 
 std::optional<Record> Selector::Session::load(const std::string& key, const Policy& policy) const {
-  return policy.tune ? selector_.store_.load(cache_key(key, policy)) : std::nullopt;
+  return policy.tune && !ignores_records_ ? selector_.store_.load(cache_key(key, policy)) : std::nullopt;
 }
 
 void Selector::Session::save(const std::string& key, const Policy& policy, const Record& record) {

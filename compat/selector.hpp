@@ -37,6 +37,8 @@ class Selector {
     // The cache on disk, for decisions above single ops. It is used only with tuning.
     std::optional<Record> load(const std::string& key, const Policy& policy) const;
     void save(const std::string& key, const Policy& policy, const Record& record);
+    // From now on nothing is loaded, so everything that is not in memory is decided afresh.
+    void ignore_records() { ignores_records_ = true; }
 
    private:
     using Backends = std::vector<const core::Backend*>;
@@ -66,6 +68,7 @@ class Selector {
     core::Device::Scope scope_;
     Offers offers_;
     TrialMemory memory_;
+    bool ignores_records_ = false;
     int shortages_ = 0;  // Candidates that were skipped for lack of memory.
   };
 

@@ -23,6 +23,7 @@ class Fuser {
     if (steps_[at].op.kind != OpKind::kDataGrad || steps_[at].op.gate != Gate::kNone) return;
     const std::vector<std::size_t> next = users(steps_[at].tensors[kDx], at);
     if (next.size() != 1 || lowered_.member_of_step[next[0]] == lowered_.member_of_step[at]) return;
+    if (!could_run_after(next[0], at)) return;
     const Op reader = steps_[next[0]].op;
     if (reader.kind == OpKind::kReluGrad && reader.gate == Gate::kBits && reader.alpha1 == 1) {
       take_gate(at, next[0]);
@@ -80,6 +81,16 @@ class Fuser {
     return found;
   }
 
+  // Whether no step in between writes what the later one reads.
+  bool could_run_after(std::size_t later, std::size_t earlier) const {
+    for (std::size_t i = earlier + 1; i < later; ++i) {
+      for (const core::PortInfo& info : core::ports(steps_[i].op)) {
+        if (info.writes() && steps_[later].tensors.contains(steps_[i].tensors[info.port])) return false;
+      }
+    }
+    return true;
+  }
+
   void take_gate(std::size_t at, std::size_t from) {
     const Step gate = steps_[from];
     Op fused = steps_[at].op;
@@ -91,7 +102,8 @@ class Fuser {
     // A projection's batch norm reads the gated gradient too.
     for (const std::size_t user : users(gate.tensors[kDx], at)) {
       const Step& step = steps_[user];
-      if (has_sums_to_give(step.op) && step.op.gate == Gate::kNone && step.tensors[kDy] == gate.tensors[kDx])
+      if (has_sums_to_give(step.op) && step.op.gate == Gate::kNone &&
+          step.tensors[kDy] == gate.tensors[kDx] && could_run_after(user, at))
         return take_sums(at, user);
     }
   }
@@ -129,9 +141,6 @@ class Fuser {
 
   void rename(TensorId from, TensorId to) {
     for (Step& step : steps_) step.tensors.replace(from, to);
-    for (Member& member : lowered_.members) {
-      if (member.dy == from) member.dy = to;
-    }
   }
 
   Lowered& lowered_;
@@ -141,12 +150,11 @@ class Fuser {
 
 }  // namespace
 
-void fuse_junctions(Lowered& lowered, bool keep_boundaries,
-                    const std::function<bool(const Junction&)>& fuse) {
+void fuse_junctions(Lowered& lowered, const std::function<bool(const Junction&)>& fuse) {
   Fuser fuser(lowered, fuse);
   for (std::size_t at = 0; at < lowered.program.steps.size(); ++at) {
     fuser.into_data_gradient(at);
-    if (keep_boundaries) continue;
+
     fuser.into_max_pool(at);
     fuser.from_max_pool(at);
   }

@@ -11,7 +11,7 @@ struct Junction {
 };
 
 // Asks `fuse` about each junction, in an order that depends on the layer and the earlier answers but not on
-// sizes. With `keep_boundaries`, every member's x and dy still exist afterwards.
-void fuse_junctions(Lowered& lowered, bool keep_boundaries, const std::function<bool(const Junction&)>& fuse);
+// sizes. A member's x and dy may no longer exist afterwards.
+void fuse_junctions(Lowered& lowered, const std::function<bool(const Junction&)>& fuse);
 
 }  // namespace twinfuse::layers

@@ -53,8 +53,7 @@ void keep_as_precedent(compat::Engine& engine, Session& session, Precedent prece
 }
 
 // Fuses the junctions where that is faster or, without timing, moves fewer bytes. Returns the decisions.
-std::vector<bool> choose_junctions(Session& session, const compat::Policy& policy, Lowered& lowered,
-                                   bool keep_boundaries) {
+std::vector<bool> choose_junctions(Session& session, const compat::Policy& policy, Lowered& lowered) {
   const auto key = [](const Junction& junction) {
     std::string text = "junction";
     for (const core::Op& op : junction.apart) text += "; " + core::describe(op);
@@ -62,7 +61,7 @@ std::vector<bool> choose_junctions(Session& session, const compat::Policy& polic
   };
   std::vector<core::Op> open;
   Lowered all_fused = lowered;
-  fuse_junctions(all_fused, keep_boundaries, [&](const Junction& junction) {
+  fuse_junctions(all_fused, [&](const Junction& junction) {
     if (session.load(key(junction), policy)) return true;
     open.insert(open.end(), junction.apart.begin(), junction.apart.end());
     open.insert(open.end(), junction.fused.begin(), junction.fused.end());
@@ -81,7 +80,7 @@ std::vector<bool> choose_junctions(Session& session, const compat::Policy& polic
     return total;
   };
   std::vector<bool> decisions;
-  fuse_junctions(lowered, keep_boundaries, [&](const Junction& junction) {
+  fuse_junctions(lowered, [&](const Junction& junction) {
     std::optional<compat::Record> record = session.load(key(junction), policy);
     if (!record || record->schedule.size() != 1) {
       record = {.schedule = {cost(junction.fused) < cost(junction.apart) ? 1 : 0}};
@@ -120,15 +119,19 @@ void add_instructions(Planned& planned, const std::vector<ChoicePtr>& choices) {
   }
 }
 
-}  // namespace
+struct Request {
+  const core::LayerSpec& spec;
+  const Settings& settings;
+  std::string family;
+  const Shape& input;
+};
 
-Planned plan_layer(compat::Engine& engine, const Layer& layer, const Shape& input, const Settings& settings,
-                   bool retune) {
-  const core::LayerSpec& spec = layer.spec();
-  Session session(engine.selector);
+// Follows the precedent if there is one.
+Planned plan_once(compat::Engine& engine, Session& session, const Request& request,
+                  const Precedent* precedent) {
+  const auto& [spec, settings, family, input] = request;
   const compat::Policy policy = engine.policy();
-  Precedent own{family_of(layer, settings), input};
-  const Precedent* precedent = retune ? nullptr : nearest(engine.precedents, own.family, input);
+  Precedent own{family, input};
 
   // The CPU keeps the plain schedule: fusing gains it nothing, and other backends are measured against it.
   std::vector<Schedule> schedules = plain_schedules(spec, settings);
@@ -148,14 +151,13 @@ Planned plan_layer(compat::Engine& engine, const Layer& layer, const Shape& inpu
   }
 
   planned.lowered = lower(spec, input, settings, schedules);
-  // A replay holds a member's x and dy.
-  const bool keep_boundaries = !engine.options.replay_directory.empty();
-  if (settings.mixed && precedent != nullptr) {
+  // A replay holds one member's x and dy, and has to run what went wrong.
+  const bool fuses = settings.mixed && engine.options.replay_directory.empty();
+  if (fuses && precedent != nullptr) {
     auto next = precedent->junctions.begin();
-    fuse_junctions(planned.lowered, keep_boundaries,
-                   [&](const Junction& /*junction*/) -> bool { return *next++; });
-  } else if (settings.mixed) {
-    own.junctions = choose_junctions(session, policy, planned.lowered, keep_boundaries);
+    fuse_junctions(planned.lowered, [&](const Junction& /*junction*/) -> bool { return *next++; });
+  } else if (fuses) {
+    own.junctions = choose_junctions(session, policy, planned.lowered);
   }
   std::vector<core::Op> ops;
   ops.reserve(planned.lowered.program.steps.size());
@@ -169,6 +171,23 @@ Planned plan_layer(compat::Engine& engine, const Layer& layer, const Shape& inpu
   add_instructions(planned, own.choices);
   if (policy.tune) keep_as_precedent(engine, session, std::move(own));
   return planned;
+}
+
+}  // namespace
+
+Planned plan_layer(compat::Engine& engine, const Layer& layer, const Shape& input, const Settings& settings,
+                   bool retune) {
+  Session session(engine.selector);
+  const Request request{layer.spec(), settings, family_of(layer, settings), input};
+  try {
+    return plan_once(engine, session, request,
+                     retune ? nullptr : nearest(engine.precedents, request.family, input));
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kUnsupported || !engine.policy().tune) throw;
+  }
+  // A schedule that was recorded, or tuned at another size, may need an op that has no right plan now.
+  session.ignore_records();
+  return plan_once(engine, session, request, nullptr);
 }
 
 }  // namespace twinfuse::layers

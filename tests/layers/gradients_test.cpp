@@ -193,8 +193,7 @@ int expect_junctions_to_change_nothing(const std::string& text, bool gram) {
     layers::Lowered lowered =
         layers::lower(layer, input, settings, gram ? gram_schedules(layer, settings) : plain);
     int asked = 0;
-    layers::fuse_junctions(lowered, false,
-                           [&](const layers::Junction&) { return ((apart >> asked++) & 1U) == 0; });
+    layers::fuse_junctions(lowered, [&](const layers::Junction&) { return ((apart >> asked++) & 1U) == 0; });
     most = std::max(most, asked);
     for (const auto& [name, values] : run_in_f64(spec, lowered))
       EXPECT_THAT(values, testing::Pointwise(testing::DoubleNear(1e-9), right.at(name)))
@@ -217,9 +216,6 @@ TEST(Junctions, ChangeNoResult) {
           "bottleneck n=2 c=3 h=3 w=2 width=2 k=3 dtype=f16; bottleneck width=2 k=3; bottleneck width=2 k=3",
           true),
       2);
-  EXPECT_EQ(expect_junctions_to_change_nothing("convbias n=2 c=2 h=4 w=3 k=3 r=1 act=relu; convbias k=2 r=1",
-                                               false),
-            1);
 }
 
 // Asks for each gradient alone, and for all but each.
@@ -266,7 +262,8 @@ void expect_subsets_to_agree(const Context& context) {
         "convbias n=2 c=2 h=4 w=3 k=3 r=1 act=relu residual=1",
         "convbias n=2 c=2 h=4 w=3 k=3 r=1 act=relu residual=1 alpha1=2 alpha2=3",
         "bias n=2 c=3 h=2 w=2 act=relu", "layernorm n=3 c=5",
-        "maxpool n=2 c=2 h=4 w=4 r=2; basic k=2; avgpool; linear k=3"}) {
+        "maxpool n=2 c=2 h=4 w=4 r=2; basic k=2; avgpool; linear k=3",
+        "bottleneck n=2 c=8 h=4 w=4 width=2 dtype=f16; bottleneck width=2 stride=2; bottleneck width=2"}) {
     expect_subsets_to_agree(context, spec);
   }
 }

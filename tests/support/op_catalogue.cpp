@@ -23,7 +23,7 @@ std::vector<layers::Lowered> with_junctions_fused(const core::LayerSpec& layer, 
   std::vector<layers::Lowered> results;
   for (const auto& schedules : {layers::plain_schedules(layer, settings), gram_schedules(layer, settings)}) {
     results.push_back(layers::lower(layer, input, settings, schedules));
-    layers::fuse_junctions(results.back(), false, [](const layers::Junction& /*junction*/) { return true; });
+    layers::fuse_junctions(results.back(), [](const layers::Junction& /*junction*/) { return true; });
   }
   return results;
 }

@@ -1,0 +1,123 @@
+// The Gram form and fusion across members, through whole plans. In f64, so that any miswiring shows.
+#include <gmock/gmock.h>
+
+#include <array>
+
+#include "compat/lab.hpp"
+#include "core/numeric.hpp"
+#include "core/text.hpp"
+#include "io/scratch_folder.hpp"
+#include "support/rig.hpp"
+
+namespace twinfuse::test {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+constexpr const char* kBlocks =
+    "bottleneck n=2 c=8 h=6 w=6 width=2 dtype=f64; bottleneck width=2; bottleneck width=2";
+
+std::string report_of(const Rig& rig) { return core::text(rig.plan().report()); }
+
+// `backwards` is how often the gradients were added up.
+void expect_plain_results(const Rig& rig, const std::string& spec, int backwards = 1) {
+  const Rig plain(Context({.backend = BackendChoice::kReference, .cache_directory = ""}), spec);
+  plain.forward();
+  plain.backward();
+  for (auto [name, values] : plain.results()) {
+    for (double& value : values) value *= name.starts_with("grad.") ? backwards : 1;
+    EXPECT_THAT(rig.get(name), ::testing::Pointwise(::testing::DoubleNear(1e-8), values)) << name;
+  }
+}
+
+void expect_a_plain_step(const Rig& rig, const std::string& spec) {
+  rig.forward();
+  rig.backward();
+  expect_plain_results(rig, spec);
+}
+
+TEST(Fusion, ChangesNoResultOfAnyPairOfMembers) {
+  static constexpr std::array kMembers{"convbn k=8 r=1",
+                                       "convbn k=8 r=3 pad=1 act=relu bias=1",
+                                       "convbn k=8 r=1 act=relu mode=frozen",
+                                       "batchnorm",
+                                       "batchnorm act=relu",
+                                       "basic",
+                                       "basic k=8 stride=2",
+                                       "bottleneck width=2",
+                                       "bottleneck width=2 stride=2",
+                                       "bottleneck width=2 mode=frozen",
+                                       "convbias k=8 r=1 act=relu",
+                                       "bias act=relu",
+                                       "maxpool r=3 stride=2 pad=1"};
+  Lab lab(everything);
+  const Context context = lab.context({.tune = false});
+  for (const char* first : kMembers) {
+    for (const char* second : kMembers) {
+      // The last block's data gradient is there to fuse with the second member.
+      const std::string spec =
+          core::text(first, " n=2 c=8 h=9 w=8 dtype=f64; ", second, "; bottleneck width=2");
+      SCOPED_TRACE(spec);
+      expect_a_plain_step(Rig(context, spec, {.single_backward = true}), spec);
+    }
+  }
+}
+
+TEST(Fusion, SurvivesASecondBackwardThatAccumulates) {
+  Lab lab(everything);
+  const Rig rig(lab.context({.tune = false}), kBlocks);
+  ASSERT_THAT(report_of(rig), ::testing::AllOf(HasSubstr("Gram"),
+                                               ::testing::ContainsRegex("data_grad\\+add[^\n]* gate=bits")));
+  rig.forward();
+  rig.backward();
+  BackwardArgs args = rig.backward_args();
+  args.accumulate = true;
+  rig.plan().backward(args);
+  expect_plain_results(rig, kBlocks, 2);
+}
+
+TEST(Fusion, IsFollowedAtAnotherSize) {
+  Lab lab(everything);
+  const Context context = lab.context();
+  const std::string rest = " c=8 w=6 dtype=f64; basic; maxpool r=2";
+  const Rig tuned(context, "basic n=2 h=6" + rest);
+  lab.forget();
+  const Rig following(context, "basic n=3 h=5" + rest);
+  EXPECT_EQ(lab.timings, 0);
+  EXPECT_EQ(following.plan().report().ops.size(), tuned.plan().report().ops.size());
+  expect_a_plain_step(following, "basic n=3 h=5" + rest);
+}
+
+TEST(Fusion, LeavesMembersApartForReplays) {
+  const ScratchFolder folder;
+  Lab lab(everything);
+  const Rig rig(lab.context({.tune = false, .replay_directory = folder / "files"}), kBlocks);
+  EXPECT_THAT(report_of(rig), Not(::testing::ContainsRegex("data_grad\\+add[^\n]* gate=bits")));
+}
+
+TEST(Fusion, GivesWayWhenARecordedGramFormCannotRun) {
+  const ScratchFolder folder;
+  bool gram_runs = true;
+  Lab lab([&](const std::string& /*backend*/, const core::Op& op) {
+    if (op.is_gram() && !gram_runs) return Ways{};
+    const bool wide_gradient =
+        op.shape.c == 8 && (op.kind == core::OpKind::kTailGrad || op.kind == core::OpKind::kBnApply);
+    return Ways{{.microseconds = wide_gradient ? 1000.0 : 10.0}};
+  });
+  const ContextOptions options{.cache_directory = folder / "files"};
+  const Context first = lab.context(options);
+  ASSERT_THAT(report_of(Rig(first, kBlocks)), HasSubstr("Gram"));
+  gram_runs = false;
+  std::string resized = kBlocks;
+  resized.replace(resized.find("n=2"), 3, "n=3");
+  for (const auto& [context, spec] :
+       {std::pair{lab.context(options), std::string(kBlocks)}, {first, resized}}) {
+    const Rig rig(context, spec);
+    EXPECT_THAT(rig.plan().report().schedules.at(0).schedule, Not(HasSubstr("Gram")));
+    expect_a_plain_step(rig, spec);
+  }
+}
+
+}  // namespace
+}  // namespace twinfuse::test
