@@ -18,7 +18,11 @@ struct Sweep {
 
   __device__ unsigned pack() const { return blockIdx.y * lanes + threadIdx.x % lanes; }
   __device__ unsigned first() const { return (blockIdx.x * gpu::kThreads + threadIdx.x) / lanes; }
-  __device__ bool active() const { return pack() < packs && first() < rows; }
+  // A kernel starts with this.
+  __device__ bool begin() const {
+    gpu::wait_for_previous();
+    return pack() < packs && first() < rows;
+  }
   __device__ unsigned index(unsigned step) const {
     return (direction == Direction::kReverse ? rows - 1 - step : step) * packs + pack();
   }
@@ -41,21 +45,29 @@ struct Sweep {
   }
 };
 
-// Launches kernel(sweep, launch), and returns how many blocks share each channel.
-inline unsigned launch_sweep(void (*kernel)(Sweep, Launch), int width, Direction direction,
-                             const Launch& launch) {
-  Sweep sweep{static_cast<unsigned>(launch.op.shape.rows()), static_cast<unsigned>(launch.op.shape.c / width),
-              1, direction};
+inline Sweep sweep_over(const core::Geometry& shape, int width, Direction direction) {
+  Sweep sweep{static_cast<unsigned>(shape.rows()), static_cast<unsigned>(shape.c / width), 1, direction};
   while (sweep.lanes < std::min(sweep.packs, 32U)) sweep.lanes *= 2;
+  return sweep;
+}
+
+// Launches kernel(sweep, launch), and returns how many blocks share each channel.
+template <class AnySweep>
+unsigned launch_sweep(void (*kernel)(AnySweep, Launch), const AnySweep& sweep, const Launch& launch) {
   int resident = 0;
   gpu::check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, gpu::kThreads, 0),
              "An occupancy query");
   const unsigned across = (sweep.packs + sweep.lanes - 1) / sweep.lanes;
   const unsigned room = launch.multiprocessors * std::min(resident, kMostBlocksPerMultiprocessor);
   const unsigned down = gpu::blocks_for(std::int64_t{sweep.rows} * sweep.lanes, std::max(room / across, 1U));
-  kernel<<<dim3(down, across), gpu::kThreads, 0, gpu::cuda_stream(launch.stream)>>>(sweep, launch);
-  gpu::check(cudaGetLastError(), "A kernel launch");
+  gpu::launch_early(kernel, dim3(down, across), "A kernel launch", launch.stream, sweep, launch);
   return down;
+}
+
+// Over the op's input.
+inline unsigned launch_sweep(void (*kernel)(Sweep, Launch), int width, Direction direction,
+                             const Launch& launch) {
+  return launch_sweep(kernel, sweep_over(launch.op.shape, width, direction), launch);
 }
 
 }  // namespace twinfuse::native
