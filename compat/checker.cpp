@@ -13,22 +13,22 @@ using core::Against;
 
 constexpr std::size_t kKeptMismatches = 100;
 
-// Who is asked to run an op again, in order. If none can, the op's f64 definition stands in, as "oracle".
-std::vector<std::string> rivals(const Kernel& kernel) {
-  if (kernel.backend == "legacy") return {"graph"};
-  if (kernel.backend == "graph") return {"legacy"};
-  if (kernel.backend == kHelper) return {"legacy", "graph"};
-  if (kernel.op.dtype == DType::kF64) return {};  // The oracle would only repeat the same arithmetic.
-  return {"oracle"};
+bool unless_out_of_memory(const std::function<void()>& work) {
+  try {
+    work();
+    return true;
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kOutOfMemory) throw;
+    return false;
+  }
 }
 
-// A convolution counts as compared with a backend only if that backend did the convolution itself.
-KernelPtr lead_of(const Choice& choice, const std::string& backend) {
-  for (const KernelPtr& kernel : choice.kernels()) {
-    if (kernel->backend == backend && kernel->op.is_convolution() == choice.op.is_convolution())
-      return kernel;
-  }
-  return nullptr;
+// Device::copy waits for the stream, which takes longer than converting one value for each channel.
+void copy_port(core::Device& device, const core::PortInfo& info, void* to, void* from, Stream stream) {
+  if (!core::is_per_channel(info.port)) return device.copy(to, from, info.bytes(), stream);
+  device.convert(
+      {.extents = {1, 1, 1, element_count(info.shape)}, .from = {from, info.dtype}, .to = {to, info.dtype}},
+      stream);
 }
 
 void count(CheckSummary& summary, const Kernel& kernel, const std::string& other, double share) {
@@ -57,83 +57,45 @@ Checker::Pass::Pass(Checker& checker, const std::vector<const Instruction*>& ins
     : checker_(checker),
       stream_(stream),
       scratch_(checker.platform_.device),
-      comparator_(checker.platform_, stream) {
-  Selector::Session session(checker.selector_);
-  std::map<std::string, std::vector<core::Op>> first_asked;
-  for (const Instruction* instruction : instructions) {
-    const std::vector<std::string> names = rivals(*instruction->kernel);
-    if (!names.empty()) first_asked[names.front()].push_back(instruction->kernel->op);
-  }
-  for (const auto& [name, ops] : first_asked) session.prepare(ops, {name});
-  for (const Instruction* instruction : instructions) {
-    try {
-      Twin twin;
-      for (const std::string& name : rivals(*instruction->kernel)) {
-        const ChoicePtr choice = session.resolve(instruction->kernel->op, {name});
-        twin.lead = lead_of(*choice, name);
-        twin.choice = twin.lead ? choice : nullptr;
-        if (twin.lead) break;
-      }
-      twins_[instruction->kernel.get()] = twin;
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::kOutOfMemory) throw;
-    }
-  }
+      comparator_(checker.platform_, stream),
+      twins_(checker.twins_.of(instructions)) {
+  std::size_t most = 0;
+  for (const auto& [kernel, twin] : twins_) most = std::max(most, Scratch::total(twin->tensor_bytes));
+  // If the largest does not fit, the others may still.
+  unless_out_of_memory([&] { scratch_.take(most); });
 }
 
 // The twin goes first, since the live op overwrites the old values of what it updates.
 core::Problem Checker::Pass::run_twin(const Instruction& instruction, const core::Args& args,
                                       const Twin& twin) {
   core::Device& device = *checker_.platform_.device;
-  const core::Op& op = instruction.kernel->op;
-  const std::vector<core::PortInfo> ports = core::ports(op);
-  // Tensor i is the twin's copy of port i, and tensor kPortCount + i holds that port's old values.
-  std::vector<std::size_t> sizes(std::size_t{2} * core::kPortCount);
-  core::Step step{op, {}, ""};
-  for (const core::PortInfo& info : ports) {
-    const int i = step.tensors[info.port] = static_cast<int>(info.port);
-    if (info.writes() && twin.choice) sizes[i] = info.bytes();
-    if (info.access == core::Access::kUpdate) sizes[core::kPortCount + i] = info.bytes();
-  }
-  std::vector<Instruction> second;
-  if (twin.choice) expand(*twin.choice, step, sizes, second);
-  std::vector<void*> addresses = scratch_.carve(sizes);
-
-  core::Problem problem{op, args, args};
-  for (const core::PortInfo& info : ports) {
+  std::vector<void*> addresses = scratch_.carve(twin.tensor_bytes);
+  core::Problem problem{instruction.kernel->op, args, args};
+  for (const core::PortInfo& info : twin.ports) {
     const int i = static_cast<int>(info.port);
     if (!info.writes()) addresses[i] = args[info.port];
     problem.other[info.port] = addresses[i];
-    if (info.access == core::Access::kWrite) poison(device, addresses[i], sizes[i], stream_);
+    if (info.access == core::Access::kWrite) poison(device, addresses[i], twin.tensor_bytes[i], stream_);
     if (info.access != core::Access::kUpdate) continue;
-    problem.in[info.port] = addresses[core::kPortCount + i];
-    device.copy(problem.in[info.port], args[info.port], info.bytes(), stream_);
-    if (twin.choice) device.copy(addresses[i], args[info.port], info.bytes(), stream_);
+    problem.in[info.port] = addresses[Twin::old_values(info.port)];
+    copy_port(device, info, problem.in[info.port], args[info.port], stream_);
+    if (twin.lead) copy_port(device, info, addresses[i], args[info.port], stream_);
   }
-  for (const Instruction& each : second)
+  for (const Instruction& each : twin.instructions)
     each.kernel->plan->run(each.args(addresses), each.workspace_in(addresses), stream_);
   return problem;
 }
 
 void Checker::Pass::run(const Instruction& instruction, const core::Args& args, void* workspace,
                         const SaveReplay& save) {
-  const auto unless_out_of_memory = [&](const std::function<void()>& work) {
-    try {
-      work();
-      return true;
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::kOutOfMemory) throw;
-      return false;
-    }
-  };
   const Kernel& kernel = *instruction.kernel;
   const auto twin = twins_.find(&kernel);
   core::Problem problem;
   const bool ready = twin != twins_.end() &&
-                     unless_out_of_memory([&] { problem = run_twin(instruction, args, twin->second); });
+                     unless_out_of_memory([&] { problem = run_twin(instruction, args, *twin->second); });
   kernel.plan->run(args, workspace, stream_);
   plant(checker_.options_.fault, instruction, args, checker_.platform_, stream_);
-  if (!ready || !unless_out_of_memory([&] { judge(instruction, problem, twin->second, save); })) {
+  if (!ready || !unless_out_of_memory([&] { judge(instruction, problem, *twin->second, save); })) {
     checker_.update([](CheckSummary& summary) { ++summary.skipped; });
   }
 

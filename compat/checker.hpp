@@ -3,7 +3,7 @@
 
 #include <mutex>
 
-#include "compat/selector.hpp"
+#include "compat/twins.hpp"
 
 namespace twinfuse::compat {
 
@@ -12,7 +12,7 @@ using SaveReplay = std::function<std::string(const Mismatch&)>;
 class Checker {
  public:
   Checker(const Platform& platform, const ContextOptions& options, Selector& selector)
-      : platform_(platform), options_(options), selector_(selector) {}
+      : platform_(platform), options_(options), selector_(selector), twins_(selector) {}
 
   // One checked forward or backward pass. Its scratch memory ends with it.
   class Pass {
@@ -23,12 +23,6 @@ class Checker {
     void run(const Instruction& instruction, const core::Args& args, void* workspace, const SaveReplay& save);
 
    private:
-    // The second way: all that it runs, and the kernel that makes it another backend's. Null for the oracle.
-    struct Twin {
-      ChoicePtr choice = nullptr;
-      KernelPtr lead = nullptr;
-    };
-
     core::Problem run_twin(const Instruction& instruction, const core::Args& args, const Twin& twin);
     void judge(const Instruction& instruction, const core::Problem& problem, const Twin& twin,
                const SaveReplay& save);
@@ -38,8 +32,7 @@ class Checker {
     Stream stream_;
     Scratch scratch_;
     Comparator comparator_;
-    std::unordered_map<const Kernel*, Twin>
-        twins_;  // A kernel is missing if there was no memory to plan its twin.
+    Twins::ByKernel twins_;
   };
 
   CheckSummary summary() const;
@@ -55,6 +48,7 @@ class Checker {
   const Platform& platform_;
   const ContextOptions& options_;
   Selector& selector_;
+  Twins twins_;
   mutable std::mutex mutex_;
   CheckSummary summary_;
   std::set<std::string> warned_of_range_, replayed_;  // Layers.

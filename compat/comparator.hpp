@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "compat/platform.hpp"
 #include "compat/scratch.hpp"
@@ -26,9 +27,10 @@ struct Finding {
 class Comparator {
  public:
   Comparator(const Platform& platform, Stream stream)
-      : platform_(platform), stream_(stream), sums_(platform.device) {}
+      : platform_(platform), stream_(stream), scratch_(platform.device) {}
 
-  // A convolution is held against its definition at samples, which include the element that `focus` names.
+  // Waits for the stream, once. A convolution is held against its definition at samples, which include the
+  // element that `focus` names.
   Finding compare(core::Problem problem, core::Against against, const std::optional<Finding>& focus = {});
   // Brief comparisons look at fewer samples, and at samples only of any large tensor. Against::kItself still
   // sees all.
@@ -36,14 +38,22 @@ class Comparator {
   bool inputs_are_finite(const core::Op& op, const core::Args& inputs);
 
  private:
-  core::Tally measure(const core::Problem& problem, const core::PortInfo& input);
-  void take_sums(core::Problem& problem);
-  double typical_term_size(const core::Problem& problem);
-  core::Tally tally(core::Scan scan, std::int64_t focus);
+  // Device memory for one comparison.
+  struct Room {
+    core::ChannelSums* sums;  // Zeroed.
+    core::Tally* results;
+    core::Tally* workspace;
+  };
+
+  Room make_room(std::size_t scans, std::int64_t sums);
+  std::int64_t sample_count(const core::Op& op) const;
+  void take_sums(core::Problem& problem, core::ChannelSums* sums);
+  void measure_factors(core::Scan& scan, const Room& room);
+  std::vector<core::Tally> tally(const std::vector<core::Scan>& scans, const Room& room);
 
   const Platform& platform_;
   Stream stream_;
-  Scratch sums_;
+  Scratch scratch_;
   bool brief_ = false;
 };
 

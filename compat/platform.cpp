@@ -29,7 +29,7 @@ Platform open_gpu([[maybe_unused]] BackendChoice choice, [[maybe_unused]] int in
   const auto cudnn = std::make_shared<const gpu::Cudnn>(gpu::Cudnn::find(), device);
   return {choice,
           device,
-          native::make_inspector(*device),
+          native::make_inspector(),
           {native::make_backend(*device), graph::make_backend(cudnn), legacy::make_backend(cudnn)}};
 #else
   core::fail(ErrorCode::kUnavailable, "twinfuse was built without CUDA");

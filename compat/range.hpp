@@ -8,7 +8,7 @@
 namespace twinfuse::compat {
 
 // The largest |mean| / deviation at which each of cuDNN's forms still keeps a batch norm's output to about
-// 1%.
+// 1%. The Gram form cancels as raw sums do, and has their range for what its pivots leave of the mean.
 inline constexpr double kHalfScaleRange = 16, kRawSumRange = 128;
 
 // After a kFinalize op: a sentence if a channel's statistics are too much for the forms that it uses, else

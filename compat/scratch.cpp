@@ -2,14 +2,20 @@
 
 namespace twinfuse::compat {
 
+std::size_t Scratch::total(const std::vector<std::size_t>& sizes) {
+  std::size_t bytes = 0;
+  for (const std::size_t size : sizes) bytes += core::aligned(size);
+  return bytes;
+}
+
 std::vector<void*> Scratch::carve(const std::vector<std::size_t>& sizes) {
   // A wrong plan that reads a little past its tensors should fail admission, not kill the process.
   constexpr std::size_t kMargin = std::size_t{1} << 20;
-  std::size_t total = 0;
-  for (const std::size_t size : sizes) total += core::aligned(size);
-  if (total + kMargin > buffer_.bytes()) {
+  const std::size_t bytes = total(sizes) + kMargin;
+  if (bytes > buffer_.bytes()) {
     buffer_ = {};
-    buffer_ = device_->allocate(total + kMargin);
+    // Allocating is slow, so small needs that creep up share one allocation.
+    buffer_ = device_->allocate(bytes < 2 * kMargin ? 2 * kMargin : bytes);
   }
   std::vector<void*> pieces;
   void* next = buffer_.data();

@@ -15,6 +15,8 @@ class Scratch {
   // One aligned piece for each size. Earlier pieces become invalid. Throws ErrorCode::kOutOfMemory.
   std::vector<void*> carve(const std::vector<std::size_t>& sizes);
   void* take(std::size_t bytes) { return carve({bytes}).front(); }
+  // What carving these sizes uses.
+  static std::size_t total(const std::vector<std::size_t>& sizes);
 
  private:
   std::shared_ptr<core::Device> device_;

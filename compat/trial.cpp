@@ -27,15 +27,16 @@ Trial::Trial(const Platform& platform, TrialMemory& memory, const core::Op& op, 
   }
 }
 
-void Trial::generate(const core::PortInfo& info, void* data, bool non_finite) {
+void Trial::generate(const core::PortInfo& info, void* data, bool non_finite, bool ends_only) {
   platform_.inspector->apply(
-      core::TrialData{problem_.op, info.port, data, element_count(info.shape), non_finite}, stream_);
+      core::TrialData{problem_.op, info.port, data, element_count(info.shape), non_finite, ends_only},
+      stream_);
 }
 
 void Trial::prepare_inputs(bool non_finite) {
   if (inputs_non_finite_ == non_finite) return;
   for (const core::PortInfo& info : ports_) {
-    if (info.reads()) generate(info, problem_.in[info.port], non_finite);
+    if (info.reads()) generate(info, problem_.in[info.port], non_finite, inputs_non_finite_.has_value());
   }
   inputs_non_finite_ = non_finite;
 }
@@ -46,10 +47,10 @@ void Trial::run(const core::Plan& plan, const core::Args& outputs) {
   poison(device, workspace, plan.workspace_bytes(), stream_);
   for (const core::PortInfo& info : ports_) {
     if (info.access == core::Access::kWrite) poison(device, outputs[info.port], info.bytes(), stream_);
-    if (info.access == core::Access::kUpdate) generate(info, outputs[info.port], inputs_non_finite_ == true);
+    if (info.access == core::Access::kUpdate)
+      generate(info, outputs[info.port], inputs_non_finite_ == true, false);
   }
   plan.run(outputs, workspace, stream_);
-  device.synchronize(stream_);
 }
 
 std::string Trial::admit(const core::Plan& plan, Scrutiny scrutiny) {
@@ -80,6 +81,7 @@ std::string Trial::admit(const core::Plan& plan, Scrutiny scrutiny) {
 double Trial::microseconds(const core::Plan& plan) {
   prepare_inputs(false);
   run(plan, problem_.out);
+  platform_.device->synchronize(stream_);
   void* workspace = memory_.workspace.take(plan.workspace_bytes());
   return platform_.device->time([&] { plan.run(problem_.out, workspace, stream_); }, stream_);
 }

@@ -34,7 +34,7 @@ class Trial {
   double microseconds(const core::Plan& plan);
 
  private:
-  void generate(const core::PortInfo& info, void* data, bool non_finite);
+  void generate(const core::PortInfo& info, void* data, bool non_finite, bool ends_only);
   void prepare_inputs(bool non_finite);
   void run(const core::Plan& plan, const core::Args& outputs);
 

@@ -1,6 +1,8 @@
 // Runs the loops of core/definition/ on one device. It shares no code with any backend's plans.
 #pragma once
 
+#include <span>
+
 #include "core/definition/tasks.hpp"
 #include "core/definition/trial_data.hpp"
 
@@ -13,15 +15,18 @@ class Inspector {
   // How many products it is worth spending on one convolution's samples.
   virtual std::int64_t term_budget() const = 0;
 
-  // These only queue their work.
+  // How many tallies one scan needs room for.
+  virtual std::size_t tallies_per_scan() const = 0;
+
+  // The rest only queue their work, and all that they point at is device memory.
   virtual void apply(const TrialData& task, Stream stream) = 0;
   virtual void apply(const BiasVariance& task, Stream stream) = 0;
-  // `sums` is zeroed device memory with sum_count(problem) entries.
+  // `sums` is zeroed, and has an entry for each channel, each row of a layer norm, or each sample.
   virtual void sum_channels(const Problem& problem, ChannelSums* sums, Stream stream) = 0;
-
-  // These wait for the stream.
-  virtual Tally tally(const Scan& scan, Stream stream) = 0;
-  virtual Tally tally(const Sampling& sampling, Stream stream) = 0;
+  virtual void sum_rows(const Problem& problem, ChannelSums* sums, Stream stream) = 0;
+  virtual void sum_samples(const Scan& scan, ChannelSums* sums, Stream stream) = 0;
+  // Writes the tally of scans[i] to results[i]. `workspace` has tallies_per_scan() entries for each.
+  virtual void tally(std::span<const Scan> scans, Tally* results, Tally* workspace, Stream stream) = 0;
 };
 
 }  // namespace twinfuse::core

@@ -12,6 +12,6 @@ namespace twinfuse::native {
 std::shared_ptr<core::Backend> make_backend(core::Device& device);
 
 // Works on the device's memory.
-std::shared_ptr<core::Inspector> make_inspector(core::Device& device);
+std::shared_ptr<core::Inspector> make_inspector();
 
 }  // namespace twinfuse::native

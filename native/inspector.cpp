@@ -1,49 +1,44 @@
-#include <mutex>
-#include <vector>
-
 #include "native/backend.hpp"
 #include "native/inspector_kernels.hpp"
 
 namespace twinfuse::native {
 namespace {
 
+using core::ChannelSums;
 using core::Tally;
 
 class GpuInspector final : public core::Inspector {
  public:
-  explicit GpuInspector(core::Device& device)
-      : device_(device.shared_from_this()), tallies_(device.allocate(kMostTallies * sizeof(Tally))) {}
-
   std::int64_t term_budget() const override { return std::int64_t{1} << 27; }
+  std::size_t tallies_per_scan() const override { return kMostTallies; }
 
   void apply(const core::TrialData& task, Stream stream) override { launch_task(task, stream); }
   void apply(const core::BiasVariance& task, Stream stream) override { launch_task(task, stream); }
-  void sum_channels(const core::Problem& problem, core::ChannelSums* sums, Stream stream) override {
+  void sum_channels(const core::Problem& problem, ChannelSums* sums, Stream stream) override {
     launch_channel_sums(problem, sums, stream);
   }
-  Tally tally(const core::Scan& scan, Stream stream) override { return gather(scan, stream); }
-  Tally tally(const core::Sampling& sampling, Stream stream) override { return gather(sampling, stream); }
-
- private:
-  template <class Task>
-  Tally gather(const Task& task, Stream stream) {
-    const std::lock_guard lock(mutex_);
-    std::vector<Tally> parts(launch_tallies(task, static_cast<Tally*>(tallies_.data()), stream));
-    device_->copy(parts.data(), tallies_.data(), parts.size() * sizeof(Tally), stream);
-    Tally total;
-    for (const Tally& part : parts) total.merge(part);
-    return total;
+  void sum_rows(const core::Problem& problem, ChannelSums* sums, Stream stream) override {
+    launch_row_sums(problem, sums, stream);
+  }
+  void sum_samples(const core::Scan& scan, ChannelSums* sums, Stream stream) override {
+    launch_sample_sums(scan, sums, stream);
   }
 
-  std::shared_ptr<core::Device> device_;
-  Buffer tallies_;
-  std::mutex mutex_;
+  void tally(std::span<const core::Scan> scans, Tally* results, Tally* workspace, Stream stream) override {
+    for (std::size_t first = 0; first < scans.size(); first += Parts::kMostScans) {
+      Parts parts{workspace + first * kMostTallies};
+      for (; parts.scans < Parts::kMostScans && first + parts.scans < scans.size(); ++parts.scans) {
+        const core::Scan& scan = scans[first + parts.scans];
+        const auto launch = scan.goes_by_columns() ? launch_column_scan : launch_visits;
+        parts.counts[parts.scans] = launch(scan, parts.of(parts.scans), stream);
+      }
+      launch_merge(parts, results + first, stream);
+    }
+  }
 };
 
 }  // namespace
 
-std::shared_ptr<core::Inspector> make_inspector(core::Device& device) {
-  return std::make_shared<GpuInspector>(device);
-}
+std::shared_ptr<core::Inspector> make_inspector() { return std::make_shared<GpuInspector>(); }
 
 }  // namespace twinfuse::native

@@ -7,11 +7,25 @@ namespace twinfuse::native {
 
 inline constexpr int kMostTallies = 1056;
 
+// The tallies that the blocks of a few scans wrote.
+struct Parts {
+  static constexpr int kMostScans = 8;
+
+  core::Tally* tallies = nullptr;
+  int scans = 0;
+  int counts[kMostScans] = {};
+
+  TWINFUSE_PORTABLE core::Tally* of(int scan) const { return tallies + std::ptrdiff_t{scan} * kMostTallies; }
+};
+
 void launch_task(const core::TrialData& task, Stream stream);
 void launch_task(const core::BiasVariance& task, Stream stream);
 void launch_channel_sums(const core::Problem& problem, core::ChannelSums* sums, Stream stream);
-// Each block writes one tally. Returns how many there are.
-int launch_tallies(const core::Scan& scan, core::Tally* tallies, Stream stream);
-int launch_tallies(const core::Sampling& sampling, core::Tally* tallies, Stream stream);
+void launch_row_sums(const core::Problem& problem, core::ChannelSums* sums, Stream stream);
+void launch_sample_sums(const core::Scan& scan, core::ChannelSums* sums, Stream stream);
+// Each block writes one tally. They return how many there are.
+int launch_column_scan(const core::Scan& scan, core::Tally* tallies, Stream stream);
+int launch_visits(const core::Scan& scan, core::Tally* tallies, Stream stream);
+void launch_merge(const Parts& parts, core::Tally* results, Stream stream);
 
 }  // namespace twinfuse::native

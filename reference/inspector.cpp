@@ -1,6 +1,7 @@
 #include "reference/inspector.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <vector>
 
 #include "reference/parallel.hpp"
@@ -8,6 +9,8 @@
 namespace twinfuse::reference {
 namespace {
 
+using core::ChannelSums;
+using core::Columns;
 using core::Tally;
 
 template <class Body>
@@ -26,44 +29,61 @@ Tally tally_over(std::int64_t count, std::int64_t chunk, const Body& body) {
 class HostInspector final : public core::Inspector {
  public:
   std::int64_t term_budget() const override { return std::int64_t{1} << 19; }
+  std::size_t tallies_per_scan() const override { return 0; }
 
   void apply(const core::TrialData& task, Stream /*stream*/) override { for_each(task); }
   void apply(const core::BiasVariance& task, Stream /*stream*/) override { for_each(task); }
 
-  void sum_channels(const core::Problem& problem, core::ChannelSums* sums, Stream /*stream*/) override {
-    const std::int64_t rows = core::sum_length(problem);
-    parallel_for(core::sum_count(problem), [&](std::int64_t c) {
-      // In runs, since one long f64 sum rounds more than an f64 op under test may.
-      for (std::int64_t first = 0; first < rows; first += kRun) {
-        core::ChannelSums run;
-        for (std::int64_t row = first; row < std::min(rows, first + kRun); ++row)
-          core::add_term(problem, row, c, run);
-        for (int slot = 0; slot < core::ChannelSums::kSlots; ++slot) sums[c].slots[slot] += run.slots[slot];
-      }
-    });
+  void sum_channels(const core::Problem& problem, ChannelSums* sums, Stream /*stream*/) override {
+    const Columns all = columns(core::summed_rows(problem.op), core::summed_channels(problem.op));
+    if (core::takes_statistics(problem.op)) return sum<core::StatisticsTerms>(problem, all, sums);
+    sum<core::GradientTerms>(problem, all, sums);
   }
 
-  Tally tally(const core::Scan& scan, Stream /*stream*/) override {
-    return tally_over(scan.visits(), kChunk, [&](std::int64_t i, Tally& tally) { scan.visit(i, tally); });
+  void sum_rows(const core::Problem& problem, ChannelSums* sums, Stream /*stream*/) override {
+    sum<core::RowTerms>(problem, columns(problem.op.shape.c, problem.op.shape.rows()), sums);
   }
 
-  Tally tally(const core::Sampling& sampling, Stream /*stream*/) override {
-    const std::int64_t terms = core::term_count(sampling.scan.problem.op);
-    return tally_over(sampling.samples, 1 + kChunk / terms, [&](std::int64_t sample, Tally& tally) {
-      const std::int64_t element = sampling.element(sample);
-      const core::ConvolutionTerms term(sampling.scan.problem, element);
-      double sum = 0, squares = 0;
-      for (int t = 0; t < terms; ++t) {
-        const double product = term(t);
-        sum += product;
-        squares += product * product;
-      }
-      sampling.finish(element, sum, squares, tally);
-    });
+  void sum_samples(const core::Scan& scan, ChannelSums* sums, Stream /*stream*/) override {
+    const Columns all = columns(core::term_count(scan.problem.op), scan.samples);
+    if (core::RowProductTerms::suits(scan.problem.op)) return sum<core::RowProductTerms>(scan, all, sums);
+    sum<core::SampleTerms>(scan, all, sums);
+  }
+
+  void tally(std::span<const core::Scan> scans, Tally* results, Tally* /*workspace*/,
+             Stream /*stream*/) override {
+    std::ranges::transform(scans, results, tally_of);
   }
 
  private:
-  static constexpr std::int64_t kChunk = 1 << 14, kRun = 1 << 10;
+  // Sums go in runs, since one long f64 sum rounds more than an f64 op under test may.
+  static constexpr std::int64_t kChunk = 1 << 14, kRun = 1 << 8;
+
+  static Columns columns(std::int64_t rows, std::int64_t count) {
+    return Columns::shared_out(rows, count, std::numeric_limits<std::int32_t>::max(), kRun);
+  }
+
+  template <class Body>
+  static void sum(const typename Body::Task& task, const Columns& all, ChannelSums* sums) {
+    parallel_for(all.columns, [&](std::int64_t column) {
+      for (auto worker = static_cast<std::uint32_t>(column); worker < all.workers(); worker += all.columns) {
+        ChannelSums run;
+        all.walk<Body>(task, worker, run);
+        for (int slot = 0; slot < ChannelSums::kSlots; ++slot) sums[column].slots[slot] += run.slots[slot];
+      }
+    });
+  }
+
+  static Tally tally_of(const core::Scan& scan) {
+    if (!scan.goes_by_columns())
+      return tally_over(scan.visits(), kChunk,
+                        [&](std::int64_t i, Tally& tally) { core::visit(scan, i, tally); });
+    const std::int64_t channels = core::summed_channels(scan.problem.op);
+    const Columns all = columns(scan.count / channels, channels);
+    return tally_over(all.workers(), kChunk / kRun, [&](std::int64_t worker, Tally& tally) {
+      all.walk<core::ChannelJudge>(scan, static_cast<std::uint32_t>(worker), tally);
+    });
+  }
 
   template <class Task>
   static void for_each(const Task& task) {

@@ -1,7 +1,7 @@
 // The three convolutions, and kProducts. One output element is a sum of `term_count` products.
 #pragma once
 
-#include "core/definition/problem.hpp"
+#include "core/definition/channel.hpp"
 
 namespace twinfuse::core {
 
@@ -22,9 +22,14 @@ TWINFUSE_PORTABLE Index4 convolution_extents(const Op& op) {
   return {{g.k, g.r, g.s, g.c / g.groups}};
 }
 
+// Whether each term comes from another pixel.
+TWINFUSE_PORTABLE bool sums_over_rows(const Op& op) {
+  return op.kind == OpKind::kWeightGrad || op.kind == OpKind::kProducts;
+}
+
 TWINFUSE_PORTABLE std::int64_t term_count(const Op& op) {
   const Geometry& g = op.shape;
-  if (op.kind == OpKind::kWeightGrad || op.kind == OpKind::kProducts) return g.output_rows();
+  if (sums_over_rows(op)) return g.output_rows();
   return (op.kind == OpKind::kConvForward ? g.c : g.k) / g.groups * g.r * g.s + (op.corrected ? g.c : 0);
 }
 
@@ -95,41 +100,46 @@ class ConvolutionTerms {
   int at_[4] = {};
 };
 
-TWINFUSE_PORTABLE Expected after_epilogue(const Problem& problem, std::int64_t i, Expected plain) {
-  const Op& op = problem.op;
-  const std::int64_t k = i % op.shape.k;
+TWINFUSE_PORTABLE Expected after_epilogue(const Channel& channel, const Element& at, Expected plain) {
+  const Op& op = channel.op;
   const bool scaled = op.epilogue == Epilogue::kScaleBias;
-  const double factor = scaled ? problem.input(Port::kScale, k) : op.alpha1;
-  const double bias = problem.input(scaled ? Port::kBias : Port::kBeta, k);
-  const bool z_scaled = op.residual == Residual::kScaled;
-  const double z_factor = z_scaled ? problem.input(Port::kZScale, k) : op.alpha2;
-  const double z = op.residual == Residual::kNone ? 0 : z_factor * problem.input(Port::kZ, i);
-  const double z_bias = z_scaled ? problem.input(Port::kZBias, k) : 0;
-  const double value = factor * plain.value + z + bias + z_bias;
-  return {op.relu ? relu(value) : value,
-          fabs(factor) * plain.tolerance + problem.storage(fabs(bias) + fabs(z) + fabs(z_bias))};
+  const double factor = scaled ? channel.scale : op.alpha1, bias = scaled ? channel.bias : channel.beta;
+  const double z = channel.z_scale * at.z, value = factor * plain.value + z + bias + channel.z_bias;
+  return {
+      op.relu ? relu(value) : value,
+      fabs(factor) * plain.tolerance + channel.problem.storage(fabs(bias) + fabs(z) + fabs(channel.z_bias))};
 }
 
-// `sum` is that of element i's terms, and `size` the root of their summed squares. Rounded inputs move the
-// sum by about unit * size, and adding in f32 moves it more the more terms there are.
-TWINFUSE_PORTABLE Expected convolution_result(const Problem& problem, std::int64_t i, double sum,
-                                              double size) {
-  const Op& op = problem.op;
-  const double root_terms = sqrt(static_cast<double>(term_count(op)));
-  const double adding = problem.math_unit() * (2 + root_terms / 2);
-  double old = op.add ? problem.input(Port::kDx, i) : 0;
-  if (op.corrected) old = problem.input(Port::kBias, i % op.shape.c);
-  // Products of 16-bit values are exact, and kProducts does not round their sum to 16 bits.
-  const bool wide = op.kind == OpKind::kProducts;
-  const double unit = wide ? adding : fmax(problem.unit(), adding);
-  Expected result{sum + old,
-                  4 * (unit * (fabs(sum) + fabs(old) + size) + smallest(wide ? DType::kF32 : op.dtype))};
-  // Where terms of one sign come together, as after an average pool, the partial sums dwarf both the sum and
-  // `size`. They are at most the terms' summed magnitudes, and so at most sqrt(terms) * size.
-  result.tolerance = fmax(result.tolerance, 16 * problem.math_unit() * root_terms * size);
-  if (op.epilogue != Epilogue::kNone) return after_epilogue(problem, i, result);
-  const Decision gate = gate_at(problem, i);
-  if (gate.doubtful) result.tolerance += 4 * (fabs(sum) + fabs(old) + 8 * size);
+// Rounded inputs move a sum by about unit * size, where `size` is the root of its terms' summed squares.
+// Adding in f32 moves it more the more terms there are.
+struct SumRounding {
+  TWINFUSE_PORTABLE SumRounding(const Problem& problem, double terms_size) : size(terms_size) {
+    const double root_terms = sqrt(static_cast<double>(term_count(problem.op)));
+    const double adding = problem.math_unit() * (2 + root_terms / 2);
+    // Products of 16-bit values are exact, and kProducts does not round their sum to 16 bits.
+    const bool wide = problem.op.kind == OpKind::kProducts;
+    unit = wide ? adding : fmax(problem.unit(), adding);
+    lost = smallest(wide ? DType::kF32 : problem.op.dtype);
+    // Where terms of one sign come together, as after an average pool, the partial sums dwarf both the sum
+    // and `size`. They are at most the terms' summed magnitudes, and so at most sqrt(terms) * size.
+    least = 16 * problem.math_unit() * root_terms * size;
+  }
+
+  double size, unit, lost, least;
+};
+
+// `sum` is that of the element's terms.
+TWINFUSE_PORTABLE Expected convolution_result(const Channel& channel, const Element& at, double sum,
+                                              const SumRounding& rounding) {
+  const Op& op = channel.op;
+  const bool forward = op.kind == OpKind::kConvForward;
+  const double old = forward ? 0 : op.corrected ? channel.bias : at.old;
+  const double magnitude = fabs(sum) + fabs(old);
+  Expected result{sum + old, 4 * (rounding.unit * (magnitude + rounding.size) + rounding.lost)};
+  if (result.tolerance < rounding.least) result.tolerance = rounding.least;
+  if (forward) return op.epilogue == Epilogue::kNone ? result : after_epilogue(channel, at, result);
+  const Decision gate = channel.gate(at);
+  if (gate.doubtful) result.tolerance += 4 * (magnitude + 8 * rounding.size);
   if (!gate.passes) result.value = 0;
   return result;
 }

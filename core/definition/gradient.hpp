@@ -16,40 +16,63 @@ struct Normalized {
   double size = 0;  // Before x and the mean cancel.
 };
 
-TWINFUSE_PORTABLE Normalized normalized(const Problem& problem, std::int64_t i, std::int64_t c) {
-  if (problem.op.kind == OpKind::kBiasGrad || problem.op.kind == OpKind::kProducts) return {};
-  const std::int64_t line = problem.op.is_layer_norm() ? i / problem.op.shape.c : c;
-  const double x = problem.input(Port::kX, i), mean = problem.input(Port::kMean, line);
-  const double invstd = problem.input(Port::kInvStd, line);
+TWINFUSE_PORTABLE Normalized normalized(double x, double mean, double invstd) {
   return {(x - mean) * invstd, (fabs(x) + fabs(mean)) * invstd};
 }
 
-// The gradient that reaches element i, before the gate.
-TWINFUSE_PORTABLE double arriving(const Problem& problem, std::int64_t i) {
-  const Op& op = problem.op;
-  if (op.pooled) return round_to(op.dtype, max_pool_gradient(problem, i).value);
-  return problem.input(op.gram ? Port::kX : Port::kDy, i) + (op.add ? problem.input(Port::kDx, i) : 0);
+// The gradient that reaches an element, before the gate.
+TWINFUSE_PORTABLE double arriving(const Channel& channel, const Element& at) {
+  const Op& op = channel.op;
+  if (op.kind == OpKind::kTailGrad && op.pooled)
+    return rounded(op.dtype, max_pool_gradient(channel, at.row).value);
+  return at.dy + at.old;
 }
 
-TWINFUSE_PORTABLE void add_gradient_term(const Problem& problem, std::int64_t i, std::int64_t c,
-                                         ChannelSums& sums) {
-  const Op& op = problem.op;
-  const Decision gate = gate_at(problem, i);
-  // A data gradient's sums are judged against the gated dx that it wrote, which is judged on its own.
-  const double ungated = op.bn_sums ? problem.output(Port::kDx, i) : arriving(problem, i);
-  const double g = gate.passes || op.bn_sums ? ungated : 0;
-  const Normalized xhat = normalized(problem, i, c);
-  sums.slots[ChannelSums::kFirst] += g;
-  sums.slots[ChannelSums::kSecond] += g * xhat.value;
-  sums.slots[ChannelSums::kFirstSquares] += g * g;
-  sums.slots[ChannelSums::kSecondSquares] += g * g * xhat.value * xhat.value;
-  sums.slots[ChannelSums::kFirstSize] += fabs(g);
-  sums.slots[ChannelSums::kSecondSize] += fabs(g) * xhat.size;
-  if (gate.doubtful && !op.bn_sums) {
-    sums.slots[ChannelSums::kFirstDoubt] += fabs(ungated);
-    sums.slots[ChannelSums::kSecondDoubt] += fabs(ungated * xhat.value);
+// The terms of one channel's dbeta and dgamma.
+class GradientTerms {
+ public:
+  using Task = Problem;
+  using Fetched = RawElement;
+  static constexpr int kBatch = 4;
+
+  TWINFUSE_PORTABLE GradientTerms(const Problem& problem, std::uint32_t c)
+      : channel_(problem, c, summed_sources(problem)) {}
+
+  TWINFUSE_PORTABLE RawElement fetch(std::uint32_t row) const { return channel_.fetch(row); }
+
+  TWINFUSE_PORTABLE void add(std::uint32_t row, const RawElement& raw, ChannelSums& sums) const {
+    const Problem& problem = channel_.problem;
+    const Element at = channel_.element(row, raw);
+    const Decision gate = problem.op.bn_sums ? Decision{} : channel_.gate(at);
+    const double ungated = arriving(channel_, at), g = gate.passes ? ungated : 0;
+    const Normalized xhat = problem.op.is_layer_norm() ? normalized(at.x, problem.input(Port::kMean, row),
+                                                                    problem.input(Port::kInvStd, row))
+                                                       : normalized(at.x, channel_.mean, channel_.invstd);
+    const double weighted = g * xhat.value;
+    sums.slots[ChannelSums::kFirst] += g;
+    sums.slots[ChannelSums::kSecond] += weighted;
+    sums.slots[ChannelSums::kFirstSquares] += g * g;
+    sums.slots[ChannelSums::kSecondSquares] += weighted * weighted;
+    sums.slots[ChannelSums::kFirstSize] += fabs(g);
+    sums.slots[ChannelSums::kSecondSize] += fabs(g) * xhat.size;
+    if (gate.doubtful) {
+      sums.slots[ChannelSums::kFirstDoubt] += fabs(ungated);
+      sums.slots[ChannelSums::kSecondDoubt] += fabs(ungated * xhat.value);
+    }
   }
-}
+
+ private:
+  TWINFUSE_PORTABLE static Sources summed_sources(const Problem& problem) {
+    // A data gradient's sums are judged against the gated dx that it wrote, which is judged on its own.
+    if (problem.op.bn_sums) return {.x = problem.in[Port::kX], .dy = problem.out[Port::kDx]};
+    if (problem.op.kind == OpKind::kProducts)
+      return {.dy = problem.op.gram ? problem.in[Port::kX] : problem.in[Port::kDy]};
+    const Sources all = sources_of(problem);
+    return {.x = all.x, .dy = all.dy, .mask = all.mask};
+  }
+
+  Channel channel_;
+};
 
 // dbeta or dgamma.
 TWINFUSE_PORTABLE Expected gradient_sum(const Problem& problem, Port port, std::int64_t c) {
@@ -80,39 +103,47 @@ TWINFUSE_PORTABLE Expected gradient_coefficient(const Problem& problem, Port por
 }
 
 // dy after the gate.
-TWINFUSE_PORTABLE Expected gated(const Problem& problem, std::int64_t i) {
-  const Decision gate = gate_at(problem, i);
-  const Op& op = problem.op;
-  const double dy = op.alpha1 * arriving(problem, i);
+TWINFUSE_PORTABLE Expected gated(const Channel& channel, const Element& at) {
+  const Decision gate = channel.gate(at);
+  const Op& op = channel.op;
+  const double dy = op.alpha1 * arriving(channel, at);
   const bool copied = op.alpha1 == 1 && !op.add && !op.pooled;
-  return {gate.passes ? dy : 0, problem.storage(copied ? 0 : dy) + (gate.doubtful ? 4 * fabs(dy) : 0)};
+  return {gate.passes ? dy : 0,
+          channel.problem.storage(copied ? 0 : dy) + (gate.doubtful ? 4 * fabs(dy) : 0)};
+}
+
+// dbeta / M and dgamma / M, which a training kTailGrad takes off the gradient.
+struct GradientMeans {
+  Expected dbeta = {}, dgamma = {};
+};
+
+TWINFUSE_PORTABLE GradientMeans gradient_means(const Problem& problem, std::int64_t c) {
+  const auto rows = static_cast<double>(problem.op.shape.rows());
+  const Expected dbeta = gradient_sum(problem, Port::kDBeta, c),
+                 dgamma = gradient_sum(problem, Port::kDGamma, c);
+  return {{dbeta.value / rows, dbeta.tolerance / rows}, {dgamma.value / rows, dgamma.tolerance / rows}};
 }
 
 // dx of kTailGrad.
-TWINFUSE_PORTABLE Expected batch_norm_gradient(const Problem& problem, std::int64_t i) {
-  const std::int64_t c = i % problem.op.shape.c;
-  const double scale = problem.input(Port::kGamma, c) * problem.input(Port::kInvStd, c);
-  const double math = 16 * problem.math_unit();
-  Expected inner = gated(problem, i);
+TWINFUSE_PORTABLE Expected batch_norm_gradient(const Channel& channel, const Element& at,
+                                               const GradientMeans& means) {
+  const Problem& problem = channel.problem;
+  const double scale = channel.gamma * channel.invstd, math = 16 * problem.math_unit();
+  Expected inner = gated(channel, at);
   inner.tolerance += math * fabs(inner.value);
   if (problem.op.mode == Mode::kTrain) {
-    const auto rows = static_cast<double>(problem.op.shape.rows());
-    const Expected dbeta = gradient_sum(problem, Port::kDBeta, c);
-    const Expected dgamma = gradient_sum(problem, Port::kDGamma, c);
-    const Normalized xhat = normalized(problem, i, c);
-    inner.value -= (dbeta.value + xhat.value * dgamma.value) / rows;
-    inner.tolerance +=
-        (dbeta.tolerance + fabs(xhat.value) * dgamma.tolerance + math * xhat.size * fabs(dgamma.value)) /
-        rows;
+    const Normalized xhat = normalized(at.x, channel.mean, channel.invstd);
+    inner.value -= means.dbeta.value + xhat.value * means.dgamma.value;
+    inner.tolerance += means.dbeta.tolerance + fabs(xhat.value) * means.dgamma.tolerance +
+                       math * xhat.size * fabs(means.dgamma.value);
   }
   return {scale * inner.value, fabs(scale) * inner.tolerance + problem.storage(scale * inner.value)};
 }
 
-TWINFUSE_PORTABLE Expected applied_coefficients(const Problem& problem, std::int64_t i) {
-  const std::int64_t c = i % problem.op.shape.c;
-  const double first = problem.input(Port::kCoefDy, c) * problem.input(Port::kDy, i);
-  const double second = problem.input(Port::kCoefX, c) * problem.input(Port::kX, i);
-  const double third = problem.input(Port::kCoefBias, c), value = first + second + third;
+TWINFUSE_PORTABLE Expected applied_coefficients(const Channel& channel, const Element& at) {
+  const Problem& problem = channel.problem;
+  const double first = channel.coef_dy * at.dy, second = channel.coef_x * at.x, third = channel.coef_bias;
+  const double value = first + second + third;
   return {value,
           problem.storage(value) + 8 * problem.math_unit() * (fabs(first) + fabs(second) + fabs(third))};
 }

@@ -22,12 +22,13 @@ class GramDefinition {
  public:
   TWINFUSE_PORTABLE explicit GramDefinition(const Problem& problem)
       : problem_(problem),
-        c_(problem.op.shape.c),
-        k_(problem.op.shape.k),
-        rows_(static_cast<double>(problem.op.shape.rows())) {}
+        c_(static_cast<int>(problem.op.shape.c)),
+        k_(static_cast<int>(problem.op.shape.k)),
+        rows_(static_cast<double>(problem.op.shape.rows())),
+        per_row_(1 / rows_) {}
 
   // An output that builds on another takes it as the op wrote it, since that one is judged on its own.
-  TWINFUSE_PORTABLE Expected operator()(Port port, std::int64_t i) const {
+  TWINFUSE_PORTABLE Expected operator()(Port port, int i) const {
     SizedSum sum;
     if (problem_.op.kind == OpKind::kGramMoments) {
       sum = port == Port::kWCov ? weighted_covariance(i / c_, i % c_) : moment(port, i);
@@ -41,59 +42,62 @@ class GramDefinition {
   }
 
  private:
-  TWINFUSE_PORTABLE double w(std::int64_t k, std::int64_t c) const {
-    return problem_.input(Port::kW, k * c_ + c);
-  }
-  TWINFUSE_PORTABLE double mu(std::int64_t c) const { return problem_.input(Port::kSums, c) / rows_; }
-  TWINFUSE_PORTABLE double scale(std::int64_t k) const {
+  TWINFUSE_PORTABLE double w(int k, int c) const { return problem_.input(Port::kW, k * c_ + c); }
+  TWINFUSE_PORTABLE double mu(int c) const { return problem_.input(Port::kSums, c) * per_row_; }
+  TWINFUSE_PORTABLE double scale(int k) const {
     return problem_.input(Port::kGamma, k) * problem_.input(Port::kInvStd, k);
   }
   // b, without its dgamma.
-  TWINFUSE_PORTABLE double slope(std::int64_t k) const {
-    return -scale(k) * problem_.input(Port::kInvStd, k) / rows_;
+  TWINFUSE_PORTABLE double slope(int k) const {
+    return -scale(k) * problem_.input(Port::kInvStd, k) * per_row_;
   }
 
-  TWINFUSE_PORTABLE SizedSum weighted_covariance(std::int64_t k, std::int64_t c) const {
+  TWINFUSE_PORTABLE SizedSum weighted_covariance(int k, int c) const {
     SizedSum products, mean;
-    for (std::int64_t j = 0; j < c_; ++j) {
+    TWINFUSE_UNROLL(8)
+    for (int j = 0; j < c_; ++j) {
       const double weight = w(k, j);
       products.add(weight * problem_.input(Port::kProducts, j * c_ + c));
       mean.add(weight * problem_.input(Port::kSums, j));
     }
     SizedSum sum;
-    sum.add(products, 1 / rows_);
-    sum.add(mean, -mu(c) / rows_);
+    sum.add(products, per_row_);
+    sum.add(mean, -mu(c) * per_row_);
     return sum;
   }
 
   // The mean, the variance or the shift.
-  TWINFUSE_PORTABLE SizedSum moment(Port port, std::int64_t k) const {
+  TWINFUSE_PORTABLE SizedSum moment(Port port, int k) const {
     SizedSum sum;
-    for (std::int64_t c = 0; c < c_; ++c) {
-      const double factor = port == Port::kMoment2 ? problem_.output(Port::kWCov, k * c_ + c)
-                            : port == Port::kShift ? problem_.input(Port::kPivot, c)
-                                                   : mu(c);
-      sum.add(w(k, c) * factor);
+    if (port == Port::kMoment2) {
+      TWINFUSE_UNROLL(8)
+      for (int c = 0; c < c_; ++c) sum.add(w(k, c) * problem_.output(Port::kWCov, k * c_ + c));
+    } else if (port == Port::kShift) {
+      TWINFUSE_UNROLL(8)
+      for (int c = 0; c < c_; ++c) sum.add(w(k, c) * problem_.input(Port::kPivot, c));
+    } else {
+      TWINFUSE_UNROLL(8)
+      for (int c = 0; c < c_; ++c) sum.add(w(k, c) * mu(c));
     }
     return {port == Port::kMoment2 ? relu(sum.value) : sum.value, sum.size};
   }
 
-  TWINFUSE_PORTABLE SizedSum centred_product(std::int64_t k, std::int64_t c) const {
+  TWINFUSE_PORTABLE SizedSum centred_product(int k, int c) const {
     SizedSum sum;
     sum.add(problem_.input(Port::kProducts, k * c_ + c));
     sum.add(-problem_.input(Port::kDBeta, k) * mu(c));
     return sum;
   }
 
-  TWINFUSE_PORTABLE SizedSum dgamma(std::int64_t k) const {
+  TWINFUSE_PORTABLE SizedSum dgamma(int k) const {
     SizedSum sum;
-    for (std::int64_t c = 0; c < c_; ++c)
-      sum.add(centred_product(k, c), w(k, c) * problem_.input(Port::kInvStd, k));
+    TWINFUSE_UNROLL(8)
+    for (int c = 0; c < c_; ++c) sum.add(centred_product(k, c), w(k, c) * problem_.input(Port::kInvStd, k));
     return sum;
   }
 
   // dw or scaled_w.
-  TWINFUSE_PORTABLE SizedSum weights(Port port, std::int64_t k, std::int64_t c) const {
+  TWINFUSE_PORTABLE SizedSum weights(Port port, int k, int c) const {
     SizedSum sum;
     if (port == Port::kScaledW) {
       sum.add(scale(k) * w(k, c));
@@ -104,35 +108,40 @@ class GramDefinition {
     return sum;
   }
 
-  TWINFUSE_PORTABLE double sloped_w(std::int64_t k, std::int64_t c) const {
+  TWINFUSE_PORTABLE double sloped_w(int k, int c) const {
     return slope(k) * problem_.input(Port::kDGamma, k) * w(k, c);
   }
 
-  TWINFUSE_PORTABLE SizedSum correction(std::int64_t c, std::int64_t j) const {
+  TWINFUSE_PORTABLE SizedSum correction(int c, int j) const {
     SizedSum q, sum;
-    for (std::int64_t k = 0; k < k_; ++k) q.add(sloped_w(k, c) * w(k, j));
+    TWINFUSE_UNROLL(8)
+    for (int k = 0; k < k_; ++k) q.add(sloped_w(k, c) * w(k, j));
     sum.add(q, 1 / problem_.output(Port::kScale, c));
     return sum;
   }
 
   // The correction's scale or bias.
-  TWINFUSE_PORTABLE SizedSum correction_vector(Port port, std::int64_t c) const {
+  TWINFUSE_PORTABLE SizedSum correction_vector(Port port, int c) const {
     SizedSum sum;
     if (port == Port::kScale) {
-      for (std::int64_t k = 0; k < k_; ++k) sum.add(fabs(sloped_w(k, c)) / sqrt(static_cast<double>(k_)));
+      const double weight = 1 / sqrt(static_cast<double>(k_));
+      TWINFUSE_UNROLL(8)
+      for (int k = 0; k < k_; ++k) sum.add(fabs(sloped_w(k, c)) * weight);
       sum.add(smallest(DType::kF32));
       return sum;
     }
-    for (std::int64_t k = 0; k < k_; ++k)
-      sum.add(-problem_.input(Port::kDBeta, k) / rows_ * problem_.input(Port::kScaledW, k * c_ + c));
-    for (std::int64_t j = 0; j < c_; ++j)
+    TWINFUSE_UNROLL(8)
+    for (int k = 0; k < k_; ++k)
+      sum.add(-problem_.input(Port::kDBeta, k) * per_row_ * problem_.input(Port::kScaledW, k * c_ + c));
+    TWINFUSE_UNROLL(8)
+    for (int j = 0; j < c_; ++j)
       sum.add(-problem_.output(Port::kScale, c) * problem_.output(Port::kCorrection, c * c_ + j) * mu(j));
     return sum;
   }
 
   const Problem& problem_;
-  std::int64_t c_, k_;
-  double rows_;
+  int c_, k_;
+  double rows_, per_row_;
 };
 
 }  // namespace twinfuse::core

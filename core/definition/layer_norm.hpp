@@ -5,23 +5,43 @@
 
 namespace twinfuse::core {
 
-// Forward sums x - x[row, 0] and its square. Backward sums dy * gamma, and that times xhat.
-TWINFUSE_PORTABLE void add_row_term(const Problem& problem, std::int64_t row, std::int64_t c,
-                                    ChannelSums& sums) {
-  const std::int64_t i = row * problem.op.shape.c + c;
-  if (problem.op.kind == OpKind::kLayerNorm) {
-    const double shifted = problem.input(Port::kX, i) - problem.input(Port::kX, i - c);
-    sums.slots[ChannelSums::kFirst] += shifted;
-    sums.slots[ChannelSums::kSecond] += shifted * shifted;
-    return;
-  }
-  const double g = problem.input(Port::kDy, i) * problem.input(Port::kGamma, c);
-  const Normalized xhat = normalized(problem, i, c);
-  sums.slots[ChannelSums::kFirst] += g;
-  sums.slots[ChannelSums::kSecond] += g * xhat.value;
-  sums.slots[ChannelSums::kFirstSize] += fabs(g);
-  sums.slots[ChannelSums::kSecondSize] += fabs(g) * xhat.size;
+TWINFUSE_PORTABLE Normalized row_normalized(const Problem& problem, std::int64_t row, std::int64_t i) {
+  return normalized(problem.input(Port::kX, i), problem.input(Port::kMean, row),
+                    problem.input(Port::kInvStd, row));
 }
+
+// The terms of one row. Forward sums x - x[row, 0] and its square. Backward sums dy * gamma, and that times
+// xhat.
+class RowTerms {
+ public:
+  using Task = Problem;
+  struct Fetched {};
+  static constexpr int kBatch = 1;
+
+  TWINFUSE_PORTABLE RowTerms(const Problem& problem, std::uint32_t row) : problem_(problem), row_(row) {}
+
+  TWINFUSE_PORTABLE static Fetched fetch(std::uint32_t /*c*/) { return {}; }
+
+  TWINFUSE_PORTABLE void add(std::uint32_t c, Fetched /*nothing*/, ChannelSums& sums) const {
+    const std::int64_t i = row_ * problem_.op.shape.c + c;
+    if (problem_.op.kind == OpKind::kLayerNorm) {
+      const double shifted = problem_.input(Port::kX, i) - problem_.input(Port::kX, i - c);
+      sums.slots[ChannelSums::kFirst] += shifted;
+      sums.slots[ChannelSums::kSecond] += shifted * shifted;
+      return;
+    }
+    const double g = problem_.input(Port::kDy, i) * problem_.input(Port::kGamma, c);
+    const Normalized xhat = row_normalized(problem_, row_, i);
+    sums.slots[ChannelSums::kFirst] += g;
+    sums.slots[ChannelSums::kSecond] += g * xhat.value;
+    sums.slots[ChannelSums::kFirstSize] += fabs(g);
+    sums.slots[ChannelSums::kSecondSize] += fabs(g) * xhat.size;
+  }
+
+ private:
+  const Problem& problem_;
+  std::int64_t row_;
+};
 
 // i counts rows for mean and invstd, and elements for y.
 TWINFUSE_PORTABLE Expected layer_norm_output(const Problem& problem, Port port, std::int64_t i) {
@@ -47,7 +67,7 @@ TWINFUSE_PORTABLE Expected layer_norm_gradient(const Problem& problem, Port port
   const double* slots = problem.row_sums[i / channels].slots;
   const double g = problem.input(Port::kDy, i) * problem.input(Port::kGamma, i % channels);
   const double invstd = problem.input(Port::kInvStd, i / channels), share = 1 / static_cast<double>(channels);
-  const Normalized xhat = normalized(problem, i, i % channels);
+  const Normalized xhat = row_normalized(problem, i / channels, i);
   const double value =
       invstd * (g - share * (slots[ChannelSums::kFirst] + xhat.value * slots[ChannelSums::kSecond]));
   const double size =

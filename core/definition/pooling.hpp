@@ -1,72 +1,94 @@
 // Max and global average pooling.
 #pragma once
 
-#include "core/definition/problem.hpp"
+#include "core/definition/channel.hpp"
 
 namespace twinfuse::core {
 
-// The input elements that output element i is the maximum of.
+struct Pixel {
+  int n, h, w;
+};
+
+TWINFUSE_PORTABLE Pixel pixel_of(std::uint32_t row, std::uint32_t height, std::uint32_t width) {
+  const std::uint32_t line = row / width;
+  return {static_cast<int>(line / height), static_cast<int>(line % height), static_cast<int>(row % width)};
+}
+
+// The input elements that one output element is the maximum of.
 class PoolWindow {
  public:
-  TWINFUSE_PORTABLE PoolWindow(const Geometry& g, std::int64_t i) : g_(g), channel_(i % g.c) {
-    const std::int64_t pixel = i / g.c, line = pixel / g.q();
-    image_ = line / g.p();
-    top_ = line % g.p() * g.stride_h - g.pad_top;
-    left_ = pixel % g.q() * g.stride_w - g.pad_left;
+  TWINFUSE_PORTABLE PoolWindow(const Channel& channel, std::uint32_t row)
+      : channel_(channel), g_(channel.op.shape), output_(pixel_of(row, channel.p, channel.q)) {}
+
+  // -1 in the padding, and beyond the window.
+  TWINFUSE_PORTABLE int input_row(int r, int s) const {
+    const int h = output_.h * g_.stride_h - g_.pad_top + r, w = output_.w * g_.stride_w - g_.pad_left + s;
+    const int height = static_cast<int>(g_.h), width = static_cast<int>(g_.w);
+    return r >= g_.r || h < 0 || h >= height || w < 0 || w >= width ? -1
+                                                                    : (output_.n * height + h) * width + w;
   }
 
-  TWINFUSE_PORTABLE std::int64_t channel() const { return channel_; }
-  // -1 in the padding, and beyond the window.
-  TWINFUSE_PORTABLE std::int64_t element(int tap) const {
-    const std::int64_t h = top_ + tap / g_.s, w = left_ + tap % g_.s;
-    if (tap >= g_.r * g_.s || h < 0 || h >= g_.h || w < 0 || w >= g_.w) return -1;
-    return ((image_ * g_.h + h) * g_.w + w) * g_.c + channel_;
+  // After the prologue, if there is one.
+  TWINFUSE_PORTABLE double value(int row) const {
+    const double x = channel_.problem.input(Port::kX, channel_.index(row));
+    return channel_.op.prologue ? rounded(channel_.op.dtype, relu(x * channel_.scale + channel_.bias)) : x;
   }
 
  private:
+  const Channel& channel_;
   const Geometry& g_;
-  std::int64_t channel_, image_ = 0, top_ = 0, left_ = 0;
+  Pixel output_;
 };
 
 // Rounding in a prologue can decide which tap wins, so there argmax is judged by the value that it points at.
-TWINFUSE_PORTABLE double value_at_argmax(const Problem& problem, const Args& args, std::int64_t i) {
-  const PoolWindow window(problem.op.shape, i);
-  const std::int64_t element = window.element(args.as<std::uint8_t>(Port::kArgmax)[i]);
-  return element < 0 ? -1 : after_prologue(problem, element, window.channel());
+TWINFUSE_PORTABLE double value_at_tap(const Channel& channel, std::uint32_t row, int tap) {
+  const PoolWindow window(channel, row);
+  const int input = window.input_row(tap / channel.op.shape.s, tap % channel.op.shape.s);
+  return input < 0 ? -1 : window.value(input);
 }
 
 // y or argmax, both exact unless there is a prologue.
-TWINFUSE_PORTABLE Expected max_pooled(const Problem& problem, Port port, std::int64_t i) {
+TWINFUSE_PORTABLE Expected max_pooled(const Channel& channel, Port port, std::uint32_t row) {
+  const Problem& problem = channel.problem;
   const Geometry& g = problem.op.shape;
-  const PoolWindow window(g, i);
+  const PoolWindow window(channel, row);
   double best = 0;
   int where = -1;
-  for (int tap = 0; tap < g.r * g.s; ++tap) {
-    const std::int64_t element = window.element(tap);
-    if (element < 0) continue;
-    const double x = after_prologue(problem, element, window.channel());
-    if (where < 0 || x > best || x != x) {
-      best = x;
-      where = tap;
+  TWINFUSE_UNROLL(1)
+  for (int r = 0; r < g.r; ++r) {
+    TWINFUSE_UNROLL(1)
+    for (int s = 0; s < g.s; ++s) {
+      const int input = window.input_row(r, s);
+      if (input < 0) continue;
+      const double x = window.value(input);
+      if (where < 0 || x > best || x != x) {
+        best = x;
+        where = r * g.s + s;
+      }
     }
   }
   if (!problem.op.prologue) return {port == Port::kY ? best : where};
-  const double bias = fabs(problem.input(Port::kBias, window.channel()));
-  return {best, problem.storage(best) + 16 * problem.math_unit() * (best + 2 * bias)};
+  return {best, problem.storage(best) + 16 * problem.math_unit() * (best + 2 * fabs(channel.bias))};
 }
 
-TWINFUSE_PORTABLE Expected max_pool_gradient(const Problem& problem, std::int64_t i) {
+TWINFUSE_PORTABLE Expected max_pool_gradient(const Channel& channel, std::uint32_t row) {
+  const Problem& problem = channel.problem;
   const Geometry& g = problem.op.shape;
-  const std::int64_t pixel = i / g.c, w = pixel % g.w, h = pixel / g.w % g.h, n = pixel / g.w / g.h;
+  const Pixel at = pixel_of(row, static_cast<std::uint32_t>(g.h), static_cast<std::uint32_t>(g.w));
+  // The last window that can hold the pixel, and the pixel's place in it.
+  const int down = at.h + g.pad_top, across = at.w + g.pad_left;
+  const int last_p = down / g.stride_h, last_q = across / g.stride_w;
   double sum = 0, size = 0;
-  for (std::int64_t r = (h + g.pad_top) % g.stride_h; r < g.r && r <= h + g.pad_top; r += g.stride_h) {
-    for (std::int64_t s = (w + g.pad_left) % g.stride_w; s < g.s && s <= w + g.pad_left; s += g.stride_w) {
-      const std::int64_t p = (h + g.pad_top - r) / g.stride_h, q = (w + g.pad_left - s) / g.stride_w;
-      const std::int64_t pooled = ((n * g.p() + p) * g.q() + q) * g.c + i % g.c;
-      if (p >= g.p() || q >= g.q()) continue;
-      if (problem.input(Port::kArgmax, pooled) != static_cast<double>(r * g.s + s)) continue;
-      sum += problem.input(Port::kDy, pooled);
-      size += fabs(problem.input(Port::kDy, pooled));
+  TWINFUSE_UNROLL(1)
+  for (int p = last_p, r = down - p * g.stride_h; p >= 0 && r < g.r; --p, r += g.stride_h) {
+    TWINFUSE_UNROLL(1)
+    for (int q = last_q, s = across - q * g.stride_w; q >= 0 && s < g.s; --q, s += g.stride_w) {
+      if (p >= channel.p || q >= channel.q) continue;
+      const std::uint32_t pooled = channel.index((at.n * channel.p + p) * channel.q + q);
+      const double given = problem.input(Port::kDy, pooled);
+      const double dy = problem.in.as<std::uint8_t>(Port::kArgmax)[pooled] == r * g.s + s ? given : 0;
+      sum += dy;
+      size += fabs(dy);
     }
   }
   return {sum, problem.storage(sum) + 16 * problem.math_unit() * size};

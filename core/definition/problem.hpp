@@ -2,8 +2,8 @@
 // The host and the GPU run the same code, so large tensors are judged where they lie.
 #pragma once
 
-#include "core/mask.hpp"
-#include "core/numeric.hpp"
+#include "core/definition/raw.hpp"
+#include "core/op.hpp"
 
 namespace twinfuse::core {
 
@@ -37,14 +37,13 @@ struct Problem {
   Args other = {};  // The outputs of a second run on the same inputs, if there was one.
   const ChannelSums* sums = nullptr;
   const ChannelSums* row_sums = nullptr;  // A layer norm's, one for each row.
-  bool by_rows = false;                   // Which of the two is being summed.
 
-  TWINFUSE_PORTABLE double input(Port port, std::int64_t i) const {
-    return load(in[port], port_dtype(op, port), i);
+  TWINFUSE_PORTABLE double read(const Args& args, Port port, std::int64_t i) const {
+    const DType dtype = port_dtype(op, port);
+    return widen(load_raw(args[port], dtype, static_cast<std::uint32_t>(i)), dtype);
   }
-  TWINFUSE_PORTABLE double output(Port port, std::int64_t i) const {
-    return load(out[port], port_dtype(op, port), i);
-  }
+  TWINFUSE_PORTABLE double input(Port port, std::int64_t i) const { return read(in, port, i); }
+  TWINFUSE_PORTABLE double output(Port port, std::int64_t i) const { return read(out, port, i); }
   // The roundoff of the arithmetic inside a kernel. For f64 it leaves room for the definition's own.
   TWINFUSE_PORTABLE double math_unit() const { return op.dtype == DType::kF64 ? 1e-14 : 0x1p-24; }
   // The roundoff of an activation, or of a convolution's inputs. TF32 may truncate them.
@@ -61,8 +60,17 @@ struct Problem {
 TWINFUSE_PORTABLE double after_prologue(const Problem& problem, std::int64_t i, std::int64_t channel) {
   const double x = problem.input(Port::kX, i);
   if (!problem.op.prologue) return x;
-  return round_to(problem.op.dtype,
-                  relu(x * problem.input(Port::kScale, channel) + problem.input(Port::kBias, channel)));
+  return rounded(problem.op.dtype,
+                 relu(x * problem.input(Port::kScale, channel) + problem.input(Port::kBias, channel)));
+}
+
+// The [rows, channels] that an op's per-channel results are taken over, and that its mask covers.
+TWINFUSE_PORTABLE std::int64_t summed_rows(const Op& op) {
+  return op.kind == OpKind::kConvForward ? op.shape.output_rows() : op.shape.rows();
+}
+
+TWINFUSE_PORTABLE std::int64_t summed_channels(const Op& op) {
+  return op.kind <= OpKind::kProducts ? op.shape.k : op.shape.c;
 }
 
 // A ReLU's decision at one element.
@@ -74,19 +82,6 @@ struct Decision {
 // `size` adds up the magnitudes of the input's terms. If all are zero, the input is zero beyond doubt.
 TWINFUSE_PORTABLE Decision decide(double input, double size, double unit, DType dtype) {
   return {!(input <= 0), size != 0 && !(fabs(input) > 8 * unit * size + 4 * smallest(dtype))};
-}
-
-// The gate of a backward op at element i of its input.
-TWINFUSE_PORTABLE Decision gate_at(const Problem& problem, std::int64_t i) {
-  const Op& op = problem.op;
-  if (op.gate == Gate::kNone) return {};
-  if (op.has_mask()) return {mask_passes(problem.in[Port::kMask], op.gate, op.shape.rows(), op.shape.c, i)};
-  const std::int64_t c = i % op.shape.c;
-  const double x = problem.input(Port::kX, i), mean = problem.input(Port::kMean, c);
-  const double scale = problem.input(Port::kGamma, c) * problem.input(Port::kInvStd, c);
-  const double beta = problem.input(Port::kBeta, c);
-  return decide((x - mean) * scale + beta, (fabs(x) + fabs(mean)) * fabs(scale) + fabs(beta),
-                problem.math_unit(), op.dtype);
 }
 
 }  // namespace twinfuse::core

@@ -1,7 +1,7 @@
 // Batch statistics, and what finalizing makes of them.
 #pragma once
 
-#include "core/definition/problem.hpp"
+#include "core/definition/channel.hpp"
 
 namespace twinfuse::core {
 
@@ -10,26 +10,33 @@ TWINFUSE_PORTABLE bool takes_statistics(const Op& op) {
          (op.kind == OpKind::kConvForward && op.moments != Moments::kNone);
 }
 
-// The [rows, channels] that an op's per-channel results are taken over, and that its mask covers.
-TWINFUSE_PORTABLE std::int64_t summed_rows(const Op& op) {
-  return op.kind == OpKind::kConvForward ? op.shape.output_rows() : op.shape.rows();
-}
-
-TWINFUSE_PORTABLE std::int64_t summed_channels(const Op& op) {
-  return op.kind == OpKind::kConvForward || op.kind == OpKind::kProducts ? op.shape.k : op.shape.c;
-}
-
 // A convolution's statistics are judged against the output that it wrote, which is judged on its own.
 TWINFUSE_PORTABLE double summed_value(const Problem& problem, std::int64_t i) {
   return problem.op.kind == OpKind::kConvForward ? problem.output(Port::kY, i) : problem.input(Port::kX, i);
 }
 
-TWINFUSE_PORTABLE void add_statistics_term(const Problem& problem, std::int64_t i, std::int64_t c,
-                                           ChannelSums& sums) {
-  const double shifted = summed_value(problem, i) - summed_value(problem, c);
-  sums.slots[ChannelSums::kFirst] += shifted;
-  sums.slots[ChannelSums::kSecond] += shifted * shifted;
-}
+// The terms of one channel's statistics.
+class StatisticsTerms {
+ public:
+  using Task = Problem;
+  using Fetched = Raw;
+  static constexpr int kBatch = 8;
+
+  TWINFUSE_PORTABLE StatisticsTerms(const Problem& problem, std::uint32_t c)
+      : channel_(problem, c, sources_of(problem)), first_(summed_value(problem, c)) {}
+
+  TWINFUSE_PORTABLE Raw fetch(std::uint32_t row) const { return channel_.fetch(channel_.sources.x, row); }
+
+  TWINFUSE_PORTABLE void add(std::uint32_t /*row*/, Raw raw, ChannelSums& sums) const {
+    const double shifted = widen(raw, channel_.op.dtype) - first_;
+    sums.slots[ChannelSums::kFirst] += shifted;
+    sums.slots[ChannelSums::kSecond] += shifted * shifted;
+  }
+
+ private:
+  Channel channel_;
+  double first_;
+};
 
 struct Statistics {
   Expected mean;

@@ -13,29 +13,36 @@ struct Tally {
   double difference_squares = 0;
   double expected_squares = 0;
   double worst_ratio = -1;
-  std::int64_t worst_index = 0;
+  std::uint32_t worst_index = 0;
   double worst_value = 0;
   Expected worst_expected = {};
 
   // Non-finite on both sides is agreement. On one side it is not, unless the other is near the type's limit.
-  TWINFUSE_PORTABLE void add(std::int64_t index, double value, Expected expected, DType dtype) {
-    Tally one{.count = 1,
-              .worst_ratio = kFarOff,
-              .worst_index = index,
-              .worst_value = value,
-              .worst_expected = expected};
+  TWINFUSE_PORTABLE void add(std::uint32_t index, double value, Expected expected, DType dtype) {
+    double ratio = kFarOff;
     if (is_finite(value) && is_finite(expected.value)) {
       if (!is_finite(expected.tolerance)) return;
       const double difference = fabs(value - expected.value);
-      one.worst_ratio = difference == 0 ? 0 : fmin(difference / expected.tolerance, kFarOff);
-      one.difference_squares = difference * difference;
-      one.expected_squares = expected.value * expected.value;
+      ratio = difference == 0 ? 0 : difference / expected.tolerance;
+      if (!(ratio < kFarOff)) ratio = kFarOff;
+      difference_squares += difference * difference;
+      expected_squares += expected.value * expected.value;
     } else {
       const double finite = is_finite(value) ? value : expected.value;
       if (!is_finite(finite) || fabs(finite) >= largest(dtype) / 2) return;
     }
-    one.ratio_squares = one.worst_ratio * one.worst_ratio;
-    merge(one);
+    count += 1;
+    ratio_squares += ratio * ratio;
+    consider(ratio, index, value, expected);
+  }
+
+  // Of equally bad elements, the first is the worst.
+  TWINFUSE_PORTABLE void consider(double ratio, std::uint32_t index, double value, Expected expected) {
+    if (ratio < worst_ratio || (ratio == worst_ratio && index >= worst_index)) return;
+    worst_ratio = ratio;
+    worst_index = index;
+    worst_value = value;
+    worst_expected = expected;
   }
 
   TWINFUSE_PORTABLE void merge(const Tally& other) {
@@ -43,13 +50,7 @@ struct Tally {
     ratio_squares += other.ratio_squares;
     difference_squares += other.difference_squares;
     expected_squares += other.expected_squares;
-    if (other.worst_ratio > worst_ratio ||
-        (other.worst_ratio == worst_ratio && other.worst_index < worst_index)) {
-      worst_ratio = other.worst_ratio;
-      worst_index = other.worst_index;
-      worst_value = other.worst_value;
-      worst_expected = other.worst_expected;
-    }
+    consider(other.worst_ratio, other.worst_index, other.worst_value, other.worst_expected);
   }
 
   // How much of its tolerance the comparison used; above 1 it fails. The worst element may use all of it.

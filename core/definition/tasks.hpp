@@ -1,92 +1,166 @@
-// The loops that an Inspector runs, each as the body for one element.
+// The loops that an Inspector runs, each as its body.
 #pragma once
 
-#include "core/definition/convolution.hpp"
-#include "core/definition/expected.hpp"
-#include "core/definition/tally.hpp"
+#include "core/definition/columns.hpp"
+#include "core/definition/scan.hpp"
 
 namespace twinfuse::core {
 
-enum class Against {
-  kDefinition,
-  kNonFinite,  // Only this: where the definition gives a NaN or Inf, so must the run.
-  kOtherRun,   // With twice the tolerance, since both runs round.
-  kSameBits,   // The other run, exactly.
-  kItself,     // Fails on a NaN or Inf, which is what an unwritten element holds. Also measures the tensor.
-};
+// Judges the elements of one channel, for a port that lies_in_channels.
+class ChannelJudge {
+ public:
+  using Task = Scan;
+  struct Fetched {
+    RawElement operands;
+    Raw value = 0, other = 0;
+    MaskBit bit = {}, other_bit = {};
+  };
+  static constexpr int kBatch = 2;
 
-// Visits the elements of one port.
-struct Scan {
-  Problem problem = {};
-  Port port = Port::kY;
-  std::int64_t count = 0;
-  Against against = Against::kDefinition;
-  double term_size = 0;  // For two runs of a convolution: the typical `size` of convolution_result.
-  std::int64_t most =
-      0;  // If not zero, a larger tensor is visited only at its two ends and at scattered places.
-
-  TWINFUSE_PORTABLE std::int64_t visits() const { return most > 0 && most < count ? most : count; }
-
-  TWINFUSE_PORTABLE std::int64_t element(std::int64_t visit) const {
-    if (visits() == count || visit < most / 4) return visit;
-    if (visit < most / 2) return count - most / 2 + visit;
-    return static_cast<std::int64_t>(mix(static_cast<std::uint64_t>(visit)) >> 1) % count;
+  TWINFUSE_PORTABLE ChannelJudge(const Scan& scan, std::uint32_t c)
+      : scan_(scan),
+        channel_(scan.problem, c, sources_of(scan.problem)),
+        rounding_(scan.problem, scan.typical_term_size()) {
+    if (scan.problem.op.kind == OpKind::kTailGrad && scan.problem.sums != nullptr)
+      means_ = gradient_means(scan.problem, c);
   }
 
-  TWINFUSE_PORTABLE void judge(std::int64_t i, Expected wanted, Tally& tally) const {
-    if (against == Against::kNonFinite && is_finite(wanted.value)) return;
-    tally.add(i, observed(problem, problem.out, port, i), wanted, port_dtype(problem.op, port));
+  TWINFUSE_PORTABLE Fetched fetch(std::uint32_t row) const {
+    const Problem& problem = scan_.problem;
+    const Port port = scan_.port;
+    Fetched fetched{channel_.fetch(row)};
+    if (port == Port::kMask) {
+      fetched.bit = channel_.fetch_bit(problem.out[Port::kMask], row);
+      if (scan_.paired()) fetched.other_bit = channel_.fetch_bit(problem.other[Port::kMask], row);
+      if (masks_two_convolutions()) fetched.other = channel_.fetch(problem.other[Port::kY], row);
+    } else {
+      fetched.value = load_raw(problem.out[port], dtype(), channel_.index(row));
+      if (scan_.paired()) fetched.other = load_raw(problem.other[port], dtype(), channel_.index(row));
+    }
+    return fetched;
   }
 
-  TWINFUSE_PORTABLE void visit(std::int64_t number, Tally& tally) const {
-    const std::int64_t i = element(number);
-    Expected wanted;
-    if (against == Against::kItself) {
-      const bool activated = port == Port::kX && problem.op.prologue;
-      const double value = activated ? after_prologue(problem, i, i % problem.op.shape.c)
-                                     : load(problem.out[port], port_dtype(problem.op, port), i);
-      tally.add(i, value, {is_finite(value) ? value : 0}, DType::kF64);
-      return;
-    }
-    const bool paired = against == Against::kOtherRun || against == Against::kSameBits;
-    const double other = paired ? observed(problem, problem.other, port, i) : 0;
-    if (against != Against::kSameBits) {
-      const bool summed = problem.op.is_convolution() && port == convolution_output(problem.op);
-      wanted = summed ? convolution_result(problem, i, other, term_size) : expected(problem, port, i);
-    }
+  TWINFUSE_PORTABLE void add(std::uint32_t row, const Fetched& fetched, Tally& tally) const {
+    const Element at = channel_.element(row, fetched.operands);
+    const double value = observed(row, fetched.value, fetched.bit);
+    const double other = scan_.paired() ? observed(row, fetched.other, fetched.other_bit) : 0;
+    Expected wanted = scan_.is_of_sums() ? convolution_result(channel_, at, other, rounding_)
+                                         : expected_in_channel(channel_, scan_.port, at, means_);
     // A convolution's mask follows its y, which two runs may round to different sides of zero.
-    if (against == Against::kOtherRun && port == Port::kMask && problem.op.is_convolution() &&
-        (observed(problem, problem.other, Port::kY, i) <= 0) != (wanted.value == 0)) {
+    if (masks_two_convolutions() && (widen(fetched.other, channel_.op.dtype) <= 0) != (wanted.value == 0))
       wanted.tolerance = 4;
-    }
-    judge(i, paired ? Expected{other, 2 * wanted.tolerance} : wanted, tally);
+    scan_.judge(channel_.index(row), value, other, wanted, tally);
   }
+
+  // For an element of a convolution whose terms have been summed.
+  TWINFUSE_PORTABLE void add_sample(std::uint32_t row, const ChannelSums& sums, Tally& tally) const {
+    const Fetched fetched = fetch(row);
+    const Expected wanted =
+        convolution_result(channel_, channel_.element(row, fetched.operands), sums.slots[ChannelSums::kFirst],
+                           SumRounding(scan_.problem, sqrt(sums.slots[ChannelSums::kSecond])));
+    scan_.judge(channel_.index(row), widen(fetched.value, dtype()), 0, wanted, tally);
+  }
+
+ private:
+  TWINFUSE_PORTABLE DType dtype() const { return port_dtype(channel_.op, scan_.port); }
+
+  TWINFUSE_PORTABLE bool masks_two_convolutions() const {
+    return scan_.against == Against::kOtherRun && scan_.port == Port::kMask && channel_.op.is_convolution();
+  }
+
+  // A mask is compared as one value an element.
+  TWINFUSE_PORTABLE double observed(std::uint32_t row, Raw raw, MaskBit bit) const {
+    if (scan_.port == Port::kMask) return channel_.passes(bit) ? 1 : 0;
+    if (scan_.port == Port::kArgmax && channel_.op.prologue)
+      return value_at_tap(channel_, row, static_cast<int>(raw));
+    return widen(raw, dtype());
+  }
+
+  const Scan& scan_;
+  Channel channel_;
+  SumRounding rounding_;
+  GradientMeans means_;
 };
 
-// Visits some elements of a convolution's output, which is too costly to define in full.
-struct Sampling {
-  Scan scan = {};
-  std::int64_t samples = 0;
-  std::int64_t focus = 0;  // An element that must be among them.
+// For the other ports.
+TWINFUSE_PORTABLE void judge_alone(const Scan& scan, std::uint32_t i, Expected defined, Tally& tally) {
+  const Problem& problem = scan.problem;
+  const double other = scan.paired() ? observed(problem, problem.other, scan.port, i) : 0;
+  scan.judge(i, observed(problem, problem.out, scan.port, i), other, defined, tally);
+}
 
-  // Favours the first and last position of each axis, where padding and partial tiles go wrong.
-  TWINFUSE_PORTABLE std::int64_t element(std::int64_t sample) const {
-    if (samples >= scan.count) return sample;
-    if (sample < 3) return sample == 0 ? focus : (sample - 1) * (scan.count - 1);
-    const Index4 extents = convolution_extents(scan.problem.op);
-    std::int64_t index = 0;
-    for (int axis = 0; axis < 4; ++axis) {
-      const std::uint64_t bits = mix(static_cast<std::uint64_t>(sample * 4 + axis));
-      const std::int64_t extent = extents.at[axis], anywhere = static_cast<std::int64_t>(bits >> 8) % extent;
-      const std::uint64_t pick = bits % (axis == 1 || axis == 2 ? 4 : 8);
-      index = index * extent + (pick > 1 ? anywhere : static_cast<std::int64_t>(pick) * (extent - 1));
-    }
-    return index;
+// One visit of a scan that does not go by columns.
+TWINFUSE_PORTABLE void visit(const Scan& scan, std::int64_t number, Tally& tally) {
+  const Problem& problem = scan.problem;
+  const auto i = static_cast<std::uint32_t>(scan.element(number));
+  if (scan.against == Against::kItself) {
+    const bool activated = scan.port == Port::kX && problem.op.prologue;
+    const double value =
+        activated ? after_prologue(problem, i, i % problem.op.shape.c) : problem.output(scan.port, i);
+    scan.judge(i, value, 0, {}, tally);
+  } else if (lies_in_channels(problem.op, scan.port)) {
+    const auto channels = static_cast<std::uint32_t>(summed_channels(problem.op));
+    const ChannelJudge judge(scan, i % channels);
+    if (scan.samples > 0) return judge.add_sample(i / channels, scan.sample_sums[number], tally);
+    judge.add(i / channels, judge.fetch(i / channels), tally);
+  } else {
+    judge_alone(scan, i, scan.against == Against::kSameBits ? Expected{} : expected(problem, scan.port, i),
+                tally);
+  }
+}
+
+// The terms of one of a scan's samples: their sum, and that of their squares.
+class SampleTerms {
+ public:
+  using Task = Scan;
+  using Fetched = double;
+  static constexpr int kBatch = 2;
+
+  TWINFUSE_PORTABLE SampleTerms(const Scan& scan, std::uint32_t sample)
+      : terms_(scan.problem, scan.element(sample)) {}
+
+  TWINFUSE_PORTABLE double fetch(std::uint32_t term) const { return terms_(static_cast<int>(term)); }
+
+  TWINFUSE_PORTABLE static void add(std::uint32_t /*term*/, double product, ChannelSums& sums) {
+    sums.slots[ChannelSums::kFirst] += product;
+    sums.slots[ChannelSums::kSecond] += product * product;
   }
 
-  TWINFUSE_PORTABLE void finish(std::int64_t i, double sum, double squares, Tally& tally) const {
-    scan.judge(i, convolution_result(scan.problem, i, sum, sqrt(squares)), tally);
+ private:
+  ConvolutionTerms terms_;
+};
+
+// The same where each term multiplies two elements of one row.
+class RowProductTerms {
+ public:
+  using Task = Scan;
+  struct Fetched {
+    Raw x = 0, dy = 0;
+  };
+  static constexpr int kBatch = 4;
+
+  static bool suits(const Op& op) { return sums_over_rows(op) && op.shape.is_pointwise() && !op.prologue; }
+
+  TWINFUSE_PORTABLE RowProductTerms(const Scan& scan, std::uint32_t sample)
+      : op_(scan.problem.op),
+        x_(scan.problem.in[Port::kX]),
+        dy_(op_.gram ? x_ : scan.problem.in[Port::kDy]),
+        c_(static_cast<std::uint32_t>(scan.element(sample) % op_.shape.c)),
+        k_(static_cast<std::uint32_t>(scan.element(sample) / op_.shape.c)) {}
+
+  TWINFUSE_PORTABLE Fetched fetch(std::uint32_t row) const {
+    return {load_raw(x_, op_.dtype, row * static_cast<std::uint32_t>(op_.shape.c) + c_),
+            load_raw(dy_, op_.dtype, row * static_cast<std::uint32_t>(op_.shape.k) + k_)};
   }
+
+  TWINFUSE_PORTABLE void add(std::uint32_t row, Fetched fetched, ChannelSums& sums) const {
+    SampleTerms::add(row, widen(fetched.x, op_.dtype) * widen(fetched.dy, op_.dtype), sums);
+  }
+
+ private:
+  const Op& op_;
+  const void *x_, *dy_;
+  std::uint32_t c_, k_;
 };
 
 // The planted fault: takes the unbiasing back out of a running variance that kFinalize or kNorm just updated.

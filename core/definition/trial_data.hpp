@@ -13,14 +13,20 @@ struct TrialData {
   void* data = nullptr;
   std::int64_t elements = 0;
   bool non_finite = false;
+  bool ends_only = false;  // The port is filled already, so only the places for a NaN or Inf need writing.
 
-  TWINFUSE_PORTABLE std::int64_t count() const { return elements; }
+  TWINFUSE_PORTABLE std::int64_t count() const {
+    return ends_only && last_pixel() < elements ? last_pixel() + 1 : elements;
+  }
 
-  TWINFUSE_PORTABLE void apply(std::int64_t i) const {
+  TWINFUSE_PORTABLE void apply(std::int64_t item) const {
+    const std::int64_t i = ends_only && item > 0 ? elements - item : item;
     store(data, port_dtype(op, port), i, non_finite ? spoiled(i) : value(i));
   }
 
  private:
+  TWINFUSE_PORTABLE std::int64_t last_pixel() const { return op.is_convolution() ? op.shape.k : op.shape.c; }
+
   TWINFUSE_PORTABLE static std::uint64_t bits(Port of, std::int64_t i) {
     return mix(static_cast<std::uint64_t>(i) * kPortCount + static_cast<std::uint64_t>(of));
   }
@@ -113,8 +119,8 @@ struct TrialData {
     const bool forward = (port == Port::kX && !gated) || port == Port::kMoment1 || port == Port::kMoment2 ||
                          port == Port::kProducts || port == Port::kDGamma;
     if (forward && i == 0) return bits_as<float>(0x7fc00000U);
-    const std::int64_t from_end = elements - 1 - i, channels = op.is_convolution() ? op.shape.k : op.shape.c;
-    if (port == Port::kDy && from_end < channels && from_end % 3 == 0) return bits_as<float>(0x7f800000U);
+    const std::int64_t from_end = elements - 1 - i;
+    if (port == Port::kDy && from_end < last_pixel() && from_end % 3 == 0) return bits_as<float>(0x7f800000U);
     return value(i);
   }
 };

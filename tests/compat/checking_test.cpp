@@ -103,6 +103,28 @@ TEST_F(Check, DoesNotCreditAnApiWithAConvolutionThatNativeDid) {
   EXPECT_EQ(pair_of(context, "legacy", "oracle").convolutions, 1);
 }
 
+TEST_F(Check, PrefersATwinThatCompilesNothing) {
+  const Way compiled{.compiles = true};
+  lab.script = with_ways(kConv, {{"native", {Way{}}}, {"graph", {compiled}}, {"legacy", {Way{}}}});
+  const Context mixed = lab.context({.tune = false});
+  Rig(mixed, kSpec).forward(true);
+  EXPECT_EQ(pair_of(mixed, "native", "legacy").convolutions, 1);
+  EXPECT_EQ(lab.count(Lab::Event::kBuild, "graph/"), 0);
+
+  const Context legacy = open();
+  Rig(legacy, kSpec).forward(true);
+  EXPECT_EQ(pair_of(legacy, "legacy", "graph").convolutions, 1);
+}
+
+TEST_F(Check, HoldsOurOwnKernelAgainstTheDefinitionRatherThanASlowTwin) {
+  const Way slow{.tier = core::Tier::kUnfused};
+  lab.script = with_ways(core::OpKind::kTail, {{"native", {Way{}}}, {"legacy", {slow}}});
+  const Context context = lab.context({.tune = false});
+  Rig(context, kSpec).forward(true);
+  EXPECT_EQ(pair_of(context, "native", "oracle").comparisons, context.check_summary().comparisons);
+  EXPECT_EQ(context.check_summary().skipped, 0);
+}
+
 TEST_F(Check, AMismatchSaysWhereAndWhat) {
   lab.script = two_apis(Flaw::kBorderRow);
   const Context context = open();
@@ -248,6 +270,25 @@ TEST_F(Check, CountsValuesOutOfTheRangeOfRawSumsAndWarnsOnce) {
   rig.forward(true);
   EXPECT_EQ(context.check_summary().range_warnings, 2);
   EXPECT_THAT(warnings, ElementsAre(AllOf(HasSubstr("bn"), HasSubstr("channel 2"), HasSubstr("f32"))));
+}
+
+TEST_F(Check, CountsValuesOutOfTheRangeOfTheGramForm) {
+  lab.script = everything;
+  const Context context =
+      lab.context({.tune = false, .log = [this](LogLevel /*level*/, const std::string& message) {
+                     warnings.push_back(message);
+                   }});
+  Rig rig(context, "bottleneck n=8 c=256 h=14 w=14 width=64 dtype=f16");
+  ASSERT_THAT(rig.plan().report().schedules.at(0).schedule, HasSubstr("Gram"));
+  rig.forward(true);
+  EXPECT_EQ(context.check_summary().range_warnings, 0);
+  // The second batch norm's bias stays too small for a pivot, and its input has no spread to normalize.
+  rig.fill("conv2.weight", 0);
+  rig.fill("bn2.weight", 1);
+  rig.fill("bn2.bias", 1);
+  rig.forward(true);
+  EXPECT_EQ(context.check_summary().range_warnings, 1);
+  EXPECT_THAT(warnings, testing::Contains(AllOf(HasSubstr("bn3"), HasSubstr("Gram form"))));
 }
 
 }  // namespace
