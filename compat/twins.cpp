@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/decompose.hpp"
+#include "twinfuse/error.hpp"
 
 namespace twinfuse::compat {
 namespace {
