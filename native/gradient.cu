@@ -1,6 +1,7 @@
 // The ReLU and batch norm gradients: one pass that sums, and one that writes.
 #include "core/mask.hpp"
 #include "native/channel_sums.cuh"
+#include "native/coefficients.cuh"
 
 namespace twinfuse::native {
 namespace {
@@ -64,21 +65,10 @@ class GatedReader {
   float scale_[P::kSize], bias_[P::kSize];
 };
 
-// The factors of g and of x, and the constant, whose sum is a training batch norm's dx.
-struct Coefficients {
-  float dy, x, constant;
-};
-
-__device__ Coefficients coefficients(float gamma, float mean, float invstd, float dgamma, float dbeta,
-                                     float rows) {
-  const float scale = gamma * invstd, slope = -scale * invstd * dgamma / rows;
-  return {scale, slope, -scale * dbeta / rows - slope * mean};
-}
-
 template <class P, Gate kGate>
 __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(Sweep sweep, Launch launch) {
   float first[P::kSize] = {}, second[P::kSize] = {};
-  if (sweep.active()) {
+  if (sweep.begin()) {
     const GatedReader<P, kGate> reader(sweep, launch);
     float mean[P::kSize];
 #pragma unroll
@@ -106,7 +96,7 @@ struct EpilogueInputs {
 template <class P, Gate kGate>
 __global__ void __launch_bounds__(gpu::kThreads, 2) epilogue_kernel(Sweep sweep, Launch launch) {
   float first[P::kSize] = {}, second[P::kSize] = {};
-  if (sweep.active()) {
+  if (sweep.begin()) {
     const GatedReader<P, kGate> reader(sweep, launch);
     void* const dx = launch.args[Port::kDx];
     float mean[P::kSize];
@@ -151,7 +141,7 @@ struct WriteGradients {
 
 template <class P, Gate kGate>
 __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(Sweep sweep, Launch launch) {
-  if (!sweep.active()) return;
+  if (!sweep.begin()) return;
   const core::Op& op = launch.op;
   const GatedReader<P, kGate> reader(sweep, launch);
   const bool uses_x = op.kind != core::OpKind::kReluGrad && op.mode == Mode::kTrain;

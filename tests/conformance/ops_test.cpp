@@ -41,7 +41,9 @@ class Ops : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
         EXPECT_TRUE(each.verdict != Verdict::kWrong || (wrong_plans_are_known && !ours))
             << each.plan << ": " << each.reason;
       }
-      EXPECT_TRUE(choice->found()) << story(*choice);
+      // The Gram form has no fallback but another schedule.
+      const bool optional = op.is_gram() || op.kind == core::OpKind::kProducts;
+      EXPECT_TRUE(choice->found() || (optional && op.shape.c % 8 != 0)) << story(*choice);
       if (!choice->kernel_of(backend())) continue;
       ++own;
       OpRun run(op);
@@ -55,6 +57,10 @@ class Ops : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
     EXPECT_GT(own, 0);
   }
 };
+
+std::string name_of(const ::testing::TestParamInfo<Ops::ParamType>& each) {
+  return core::text(std::get<0>(each.param), "_", to_string(std::get<1>(each.param)));
+}
 
 TEST_P(Ops, WithOrdinaryChannels) { expect_conformance(specs_of_every_kind(64, dtype()), false); }
 
@@ -71,6 +77,22 @@ TEST_P(Ops, WithManyRowsOrChannels) {
       true);
 }
 
+class NativeOps : public Ops {};
+
+INSTANTIATE_TEST_SUITE_P(On, NativeOps,
+                         ::testing::Combine(::testing::Values("native"),
+                                            ::testing::Values(DType::kF16, DType::kBF16)),
+                         name_of);
+
+// More tiles than the GPU has SMs, partial tiles on every axis, and sums over several panels.
+TEST_P(NativeOps, WithManyTiles) {
+  const std::string type = core::text(" dtype=", to_string(dtype()));
+  expect_conformance(
+      {"bottleneck n=3 c=160 h=13 w=11 width=136 k=160" + type + "; bottleneck width=72 k=160",
+       "basic n=7 c=32 h=101 w=99" + type + "; bottleneck width=8 k=32; bottleneck width=8 k=32"},
+      false);
+}
+
 TEST_P(Ops, WithGeneralConvolutions) {
   std::vector<std::string> specs;
   for (const char* shape :
@@ -82,11 +104,24 @@ TEST_P(Ops, WithGeneralConvolutions) {
   expect_conformance(specs, true);
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    On, Ops, ::testing::Combine(::testing::Values("reference", "native", "legacy", "graph"), kEveryType),
-    [](const auto& each) {
-      return core::text(std::get<0>(each.param), "_", to_string(std::get<1>(each.param)));
-    });
+TEST_P(Ops, WithStems) {
+  std::vector<std::string> specs;
+  for (const char* shape :
+       {"n=2 h=64 w=96 c=3 k=64 r=7 stride=2 pad=3", "n=1 h=7 w=1333 c=3 k=64 r=7 stride=2 pad=3",
+        "n=3 h=32 w=32 c=3 k=64 r=3 pad=1", "n=3 h=28 w=28 c=1 k=64 r=3 pad=1",
+        "n=4300 h=2 w=3 c=3 k=8 r=7 stride=2 pad=3", "n=3 h=19 w=21 c=4 k=72 r=5 s=7 pad=0,1,3,2"}) {
+    specs.push_back(
+        core::text("convbn act=relu dtype=", to_string(dtype()), " ", shape, "; maxpool r=3 stride=2 pad=1"));
+  }
+  specs.push_back(core::text("convbn n=1 h=37 w=35 c=3 k=64 r=7 stride=2 pad=3 act=relu mode=eval dtype=",
+                             to_string(dtype())));
+  expect_conformance(specs, true);
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Ops,
+                         ::testing::Combine(::testing::Values("reference", "native", "legacy", "graph"),
+                                            kEveryType),
+                         name_of);
 
 }  // namespace
 }  // namespace twinfuse::test
