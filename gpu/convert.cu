@@ -19,16 +19,4 @@ bool kernels_fit_device() {
   return true;
 }
 
-bool kernels_can_wait() {
-  thread_local int known_device = -1;
-  thread_local bool can_wait = false;
-  int device = 0;
-  check(cudaGetDevice(&device), "cudaGetDevice");
-  if (device == known_device) return can_wait;
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, for_each_kernel<core::Conversion>), "Loading a kernel");
-  known_device = device;
-  return can_wait = attributes.ptxVersion >= 90;
-}
-
 }  // namespace twinfuse::gpu

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "gpu/convert.hpp"
 #include "gpu/cuda_error.hpp"
 
 namespace twinfuse::gpu {
@@ -20,14 +19,6 @@ inline unsigned blocks_for(std::int64_t count, std::int64_t most = 1 << 16) {
 __device__ inline std::int64_t first_item() { return std::int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 __device__ inline std::int64_t item_step() { return std::int64_t{gridDim.x} * kThreads; }
 
-// A kernel that launch_early starts must call this on every thread before it touches global memory.
-__device__ inline void wait_for_previous() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 struct Grid {
   template <class Blocks>
   Grid(Blocks count, int size = kThreads, int bytes = 0)
@@ -36,25 +27,17 @@ struct Grid {
   int threads, shared_bytes;
 };
 
-// Where the GPU can, the kernel starts while the one before it on the stream still runs, which hides its
-// launch.
+// `name` stands for the kernel in an error.
 template <class... Parameters>
-void launch_early(void (*kernel)(Parameters...), const Grid& grid, const char* name, Stream stream,
-                  const std::type_identity_t<Parameters>&... arguments) {
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid.blocks,
-                                  dim3(grid.threads),
-                                  static_cast<std::size_t>(grid.shared_bytes),
-                                  cuda_stream(stream),
-                                  &early,
-                                  kernels_can_wait() ? 1U : 0U};
+void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, const char* name, Stream stream,
+                   const std::type_identity_t<Parameters>&... arguments) {
+  const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads),
+                                  static_cast<std::size_t>(grid.shared_bytes), cuda_stream(stream)};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }
 
 template <class Task>
 __global__ void __launch_bounds__(kThreads) for_each_kernel(const __grid_constant__ Task task) {
-  wait_for_previous();
   const std::int64_t count = task.count();
   for (std::int64_t i = first_item(); i < count; i += item_step()) task.apply(i);
 }
@@ -62,7 +45,7 @@ __global__ void __launch_bounds__(kThreads) for_each_kernel(const __grid_constan
 // Calls task.apply(i) for each i below task.count().
 template <class Task>
 void for_each(const Task& task, const char* name, Stream stream) {
-  launch_early(for_each_kernel<Task>, blocks_for(task.count()), name, stream, task);
+  launch_kernel(for_each_kernel<Task>, blocks_for(task.count()), name, stream, task);
 }
 
 }  // namespace twinfuse::gpu

@@ -43,7 +43,6 @@ __device__ void store_block_sums(const Sweep& sweep, const float (&first)[kWidth
 template <class Finish>
 __global__ void __launch_bounds__(gpu::kThreads)
     finish_sums_kernel(const __grid_constant__ Launch launch, unsigned blocks) {
-  gpu::wait_for_previous();
   const auto channels = static_cast<unsigned>(launch.op.shape.c);
   const unsigned channel = (blockIdx.x * gpu::kThreads + threadIdx.x) / 32;
   if (channel >= channels) return;
@@ -63,8 +62,8 @@ __global__ void __launch_bounds__(gpu::kThreads)
 // Calls Finish::write(launch, channel, total) for each channel.
 template <class Finish>
 void finish_sums(const Launch& launch, unsigned blocks) {
-  gpu::launch_early(finish_sums_kernel<Finish>, gpu::blocks_for(launch.op.shape.c * 32, 1 << 30),
-                    "A kernel launch", launch.stream, launch, blocks);
+  gpu::launch_kernel(finish_sums_kernel<Finish>, gpu::blocks_for(launch.op.shape.c * 32, 1 << 30),
+                     "A kernel launch", launch.stream, launch, blocks);
 }
 
 }  // namespace twinfuse::native

@@ -68,7 +68,7 @@ class GatedReader {
 template <class P, Gate kGate>
 __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(Sweep sweep, Launch launch) {
   float first[P::kSize] = {}, second[P::kSize] = {};
-  if (sweep.begin()) {
+  if (sweep.active()) {
     const GatedReader<P, kGate> reader(sweep, launch);
     float mean[P::kSize];
 #pragma unroll
@@ -96,7 +96,7 @@ struct EpilogueInputs {
 template <class P, Gate kGate>
 __global__ void __launch_bounds__(gpu::kThreads, 2) epilogue_kernel(Sweep sweep, Launch launch) {
   float first[P::kSize] = {}, second[P::kSize] = {};
-  if (sweep.begin()) {
+  if (sweep.active()) {
     const GatedReader<P, kGate> reader(sweep, launch);
     void* const dx = launch.args[Port::kDx];
     float mean[P::kSize];
@@ -141,7 +141,7 @@ struct WriteGradients {
 
 template <class P, Gate kGate>
 __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(Sweep sweep, Launch launch) {
-  if (!sweep.begin()) return;
+  if (!sweep.active()) return;
   const core::Op& op = launch.op;
   const GatedReader<P, kGate> reader(sweep, launch);
   const bool uses_x = op.kind != core::OpKind::kReluGrad && op.mode == Mode::kTrain;

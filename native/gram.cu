@@ -74,7 +74,6 @@ template <class T>
 __global__ void __launch_bounds__(kBlock, 1) moments_kernel(const __grid_constant__ Launch launch) {
   extern __shared__ Quad left[];
   __shared__ RowBlock block;
-  gpu::wait_for_previous();
   const Sizes n(launch);
   const auto floats = [&](Port port) { return launch.args.as<float>(port); };
   const int k = blockIdx.x * kRows + block.row();
@@ -107,7 +106,6 @@ __global__ void __launch_bounds__(kBlock, 1) moments_kernel(const __grid_constan
 // A warp takes one output channel.
 template <class T>
 __global__ void __launch_bounds__(gpu::kThreads) weights_kernel(const __grid_constant__ Launch launch) {
-  gpu::wait_for_previous();
   const Sizes n(launch);
   const core::Args& args = launch.args;
   const auto floats = [&](Port port) { return args.as<float>(port); };
@@ -148,7 +146,6 @@ template <class T>
 __global__ void __launch_bounds__(kBlock, 1) correction_kernel(const __grid_constant__ Launch launch) {
   extern __shared__ Quad left[];
   __shared__ RowBlock block;
-  gpu::wait_for_previous();
   const Sizes n(launch);
   const core::Args& args = launch.args;
   const auto floats = [&](Port port) { return args.as<float>(port); };
@@ -186,8 +183,8 @@ template <class T>
 void launch_as(const Launch& launch) {
   const core::Geometry& g = launch.op.shape;
   if (launch.op.kind == core::OpKind::kGramWeights)
-    return gpu::launch_early(weights_kernel<T>, gpu::blocks_for(g.k * 32), "A kernel launch", launch.stream,
-                             launch);
+    return gpu::launch_kernel(weights_kernel<T>, gpu::blocks_for(g.k * 32), "A kernel launch", launch.stream,
+                              launch);
   const bool moments = launch.op.kind == core::OpKind::kGramMoments;
   const auto kernel = moments ? moments_kernel<T> : correction_kernel<T>;
   const auto bytes = static_cast<int>((moments ? g.c : g.k) * sizeof(Quad));
@@ -197,8 +194,8 @@ void launch_as(const Launch& launch) {
                                     kMostGramChannels * sizeof(Quad)),
                "Asking for shared memory");
   }
-  gpu::launch_early(kernel, {(moments ? g.k : g.c) / kRows, kBlock, bytes}, "A kernel launch", launch.stream,
-                    launch);
+  gpu::launch_kernel(kernel, {(moments ? g.k : g.c) / kRows, kBlock, bytes}, "A kernel launch", launch.stream,
+                     launch);
 }
 
 }  // namespace

@@ -29,7 +29,9 @@ class GpuInspector final : public core::Inspector {
       Parts parts{workspace + first * kMostTallies};
       for (; parts.scans < Parts::kMostScans && first + parts.scans < scans.size(); ++parts.scans) {
         const core::Scan& scan = scans[first + parts.scans];
-        const auto launch = scan.goes_by_columns() ? launch_column_scan : launch_visits;
+        const auto launch = suits_pair_scan(scan)    ? launch_pair_scan
+                            : scan.goes_by_columns() ? launch_column_scan
+                                                     : launch_visits;
         parts.counts[parts.scans] = launch(scan, parts.of(parts.scans), stream);
       }
       launch_merge(parts, results + first, stream);

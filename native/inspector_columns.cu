@@ -56,9 +56,8 @@ Kernel kernel_for(const Scan& scan) {
   using enum OpKind;
   constexpr Port kY = Port::kY, kDx = Port::kDx, kDz = Port::kDz, kMask = Port::kMask,
                  kArgmax = Port::kArgmax;
-  constexpr Against kOtherRun = Against::kOtherRun, kItself = Against::kItself;
-  return kernel_among<Form<kConvForward, kY, kOtherRun>, Form<kConvForward, kY, kItself>,
-                      Form<kConvForward, kMask>, Form<kDataGrad, kDx, kOtherRun>,
+  constexpr Against kItself = Against::kItself;
+  return kernel_among<Form<kConvForward, kY, kItself>, Form<kConvForward, kMask>,
                       Form<kDataGrad, kDx, kItself>, Form<kTail, kY>, Form<kTail, kMask>, Form<kNorm, kY>,
                       Form<kNorm, kMask>, Form<kReluMask, kMask>, Form<kReluGrad, kDx>, Form<kTailGrad, kDx>,
                       Form<kTailGrad, kDz>, Form<kBnApply, kDx>, Form<kAdd, kY>, Form<kMaxPool, kY>,

@@ -25,6 +25,8 @@ void launch_row_sums(const core::Problem& problem, core::ChannelSums* sums, Stre
 void launch_sample_sums(const core::Scan& scan, core::ChannelSums* sums, Stream stream);
 // Each block writes one tally. They return how many there are.
 int launch_column_scan(const core::Scan& scan, core::Tally* tallies, Stream stream);
+bool suits_pair_scan(const core::Scan& scan);
+int launch_pair_scan(const core::Scan& scan, core::Tally* tallies, Stream stream);
 int launch_visits(const core::Scan& scan, core::Tally* tallies, Stream stream);
 void launch_merge(const Parts& parts, core::Tally* results, Stream stream);
 

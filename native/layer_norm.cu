@@ -111,7 +111,7 @@ template <class P>
 __global__ void __launch_bounds__(gpu::kThreads, 2) parameter_gradient_kernel(Sweep sweep, Launch launch) {
   const core::Args& args = launch.args;
   float dbeta[P::kSize] = {}, dgamma[P::kSize] = {};
-  if (sweep.begin()) {
+  if (sweep.active()) {
     sweep.run(
         [&](unsigned index) {
           return RowInputs<P>{P::load(args[Port::kX], index), P::load(args[Port::kDy], index),

@@ -13,7 +13,6 @@ __global__ void __launch_bounds__(gpu::kThreads)
                      T* matrix, float* sums) {
   __shared__ Quad shared[gpu::kThreads];
   const unsigned width = gpu::kThreads / ways, quad = blockIdx.x * width + threadIdx.x % width;
-  gpu::wait_for_previous();
   Quad total{};
   if (quad < quads) {
 #pragma unroll 8
@@ -51,9 +50,9 @@ void add_partial_products(const Launch& launch, int parts, bool sums) {
   unsigned ways = 1;
   while (ways < kMostWays && ways * kPartsAThread < static_cast<unsigned>(parts)) ways *= 2;
   const auto add = [&]<class T>(T* matrix) {
-    gpu::launch_early(add_parts_kernel<T>, gpu::blocks_for(std::int64_t{quads} * ways, 1 << 30),
-                      "A kernel launch", launch.stream, static_cast<const float*>(launch.workspace), parts,
-                      ways, quads, matrix_quads, matrix, launch.args.as<float>(Port::kSums));
+    gpu::launch_kernel(add_parts_kernel<T>, gpu::blocks_for(std::int64_t{quads} * ways, 1 << 30),
+                       "A kernel launch", launch.stream, static_cast<const float*>(launch.workspace), parts,
+                       ways, quads, matrix_quads, matrix, launch.args.as<float>(Port::kSums));
   };
   if (launch.op.kind == core::OpKind::kProducts) {
     add(launch.args.as<float>(Port::kProducts));

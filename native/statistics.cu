@@ -8,7 +8,7 @@ namespace {
 template <class P>
 __global__ void __launch_bounds__(gpu::kThreads) statistics_kernel(Sweep sweep, Launch launch) {
   double2 sums[P::kSize] = {};
-  if (sweep.begin()) {
+  if (sweep.active()) {
     const void* x = launch.args[Port::kX];
     const P pivot = P::load(x, sweep.index(sweep.first()));
     float first[P::kSize] = {}, second[P::kSize] = {};

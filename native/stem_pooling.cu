@@ -66,7 +66,7 @@ struct Maximum {
 // The activation rises with x * sign(scale), so only the winner needs activating.
 template <class T>
 __global__ void __launch_bounds__(gpu::kThreads, 3) pool_kernel(PooledSweep sweep, Launch launch) {
-  if (!sweep.begin()) return;
+  if (!sweep.active()) return;
   const core::Geometry& g = launch.op.shape;
   const auto channel_value = [&](Port port, int i) {
     const unsigned c = sweep.pack() * kVector + i;
@@ -192,7 +192,7 @@ struct Norm {
 template <class T>
 __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(PooledSweep sweep, Launch launch) {
   float first[kVector] = {}, second[kVector] = {};
-  if (sweep.begin()) {
+  if (sweep.active()) {
     Norm norms[kVector];
 #pragma unroll
     for (int i = 0; i < kVector; ++i) norms[i] = Norm::of(launch.args, sweep.pack() * kVector + i);
@@ -219,7 +219,7 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(PooledSweep swee
 
 template <class T>
 __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(PooledSweep sweep, Launch launch) {
-  if (!sweep.begin()) return;
+  if (!sweep.active()) return;
   const auto rows = static_cast<float>(launch.op.shape.rows());
   Norm norms[kVector];
   Coefficients each[kVector];

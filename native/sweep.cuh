@@ -18,11 +18,7 @@ struct Sweep {
 
   __device__ unsigned pack() const { return blockIdx.y * lanes + threadIdx.x % lanes; }
   __device__ unsigned first() const { return (blockIdx.x * gpu::kThreads + threadIdx.x) / lanes; }
-  // A kernel starts with this.
-  __device__ bool begin() const {
-    gpu::wait_for_previous();
-    return pack() < packs && first() < rows;
-  }
+  __device__ bool active() const { return pack() < packs && first() < rows; }
   __device__ unsigned index(unsigned step) const {
     return (direction == Direction::kReverse ? rows - 1 - step : step) * packs + pack();
   }
@@ -60,7 +56,7 @@ unsigned launch_sweep(void (*kernel)(AnySweep, Launch), const AnySweep& sweep, c
   const unsigned across = (sweep.packs + sweep.lanes - 1) / sweep.lanes;
   const unsigned room = launch.multiprocessors * std::min(resident, kMostBlocksPerMultiprocessor);
   const unsigned down = gpu::blocks_for(std::int64_t{sweep.rows} * sweep.lanes, std::max(room / across, 1U));
-  gpu::launch_early(kernel, dim3(down, across), "A kernel launch", launch.stream, sweep, launch);
+  gpu::launch_kernel(kernel, dim3(down, across), "A kernel launch", launch.stream, sweep, launch);
   return down;
 }
 

@@ -13,7 +13,7 @@ struct TailInputs {
 // Where a port is null, the op's alphas stand in for the scales, and zero for a bias.
 template <class P, bool kResidual>
 __global__ void __launch_bounds__(gpu::kThreads) tail_kernel(Sweep sweep, Launch launch) {
-  if (!sweep.begin()) return;
+  if (!sweep.active()) return;
   const core::Args& args = launch.args;
   const auto channel_value = [&](Port port, int i, float absent) {
     const unsigned c = sweep.pack() * P::kSize + i;

@@ -224,7 +224,6 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     for (const std::uint64_t& barrier : shared.result_ready) Barrier{address_of(&barrier)}.init(1);
     publish();
   }
-  gpu::wait_for_previous();
   if (kKind != TileKind::kStatistics && threadIdx.x < kColumns)
     shared.tables.fill(conv, share.first_column, threadIdx.x);
   __syncthreads();
@@ -249,8 +248,8 @@ void launch_as(const TiledConv& conv) {
   constexpr int kBytes = sizeof(Shared<kColumns>);
   gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
              "Asking for shared memory");
-  gpu::launch_early(kernel, {conv.groups * conv.column_tiles, kConsumers + kWarpgroup, kBytes},
-                    "The tiled convolution kernel", conv.launch.stream, conv);
+  gpu::launch_kernel(kernel, {conv.groups * conv.column_tiles, kConsumers + kWarpgroup, kBytes},
+                     "The tiled convolution kernel", conv.launch.stream, conv);
 }
 
 }  // namespace

@@ -101,7 +101,6 @@ __global__ void __launch_bounds__(kConsumers + 32, 1)
   if (threadIdx.x == kConsumers) ring.init(share.warpgroups * kWarpgroup / 32);
   publish();
   __syncthreads();
-  gpu::wait_for_previous();
   const int own = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0);
   if (own < share.warpgroups) {
     consume<T, kColumns>(products, share, ring, address_of(shared.ones), own);
@@ -116,9 +115,9 @@ void launch_as(const TiledProducts& products, Stream stream) {
   const auto kernel = tiled_products_kernel<T, kColumns>;
   gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
              "Asking for shared memory");
-  gpu::launch_early(kernel,
-                    {products.parts * products.row_tiles * products.column_tiles, kConsumers + 32, kBytes},
-                    "The tiled products kernel", stream, products);
+  gpu::launch_kernel(kernel,
+                     {products.parts * products.row_tiles * products.column_tiles, kConsumers + 32, kBytes},
+                     "The tiled products kernel", stream, products);
 }
 
 }  // namespace
