@@ -37,6 +37,8 @@ std::string layer_norm(Pattern& pattern, const Op& op) {
 }
 
 std::string layer_norm_grad(Pattern& pattern, const Op& op) {
+  if (op.shape.c == 1)
+    return "over one channel dx is zero, and cuDNN leaves its rounding there, times 1 / sqrt(eps)";
   const Tensors t{pattern, op.shape};
   pattern.add("LAYER_NORM_BWD",
               pattern.operation(CUDNN_BACKEND_OPERATION_NORM_BACKWARD_DESCRIPTOR)

@@ -7,6 +7,12 @@ namespace {
 
 using core::OpKind;
 
+// Admission drops a plan that is wrong, but cannot outlive one that makes a misaligned access.
+bool may_fault(const Op& op) {
+  const bool odd = op.kind == OpKind::kWeightGrad && op.shape.c % 2 == 1;
+  return odd || op.shape.rows() * op.shape.c * size_of(op.dtype) % 16 != 0;
+}
+
 class LegacyBackend final : public core::Backend {
  public:
   explicit LegacyBackend(CudnnPtr cudnn) : cudnn_(std::move(cudnn)) {}
@@ -21,6 +27,11 @@ class LegacyBackend final : public core::Backend {
       return core::refuse(
           "legacy descriptors pad both sides of an axis equally, and this padding is unequal: the graph "
           "backend takes it");
+    }
+    if (op.is_convolution() && op.prologue && may_fault(op)) {
+      return core::refuse(
+          "the fused ops' prologue can fault on an odd channel count, or an input that is no multiple of 16 "
+          "bytes: pad the channels to a multiple of 8");
     }
     return gpu::or_refusal(op, [&] {
       switch (op.kind) {

@@ -78,12 +78,13 @@ __global__ void __launch_bounds__(gpu::kThreads)
   if (row.index >= launch.op.shape.rows()) return;
   const float mean = args.as<float>(Port::kMean)[row.index],
               invstd = args.as<float>(Port::kInvStd)[row.index];
-  // Calls use(i, dy * gamma, xhat) for each element of a Pack.
+  // Calls use(i, dy * gamma, xhat) for each element of a Pack. The product is rounded alike in both passes,
+  // or its mean would not cancel it, and invstd would magnify what is left.
   const auto visit = [&](unsigned at, unsigned pack, const auto& use) {
     const P x = P::load(args[Port::kX], at), dy = P::load(args[Port::kDy], at);
     const Floats gamma = Floats::load(args[Port::kGamma], pack);
 #pragma unroll
-    for (int i = 0; i < P::kSize; ++i) use(i, dy[i] * gamma[i], (x[i] - mean) * invstd);
+    for (int i = 0; i < P::kSize; ++i) use(i, __fmul_rn(dy[i], gamma[i]), (x[i] - mean) * invstd);
   };
   float shift = 0, slope = 0;
   row.each([&](unsigned at, unsigned pack) {

@@ -39,7 +39,10 @@ TEST_P(Layers, Bottlenecks) {
   expect_right("bottleneck n=4 c=64 h=20 w=20 width=32 stride=2");
 }
 
-TEST_P(Layers, OddChannelsInsideABlock) { expect_right("bottleneck n=4 c=64 h=10 w=10 width=35 k=64"); }
+TEST_P(Layers, OddChannelsInsideABlock) {
+  expect_right("bottleneck n=4 c=64 h=10 w=10 width=35 k=64");
+  expect_right("bottleneck n=1 c=1 h=6 w=5 width=63 k=19 tf32=0");
+}
 
 TEST_P(Layers, FrozenEvalAndMixedModes) {
   for (const char* mode : {"frozen", "eval", "frozen,train,frozen"}) {

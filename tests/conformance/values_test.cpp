@@ -128,6 +128,13 @@ TEST_P(Contracts, F32WithoutTf32IsCloseToF64) {
     EXPECT_LT(relative_error(rig.get(name), right), 1e-5) << name;
 }
 
+TEST_P(Contracts, ALayerNormOverOneChannelHasNoInputGradient) {
+  const Rig rig(context(), "layernorm n=87 c=1 eps=1e-7");
+  rig.forward();
+  rig.backward();
+  EXPECT_THAT(rig.get("dx"), Each(0.0));
+}
+
 TEST_P(Contracts, LongF16SumsDoNotOverflow) {
   for (const std::string spec : {"batchnorm n=16 c=3 h=224 w=224", "batchnorm n=160 c=35 h=48 w=24"}) {
     Rig rig(context(), spec + " dtype=f16");

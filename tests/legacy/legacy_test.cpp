@@ -133,15 +133,24 @@ TEST_F(Legacy, MatchesF64BothWays) {
 }
 
 TEST_F(Legacy, DropsTheWrongPrologueOn35Channels) {
-  const std::string spec = "bottleneck n=2 c=8 h=3 w=3 width=35 k=8";
+  const std::string spec = "bottleneck n=2 c=8 h=4 w=3 width=35 k=8";
   for (const bool statistics : {true, false}) {
     const Context context = open(statistics);
-    const Rig rig(context, spec + " dtype=f16");
+    // In training the prologue's weight gradient is refused, which alone rules the prologue out.
+    const Rig rig(context, spec + " dtype=f16 mode=eval");
     EXPECT_THAT(take_calls(), Contains("execute op0 stats=0 prologue=1"));  // Tried, and cuDNN said success.
-    EXPECT_THAT(calls_of_a_step(rig), Not(Contains(HasSubstr("prologue=1"))));
+    rig.forward();
+    EXPECT_THAT(take_calls(), Not(Contains(HasSubstr("prologue=1"))));
     EXPECT_THAT(to_json(rig.plan().report()), HasSubstr(R"("verdict":"wrong")"));
     expect_right(context, spec);
   }
+}
+
+TEST_F(Legacy, NeverTriesAPrologueThatCanFault) {
+  const Rig unaligned(open(false), "bottleneck n=1 c=8 h=3 w=3 width=62 k=8");
+  EXPECT_THAT(take_calls(), Not(Contains(HasSubstr("prologue=1"))));
+  const Rig odd(open(false), "bottleneck n=2 c=8 h=4 w=4 width=63 k=8");
+  EXPECT_THAT(take_calls(), Not(Contains(::testing::ContainsRegex("op1 .*prologue=1"))));
 }
 
 TEST_F(Legacy, SurvivesAPlanThatFailsOnlyWhenItRuns) {
