@@ -137,7 +137,7 @@ TEST_F(Legacy, DropsTheWrongPrologueOn35Channels) {
   for (const bool statistics : {true, false}) {
     const Context context = open(statistics);
     // In training the prologue's weight gradient is refused, which alone rules the prologue out.
-    const Rig rig(context, spec + " dtype=f16 mode=eval");
+    const Rig rig(context, spec + " mode=eval");
     EXPECT_THAT(take_calls(), Contains("execute op0 stats=0 prologue=1"));  // Tried, and cuDNN said success.
     rig.forward();
     EXPECT_THAT(take_calls(), Not(Contains(HasSubstr("prologue=1"))));
