@@ -185,15 +185,26 @@ class Fields {
 };
 
 template <class Options>
-Options with_block_keys(Options options, const Fields& f) {
-  options.out_channels = f.number("k", 0);
+Options with_window_keys(Options options, const Fields& f, int r) {
+  options.kernel = {r, f.number<int>("s", r)};
   options.stride = f.pair("stride");
-  options.kernel = {f.number<int>("r", 3), f.number<int>("s", f.number<int>("r", 3))};
   if (f.has("pad")) options.padding = f.padding();
   options.dilation = f.pair("dilation");
   options.groups = f.number("groups", 1);
-  options.bias = f.flag("bias", false);
   return options;
+}
+
+template <class Options>
+Options with_conv_keys(Options options, const Fields& f) {
+  options.out_channels = f.number("k");
+  return with_window_keys(options, f, f.number<int>("r"));
+}
+
+template <class Options>
+Options with_block_keys(Options options, const Fields& f) {
+  options.out_channels = f.number("k", 0);
+  options.bias = f.flag("bias", false);
+  return with_window_keys(options, f, f.number<int>("r", 3));
 }
 
 Layer make_layer(const Fields& f, std::int64_t c) {
@@ -205,34 +216,24 @@ Layer make_layer(const Fields& f, std::int64_t c) {
   const auto kernel = [&] { return Size2(f.number<int>("r"), f.number<int>("s", f.number<int>("r"))); };
   switch (f.kind()) {
     case LayerKind::kConvBn:
-      return ConvBn({.in_channels = c,
-                     .out_channels = f.number("k"),
-                     .kernel = kernel(),
-                     .stride = f.pair("stride"),
-                     .padding = f.padding(),
-                     .dilation = f.pair("dilation"),
-                     .groups = f.number("groups", 1),
-                     .bias = f.flag("bias", false),
-                     .activation = activation,
-                     .residual = residual,
-                     .bn = bn});
+      return ConvBn(with_conv_keys(ConvBnOptions{.in_channels = c,
+                                                 .bias = f.flag("bias", false),
+                                                 .activation = activation,
+                                                 .residual = residual,
+                                                 .bn = bn},
+                                   f));
     case LayerKind::kBasic:
       return BasicBlock(with_block_keys(BasicBlockOptions{.in_channels = c, .bn = bn}, f));
     case LayerKind::kBottleneck:
       return Bottleneck(
           with_block_keys(BottleneckOptions{.in_channels = c, .width = f.number("width"), .bn = bn}, f));
     case LayerKind::kConvBias:
-      return ConvBias({.in_channels = c,
-                       .out_channels = f.number("k"),
-                       .kernel = kernel(),
-                       .stride = f.pair("stride"),
-                       .padding = f.padding(),
-                       .dilation = f.pair("dilation"),
-                       .groups = f.number("groups", 1),
-                       .activation = activation,
-                       .residual = residual,
-                       .alpha1 = f.number<double>("alpha1", 1),
-                       .alpha2 = f.number<double>("alpha2", 1)});
+      return ConvBias(with_conv_keys(ConvBiasOptions{.in_channels = c,
+                                                     .activation = activation,
+                                                     .residual = residual,
+                                                     .alpha1 = f.number<double>("alpha1", 1),
+                                                     .alpha2 = f.number<double>("alpha2", 1)},
+                                     f));
     case LayerKind::kBias:
       return Bias({.channels = c, .activation = activation});
     case LayerKind::kLayerNorm:
