@@ -78,7 +78,7 @@ def main(arguments: Sequence[str]) -> int:
     drawn: dict[str, Comparison] = {}
     for file in options.results:
         try:
-            comparisons = from_json(file.read_text(encoding="utf-8"))
+            comparisons = from_json(file.read_text(encoding="utf-8-sig"))
         except (OSError, ValueError) as error:
             parser.error(f"'{file}' cannot be read: {error}.")
         drawn |= {each.name: each for each in comparisons if each.ratios().keys() & set(BACKENDS)}

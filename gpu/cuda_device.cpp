@@ -1,7 +1,11 @@
 #include "gpu/cuda_device.hpp"
 
 #include <cuda.h>
+
+// A toolkit that was installed in parts may lack it.
+#if __has_include(<nvtx3/nvToolsExt.h>)
 #include <nvtx3/nvToolsExt.h>
+#endif
 
 #include <algorithm>
 #include <array>
@@ -145,6 +149,7 @@ class CudaDevice final : public core::Device {
     return side_streams_->lend(cuda_stream(main));
   }
 
+#ifdef NVTX_VERSION
   // Unless a profiler is attached, NVTX only tests a null function pointer.
   void begin_range(const char* name) noexcept override {
     nvtxEventAttributes_t range{.version = NVTX_VERSION,
@@ -154,6 +159,7 @@ class CudaDevice final : public core::Device {
     nvtxDomainRangePushEx(nvtx_domain_, &range);
   }
   void end_range() noexcept override { nvtxDomainRangePop(nvtx_domain_); }
+#endif
 
   bool is_capturing(Stream stream) override {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
@@ -213,7 +219,9 @@ class CudaDevice final : public core::Device {
   std::string description_;
   Unique<cudaStream_t> stream_{nullptr, cudaStreamDestroy};
   std::optional<SideStreams> side_streams_;  // Made once the device is current.
+#ifdef NVTX_VERSION
   nvtxDomainHandle_t nvtx_domain_ = nvtxDomainCreateA("twinfuse");
+#endif
   decltype(&cuPointerGetAttributes) pointer_attributes_ =
       SharedLibrary::open("libcuda.so.1")
           .function<decltype(cuPointerGetAttributes)>("cuPointerGetAttributes");
