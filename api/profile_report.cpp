@@ -3,6 +3,7 @@
 #include <iomanip>
 #include <nlohmann/json.hpp>
 
+#include "core/op_name.hpp"
 #include "core/text.hpp"
 #include "twinfuse/profile.hpp"
 
@@ -36,7 +37,7 @@ Sum total_of(const Profile& profile) {
 std::vector<Sum> sums_by_kind(const Profile& profile) {
   std::vector<Sum> sums;
   for (const OpProfile& op : profile.ops) {
-    const std::string kind = op.op.substr(0, op.op.find(' '));
+    const std::string kind = core::short_name(op.op);
     const auto found = std::ranges::find(sums, kind, &Sum::kind);
     (found == sums.end() ? sums.emplace_back(Sum{kind}) : *found).add(op);
   }

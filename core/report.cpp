@@ -5,6 +5,7 @@
 #include <iomanip>
 #include <set>
 
+#include "core/op_name.hpp"
 #include "core/text.hpp"
 #include "twinfuse/context.hpp"
 
@@ -19,13 +20,10 @@ std::string time_text(double microseconds) {
   return microseconds > 0 ? text(", ", std::fixed, std::setprecision(1), microseconds, " us") : "";
 }
 
-// An op's kind and fusions, without its shape.
-std::string short_name(const std::string& op) { return op.substr(0, op.find(' ')); }
-
 void print(std::ostream& out, const CandidateReport& candidate, const std::string& within) {
   const std::string verdict(candidate.verdict == Verdict::kChosen ? "runs" : to_string(candidate.verdict));
   out << "    " << verdict << std::string(9 - verdict.size(), ' ')
-      << (candidate.op == within ? "" : short_name(candidate.op) + " on ") << candidate.backend
+      << (candidate.op == within ? "" : core::short_name(candidate.op) + " on ") << candidate.backend
       << (candidate.backend.empty() || candidate.plan.empty() ? "" : ": ") << candidate.plan
       << time_text(candidate.microseconds) << (candidate.reason.empty() ? "" : " -- ") << candidate.reason
       << '\n';

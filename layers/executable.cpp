@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "compat/fault.hpp"
+#include "core/op_name.hpp"
 #include "core/text.hpp"
 #include "layers/overlap.hpp"
 #include "twinfuse/spec.hpp"
@@ -50,7 +51,7 @@ Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& laye
   planned_.report.device = platform.description();
   for (const OpReport& op : planned_.report.ops) {
     for (const CandidateReport& run : op.runs)
-      range_names_.push_back(op.layer + ": " + run.op.substr(0, run.op.find(' ')));
+      range_names_.push_back(op.layer + ": " + core::short_name(run.op));
   }
   list_reads_and_writes();
   describe_passes();

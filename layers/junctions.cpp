@@ -1,7 +1,6 @@
 #include "layers/junctions.hpp"
 
 #include <algorithm>
-#include <optional>
 
 namespace twinfuse::layers {
 namespace {

@@ -29,9 +29,10 @@ std::vector<Form> forms(bool training, bool epilogue, bool last, DType dtype) {
   return result;
 }
 
+bool trains(const core::Unit& unit) { return unit.bn.mode == Mode::kTrain; }
+
 // The batch norm before the last convolution has to train too, since its weight and bias give the pivots.
 bool suits_gram(const core::LayerSpec& layer, DType dtype) {
-  const auto trains = [](const core::Unit& unit) { return unit.bn.mode == Mode::kTrain; };
   return layer.kind == core::LayerKind::kBottleneck && dtype != DType::kF32 &&
          std::ranges::all_of(layer.units, trains) && (!layer.projection || trains(*layer.projection));
 }
@@ -47,7 +48,6 @@ std::vector<Gate> last_gates(const core::LayerSpec& layer, bool backward) {
 
 Schedule::Schedule(const core::LayerSpec& layer, DType dtype, bool backward, bool mixed)
     : units_(layer.units.size()) {
-  const auto trains = [](const core::Unit& unit) { return unit.bn.mode == Mode::kTrain; };
   for (std::size_t i = 0; i < units_; ++i) {
     const bool last = i + 1 == units_;
     // A projection shares the last unit's tail, and so its form.

@@ -46,8 +46,7 @@ struct Block {
   // Equal blocks share a key, and so a record.
   std::string key() const {
     std::string text = "schedule";
-    for (const Op& op : ops(Schedule(*layer, settings.dtype, settings.backward, settings.mixed)))
-      text += "; " + core::describe(op);
+    for (const Op& op : ops(schedule)) text += "; " + core::describe(op);
     return text;
   }
 };
