@@ -1,10 +1,10 @@
-find_package(ZLIB REQUIRED)
+add_subdirectory(data)
 
 # All but main(), so that tests can link it. Of twinfuse it sees the public headers alone.
 twinfuse_library(train_demo SOURCES
-  benchmark.cpp console.cpp device.cpp host_kernels.cpp images.cpp input_file.cpp mnist.cpp models.cpp
+  benchmark.cpp console.cpp device.cpp device_images.cpp host_kernels.cpp models.cpp
   options.cpp parameters.cpp train.cpp trainer.cpp)
-target_link_libraries(twinfuse_train_demo PUBLIC twinfuse_static ZLIB::ZLIB PRIVATE Boost::program_options)
+target_link_libraries(twinfuse_train_demo PUBLIC twinfuse_static twinfuse_train_data PRIVATE Boost::program_options)
 if(TWINFUSE_HAS_CUDA)
   target_sources(twinfuse_train_demo PRIVATE cuda_kernels.cu cuda_queue.cpp)
   target_compile_definitions(twinfuse_train_demo PRIVATE TRAIN_HAS_CUDA)

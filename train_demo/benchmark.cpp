@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "train_demo/device_images.hpp"
 #include "train_demo/errors.hpp"
-#include "train_demo/images.hpp"
 #include "train_demo/trainer.hpp"
 
 namespace train {

@@ -17,7 +17,7 @@ TRAIN_PORTABLE bool is_finite(float value) { return fabsf(value) <= FLT_MAX; }
 
 // ---- Random numbers: a hash of counters, so that every device draws the same ones in any order.
 
-enum class Draw : std::uint64_t { kShuffle, kAugment, kNoise };
+enum class Draw : std::uint64_t { kShuffle, kAugment, kNoise, kSplit, kCrop };
 
 // SplitMix64.
 TRAIN_PORTABLE std::uint64_t scramble(std::uint64_t bits) {
@@ -43,10 +43,12 @@ struct ImageShape {
   TRAIN_PORTABLE int elements() const { return height * width * channels; }
 };
 
-// Maps a byte to (byte - mean) * inverse_std.
+constexpr int kMaxChannels = 3;
+
+// Maps a byte to (byte - mean) * inverse_std of its channel.
 struct Normalization {
-  float mean = 0;
-  float inverse_std = 1;
+  float mean[kMaxChannels] = {};
+  float inverse_std[kMaxChannels] = {1, 1, 1};
 };
 
 // Where batches come from. The pointers are to device memory.
@@ -100,12 +102,13 @@ TRAIN_PORTABLE float sample_value(const Feed& feed, const Sample& sample, int el
   const int y = pixel / shape.width - sample.shift_y;
   const int shifted_x = pixel % shape.width - sample.shift_x;
   const int x = sample.flip ? shape.width - 1 - shifted_x : shifted_x;
+  const int channel = element % shape.channels;
   float byte = 0;
   if (y >= 0 && y < shape.height && x >= 0 && x < shape.width) {
-    const int source = (y * shape.width + x) * shape.channels + element % shape.channels;
+    const int source = (y * shape.width + x) * shape.channels + channel;
     byte = feed.pixels[sample.image * shape.elements() + source];
   }
-  return (byte - feed.normalization.mean) * feed.normalization.inverse_std;
+  return (byte - feed.normalization.mean[channel]) * feed.normalization.inverse_std[channel];
 }
 
 // Whether `label` is the first largest of a row of logits. A row with a NaN predicts nothing.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "train_demo/device_images.hpp"
 #include "train_demo/errors.hpp"
 
 namespace train {

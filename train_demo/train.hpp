@@ -4,7 +4,7 @@
 #include <string>
 
 #include "train_demo/console.hpp"
-#include "train_demo/mnist.hpp"
+#include "train_demo/data/mnist.hpp"
 #include "train_demo/options.hpp"
 #include "train_demo/trainer.hpp"
 

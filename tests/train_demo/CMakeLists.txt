@@ -3,9 +3,9 @@ if(NOT TARGET twinfuse-train)
 endif()
 
 twinfuse_test(train_demo
-  SOURCES console_test.cpp fixtures.cpp kernels_test.cpp mnist_test.cpp models_test.cpp options_test.cpp
+  SOURCES console_test.cpp fixtures.cpp kernels_test.cpp models_test.cpp options_test.cpp
     program_test.cpp step_math_test.cpp trainer_test.cpp
-  LINKS twinfuse_train_demo nlohmann_json::nlohmann_json)
+  LINKS twinfuse_train_demo train_data_fixtures nlohmann_json::nlohmann_json)
 add_dependencies(train_demo_test twinfuse-train twinfuse-cli)
 
 find_package(Python3 3.10 COMPONENTS Interpreter)

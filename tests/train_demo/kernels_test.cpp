@@ -39,7 +39,7 @@ struct Gathered {
 
 // Step 3 of a shuffled and augmented feed, or else the batch that runs over the set's end.
 Gathered gather(const Device& device, const Images& images, int size, DType dtype, bool training) {
-  const DeviceImages bytes(device, images, {.mean = 100.3F, .inverse_std = 0.013F});
+  const DeviceImages bytes(device, images, {.mean = {100.3F, 7, 200}, .inverse_std = {0.013F, 0.5F, 0.1F}});
   const Buffer order = device.upload(shuffled_order(images.count(), 7, 0));
   Feed feed = bytes.feed();
   feed.order = training ? data_of<std::int32_t>(order) : nullptr;

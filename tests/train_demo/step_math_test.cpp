@@ -59,7 +59,9 @@ TEST(Divergence, IsTheFirstStepThatNoScaleCanMend) {
 
 std::vector<float> moved(const ImageShape& shape, const Sample& sample) {
   const std::vector<std::uint8_t> pixels{1, 2, 3, 4, 5, 6};
-  const Feed feed{.pixels = pixels.data(), .shape = shape, .normalization = {.mean = 1, .inverse_std = 10}};
+  const Feed feed{.pixels = pixels.data(),
+                  .shape = shape,
+                  .normalization = {.mean = {1, 1, 1}, .inverse_std = {10, 10, 10}}};
   std::vector<float> values(pixels.size());
   for (int i = 0; i < shape.elements(); ++i) values[i] = sample_value(feed, sample, i);
   return values;
@@ -108,8 +110,8 @@ TEST(Batches, AreShuffledAnewForEachEpochAndSeed) {
 
 TEST(Normalization, IsTheMeanAndStandardDeviationOfAllPixels) {
   const Normalization normalization = measure_normalization({.pixels = {2, 4, 4, 4, 5, 5, 7, 9}});
-  EXPECT_EQ(normalization.mean, 5);
-  EXPECT_EQ(normalization.inverse_std, 0.5F);
+  EXPECT_EQ(normalization.mean[0], 5);
+  EXPECT_EQ(normalization.inverse_std[0], 0.5F);
 }
 
 template <class T>

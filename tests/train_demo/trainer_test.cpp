@@ -39,7 +39,7 @@ struct Session {
   }
 
   static constexpr int kImages = 64;
-  static constexpr Normalization kNormalization{.mean = 128, .inverse_std = 1.0F / 74};
+  static constexpr Normalization kNormalization{.mean = {128}, .inverse_std = {1.0F / 74}};
   const Device& device;
   DeviceImages training;
   DeviceImages test;

@@ -1,4 +1,4 @@
-#include "train_demo/input_file.hpp"
+#include "train_demo/data/input_file.hpp"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "train_demo/images.hpp"
+#include "train_demo/data/images.hpp"
 
 #include <cmath>
 #include <numeric>
@@ -7,11 +7,20 @@
 namespace train {
 
 Normalization measure_normalization(const Images& images) {
-  const auto count = static_cast<double>(images.pixels.size());
-  const double mean = std::accumulate(images.pixels.begin(), images.pixels.end(), 0.0) / count;
-  double squares = 0;
-  for (const std::uint8_t pixel : images.pixels) squares += (pixel - mean) * (pixel - mean);
-  return {.mean = static_cast<float>(mean), .inverse_std = static_cast<float>(std::sqrt(count / squares))};
+  const std::size_t channels = images.shape.channels;
+  const std::size_t bytes = images.pixels.size();
+  const double count = static_cast<double>(bytes) / static_cast<double>(channels);
+  Normalization normalization;
+  for (std::size_t channel = 0; channel < channels; ++channel) {
+    double sum = 0;
+    for (std::size_t i = channel; i < bytes; i += channels) sum += images.pixels[i];
+    const double mean = sum / count;
+    double squares = 0;
+    for (std::size_t i = channel; i < bytes; i += channels) squares += std::pow(images.pixels[i] - mean, 2);
+    normalization.mean[channel] = static_cast<float>(mean);
+    if (squares > 0) normalization.inverse_std[channel] = static_cast<float>(std::sqrt(count / squares));
+  }
+  return normalization;
 }
 
 Images random_images(std::int64_t count, const ImageShape& shape, int classes, std::uint64_t seed) {
@@ -34,14 +43,5 @@ std::vector<std::int32_t> shuffled_order(std::int64_t count, std::uint64_t seed,
   }
   return order;
 }
-
-DeviceImages::DeviceImages(const Device& device, const Images& images, const Normalization& normalization)
-    : pixels_(device.upload(images.pixels)),
-      labels_(device.upload(images.labels)),
-      feed_{.pixels = data_of<std::uint8_t>(pixels_),
-            .labels = data_of<std::int32_t>(labels_),
-            .count = images.count(),
-            .shape = images.shape,
-            .normalization = normalization} {}
 
 }  // namespace train

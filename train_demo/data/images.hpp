@@ -1,10 +1,10 @@
-// Labelled images, on the host and on the device.
+// Labelled images in the host's memory.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
-#include "train_demo/device.hpp"
+#include "train_demo/step_math.hpp"
 
 namespace train {
 
@@ -16,7 +16,7 @@ struct Images {
   std::int64_t count() const { return std::ssize(labels); }
 };
 
-// To a mean of 0 and a standard deviation of 1 over all pixels, which must not all be the same.
+// To a mean of 0 and a standard deviation of 1 in each channel.
 Normalization measure_normalization(const Images& images);
 
 // Uniform noise with random labels.
@@ -24,19 +24,5 @@ Images random_images(std::int64_t count, const ImageShape& shape, int classes, s
 
 // A permutation of 0 to count - 1, the same on every machine.
 std::vector<std::int32_t> shuffled_order(std::int64_t count, std::uint64_t seed, std::int64_t epoch);
-
-// A copy on the device, still as bytes.
-class DeviceImages {
- public:
-  DeviceImages(const Device& device, const Images& images, const Normalization& normalization);
-
-  // Gives the images in order and unmoved. It is valid for as long as this object.
-  const Feed& feed() const { return feed_; }
-
- private:
-  twinfuse::Buffer pixels_;
-  twinfuse::Buffer labels_;
-  Feed feed_;
-};
 
 }  // namespace train

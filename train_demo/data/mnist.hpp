@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 
-#include "train_demo/images.hpp"
+#include "train_demo/data/images.hpp"
 
 namespace train {
 

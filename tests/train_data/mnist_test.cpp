@@ -1,4 +1,4 @@
-#include "train_demo/mnist.hpp"
+#include "train_demo/data/mnist.hpp"
 
 #include "fixtures.hpp"
 

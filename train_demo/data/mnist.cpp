@@ -1,4 +1,4 @@
-#include "train_demo/mnist.hpp"
+#include "train_demo/data/mnist.hpp"
 
 #include <algorithm>
 #include <array>
@@ -7,8 +7,8 @@
 #include <string>
 #include <system_error>
 
+#include "train_demo/data/input_file.hpp"
 #include "train_demo/errors.hpp"
-#include "train_demo/input_file.hpp"
 
 namespace train {
 namespace {

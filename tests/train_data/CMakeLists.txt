@@ -1,0 +1,9 @@
+if(NOT TARGET twinfuse_train_data)
+  return()
+endif()
+
+add_library(train_data_fixtures STATIC fixtures.cpp)
+target_link_libraries(train_data_fixtures PUBLIC twinfuse_train_data GTest::gmock)
+twinfuse_warnings(train_data_fixtures)
+
+twinfuse_test(train_data SOURCES mnist_test.cpp LINKS train_data_fixtures)
