@@ -14,6 +14,10 @@
 #pragma GCC visibility push(default)
 namespace twinfuse {
 
+// Sums `count` values over all ranks, in place. They are where the context computes, and the sum has to be
+// ordered on `stream`.
+using AllReduce = std::function<void(double* values, std::size_t count, Stream stream)>;
+
 struct PlanOptions {
   // False plans no dx at all, as for a network's first layer.
   bool input_gradient = true;
@@ -29,6 +33,9 @@ struct PlanOptions {
   // On a GPU, backward runs weight gradients on a second stream, which it joins before it returns. The
   // results are the same. False saves a little workspace, and host time where calls are not captured.
   bool overlap_weight_gradients = true;
+  // Non-empty synchronizes every batch norm in train mode: it normalizes by the statistics of all ranks'
+  // batches. Parameter gradients stay this rank's share. The plan keeps a copy, which only its calls use.
+  AllReduce all_reduce = {};
 };
 
 enum class Layouts {
