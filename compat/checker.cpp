@@ -104,8 +104,11 @@ void Checker::Pass::run(const Instruction& instruction, const core::Args& args, 
   };
   if (!ready || !unless_out_of_memory(run_and_judge))
     checker_.update([](CheckSummary& summary) { ++summary.skipped; });
+  watch_range(instruction, args);
+}
 
-  const std::string excess = out_of_range(kernel.op, args, *checker_.platform_.device, stream_);
+void Checker::Pass::watch_range(const Instruction& instruction, const core::Args& args) {
+  const std::string excess = out_of_range(instruction.kernel->op, args, *checker_.platform_.device, stream_);
   if (excess.empty()) return;
   bool first = false;
   checker_.update([&](CheckSummary& summary) {

@@ -21,6 +21,8 @@ class Checker {
     // Runs one of those instructions as an unchecked pass would, and compares its outputs.
     // `save` writes a replay of the instruction's layer, and returns the file's name.
     void run(const Instruction& instruction, const core::Args& args, void* workspace, const SaveReplay& save);
+    // Warns if an op that has run left its form's range. `run` does so by itself.
+    void watch_range(const Instruction& instruction, const core::Args& args);
 
    private:
     struct SecondRun {

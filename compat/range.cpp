@@ -7,9 +7,8 @@
 namespace twinfuse::compat {
 
 std::string out_of_range(const core::Op& op, const core::Args& args, core::Device& device, Stream stream) {
-  if (op.kind != core::OpKind::kFinalize || op.dtype == DType::kF64 ||
-      (op.moments != core::Moments::kRaw && !op.centred))
-    return {};
+  const bool finalizes = op.kind == core::OpKind::kFinalize || op.kind == core::OpKind::kSyncFinalize;
+  if (!finalizes || op.dtype == DType::kF64 || (op.moments != core::Moments::kRaw && !op.centred)) return {};
   const auto download = [&](core::Port port) {
     std::vector<float> values(op.shape.c);
     device.copy(values.data(), args[port], values.size() * sizeof(float), stream);

@@ -3,9 +3,14 @@
 #include <algorithm>
 #include <chrono>
 
+#include "core/exchange_half.hpp"
 #include "core/text.hpp"
 
 namespace twinfuse::core {
+
+void Device::apply(const ExchangeHalf& half, Stream /*stream*/) {
+  for (std::int64_t c = 0; c < half.count(); ++c) half.apply(c);
+}
 
 void Device::use_allocator(Allocator allocator) {
   require(!allocator.allocate == !allocator.release, "An allocator needs both allocate and release.");

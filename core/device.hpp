@@ -13,6 +13,8 @@
 
 namespace twinfuse::core {
 
+struct ExchangeHalf;
+
 // to = [to +] from + offset, element by element, between floating types and layouts of one shape.
 struct Conversion {
   struct Side {
@@ -85,6 +87,8 @@ class Device : public std::enable_shared_from_this<Device> {
   }
   virtual void fill(void* data, std::uint8_t byte, std::size_t bytes, Stream stream) = 0;
   virtual void convert(const Conversion& conversion, Stream stream) = 0;
+  // By default on the host, at once.
+  virtual void apply(const ExchangeHalf& half, Stream stream);
   virtual void synchronize(Stream stream) = 0;
   // Microseconds for one call of `work`, which queues its work on `stream`.
   virtual double time(const std::function<void()>& work, Stream stream) = 0;

@@ -57,15 +57,15 @@ void add_own_parameters(const LayerSpec& layer, const std::string& path, std::ve
   out.push_back({bias, ParameterKind::kBnBias, {layer.in_channels}});
 }
 
-Shape unit_output(const Unit& unit, const Shape& input, const std::string& path) {
+Shape unit_output(const Unit& unit, const Shape& input, const std::string& path, bool synchronized) {
   const Geometry out = place(unit.conv, input, join_path(path, unit.conv_name)).output();
   require(
-      unit.bn.mode != Mode::kTrain || out.rows() != 1, subject(join_path(path, unit.bn_name)),
+      unit.bn.mode != Mode::kTrain || out.rows() != 1 || synchronized, subject(join_path(path, unit.bn_name)),
       " would train on one value per channel, which has no variance. Use a larger batch, or frozen mode.");
   return out.input_shape();
 }
 
-Shape leaf_output(const LayerSpec& spec, const Shape& input, const std::string& path) {
+Shape leaf_output(const LayerSpec& spec, const Shape& input, const std::string& path, bool synchronized) {
   require(spec.in_channels == 0 || spec.in_channels == input[3], subject(path), " takes ", spec.in_channels,
           " channels, but its input has ", input[3], ".");
   if (spec.kind == LayerKind::kAvgPool) return {input[0], 1, 1, input[3]};
@@ -75,9 +75,9 @@ Shape leaf_output(const LayerSpec& spec, const Shape& input, const std::string& 
     return place(window, input, path).output().input_shape();
   }
   Shape shape = input;
-  for (const Unit& unit : spec.units) shape = unit_output(unit, shape, path);
-  const Shape shortcut =
-      spec.projection ? unit_output(*spec.projection, input, path) : (spec.identity ? input : shape);
+  for (const Unit& unit : spec.units) shape = unit_output(unit, shape, path, synchronized);
+  const Shape shortcut = spec.projection ? unit_output(*spec.projection, input, path, synchronized)
+                                         : (spec.identity ? input : shape);
   require(shape == shortcut, subject(path), " has convolutions that give ", shape_text(shape),
           ", but a shortcut that gives ", shape_text(shortcut),
           ". The padding of each axis must add up to dilation * (kernel - 1).");
@@ -147,10 +147,10 @@ Shape input_shape(const LayerSpec& spec, const InputShape& input) {
   return {input.n, input.h, input.w, spec.in_channels};
 }
 
-Shape output_shape(const LayerSpec& spec, const Shape& input, const std::string& path) {
+Shape output_shape(const LayerSpec& spec, const Shape& input, const std::string& path, bool synchronized) {
   Shape shape = input;
   for (const PlacedLayer& layer : flatten(spec)) {
-    shape = leaf_output(*layer.spec, shape, join_path(path, layer.path));
+    shape = leaf_output(*layer.spec, shape, join_path(path, layer.path), synchronized);
   }
   return shape;
 }

@@ -73,7 +73,9 @@ LayerSpec folded(const LayerSpec& spec);
 Geometry place(const Geometry& window, const Shape& input, const std::string& path);
 // [N, H, W, C] of the layer's input. Throws if a size or the type is out of range.
 Shape input_shape(const LayerSpec& spec, const InputShape& input);
-// Throws, naming the layer, if a shape on the way does not fit.
-Shape output_shape(const LayerSpec& spec, const Shape& input, const std::string& path = {});
+// Throws, naming the layer, if a shape on the way does not fit. A `synchronized` batch norm may have one
+// value a channel.
+Shape output_shape(const LayerSpec& spec, const Shape& input, const std::string& path = {},
+                   bool synchronized = false);
 
 }  // namespace twinfuse::core

@@ -182,6 +182,16 @@ std::vector<PortInfo> ports(const Op& op) {
       list.add(op.mode == Mode::kTrain ? Access::kUpdate : Access::kRead, each, {kRunningMean, kRunningVar});
       list.write(each, {kScale, kBias});
       break;
+    case OpKind::kSyncFinalize:
+      list.read(each, {kMoment1, kMoment2, kGamma, kBeta});
+      if (op.add) list.read(each, {kShift});
+      list.add(Access::kUpdate, each, {kRunningMean, kRunningVar});
+      list.write(each, {kMean, kInvStd, kScale, kBias});
+      break;
+    case OpKind::kSyncCoefficients:
+      list.read(each, {kDGamma, kDBeta, kGamma, kMean, kInvStd});
+      list.write(each, {kCoefDy, kCoefX, kCoefBias});
+      break;
     case OpKind::kTail:
     case OpKind::kNorm:
       add_tail_ports(op, list);
@@ -249,12 +259,33 @@ std::vector<PortInfo> ports(const Op& op) {
 }
 
 std::string_view name(OpKind kind) {
-  static constexpr std::array kNames{
-      "conv_forward",   "weight_grad",   "products",     "data_grad",    "stats",           "finalize",
-      "tail",           "norm",          "relu_mask",    "relu_grad",    "tail_grad",       "bn_sums",
-      "bn_apply",       "add",           "bias",         "bias_grad",    "max_pool",        "max_pool_grad",
-      "avg_pool",       "avg_pool_grad", "gram_moments", "gram_weights", "gram_correction", "layer_norm",
-      "layer_norm_grad"};
+  static constexpr std::array kNames{"conv_forward",
+                                     "weight_grad",
+                                     "products",
+                                     "data_grad",
+                                     "stats",
+                                     "finalize",
+                                     "tail",
+                                     "norm",
+                                     "relu_mask",
+                                     "relu_grad",
+                                     "tail_grad",
+                                     "bn_sums",
+                                     "bn_apply",
+                                     "add",
+                                     "bias",
+                                     "bias_grad",
+                                     "max_pool",
+                                     "max_pool_grad",
+                                     "avg_pool",
+                                     "avg_pool_grad",
+                                     "sync_finalize",
+                                     "sync_coefficients",
+                                     "gram_moments",
+                                     "gram_weights",
+                                     "gram_correction",
+                                     "layer_norm",
+                                     "layer_norm_grad"};
   static_assert(kNames.size() == static_cast<std::size_t>(OpKind::kLayerNormGrad) + 1);
   return kNames[static_cast<std::size_t>(kind)];
 }

@@ -36,6 +36,9 @@ enum class OpKind {
   kMaxPoolGrad,  // dx from dy and argmax
   kAvgPool,      // y[n, c] = mean over h and w
   kAvgPoolGrad,
+  // The exchanges of a synchronized batch norm, where M is that of all ranks. No backend is asked for them.
+  kSyncFinalize,      // kFinalize of all ranks' moments. With `add`, the running mean also takes in `shift`.
+  kSyncCoefficients,  // kBnApply's coefficients, from all ranks' dgamma and dbeta
   // A batch norm after a 1x1 convolution w, without that convolution's output. mu = sums / M is the mean of
   // its input, s = gamma * invstd, and b = -s * invstd * dgamma / M.
   kGramMoments,     // w_cov = w (products / M - mu mu^T); the centred moments of the output; shift = w pivot
@@ -137,6 +140,7 @@ struct Op {
   TWINFUSE_PORTABLE bool is_convolution() const { return kind <= OpKind::kDataGrad; }
   TWINFUSE_PORTABLE bool is_layer_norm() const { return kind >= OpKind::kLayerNorm; }
   TWINFUSE_PORTABLE bool is_gram() const { return kind >= OpKind::kGramMoments && !is_layer_norm(); }
+  bool is_exchange() const { return kind == OpKind::kSyncFinalize || kind == OpKind::kSyncCoefficients; }
   bool convolves_and_sums() const { return is_convolution() && (moments != Moments::kNone || bn_sums); }
   // It has an option that neither of cuDNN's APIs can express.
   bool is_beyond_cudnn() const {

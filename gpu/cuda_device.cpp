@@ -15,6 +15,7 @@
 #include "core/text.hpp"
 #include "gpu/convert.hpp"
 #include "gpu/cuda_handles.hpp"
+#include "gpu/exchange.hpp"
 #include "gpu/shared_library.hpp"
 #include "gpu/side_streams.hpp"
 
@@ -93,6 +94,7 @@ class CudaDevice final : public core::Device {
   void convert(const core::Conversion& conversion, Stream stream) override {
     launch_conversion(conversion, stream);
   }
+  void apply(const core::ExchangeHalf& half, Stream stream) override { launch_exchange_half(half, stream); }
   void synchronize(Stream stream) override {
     check(cudaStreamSynchronize(cuda_stream(stream)), "Work on the GPU");
   }

@@ -103,6 +103,10 @@ class BlockWriter {
   }
 
  private:
+  bool synchronizes(const Stage& stage) const {
+    return site_.settings.synchronized && stage.unit->bn.mode == Mode::kTrain;
+  }
+
   Binding add_conv(const Stage& stage, const Op& op, const Binding& tensors) const {
     return site_.program.add(op, tensors, core::join_path(site_.path, stage.unit->conv_name));
   }
@@ -129,9 +133,10 @@ class BlockWriter {
                            {{kX, bias}, {kBeta, stage.bn[kRunningMean]}})[kY];
   }
 
-  // In training it shows in the running mean alone, once the batch's own mean is in there.
+  // In training it shows in the running mean alone, once the batch's own mean is in there. An exchange adds
+  // it by itself, as it alone knows whether there was a batch.
   void add_conv_bias_to_running_mean(const Stage& stage) const {
-    if (!stage.unit->conv_bias || stage.unit->bn.mode != Mode::kTrain) return;
+    if (!stage.unit->conv_bias || stage.unit->bn.mode != Mode::kTrain || synchronizes(stage)) return;
     add_per_channel(stage, {.kind = OpKind::kAdd, .alpha1 = stage.unit->bn.momentum},
                     {{kX, site_.parameter(stage.unit->conv_name + ".bias")}, {kY, stage.bn[kRunningMean]}});
   }
@@ -185,13 +190,17 @@ class BlockWriter {
     }
     if (unit.conv_bias && !training) stage.bn[kRunningMean] = mean_less_conv_bias(stage);
     if (form == Form::kNorm) return stage;
+    const bool adds_bias = synchronizes(stage) && unit.conv_bias;
+    if (adds_bias) stage.bn[kShift] = site_.parameter(unit.conv_name + ".bias");
     const Op finalize{.half_scale = stage.half_scale,
                       .moments = moments,
                       .mode = unit.bn.mode,
+                      .add = adds_bias,
                       .eps = unit.bn.eps,
                       .momentum = training ? unit.bn.momentum : 0,
                       .centred = form == Form::kGram};
-    stage.bn = add_bn(stage, OpKind::kFinalize, finalize, stage.bn);
+    stage.bn =
+        add_bn(stage, synchronizes(stage) ? OpKind::kSyncFinalize : OpKind::kFinalize, finalize, stage.bn);
     return stage;
   }
 
@@ -256,6 +265,7 @@ class BlockWriter {
     }
     const Mode mode = stage.unit->bn.mode;
     const bool only_sums = !stage.unit->has_conv() && ends[kDx] == kNoTensor && !fork;
+    if (synchronizes(stage) && !only_sums) return synchronized_backward(stage, gate, fork, tensors);
     // When frozen, the sums are steps of their own, so that they are skipped if their gradients are not
     // wanted.
     if (mode == Mode::kTrain ? only_sums : site_.settings.frozen_bn_gradients || stage.unit->conv_bias) {
@@ -264,6 +274,27 @@ class BlockWriter {
     }
     return only_sums ? tensors
                      : add_bn(stage, OpKind::kTailGrad, {.mode = mode, .gate = gate, .fork = fork}, tensors);
+  }
+
+  // kTailGrad in three steps: the gate and this rank's sums, the exchange, and dx.
+  Binding synchronized_backward(const Stage& stage, Gate gate, bool fork, Binding tensors) const {
+    const bool gates = gate != Gate::kNone;
+    if (gates || fork) {
+      const Binding ends = tensors.with({{kDx, fork ? tensors[kDz] : kNoTensor}});
+      tensors[kDz] = add_bn(stage, OpKind::kReluGrad, {.gate = gate, .bn_sums = gates}, ends)[kDx];
+    }
+    if (gates) tensors[kDy] = tensors[kDz];
+    if (!gates) add_bn(stage, OpKind::kBnSums, {.mode = Mode::kFrozen}, tensors);
+    return apply_sums(stage, tensors);
+  }
+
+  // dx from the gated gradient in dy, once its sums are taken.
+  Binding apply_sums(const Stage& stage, Binding tensors) const {
+    if (synchronizes(stage)) {
+      tensors = add_bn(stage, OpKind::kSyncCoefficients, {},
+                       tensors.with({{kCoefDy, kNoTensor}, {kCoefX, kNoTensor}, {kCoefBias, kNoTensor}}));
+    }
+    return add_bn(stage, OpKind::kBnApply, {}, tensors);
   }
 
   // The Gram form's gradient passes the ReLU alone, and is then both dz and what its convolution takes as dy.
@@ -323,7 +354,7 @@ class BlockWriter {
     for (const core::Port port : {kW, kDy, kZ, kCorrection, kScale, kBias}) tensors[port] = sources[port];
     const Binding made = add_conv(stage, op, tensors);
     if (!fused) return bn_backward(before, Gate::kRecompute, false, {{kDy, made[kDx]}})[kDx];
-    return add_bn(before, OpKind::kBnApply, {}, made.with({{kDy, made[kDx]}, {kDx, kNoTensor}}))[kDx];
+    return apply_sums(before, made.with({{kDy, made[kDx]}, {kDx, kNoTensor}}))[kDx];
   }
 
   Site site_;

@@ -5,6 +5,7 @@
 
 #include "compat/fault.hpp"
 #include "core/text.hpp"
+#include "layers/exchange.hpp"
 #include "layers/executable.hpp"
 
 namespace twinfuse::layers {
@@ -26,6 +27,7 @@ struct Request {
   bool keep_running_statistics = false;
   bool accumulate = false;
   const std::function<void(std::size_t)>* on_gradient = nullptr;
+  const AllReduce* all_reduce = nullptr;
   const Executable::Tracer* tracer = nullptr;
 };
 
@@ -86,6 +88,11 @@ class Executable::Call {
         execute(i, request_.stream);
       }
       for (; !open.empty() && plan_.joins_[open.front()] <= i + 1; open.pop_front()) side->join();
+      if (plan_.settings_.synchronized) {
+        if (op_of(i).is_exchange() || i + 1 == pass_.end)
+          announce_sorted(std::exchange(announced, i + 1), i + 1);
+        continue;
+      }
       // Gradients wait their turn behind an open fork, so that their order is the same with and without one.
       for (; announced < (open.empty() ? i + 1 : open.front()); ++announced) {
         for (const std::size_t external : pass_.leaving[announced]) announce(external);
@@ -100,6 +107,8 @@ class Executable::Call {
     void* staging = nullptr;  // Null if the ops use the caller's own memory.
     TensorView view = {};     // The caller's, if it is staged.
   };
+
+  const core::Op& op_of(std::size_t i) const { return plan_.planned_.instructions[i].kernel->op; }
 
   void* at(const Place& place) const {
     return core::advance(place.in_saved ? request_.saved.data : request_.workspace.data, place.offset);
@@ -199,7 +208,7 @@ class Executable::Call {
   void begin_check() {
     std::vector<const compat::Instruction*> live;
     for (std::size_t i = pass_.begin; i < pass_.end; ++i) {
-      if (live_[i]) live.push_back(&plan_.planned_.instructions[i]);
+      if (live_[i] && needs_backend(op_of(i))) live.push_back(&plan_.planned_.instructions[i]);
     }
     check_.emplace(engine_.checker, live, request_.stream);
   }
@@ -226,7 +235,13 @@ class Executable::Call {
       const NamedRange range(device_, plan_.range_names_[i]);
       const compat::Instruction& instruction = plan_.planned_.instructions[i];
       const core::Args args = instruction.args(addresses_);
-      if (check_) {
+      if (op_of(i).is_exchange()) {
+        run_exchange(op_of(i), args, instruction.workspace_in(addresses_), *request_.all_reduce, device_,
+                     stream);
+        if (check_) check_->watch_range(instruction, args);
+      } else if (!needs_backend(op_of(i))) {
+        instruction.kernel->plan->run(args, nullptr, stream);
+      } else if (check_) {
         check_->run(instruction, args, instruction.workspace_in(addresses_),
                     [&](const Mismatch& mismatch) { return save_replay(i, mismatch); });
       } else {
@@ -253,6 +268,17 @@ class Executable::Call {
     const External& external = pass_.externals[index];
     if (request_.on_gradient != nullptr && is_parameter_gradient(external) && given(view_of(external)))
       (*request_.on_gradient)(external.index);
+  }
+
+  // The gradients that instructions `first` to `end` finish, the last parameter first. Which ones lie between
+  // two exchanges is the same in every schedule, so all ranks interleave their two hooks alike.
+  void announce_sorted(std::size_t first, std::size_t end) const {
+    if (request_.on_gradient == nullptr) return;
+    std::vector<std::size_t> finished;
+    for (std::size_t i = first; i < end; ++i)
+      finished.insert(finished.end(), pass_.leaving[i].begin(), pass_.leaving[i].end());
+    std::ranges::sort(finished, std::greater());
+    for (const std::size_t external : finished) announce(external);
   }
 
   // The backward pass of an empty batch.
@@ -284,7 +310,7 @@ class Executable::Call {
   std::optional<compat::Checker::Pass> check_;
 };
 
-void Executable::forward(const ForwardArgs& args, const Tracer* tracer) const {
+void Executable::forward(const ForwardArgs& args, const AllReduce& all_reduce, const Tracer* tracer) const {
   require(planned_.lowered.z != kNoTensor || !given(args.z),
           "The call has a z, but the layer takes no residual.");
   Call(*this, forward_,
@@ -295,11 +321,12 @@ void Executable::forward(const ForwardArgs& args, const Tracer* tracer) const {
         .stream = args.stream,
         .check = args.check,
         .keep_running_statistics = !args.update_running_statistics,
+        .all_reduce = &all_reduce,
         .tracer = tracer})
       .run();
 }
 
-void Executable::backward(const BackwardArgs& args, const Tracer* tracer) const {
+void Executable::backward(const BackwardArgs& args, const AllReduce& all_reduce, const Tracer* tracer) const {
   require(settings_.backward,
           "A norm of this layer is in eval mode, which has no backward pass. Use frozen mode.");
   require(settings_.input_gradient || !given(args.dx),
@@ -319,6 +346,7 @@ void Executable::backward(const BackwardArgs& args, const Tracer* tracer) const 
         .check = args.check,
         .accumulate = args.accumulate,
         .on_gradient = args.on_gradient ? &args.on_gradient : nullptr,
+        .all_reduce = &all_reduce,
         .tracer = tracer})
       .run();
 }

@@ -13,13 +13,16 @@
 namespace twinfuse::layers {
 namespace {
 
-void require_fault_target(const PlantedFault& fault, const std::vector<compat::Instruction>& instructions) {
+void require_fault_target(const PlantedFault& fault, const std::vector<compat::Instruction>& instructions,
+                          bool synchronized) {
   const auto hit = [&](const compat::Instruction& each) { return compat::targets(fault, each); };
-  core::require(fault.kind == PlantedFault::Kind::kNone || std::ranges::any_of(instructions, hit),
-                "The planted fault needs a ",
-                fault.kind == PlantedFault::Kind::kBorderRow ? "convolution" : "batch norm",
-                ", and the layer has none",
-                fault.layer.empty() ? "" : core::text(" at or below '", fault.layer, "'"), ".");
+  core::require(
+      fault.kind == PlantedFault::Kind::kNone || std::ranges::any_of(instructions, hit),
+      "The planted fault needs a ",
+      fault.kind == PlantedFault::Kind::kBorderRow ? "convolution" : "batch norm",
+      fault.kind == PlantedFault::Kind::kBiasedVariance && synchronized ? " that is not synchronized" : "",
+      ", and the layer has none", fault.layer.empty() ? "" : core::text(" at or below '", fault.layer, "'"),
+      ".");
 }
 
 }  // namespace
@@ -27,8 +30,9 @@ void require_fault_target(const PlantedFault& fault, const std::vector<compat::I
 Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& layer, const InputShape& input,
                        const PlanOptions& options)
     : engine_(std::move(engine)),
+      all_reduce_(options.all_reduce),
       input_shape_(core::input_shape(layer.spec(), input)),
-      output_shape_(core::output_shape(layer.spec(), input_shape_)),
+      output_shape_(core::output_shape(layer.spec(), input_shape_, {}, all_reduce_ != nullptr)),
       parameters_(layer.parameters()) {
   const compat::Platform& platform = engine_->platform;
   core::require(input.dtype != DType::kF64 || !platform.device->is_gpu(),
@@ -39,13 +43,11 @@ Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& laye
                core::has_backward(layer.spec()),
                options.input_gradient,
                options.frozen_bn_gradients,
-               platform.choice == BackendChoice::kAuto};
-  if (input.n > 0) {
-    planned_ = plan_layer(*engine_, layer, input_shape_, settings_, options.retune);
-    require_fault_target(engine_->options.fault, planned_.instructions);
-  } else {  // Nothing runs, but the caller's tensors still need their numbers.
-    planned_.lowered = lower(layer.spec(), input_shape_, settings_, plain_schedules(layer.spec(), settings_));
-  }
+               platform.choice == BackendChoice::kAuto,
+               all_reduce_ != nullptr};
+  planned_ = plan_layer(*engine_, layer, input_shape_, settings_, options.retune);
+  if (input.n > 0)
+    require_fault_target(engine_->options.fault, planned_.instructions, settings_.synchronized);
   planned_.report.spec = to_string(Spec{layer, input, tf32});
   planned_.report.backend = to_string(platform.choice);
   planned_.report.device = platform.description();

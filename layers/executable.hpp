@@ -34,9 +34,8 @@ class Executable {
   const PlanReport& report() const { return planned_.report; }
   bool outdated() const;
 
-  // A call with a tracer stays on one stream.
-  void forward(const ForwardArgs& args, const Tracer* tracer = nullptr) const;
-  void backward(const BackwardArgs& args, const Tracer* tracer = nullptr) const;
+  void forward(const ForwardArgs& args) const { forward(args, all_reduce_, nullptr); }
+  void backward(const BackwardArgs& args) const { backward(args, all_reduce_, nullptr); }
   Profile profile(ForwardArgs forward_args, std::optional<BackwardArgs> backward_args) const;
 
  private:
@@ -65,6 +64,9 @@ class Executable {
 
   class Call;
 
+  // A call with a tracer stays on one stream.
+  void forward(const ForwardArgs& args, const AllReduce& all_reduce, const Tracer* tracer) const;
+  void backward(const BackwardArgs& args, const AllReduce& all_reduce, const Tracer* tracer) const;
   void list_reads_and_writes();
   void describe_passes();
   void choose_joins(bool overlap);
@@ -77,6 +79,7 @@ class Executable {
   OpProfile describe(const Part& part) const;
 
   std::shared_ptr<compat::Engine> engine_;
+  AllReduce all_reduce_;
   Settings settings_;
   Shape input_shape_, output_shape_;
   std::vector<ParameterInfo> parameters_;

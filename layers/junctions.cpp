@@ -24,7 +24,8 @@ class Fuser {
     if (next.size() != 1 || lowered_.member_of_step[next[0]] == lowered_.member_of_step[at]) return;
     if (!could_run_after(next[0], at)) return;
     const Op reader = steps_[next[0]].op;
-    if (reader.kind == OpKind::kReluGrad && reader.gate == Gate::kBits && reader.alpha1 == 1) {
+    if (reader.kind == OpKind::kReluGrad && (reader.gate == Gate::kBits || reader.bn_sums) &&
+        reader.alpha1 == 1) {
       take_gate(at, next[0]);
     } else if (has_sums_to_give(reader) && (reader.gate == Gate::kBits || reader.gate == Gate::kRecompute)) {
       take_sums(at, next[0]);
@@ -90,12 +91,15 @@ class Fuser {
     return true;
   }
 
+  // Before an exchange, the gate comes with its sums.
   void take_gate(std::size_t at, std::size_t from) {
     const Step gate = steps_[from];
     Op fused = steps_[at].op;
     fused.gate = gate.op.gate;
+    fused.bn_sums = gate.op.bn_sums;
     if (!fuse_({{steps_[at].op, gate.op}, {fused}})) return;
-    rewrite(at, fused, steps_[at].tensors.with({{kMask, gate.tensors[kMask]}}));
+    const Binding conv = steps_[at].tensors;
+    rewrite(at, fused, gate.tensors.with({{kW, conv[kW]}, {kDy, conv[kDy]}, {kDx, conv[kDx]}}));
     erase(from);
     rename(steps_[at].tensors[kDx], gate.tensors[kDx]);
     // A projection's batch norm reads the gated gradient too.

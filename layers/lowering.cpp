@@ -16,7 +16,8 @@ std::vector<Schedule> plain_schedules(const core::LayerSpec& spec, const Setting
   std::vector<Schedule> schedules;
   for (const core::PlacedLayer& placed : core::flatten(spec)) {
     if (!placed.spec->units.empty())
-      schedules.emplace_back(*placed.spec, settings.dtype, settings.backward, settings.mixed);
+      schedules.emplace_back(*placed.spec, settings.dtype, settings.backward, settings.mixed,
+                             settings.synchronized);
   }
   return schedules;
 }
@@ -44,7 +45,7 @@ Lowered lower(const core::LayerSpec& spec, const Shape& input, const Settings& s
   for (const core::PlacedLayer& placed : core::flatten(spec)) {
     const core::LayerSpec& layer = *placed.spec;
     const Site site{program, settings, layer, placed.path, shape, parameters, gradients};
-    shape = core::output_shape(layer, shape, placed.path);
+    shape = core::output_shape(layer, shape, placed.path, settings.synchronized);
     const TensorId x = std::exchange(out.y, activation(shape));
     if (layer.residual) out.z = activation(shape);
     backwards.push_back(layer.units.empty() ? write_simple(site, x, out.z, out.y)

@@ -20,6 +20,7 @@ struct Settings {
   bool input_gradient = true;
   bool frozen_bn_gradients = true;
   bool mixed = false;  // The backends may be mixed, which opens the schedules and junctions that cuDNN lacks.
+  bool synchronized = false;  // Batch norms in train mode exchange their sums with other ranks.
 };
 
 // One layer of core::flatten, within the program.

@@ -18,10 +18,12 @@ std::vector<std::size_t> plan_joins(const std::vector<compat::Instruction>& inst
   constexpr std::size_t kMostOpen = core::SideStream::kMostOpen;
   std::vector<std::size_t> joins(instructions.size());
   std::vector<std::size_t> later;  // The weight gradients after i that can overlap, the nearest last.
+  std::size_t after_exchange = instructions.size();
   for (std::size_t i = instructions.size(); i-- > 0;) {
     joins[i] = i + 1;
+    if (instructions[i].kernel->op.is_exchange()) after_exchange = i + 1;
     if (instructions[i].kernel->op.kind != core::OpKind::kWeightGrad) continue;
-    std::size_t limit = later.empty() ? instructions.size() : joins[later.back()];
+    std::size_t limit = later.empty() ? after_exchange : std::min(after_exchange, joins[later.back()]);
     if (later.size() >= kMostOpen) limit = std::min(limit, later[later.size() - kMostOpen]);
     while (joins[i] < limit && !conflict(i, joins[i])) ++joins[i];
     if (joins[i] > i + 1) later.push_back(i);

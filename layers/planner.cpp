@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/text.hpp"
+#include "layers/exchange.hpp"
 #include "layers/junctions.hpp"
 #include "layers/schedule_search.hpp"
 
@@ -18,7 +19,7 @@ constexpr std::size_t kKeptPrecedents = 256;
 
 std::string family_of(const Layer& layer, const Settings& settings) {
   return core::text(to_string(Spec{layer, {.dtype = settings.dtype}, settings.tf32}), " ",
-                    settings.input_gradient, settings.frozen_bn_gradients);
+                    settings.input_gradient, settings.frozen_bn_gradients, settings.synchronized);
 }
 
 // Null if the family was never tuned, or was at this very size.
@@ -102,11 +103,23 @@ std::vector<bool> choose_junctions(Session& session, const compat::Policy& polic
              core::describe(step.op), ".", reasons);
 }
 
-void add_instructions(Planned& planned, const std::vector<ChoicePtr>& choices) {
+std::vector<core::Op> backend_ops(const core::Program& program) {
+  std::vector<core::Op> ops;
+  for (const core::Step& step : program.steps) {
+    if (needs_backend(step.op)) ops.push_back(step.op);
+  }
+  return ops;
+}
+
+// `choices` has one entry for each of backend_ops.
+void add_instructions(Planned& planned, const std::vector<ChoicePtr>& choices,
+                      const compat::Platform& platform) {
   core::Program& program = planned.lowered.program;
+  auto next = choices.begin();
   for (std::size_t i = 0; i < program.steps.size(); ++i) {
     const core::Step& step = program.steps[i];
-    const compat::Choice& choice = *choices[i];
+    const ChoicePtr chosen = needs_backend(step.op) ? *next++ : built_in_choice(step.op, platform.device);
+    const compat::Choice& choice = *chosen;
     if (!choice.found()) fail_unsupported(step, choice);
     compat::expand(choice, step, program.tensor_bytes, planned.instructions);
     planned.member_of_instruction.resize(planned.instructions.size(), planned.lowered.member_of_step[i]);
@@ -159,17 +172,28 @@ Planned plan_once(compat::Engine& engine, Session& session, const Request& reque
   } else if (fuses) {
     own.junctions = choose_junctions(session, policy, planned.lowered);
   }
-  std::vector<core::Op> ops;
-  ops.reserve(planned.lowered.program.steps.size());
-  for (const core::Step& step : planned.lowered.program.steps) ops.push_back(step.op);
+  const std::vector<core::Op> ops = backend_ops(planned.lowered.program);
   if (precedent != nullptr) {
-    add_instructions(planned, session.follow(ops, precedent->choices, policy));
+    add_instructions(planned, session.follow(ops, precedent->choices, policy), engine.platform);
     return planned;
   }
   session.prepare(ops, policy);
   for (const core::Op& op : ops) own.choices.push_back(session.resolve(op, policy));
-  add_instructions(planned, own.choices);
+  add_instructions(planned, own.choices, engine.platform);
   if (policy.tune) keep_as_precedent(engine, session, std::move(own));
+  return planned;
+}
+
+// Other ranks count on its exchanges, so a synchronized plan keeps its steps.
+Planned plan_empty_batch(compat::Engine& engine, const core::LayerSpec& spec, const Shape& input,
+                         const Settings& settings) {
+  Planned planned{.lowered = lower(spec, input, settings, plain_schedules(spec, settings))};
+  if (!settings.synchronized) return planned;
+  Session session(engine.selector);
+  std::vector<ChoicePtr> choices;
+  for (const core::Op& op : backend_ops(planned.lowered.program))
+    choices.push_back(session.resolve(op, engine.policy()));
+  add_instructions(planned, choices, engine.platform);
   return planned;
 }
 
@@ -177,6 +201,7 @@ Planned plan_once(compat::Engine& engine, Session& session, const Request& reque
 
 Planned plan_layer(compat::Engine& engine, const Layer& layer, const Shape& input, const Settings& settings,
                    bool retune) {
+  if (input[0] == 0) return plan_empty_batch(engine, layer.spec(), input, settings);
   Session session(engine.selector);
   const Request request{layer.spec(), settings, family_of(layer, settings), input};
   try {

@@ -14,7 +14,8 @@ struct Planned {
   PlanReport report;  // Schedules and ops only.
 };
 
-// Throws ErrorCode::kUnsupported, with every refusal, if an op has no right plan.
+// Throws ErrorCode::kUnsupported, with every refusal, if an op has no right plan. An empty batch has no
+// instructions unless it is synchronized.
 Planned plan_layer(compat::Engine& engine, const Layer& layer, const Shape& input, const Settings& settings,
                    bool retune);
 

@@ -65,12 +65,13 @@ Profile Executable::profile(ForwardArgs forward_args, std::optional<BackwardArgs
     device.synchronize(backward_args->stream);
   }
 
+  // Without the all-reduce hook: other ranks would not make these calls.
   const auto call = [&](Stream stream, const Tracer* tracer) {
     forward_args.stream = stream;
-    forward(forward_args, tracer);
+    forward(forward_args, {}, tracer);
     if (!backward_args) return;
     backward_args->stream = stream;
-    backward(*backward_args, tracer);
+    backward(*backward_args, {}, tracer);
   };
   const auto time_whole = [&](const Tracer* tracer) {
     const auto work = [&](Stream stream, const std::function<void()>& mark) {

@@ -36,7 +36,7 @@ Replay Executable::gather_replay(std::size_t instruction, const std::vector<void
   const auto fetch = [&](const std::string& name, const TensorView& view) {
     tensors[name] = download(view, *engine_->platform.device, stream);
   };
-  const Shape output = core::output_shape(spec, member.input);
+  const Shape output = core::output_shape(spec, member.input, {}, settings_.synchronized);
   const bool backward = instruction >= planned_.forward_instructions;
   fetch("x", {addresses[member.x], dtype, member.input});
   if (backward) fetch("dy", {addresses[member.dy], dtype, output});

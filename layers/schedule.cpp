@@ -19,12 +19,12 @@ std::vector<int> numbers(const std::vector<Enum>& options) {
   return result;
 }
 
-std::vector<Form> forms(bool training, bool epilogue, bool last, DType dtype) {
+std::vector<Form> forms(bool training, bool epilogue, bool last, DType dtype, bool synchronized) {
   std::vector<Form> result{Form::kCentred};
   if (training && core::is_16_bit(dtype)) result.push_back(Form::kRawSums);
   if (training && dtype == DType::kF16) result.push_back(Form::kHalfScale);
   if (!last) result.push_back(Form::kFolded);
-  if (training) result.push_back(Form::kNorm);
+  if (training && !synchronized) result.push_back(Form::kNorm);
   if (epilogue) result.push_back(Form::kEpilogue);
   return result;
 }
@@ -37,29 +37,32 @@ bool suits_gram(const core::LayerSpec& layer, DType dtype) {
          std::ranges::all_of(layer.units, trains) && (!layer.projection || trains(*layer.projection));
 }
 
-std::vector<Gate> last_gates(const core::LayerSpec& layer, bool backward) {
+std::vector<Gate> last_gates(const core::LayerSpec& layer, bool backward, bool synchronized) {
   if (!layer.relu || !backward) return {Gate::kNone};
   // With a shortcut, the ReLU's input does not follow from the batch norm's alone.
-  if (layer.identity || layer.residual || layer.projection) return {Gate::kBits, Gate::kLegacyWords};
-  return {Gate::kRecompute};
+  if (!layer.identity && !layer.residual && !layer.projection) return {Gate::kRecompute};
+  // cudnnFusedOps' packing serves its whole batch norm gradient, which has no place for an exchange.
+  if (synchronized && trains(layer.units.back())) return {Gate::kBits};
+  return {Gate::kBits, Gate::kLegacyWords};
 }
 
 }  // namespace
 
-Schedule::Schedule(const core::LayerSpec& layer, DType dtype, bool backward, bool mixed)
+Schedule::Schedule(const core::LayerSpec& layer, DType dtype, bool backward, bool mixed, bool synchronized)
     : units_(layer.units.size()) {
   for (std::size_t i = 0; i < units_; ++i) {
     const bool last = i + 1 == units_;
     // A projection shares the last unit's tail, and so its form.
     const core::Unit &unit = layer.units[i], &partner = last && layer.projection ? *layer.projection : unit;
     const bool epilogue = unit.has_conv() && !trains(unit) && !trains(partner);
-    options_.push_back(numbers(forms(trains(unit) && trains(partner), epilogue, last, dtype)));
+    options_.push_back(numbers(forms(trains(unit) && trains(partner), epilogue, last, dtype, synchronized)));
   }
-  if (mixed && suits_gram(layer, dtype)) options_.back().push_back(static_cast<int>(Form::kGram));
+  if (mixed && !synchronized && suits_gram(layer, dtype))
+    options_.back().push_back(static_cast<int>(Form::kGram));
   for (std::size_t i = 0; i + 1 < units_; ++i) {
     options_.push_back(backward && trains(layer.units[i]) ? std::vector{0, 1} : std::vector{0});
   }
-  options_.push_back(numbers(last_gates(layer, backward)));
+  options_.push_back(numbers(last_gates(layer, backward, synchronized)));
   for (const std::vector<int>& options : options_) values_.push_back(options.front());
 }
 

@@ -22,8 +22,9 @@ enum class Form {
 // One setting for each knob. The first option of every knob makes the plain, unfused schedule.
 class Schedule {
  public:
-  // Without `mixed` it leaves out the forms that only our own kernels can run.
-  Schedule(const core::LayerSpec& layer, DType dtype, bool backward, bool mixed);
+  // Without `mixed` it leaves out the forms that only our own kernels can run, and if `synchronized` those
+  // that have no place for an exchange.
+  Schedule(const core::LayerSpec& layer, DType dtype, bool backward, bool mixed, bool synchronized = false);
 
   Form form(std::size_t unit) const;
   // Whether the next convolution's data gradient also takes this unit's ReLU gradient and BN sums.

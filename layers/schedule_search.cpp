@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "core/text.hpp"
+#include "layers/exchange.hpp"
 
 namespace twinfuse::layers {
 namespace {
@@ -39,13 +40,14 @@ struct Block {
 
   std::vector<Op> ops(const Schedule& with) const {
     std::vector<Op> result;
-    for (const core::Step& step : lower(*layer, input, settings, {with}).program.steps)
-      result.push_back(step.op);
+    for (const core::Step& step : lower(*layer, input, settings, {with}).program.steps) {
+      if (needs_backend(step.op)) result.push_back(step.op);
+    }
     return result;
   }
   // Equal blocks share a key, and so a record.
   std::string key() const {
-    std::string text = "schedule";
+    std::string text = settings.synchronized ? "synchronized schedule" : "schedule";
     for (const Op& op : ops(schedule)) text += "; " + core::describe(op);
     return text;
   }
@@ -55,10 +57,11 @@ std::vector<Block> find_blocks(const core::LayerSpec& spec, Shape shape, Setting
   std::vector<Block> blocks;
   for (const auto& [layer, path] : core::flatten(spec)) {
     if (!layer->units.empty())
-      blocks.push_back({layer, path, shape, settings,
-                        Schedule(*layer, settings.dtype, settings.backward, settings.mixed)});
+      blocks.push_back(
+          {layer, path, shape, settings,
+           Schedule(*layer, settings.dtype, settings.backward, settings.mixed, settings.synchronized)});
     settings.input_gradient = settings.input_gradient || !core::parameters(*layer).empty();
-    shape = core::output_shape(*layer, shape, path);
+    shape = core::output_shape(*layer, shape, path, settings.synchronized);
   }
   return blocks;
 }

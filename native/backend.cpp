@@ -91,6 +91,8 @@ class NativeBackend final : public core::Backend {
       case OpKind::kBias:
         return kernel(op, launch_tail);
       case OpKind::kNorm:
+      case OpKind::kSyncFinalize:
+      case OpKind::kSyncCoefficients:
         return {};
       case OpKind::kReluMask:
         return kernel(op, launch_relu_mask);

@@ -62,6 +62,9 @@ void dispatch(const Call<T>& call) {
       return layer_norm(call);
     case kLayerNormGrad:
       return layer_norm_grad(call);
+    case kSyncFinalize:
+    case kSyncCoefficients:
+      return;  // Never offered.
   }
 }
 
@@ -86,6 +89,7 @@ class CpuBackend final : public core::Backend {
   std::string_view name() const override { return oracle_ ? "oracle" : "reference"; }
 
   core::Offer offer(const core::Op& op, bool /*deterministic*/) const override {
+    if (op.is_exchange()) return {};
     const bool wide = oracle_ || op.dtype == DType::kF64;
     return {.candidates = {wide ? candidate<double>(op, "cpu_f64") : candidate<float>(op, "cpu_f32")}};
   }

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "api/impl.hpp"
+#include "core/exchange_half.hpp"
 #include "twinfuse/error.hpp"
 
 namespace twinfuse::test {
@@ -61,6 +62,15 @@ class TwoStreamDevice final : public core::Device {
            {access_of(conversion, conversion.from, false), access_of(conversion, conversion.to, true)},
            [this, conversion] { inner_->convert(conversion, nullptr); }},
           stream);
+  }
+  void apply(const core::ExchangeHalf& half, Stream stream) override {
+    Job job{
+        core::describe(half.op),
+        {{reinterpret_cast<std::byte*>(half.values), core::exchanged_values(half.op) * sizeof(double), true}},
+        [this, half] { inner_->apply(half, nullptr); }};
+    for (const core::PortInfo& info : core::ports(half.op))
+      job.accesses.push_back({half.args.as<std::byte>(info.port), info.bytes(), info.writes()});
+    queue(std::move(job), stream);
   }
 
   bool is_gpu() const override { return false; }

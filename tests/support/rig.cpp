@@ -41,7 +41,9 @@ Rig::Rig(Context context, const Spec& spec, const PlanOptions& options)
       plan_(context_.plan(spec.layer, spec.input, with_tf32(options, spec.tf32))),
       saved_(context_.allocate(plan_.saved_bytes())),
       workspace_(context_.allocate(plan_.workspace_bytes(Layouts::kAny))) {
-  const TensorFile inputs = generate_inputs(spec);
+  // A frozen layer has the same inputs and, like a synchronized one, takes one value a channel.
+  const TensorFile inputs =
+      generate_inputs(options.all_reduce ? Spec{spec.layer.with_mode(Mode::kFrozen), spec.input} : spec);
   const bool backward = inputs.tensors.contains("dy");
   const DType dtype = plan_.dtype(), wide = dtype == DType::kF64 ? dtype : DType::kF32;
   const auto result = [&](const std::string& name, const Shape& shape, DType type) {

@@ -25,6 +25,7 @@ class Rig {
   // The tensors are x, z, y, dy, dx, dz, the parameters, and grad.<parameter>. Inputs start as
   // generate_inputs has them.
   Rig(Context context, const std::string& spec, const PlanOptions& options = {});
+  Rig(Context context, const Spec& spec, const PlanOptions& options);
 
   Values get(const std::string& name) const;
   void set(const std::string& name, const Values& values);
@@ -45,7 +46,6 @@ class Rig {
   std::vector<TensorView> parameters, gradients;
 
  private:
-  Rig(Context context, const Spec& spec, const PlanOptions& options);
   TensorView add(const std::string& name, const Shape& shape, DType dtype);
   TensorView view(const std::string& name) const;
 

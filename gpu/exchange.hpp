@@ -1,0 +1,9 @@
+#pragma once
+
+#include "core/exchange_half.hpp"
+
+namespace twinfuse::gpu {
+
+void launch_exchange_half(const core::ExchangeHalf& half, Stream stream);
+
+}  // namespace twinfuse::gpu
