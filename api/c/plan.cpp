@@ -18,6 +18,13 @@ twinfuse_status twinfuse_plan_create(const twinfuse_context* context, const twin
                      .retune = from.retune != 0,
                      .overlap_weight_gradients = from.overlap_weight_gradients != 0};
     if (from.tf32 != TWINFUSE_DEFAULT) with.tf32 = from.tf32 != 0;
+    if (from.all_reduce != nullptr) {
+      with.all_reduce = [hook = from.all_reduce, user = from.user](double* values, size_t count,
+                                                                   Stream stream) {
+        const int32_t result = hook(user, values, count, stream);
+        if (result != 0) core::fail(ErrorCode::kDevice, "The all_reduce hook returned ", result, ".");
+      };
+    }
     const InputShape input{from.n, from.h, from.w, dtype_of(from.dtype)};
     return new twinfuse_plan{
         given(context, "context").context.plan(given(layer, "layer").layer, input, with)};

@@ -253,10 +253,14 @@ typedef struct twinfuse_plan_options {
   int32_t tf32; /* TWINFUSE_DEFAULT is the context's. */
   int32_t retune;
   int64_t overlap_weight_gradients;
+  /* Non-null synchronizes batch norms, as twinfuse::AllReduce. It returns 0, or else the call that it is in
+   * fails with TWINFUSE_DEVICE_ERROR. It and `user` must stay valid until the plan is destroyed. */
+  int32_t (*all_reduce)(void* user, double* values, size_t count, void* stream);
+  void* user;
 } twinfuse_plan_options;
 
 #define TWINFUSE_PLAN_OPTIONS_INIT \
-  { sizeof(twinfuse_plan_options), 1, 1, 1, TWINFUSE_F32, 1, 1, 0, TWINFUSE_DEFAULT, 0, 1 }
+  { sizeof(twinfuse_plan_options), 1, 1, 1, TWINFUSE_F32, 1, 1, 0, TWINFUSE_DEFAULT, 0, 1, NULL, NULL }
 
 typedef struct twinfuse_plan_info {
   size_t size;

@@ -99,6 +99,7 @@ class PlanOptions(_Growing):
         *_members(c_int64, "n h w"),
         *_members(c_int32, "dtype input_gradient frozen_bn_gradients single_backward tf32 retune"),
         ("overlap_weight_gradients", c_int64),
+        *_members(c_void_p, "all_reduce user"),
     ]
 
 

@@ -17,7 +17,7 @@ TEST(CStructs, KeepTheirLayoutAndEndWithoutPadding) {
   EXPECT_ENDS_AT(twinfuse_context_info, range_warnings, 64);
   EXPECT_ENDS_AT(twinfuse_layer_options, bn_name, 152);
   EXPECT_ENDS_AT(twinfuse_parameter_info, tensor, 120);
-  EXPECT_ENDS_AT(twinfuse_plan_options, overlap_weight_gradients, 64);
+  EXPECT_ENDS_AT(twinfuse_plan_options, user, 80);
   EXPECT_ENDS_AT(twinfuse_plan_info, outdated, 216);
   EXPECT_ENDS_AT(twinfuse_call, user, 152);
 }

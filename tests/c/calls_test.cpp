@@ -88,6 +88,32 @@ TEST(CCalls, PassOnTheirOptions) {
   EXPECT_THAT(announced, ElementsAre(0, 1, 2));
 }
 
+TEST(CCalls, SynchronizeThroughTheHook) {
+  Step step;
+  int32_t result = 0;
+  twinfuse_plan_options options = TWINFUSE_PLAN_OPTIONS_INIT;
+  options.h = options.w = 2;
+  options.user = &result;
+  options.all_reduce = [](void* user, double* values, size_t count, void* /*stream*/) {
+    for (size_t i = 0; i < count; ++i) values[i] *= 2;  // A second rank with the same batch.
+    return *static_cast<int32_t*>(user);
+  };
+  step.plan = make_plan(step.context.get(), step.layer.get(), options);
+  must(twinfuse_plan_get_info(step.plan.get(), &step.info));
+  step.call.saved = step.allocate(step.call.saved_bytes = step.info.saved_bytes);
+  step.call.workspace = step.allocate(step.call.workspace_bytes = step.info.workspace_bytes_any_layout);
+
+  result = 42;
+  EXPECT_EQ(step.forward(), TWINFUSE_DEVICE_ERROR);
+  EXPECT_THAT(twinfuse_last_error(), HasSubstr("all_reduce hook returned 42"));
+  result = 0;
+  must(step.forward());
+  must(step.backward());
+  EXPECT_THAT((Floats{step.mean, step.variance}), near({0.4F, 0.9F + 0.1F * 32 / 7}));
+  EXPECT_THAT(step.dx, near({-6, -9, 6, 9}));
+  EXPECT_THAT((Floats{step.dgamma, step.dbeta}), near({6, 14}));
+}
+
 TEST(CCalls, RefuseBadTensors) {
   Step step;
   step.tensors[0].rank = 5;
