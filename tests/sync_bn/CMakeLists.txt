@@ -1,0 +1,5 @@
+twinfuse_test(sync_bn SOURCES calls_test.cpp ranks.cpp values_test.cpp ../layers/two_streams.cpp LINKS test_lab)
+if(TWINFUSE_HAS_CUDA)
+  target_sources(sync_bn_test PRIVATE capture_test.cpp)
+  target_link_libraries(sync_bn_test PRIVATE CUDA::cudart_static)
+endif()
