@@ -100,6 +100,18 @@ TEST_F(Schedules, AgreeWhicheverGradientIsAskedFor) {
   }
 }
 
+TEST_F(Schedules, ExchangeOnlyThisCallsShareWhenAccumulating) {
+  Ranks ranks(members(), kNetwork);
+  ranks.step();
+  const Values dx = ranks.rig(0).get("dx");
+  Values twice = ranks.rig(0).get("grad.0.bn.weight");
+  for (double& value : twice) value *= 2;
+  ranks.step(false, [](BackwardArgs& args) { args.accumulate = true; });
+  EXPECT_EQ(ranks.rig(0).get("dx"), dx);
+  EXPECT_EQ(ranks.rig(0).get("grad.0.bn.weight"), twice);
+  EXPECT_THAT(streams_.races, IsEmpty());
+}
+
 TEST_F(Schedules, AnnounceGradientsAfterEachExchange) {
   Ranks ranks(members(), "basic n=7 c=8 h=4 w=4 dtype=f64");
   ranks.step();
