@@ -52,8 +52,20 @@ def logits_of(network: torch.nn.Module, images: torch.Tensor, dtype: torch.dtype
         return network(pixels).float()
 
 
-def train(network: torch.nn.Module, data: Dataset, options: argparse.Namespace) -> None:
+def new_network(seed: int) -> torch.nn.Module:
+    """With twinfuse-train's initialization. With torchvision's, the loss now and then explodes, unfused too."""
+    torch.manual_seed(seed)
+    network = build_network(CASES["resnet18-f16"], DEVICE)
+    for module in network.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.reset_parameters()
+    return network
+
+
+def train(network: torch.nn.Module, data: Dataset, options: argparse.Namespace) -> float:
+    """Returns the largest loss after the first epoch, which shows an explosion."""
     images, labels = data
+    peak = torch.zeros((), device=DEVICE)
     dtype = DTYPES[options.dtype]
     optimizer = torch.optim.SGD(network.parameters(), 0, MOMENTUM, weight_decay=WEIGHT_DECAY, nesterov=True)
     scaler = torch.amp.GradScaler(DEVICE, enabled=dtype == torch.float16)
@@ -64,9 +76,13 @@ def train(network: torch.nn.Module, data: Dataset, options: argparse.Namespace) 
             optimizer.param_groups[0]["lr"] = options.lr * min(done / RISE, (1 - done) / (1 - RISE))
             optimizer.zero_grad()
             logits = logits_of(network, augmented(images[batch]), dtype)
-            scaler.scale(torch.nn.functional.cross_entropy(logits, labels[batch])).backward()
+            loss = torch.nn.functional.cross_entropy(logits, labels[batch])
+            scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
+            if epoch > 0:
+                peak = torch.maximum(peak, loss.detach())
+    return float(peak)
 
 
 def accuracy(network: torch.nn.Module, data: Dataset, options: argparse.Namespace) -> float:
@@ -102,13 +118,12 @@ def main() -> int:
     results: dict[str, list[float]] = {"fused": [], "unfused": []}
     for seed in range(options.seeds):
         for kind, accuracies in results.items():
-            torch.manual_seed(seed)
-            network = build_network(CASES["resnet18-f16"], DEVICE)
+            network = new_network(seed)
             if kind == "fused":
                 twinfuse.torch.fuse(network)
-            train(network, training, options)
+            peak = train(network, training, options)
             accuracies.append(accuracy(network, test, options))
-            print(f"Seed {seed}, {kind}: {accuracies[-1]:.2%}", file=sys.stderr)
+            print(f"Seed {seed}, {kind}: {accuracies[-1]:.2%}, peak loss {peak:.2f}", file=sys.stderr)
             if twinfuse.torch.report(network).fallbacks:
                 sys.exit("Part of the fused model ran in PyTorch, so its accuracy proves nothing.")
     gap = statistics.mean(results["fused"]) - statistics.mean(results["unfused"])
