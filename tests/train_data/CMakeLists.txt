@@ -2,8 +2,11 @@ if(NOT TARGET twinfuse_train_data)
   return()
 endif()
 
-add_library(train_data_fixtures STATIC fixtures.cpp)
-target_link_libraries(train_data_fixtures PUBLIC twinfuse_train_data GTest::gmock)
+find_package(JPEG REQUIRED)
+find_package(PNG REQUIRED)
+
+add_library(train_data_fixtures STATIC encoders.cpp fixtures.cpp)
+target_link_libraries(train_data_fixtures PUBLIC twinfuse_train_data GTest::gmock PRIVATE JPEG::JPEG PNG::PNG)
 twinfuse_warnings(train_data_fixtures)
 
 twinfuse_test(train_data SOURCES mnist_test.cpp LINKS train_data_fixtures)

@@ -4,7 +4,9 @@
 
 #include <cstdlib>
 #include <fstream>
+#include <iomanip>
 
+#include "encoders.hpp"
 #include "train_demo/errors.hpp"
 
 namespace train {
@@ -52,6 +54,20 @@ std::string gzipped(const std::string& contents) {
   return folder.read("packed");
 }
 
+Images one_of(const Images& images, std::int64_t index) {
+  const auto first = images.pixels.begin() + index * images.shape.elements();
+  return {images.shape, {first, first + images.shape.elements()}, {images.labels[index]}};
+}
+
+std::string png_file(const Images& images, std::int64_t index) {
+  return encode_png(one_of(images, index),
+                    {.type = images.shape.channels == 1 ? PngType::kGrey : PngType::kColour});
+}
+
+std::string jpeg_file(const Images& images, std::int64_t index) {
+  return encode_jpeg(one_of(images, index), {});
+}
+
 TemporaryFolder::TemporaryFolder() {
   std::string name = std::filesystem::temp_directory_path() / "twinfuse-train-XXXXXX";
   if (mkdtemp(name.data()) == nullptr) fail("The folder ", name, " could not be made.");
@@ -64,6 +80,7 @@ TemporaryFolder::~TemporaryFolder() {
 }
 
 void TemporaryFolder::write(const std::string& name, const std::string& contents) const {
+  std::filesystem::create_directories((path_ / name).parent_path());
   EXPECT_TRUE(std::ofstream(path_ / name, std::ios::binary) << contents << std::flush);
 }
 
@@ -78,6 +95,13 @@ void TemporaryFolder::write_dataset(const Images& training, const Images& test) 
   write(kTrainLabels, labels_file(training));
   write(kTestImages, images_file(test));
   write(kTestLabels, labels_file(test));
+}
+
+void TemporaryFolder::write_pngs(const std::string& subfolder, const Images& images) const {
+  for (std::int64_t i = 0; i < images.count(); ++i) {
+    const std::string name = text(images.labels[i], "/", std::setfill('0'), std::setw(5), i, ".png");
+    write(std::filesystem::path(subfolder) / name, png_file(images, i));
+  }
 }
 
 }  // namespace train

@@ -26,6 +26,12 @@ std::string images_file(const Images& images);
 std::string labels_file(const Images& images);
 std::string gzipped(const std::string& contents);
 
+Images one_of(const Images& images, std::int64_t index);
+
+// One of `images`, grey or colour, as the contents of a file.
+std::string png_file(const Images& images, std::int64_t index = 0);
+std::string jpeg_file(const Images& images, std::int64_t index = 0);
+
 // Removed with all that it holds.
 class TemporaryFolder {
  public:
@@ -35,9 +41,12 @@ class TemporaryFolder {
   ~TemporaryFolder();
 
   const std::filesystem::path& path() const { return path_; }
+  // Makes the folders on the way.
   void write(const std::string& name, const std::string& contents) const;
   std::string read(const std::string& name) const;
   void write_dataset(const Images& training, const Images& test) const;
+  // As SUBFOLDER/LABEL/INDEX.png, with five digits in INDEX.
+  void write_pngs(const std::string& subfolder, const Images& images) const;
 
  private:
   std::filesystem::path path_;

@@ -1,6 +1,7 @@
-#include "train_demo/data/mnist.hpp"
+#include <array>
 
 #include "fixtures.hpp"
+#include "train_demo/data/dataset.hpp"
 
 namespace train {
 namespace {
@@ -9,8 +10,16 @@ class Mnist : public testing::Test {
  protected:
   Mnist() { folder.write_dataset(training, test); }
 
-  auto reading(std::int64_t batch = 1) const {
-    return [this, batch] { return read_mnist(folder.path(), batch); };
+  auto reading() const {
+    return [this] { return open_dataset({.folder = folder.path()}); };
+  }
+
+  void expect_both_splits(const std::filesystem::path& path) const {
+    const Dataset data = open_dataset({.folder = path});
+    EXPECT_EQ(std::get<Images>(data.training).pixels, training.pixels);
+    EXPECT_EQ(std::get<Images>(data.training).labels, training.labels);
+    EXPECT_EQ(std::get<Images>(data.test).pixels, test.pixels);
+    EXPECT_EQ(std::get<Images>(data.test).labels, test.labels);
   }
 
   void replace_with_gz(const std::string& name, const std::string& bytes) const {
@@ -25,31 +34,62 @@ class Mnist : public testing::Test {
 };
 
 TEST_F(Mnist, ReadsPlainFiles) {
-  const Dataset data = reading(300)();
-  EXPECT_EQ(data.classes, 4);
-  EXPECT_EQ(data.training.shape.height, 20);
-  EXPECT_EQ(data.training.shape.width, 30);
-  EXPECT_EQ(data.training.pixels, training.pixels);
-  EXPECT_EQ(data.training.labels, training.labels);
-  EXPECT_EQ(data.test.pixels, test.pixels);
-  EXPECT_EQ(data.test.labels, test.labels);
+  expect_both_splits(folder.path());
+  const Dataset data = reading()();
+  EXPECT_THAT(data.classes, testing::ElementsAre("0", "1", "2", "3"));
+  EXPECT_THAT(data.shape, testing::FieldsAre(20, 30, 1));
+  EXPECT_THAT(data.description, testing::HasSubstr("MNIST-format"));
+  // Those of uniform bytes.
+  EXPECT_NEAR(data.normalization.mean[0], 127.5, 1);
+  EXPECT_NEAR(1 / data.normalization.inverse_std[0], 73.9, 1);
+}
+
+TEST_F(Mnist, ReadsTheUsualSpellings) {
+  const std::vector<std::array<std::string, 4>> spellings{
+      {"train-images.idx3-ubyte", "train-labels.idx1-ubyte", "t10k-images.idx3-ubyte",
+       "t10k-labels.idx1-ubyte"},
+      {"TRAIN_IMAGES_IDX3_UBYTE", "train-labels.idx1-ubyte.gz", "test-images-idx3-ubyte", kTestLabels},
+      {"emnist-digits-" + kTrainImages, "emnist-digits-" + kTrainLabels,
+       "emnist-digits-test-images-idx3-ubyte", "emnist-digits-test-labels-idx1-ubyte"},
+      {kTrainImages + "/" + kTrainImages, kTrainLabels + "/train-labels.idx1-ubyte",
+       kTestImages + "/" + kTestImages, kTestLabels}};
+  for (const auto& names : spellings) {
+    for (const std::string subfolder : {"", "data/FashionMNIST/raw/"}) {
+      SCOPED_TRACE(subfolder + names[0]);
+      const TemporaryFolder other;
+      other.write(subfolder + names[0], images_file(training));
+      other.write(subfolder + names[1], labels_file(training));
+      other.write(subfolder + names[2], images_file(test));
+      other.write(subfolder + names[3], labels_file(test));
+      other.write("__MACOSX/" + names[0], "stray");
+      expect_both_splits(other.path());
+      expect_both_splits(other.path() / "");
+    }
+  }
+}
+
+TEST_F(Mnist, PrefersAPlainFileToItsGzippedCopyAndTheFolderToItsSubfolders) {
+  folder.write(kTrainImages + ".gz", "never read");
+  folder.write("older/" + kTrainImages, "never read");
+  expect_both_splits(folder.path());
 }
 
 TEST_F(Mnist, ReadsGzippedFilesOfOneOrSeveralMembers) {
   const std::string images = images_file(training);
   replace_with_gz(kTrainImages, gzipped(images.substr(0, 10)) + gzipped(images.substr(10)));
   replace_with_gz(kTestLabels, gzipped(labels_file(test)));
-  const Dataset data = reading()();
-  EXPECT_EQ(data.training.pixels, training.pixels);
-  EXPECT_EQ(data.test.labels, test.labels);
+  expect_both_splits(folder.path());
 }
 
 TEST_F(Mnist, RefusesWhatIsMissing) {
-  EXPECT_THAT([&] { read_mnist(folder.path() / "absent", 1); }, is_refused("no data folder", "absent"));
   std::filesystem::remove(folder.path() / kTestLabels);
-  EXPECT_THAT(reading(), is_refused("neither", kTestLabels + ".gz"));
-  std::filesystem::create_directory(folder.path() / kTestLabels);
+  EXPECT_THAT(reading(), is_refused(kTestImages, "has no " + kTestLabels));
+  std::filesystem::create_symlink("absent", folder.path() / kTestLabels);
   EXPECT_THAT(reading(), is_refused("cannot be read", kTestLabels));
+  std::filesystem::remove(folder.path() / kTrainImages);
+  EXPECT_THAT(reading(), is_refused(kTrainLabels, "has no " + kTrainImages));
+  std::filesystem::remove(folder.path() / kTrainLabels);
+  EXPECT_THAT(reading(), is_refused("is for testing", kTrainImages));
 }
 
 TEST_F(Mnist, RefusesACutPlainFile) {
@@ -101,7 +141,8 @@ TEST_F(Mnist, RefusesAbsurdHeaders) {
       {{0x803, 0xffffffff, 28, 28}, "gives 4294967295 images"},
       {{0x803, 1, 0, 28}, "0x28"},
       {{0x803, 1, 65536, 65536}, "65536x65536"},
-      {{0x803, 0x7fffffff, 4096, 4096}, "cut short"}};
+      {{0x803, 257, 4096, 4096}, "the limit is 4294967296"},
+      {{0x803, 256, 4096, 4096}, "cut short"}};
   for (const auto& [words, cause] : cases) {
     for (const std::string& bytes : {header(words), gzipped(header(words))}) {
       folder.write(kTrainImages, bytes);
@@ -119,7 +160,6 @@ TEST_F(Mnist, RefusesATestSetThatDoesNotFit) {
 }
 
 TEST_F(Mnist, RefusesATrainingSetThatCannotBeTrainedOn) {
-  EXPECT_THAT(reading(301), is_refused("batch of 301", kTrainImages));
   training.pixels.assign(training.pixels.size(), 9);
   folder.write_dataset(training, test);
   EXPECT_THAT(reading(), is_refused("All pixels", kTrainImages));

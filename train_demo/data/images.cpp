@@ -1,5 +1,6 @@
 #include "train_demo/data/images.hpp"
 
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <utility>
@@ -12,15 +13,32 @@ Normalization measure_normalization(const Images& images) {
   const double count = static_cast<double>(bytes) / static_cast<double>(channels);
   Normalization normalization;
   for (std::size_t channel = 0; channel < channels; ++channel) {
+    std::array<std::int64_t, 256> histogram{};
+    for (std::size_t i = channel; i < bytes; i += channels) ++histogram[images.pixels[i]];
     double sum = 0;
-    for (std::size_t i = channel; i < bytes; i += channels) sum += images.pixels[i];
+    for (int value = 0; value < 256; ++value) sum += static_cast<double>(histogram[value] * value);
     const double mean = sum / count;
     double squares = 0;
-    for (std::size_t i = channel; i < bytes; i += channels) squares += std::pow(images.pixels[i] - mean, 2);
+    for (int value = 0; value < 256; ++value) {
+      squares += static_cast<double>(histogram[value]) * (value - mean) * (value - mean);
+    }
     normalization.mean[channel] = static_cast<float>(mean);
     if (squares > 0) normalization.inverse_std[channel] = static_cast<float>(std::sqrt(count / squares));
   }
   return normalization;
+}
+
+Images with_channels(Images images, int channels) {
+  const int own = images.shape.channels;
+  if (channels == own) return images;
+  const std::size_t count = images.pixels.size() / own;
+  std::vector<std::uint8_t> converted(count * channels);
+  for (std::size_t i = 0; i < count; ++i) {
+    convert_pixel(&images.pixels[i * own], own, &converted[i * channels], channels);
+  }
+  images.shape.channels = channels;
+  images.pixels = std::move(converted);
+  return images;
 }
 
 Images random_images(std::int64_t count, const ImageShape& shape, int classes, std::uint64_t seed) {

@@ -19,6 +19,17 @@ struct Images {
 // To a mean of 0 and a standard deviation of 1 in each channel.
 Normalization measure_normalization(const Images& images);
 
+// Between grey and colour, with the luma weights of JPEG and Pillow.
+inline void convert_pixel(const std::uint8_t* from, int from_channels, std::uint8_t* to, int to_channels) {
+  if (to_channels == 3) {
+    for (int channel = 0; channel < 3; ++channel) to[channel] = from[from_channels == 3 ? channel : 0];
+  } else {
+    *to = from_channels == 1 ? *from : (299 * from[0] + 587 * from[1] + 114 * from[2] + 500) / 1000;
+  }
+}
+
+Images with_channels(Images images, int channels);
+
 // Uniform noise with random labels.
 Images random_images(std::int64_t count, const ImageShape& shape, int classes, std::uint64_t seed);
 

@@ -6,6 +6,7 @@
 #include <new>
 #include <system_error>
 
+#include "train_demo/data/names.hpp"
 #include "train_demo/errors.hpp"
 
 namespace train {
@@ -18,7 +19,7 @@ constexpr std::uint64_t kBestDeflateRatio = 1032;
 
 }  // namespace
 
-InputFile::InputFile(const std::filesystem::path& path) : name_(text("'", path.string(), "'")) {
+InputFile::InputFile(const std::filesystem::path& path) : name_(in_quotes(path)) {
   std::error_code error;
   most_bytes_ = std::filesystem::file_size(path, error);
   if (error) refuse(name_, " cannot be read as a file: ", error.message(), ".");

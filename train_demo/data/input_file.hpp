@@ -25,6 +25,7 @@ class InputFile {
 
   // No file of this size has more contents than this.
   std::uint64_t most_bytes() const { return most_bytes_; }
+  bool gzipped() const { return gzipped_; }
   // The quoted path, for messages.
   const std::string& name() const { return name_; }
 

@@ -27,7 +27,7 @@ struct Pass {
 
 struct UnreadableImage {
   std::filesystem::path path = {};
-  std::string cause = {};
+  std::string cause = {};  // A clause with no full stop, such as "it is empty".
 };
 
 class Loader {

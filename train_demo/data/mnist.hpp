@@ -1,20 +1,18 @@
+// Data sets like MNIST: a file of images and one of labels to train on, and perhaps two more to test on.
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
+#include <string_view>
+#include <vector>
 
-#include "train_demo/data/images.hpp"
+#include "train_demo/data/packed.hpp"
 
 namespace train {
 
-struct Dataset {
-  Images training = {};
-  Images test = {};
-  int classes = 0;  // One more than the largest training label.
-};
+// Such as train-images-idx3-ubyte, t10k-labels.idx1-ubyte.gz or emnist-digits-test-images-idx3-ubyte.
+bool is_mnist_name(std::string_view file_name);
 
-// Reads train-images-idx3-ubyte, train-labels-idx1-ubyte and their t10k- twins, each plain or with .gz.
-// Refuses, naming the file, whatever cannot be trained on in batches of `batch`.
-Dataset read_mnist(const std::filesystem::path& folder, std::int64_t batch);
+// One for each folder and prefix among those of `files` that have such a name.
+std::vector<PackedSet> mnist_sets(const std::vector<std::filesystem::path>& files);
 
 }  // namespace train
