@@ -64,6 +64,8 @@ bool Context::check_due(std::int64_t step) const {
 
 CheckSummary Context::check_summary() const { return impl_->checker.summary(); }
 
+std::optional<double> Context::take_check_distance() const { return impl_->checker.take_distance(); }
+
 Buffer Context::allocate(std::size_t bytes) const {
   core::Device& device = *impl_->platform.device;
   const core::Device::Scope scope(device);

@@ -41,6 +41,11 @@ CheckSummary Checker::summary() const {
   return summary_;
 }
 
+std::optional<double> Checker::take_distance() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(distance_, std::nullopt);
+}
+
 void Checker::warn(const std::string& message) const {
   if (options_.log) options_.log(LogLevel::kWarning, message);
 }
@@ -135,7 +140,9 @@ void Checker::Pass::judge(const Instruction& instruction, const core::Problem& p
     second = comparator_.compare({kernel.op, problem.in, problem.other}, Against::kDefinition, finding);
   }
   checker_.update([&](CheckSummary& summary) {
-    count(summary, kernel, other, std::max(live.tally.share(), second.tally.share()));
+    const double share = std::max(live.tally.share(), second.tally.share());
+    count(summary, kernel, other, share);
+    checker_.distance_ = std::max(checker_.distance_.value_or(0), share);
   });
   if (!live.failed() && !second.failed()) return;
 

@@ -44,6 +44,7 @@ class Checker {
   };
 
   CheckSummary summary() const;
+  std::optional<double> take_distance();
 
  private:
   template <class Change>
@@ -59,6 +60,7 @@ class Checker {
   Twins twins_;
   mutable std::mutex mutex_;
   CheckSummary summary_;
+  std::optional<double> distance_;
   std::set<std::string> warned_of_range_, replayed_;  // Layers.
 };
 

@@ -30,6 +30,12 @@ Console Console::standard() {
 }
 
 void Console::say(std::string_view message) {
+  if (rank_ <= 0) print(message);
+}
+
+void Console::warn(std::string_view message) { print(rank_ < 0 ? message : text("Rank ", rank_, ": ", message)); }
+
+void Console::print(std::string_view message) {
   out_ << text(bar_shown_ ? kEraseLine : "", message, message.ends_with('\n') ? "" : "\n") << std::flush;
   bar_shown_ = false;
   since_output_ = {};
@@ -37,6 +43,7 @@ void Console::say(std::string_view message) {
 
 void Console::progress(std::string_view title, std::int64_t done, std::int64_t total,
                        std::string_view details) {
+  if (rank_ > 0) return;
   const double quiet = since_output_.seconds();
   if (columns_ == 0) {
     if (quiet >= kSecondsBetweenLines) say(text(title, ", step ", done, "/", total, ": ", details));

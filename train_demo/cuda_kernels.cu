@@ -75,7 +75,7 @@ __global__ void cross_entropy_kernel(Batch batch, const StepState* state) {
   sum = warp_sum(sum);
 
   const int label = batch.labels[row];
-  const float factor = state->loss_scale / static_cast<float>(batch.size);
+  const float factor = state->loss_scale / static_cast<float>(batch.size * batch.ranks);
   for (int c = lane; c < batch.classes; c += kWarp) {
     const float probability = expf(static_cast<float>(logits[c]) - top) / sum;
     gradient[c] = T((probability - (c == label ? 1.0F : 0.0F)) * factor);
@@ -123,16 +123,7 @@ __global__ void finish_step_kernel(Batch batch, Schedule schedule, LossScaling s
   __syncthreads();
   if (threadIdx.x != 0) return;
   for (int warp = 1; warp < kThreads / kWarp; ++warp) sum += warp_sums[warp];
-  advance(*state, sum / static_cast<float>(batch.size), schedule, scaling);
-}
-
-// A thread to a row.
-template <class T>
-__global__ void count_correct_kernel(Batch batch, int rows, std::int32_t* correct) {
-  const std::int64_t row = thread_index();
-  if (row >= rows) return;
-  const T* logits = static_cast<const T*>(batch.logits) + row * batch.classes;
-  if (predicts(logits, batch.classes, batch.labels[row])) atomicAdd(correct, 1);
+  advance(*state, sum / static_cast<float>(batch.size * batch.ranks), schedule, scaling);
 }
 
 template <class Work>
@@ -172,11 +163,6 @@ class CudaKernels final : public Kernels {
   void finish_step(const Batch& batch, const Schedule& schedule, const LossScaling& scaling,
                    StepState* state) const override {
     launch(finish_step_kernel, kThreads, batch, schedule, scaling, state);
-  }
-
-  void count_correct(const Batch& batch, int rows, std::int32_t* correct) const override {
-    with_cuda_type(batch.dtype,
-                   [&]<class T>(T) { launch(count_correct_kernel<T>, rows, batch, rows, correct); });
   }
 
  private:

@@ -1,19 +1,8 @@
-#include <type_traits>
-
-#include "train_demo/cuda_status.hpp"
+#include "train_demo/cuda_handles.hpp"
 #include "train_demo/queue.hpp"
 
 namespace train {
 namespace {
-
-template <class Handle>
-using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
-
-Owned<cudaStream_t> make_stream() {
-  cudaStream_t stream = nullptr;
-  check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
-  return {stream, cudaStreamDestroy};
-}
 
 class CudaQueue final : public Queue {
  public:
@@ -54,10 +43,8 @@ class CudaQueue final : public Queue {
   }
 
   Owned<cudaEvent_t> mark() {
-    cudaEvent_t created = nullptr;
-    check_cuda(cudaEventCreate(&created), "create an event");
-    Owned<cudaEvent_t> event(created, cudaEventDestroy);
-    check_cuda(cudaEventRecord(created, stream_.get()), "record an event");
+    Owned<cudaEvent_t> event = make_event();
+    check_cuda(cudaEventRecord(event.get(), stream_.get()), "record an event");
     return event;
   }
 
@@ -67,5 +54,11 @@ class CudaQueue final : public Queue {
 }  // namespace
 
 std::unique_ptr<Queue> make_cuda_queue() { return std::make_unique<CudaQueue>(); }
+
+void select_gpu(int local_rank) {
+  int gpus = 0;
+  if (cudaGetDeviceCount(&gpus) == cudaSuccess && gpus > 0)
+    check_cuda(cudaSetDevice(local_rank % gpus), "select this rank's GPU");
+}
 
 }  // namespace train

@@ -11,7 +11,9 @@ namespace train {
 
 // A twinfuse context, with the trainer's queue and kernels for the same GPU or CPU.
 struct Device {
-  explicit Device(const twinfuse::ContextOptions& options);
+  explicit Device(const twinfuse::ContextOptions& options, int local_rank = 0);
+
+  std::unique_ptr<Queue> make_queue() const;
 
   // Zeroed. All device memory comes from the context, so that its memory_use() is the whole of it.
   template <class T>

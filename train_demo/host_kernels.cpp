@@ -32,7 +32,7 @@ class HostKernels final : public Kernels {
     with_host_type(batch.dtype, [&]<class T>(T) {
       const T* in = static_cast<const T*>(batch.logits);
       T* out = static_cast<T*>(batch.logits_gradient);
-      const float factor = state->loss_scale / static_cast<float>(batch.size);
+      const float factor = state->loss_scale / static_cast<float>(batch.size * batch.ranks);
       std::vector<float> logits(batch.classes);
       for (int row = 0; row < batch.size; ++row) {
         for (float& logit : logits) logit = static_cast<float>(*in++);
@@ -71,16 +71,7 @@ class HostKernels final : public Kernels {
   void finish_step(const Batch& batch, const Schedule& schedule, const LossScaling& scaling,
                    StepState* state) const override {
     const double sum = std::accumulate(batch.losses, batch.losses + batch.size, 0.0);
-    advance(*state, static_cast<float>(sum / batch.size), schedule, scaling);
-  }
-
-  void count_correct(const Batch& batch, int rows, std::int32_t* correct) const override {
-    with_host_type(batch.dtype, [&]<class T>(T) {
-      const T* logits = static_cast<const T*>(batch.logits);
-      for (int row = 0; row < rows; ++row, logits += batch.classes) {
-        if (predicts(logits, batch.classes, batch.labels[row])) ++*correct;
-      }
-    });
+    advance(*state, static_cast<float>(sum / batch.size / batch.ranks), schedule, scaling);
   }
 };
 

@@ -18,6 +18,7 @@ struct Batch {
   void* logits = nullptr;           // [size, classes]
   void* logits_gradient = nullptr;  // [size, classes]
   float* losses = nullptr;          // [size]
+  int ranks = 1;                    // The loss is the mean over that many such batches.
 };
 
 // All trainable parameters as one array. The first `narrow_count` also have a 16-bit copy, and their
@@ -48,11 +49,9 @@ class Kernels {
   virtual void find_overflow(const FlatParameters& parameters, StepState* state) const = 0;
   // Unscales the gradients and takes an SGD step, unless one overflowed.
   virtual void update(const FlatParameters& parameters, const StepState* state) const = 0;
-  // Averages the batch's losses and advances the state.
+  // Averages the losses, which by now are summed over the ranks, and advances the state.
   virtual void finish_step(const Batch& batch, const Schedule& schedule, const LossScaling& scaling,
                            StepState* state) const = 0;
-  // Adds to `correct` how many of the batch's first `rows` rows predict their label.
-  virtual void count_correct(const Batch& batch, int rows, std::int32_t* correct) const = 0;
 };
 
 std::unique_ptr<Kernels> make_host_kernels();

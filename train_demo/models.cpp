@@ -22,8 +22,13 @@ const Model& find_model(std::string_view name) {
   refuse("The model '", name, "' is unknown; use ", names, ".");
 }
 
-twinfuse::Sequential build_network(const Model& model, const ImageShape& image, int classes) {
-  const bool small = std::max(image.height, image.width) <= kLargestSmallImage;
+Stem usual_stem(const ImageShape& image) {
+  return std::max(image.height, image.width) <= kLargestSmallImage ? Stem::kSmall : Stem::kLarge;
+}
+
+twinfuse::Sequential build_network(const Model& model, const ImageShape& image, int classes,
+                                   std::optional<Stem> stem) {
+  const bool small = stem.value_or(usual_stem(image)) == Stem::kSmall;
   twinfuse::Sequential network;
   network.add("", twinfuse::ConvBn({.in_channels = image.channels,
                                     .out_channels = model.width,

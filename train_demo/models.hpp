@@ -2,7 +2,10 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "train_demo/step_math.hpp"
 #include "twinfuse/layer.hpp"
@@ -35,7 +38,29 @@ inline constexpr std::array<Model, 4> kModels{{
 // Refuses a name that is not in kModels.
 const Model& find_model(std::string_view name);
 
-// With torchvision's layout and names. Images of up to 64 pixels a side get a 3x3 stem and no max pool.
-twinfuse::Sequential build_network(const Model& model, const ImageShape& image, int classes);
+enum class Stem {
+  kSmall,  // A 3x3 convolution.
+  kLarge,  // torchvision's: a 7x7 convolution with stride 2, and a max pool.
+};
+
+// The small one for images of up to 64 pixels a side.
+Stem usual_stem(const ImageShape& image);
+
+// With torchvision's layout and names.
+twinfuse::Sequential build_network(const Model& model, const ImageShape& image, int classes,
+                                   std::optional<Stem> stem = std::nullopt);
+
+// A network, and what its inputs and outputs mean.
+struct Architecture {
+  Model model = kModels.front();
+  Stem stem = Stem::kSmall;
+  ImageShape image = {};
+  Normalization normalization = {};
+  std::vector<std::string> classes = {};
+
+  twinfuse::Sequential network() const {
+    return build_network(model, image, static_cast<int>(classes.size()), stem);
+  }
+};
 
 }  // namespace train

@@ -1,11 +1,11 @@
 #include "train_demo/options.hpp"
 
-#include <algorithm>
-#include <boost/program_options.hpp>
-#include <charconv>
-#include <map>
+#include <array>
+#include <boost/program_options/value_semantic.hpp>
 
-#include "train_demo/errors.hpp"
+#include "train_demo/config_file.hpp"
+#include "train_demo/data/limits.hpp"
+#include "train_demo/flags.hpp"
 
 namespace train {
 namespace {
@@ -14,7 +14,10 @@ namespace po = boost::program_options;
 
 constexpr int kHelpWidth = 100;
 constexpr int kMaxBatch = 1 << 20;
-constexpr int kMaxImageSize = 4096;
+constexpr int kBenchmarkImageSize = 224;
+constexpr int kMaxWorkers = 1024;
+constexpr int kMaxTimeout = 1'000'000;
+constexpr int kFineTuningRateDivisor = 10;
 constexpr int kMaxClasses = 1 << 20;
 constexpr std::int64_t kMaxEpochs = 1'000'000;
 constexpr std::int64_t kMaxSteps = 1'000'000'000'000;
@@ -27,6 +30,7 @@ po::typed_value<std::string>* takes(const char* name) { return po::value<std::st
 
 struct FlagGroups {
   po::options_description general{"Options", kHelpWidth};
+  po::options_description files{"Data and models", kHelpWidth};
   po::options_description training{"Training", kHelpWidth};
   po::options_description benchmark{"Benchmark", kHelpWidth};
   po::options_description all{kHelpWidth};
@@ -37,7 +41,8 @@ struct FlagGroups {
         ("model", takes("NAME"), "resnet8 (default), resnet18, resnet34 or resnet50")
         ("backend", takes("NAME"), "auto (default), legacy, graph or reference (the CPU)")
         ("dtype", takes("TYPE"), "f16 (default on a GPU), bf16 or f32 (default on the CPU)")
-        ("batch", takes("N"), "images in a step (default: see below)")
+        ("batch", takes("N"), "images in a step, on each rank (default: see below)")
+        ("image-size", takes("N"), "pixels a side, for image files and --benchmark (default 224; small files of one size keep it)")
         ("seed", takes("N"), "fixes the initial weights, batches and augmentation (default 0)")
         ("deterministic", "give bit-identical results from run to run")
         ("no-tune", "take the first right plan for each op, not the fastest")
@@ -46,14 +51,32 @@ struct FlagGroups {
         ("explain", "print what runs for each op, and what was refused")
         ("profile", "at the end, print each op's time and its distance from its roofline")
         ("json", "print the result as one JSON object")
+        ("config", takes("FILE"), "read flags from an INI file; the command line overrides it")
         ("help,h", "print this text")
         ("version", "print the version");
+    files.add_options()
+        ("data", takes("DIR"),
+         text("MNIST-format files, CIFAR binaries, or one folder of images for each class (default ",
+              Options().data.string(), ")").c_str())
+        ("out", takes("DIR"), "the run's folder, for its checkpoint, model and metrics (default: save nothing)")
+        ("init", takes("FILE"), "safetensors weights of twinfuse-train, torchvision or timm; training gives them a new head")
+        ("evaluate", "print the test accuracy of the model of --init or --out")
+        ("predict", po::value<std::vector<std::string>>()->multitoken()->value_name("IMAGE..."),
+         "classify these files with the model of --init or --out")
+        ("workers", takes("N"), "threads that decode images (default: this rank's share of the cores)")
+        ("timeout", takes("SECONDS"),
+         text("under mpirun, end the job if a rank is stuck that long (default ", Options().timeout_seconds, ")").c_str());
     training.add_options()
-        ("data", takes("DIR"), text("MNIST-format files (default ", Options().data.string(), ")").c_str())
         ("epochs", takes("N"), "passes over the training set (default: see below)")
         ("lr", takes("X"), "the peak learning rate (default: see below)")
-        ("augment", "flip images, and shift them by up to 2 pixels")
+        ("augment", "flip images, and shift them by up to 2 pixels or, from image files, crop them at random")
         ("max-steps", takes("N"), "stop early; the learning rate still follows --epochs")
+        ("resume", "continue the run in --out, or start it if it has no checkpoint yet")
+        ("overwrite", "replace the run in --out")
+        ("save-every", takes("N"), "save every N steps, besides after each epoch and every 10 minutes")
+        ("log-every", takes("N"), text("steps between lines of metrics (default ", Options().log_every, ")").c_str())
+        ("freeze-bn", "with --init, normalize with its running statistics and leave them as they are")
+        ("sync-bn", "under mpirun, take batch statistics over all ranks")
         ("on-mismatch", takes("WHAT"), "stop (default), log, or ban the wrong plan and go on")
         ("replay-dir", takes("DIR"), "on a mismatch, save the layer and its inputs there, for twinfuse check")
         ("plant-fault", takes("KIND[:LAYER]"),
@@ -61,65 +84,10 @@ struct FlagGroups {
          "everywhere or in a layer such as layer2.0; turns checking on");
     benchmark.add_options()
         ("benchmark", "time the training step on a random batch")
-        ("image-size", takes("N"), text("pixels a side (default ", Options().image_size, ")").c_str())
         ("classes", takes("N"), text("outputs of the last layer (default ", Options().classes, ")").c_str());
     // clang-format on
-    all.add(general).add(training).add(benchmark);
+    all.add(general).add(files).add(training).add(benchmark);
   }
-};
-
-// The flags that were given, and their values.
-class Flags {
- public:
-  Flags(const std::vector<std::string>& arguments, const po::options_description& known) {
-    constexpr int kStyle = po::command_line_style::unix_style & ~po::command_line_style::allow_guessing;
-    try {
-      const po::parsed_options parsed = po::command_line_parser(arguments).options(known).style(kStyle).run();
-      for (const po::option& flag : parsed.options) {
-        const std::string value = flag.value.empty() ? "" : flag.value.front();
-        if (flag.position_key >= 0) refuse("The argument '", value, "' belongs to no flag; see --help.");
-        if (value.starts_with("--")) refuse("--", flag.string_key, " needs a value before ", value, ".");
-        values_[flag.string_key] = value;
-      }
-    } catch (const po::error& error) {
-      refuse("The command line is wrong: ", error.what(), "; see --help.");
-    }
-  }
-
-  bool has(const std::string& name) const { return values_.contains(name); }
-  const std::string& operator[](const std::string& name) const { return values_.at(name); }
-
-  // Leaves `number` as it is if the flag was not given.
-  template <class T>
-  void read_whole(const std::string& name, T& number, std::type_identity_t<T> low,
-                  std::type_identity_t<T> high) const {
-    if (has(name) && !(parse(name, number) && number >= low && number <= high)) {
-      refuse("--", name, " must be a whole number from ", low, " to ", high, ", not '", (*this)[name], "'.");
-    }
-  }
-
-  void read_positive(const std::string& name, double& number, int high) const {
-    if (has(name) && !(parse(name, number) && static_cast<float>(number) > 0 && number <= high)) {
-      refuse("--", name, " must be a number above 0 and at most ", high, ", not '", (*this)[name], "'.");
-    }
-  }
-
-  void forbid(const po::options_description& group, std::string_view when) const {
-    for (const auto& flag : group.options()) {
-      if (has(flag->long_name())) refuse("--", flag->long_name(), " does not apply ", when, ".");
-    }
-  }
-
- private:
-  template <class T>
-  bool parse(const std::string& name, T& number) const {
-    const std::string& value = (*this)[name];
-    const char* const end = value.data() + value.size();
-    const std::from_chars_result result = std::from_chars(value.data(), end, number);
-    return result.ec == std::errc() && result.ptr == end;
-  }
-
-  std::map<std::string, std::string> values_;
 };
 
 twinfuse::DType parse_training_dtype(const std::string& value) {
@@ -156,52 +124,121 @@ void read_checking(const Flags& flags, twinfuse::ContextOptions& context) {
   }
   if (flags.has("on-mismatch")) {
     context.on_mismatch = parse_on_mismatch(flags["on-mismatch"]);
-    if (context.check_every == 0) refuse("--on-mismatch does not apply without --check-every.");
+    if (context.check_every == 0) flags.forbid("on-mismatch", "without --check-every");
   }
-  if (flags.has("replay-dir")) {
-    context.replay_directory = flags["replay-dir"];
-    if (context.replay_directory.empty()) refuse("--replay-dir is empty; give a folder's name.");
-    if (context.check_every == 0) refuse("--replay-dir does not apply without --check-every.");
+  std::filesystem::path replays;
+  flags.read_path("replay-dir", replays);
+  context.replay_directory = replays;
+  if (context.check_every == 0) flags.forbid("replay-dir", "without --check-every");
+}
+
+void read_general(const Flags& flags, Options& options) {
+  if (flags.has("backend")) options.context.backend = twinfuse::parse_backend(flags["backend"]);
+  if (flags.has("dtype")) options.dtype = parse_training_dtype(flags["dtype"]);
+  flags.read_whole("batch", options.recipe.batch, 1, kMaxBatch);
+  flags.read_whole("image-size", options.image_size, 1, kMaxInputSide);
+  flags.read_whole("seed", options.seed, 0, std::numeric_limits<std::uint64_t>::max());
+  options.context.deterministic = flags.is_on("deterministic");
+  options.context.tune = !flags.is_on("no-tune");
+  options.overlap = !flags.is_on("no-overlap");
+  options.explain = flags.is_on("explain");
+  options.profile = flags.is_on("profile");
+  options.json = flags.is_on("json");
+}
+
+void read_benchmark(const Flags& flags, Options& options) {
+  options.action = Options::Action::kBenchmark;
+  if (options.image_size == 0) options.image_size = kBenchmarkImageSize;
+  flags.read_whole("classes", options.classes, 2, kMaxClasses);
+  flags.read_whole("check-every", options.context.check_every, 0, kMaxTimedCheckPeriod);
+  options.context.on_mismatch = twinfuse::OnMismatch::kLog;
+}
+
+void read_files(const Flags& flags, Options& options) {
+  flags.read_path("data", options.data);
+  flags.read_path("out", options.out);
+  flags.read_path("init", options.init);
+  flags.read_whole("workers", options.workers, 1, kMaxWorkers);
+  flags.read_whole("timeout", options.timeout_seconds, 1, kMaxTimeout);
+}
+
+void read_inference(const Flags& flags, const FlagGroups& groups, Options& options) {
+  const bool predicts = flags.has("predict");
+  const std::string when = predicts ? "to --predict" : "to --evaluate";
+  options.action = predicts ? Options::Action::kPredict : Options::Action::kEvaluate;
+  options.images = {flags.list().begin(), flags.list().end()};
+  flags.forbid(groups.training, when);
+  for (const char* name : {"check-every", "profile"}) flags.forbid(name, when);
+  if (predicts) flags.forbid("evaluate", when);
+  if (flags.on_command_line("init")) flags.forbid("out", "beside --init, which already names the model");
+  // A config file's `init` is what its run started from, not what it made.
+  if (!flags.on_command_line("init") && !options.out.empty()) options.init = options.out;
+  if (options.init.empty()) refuse("Name the model to use with --init FILE or --out DIR.");
+  options.context.tune = false;  // Tuning would take longer than it saves.
+}
+
+// With the recipe written out, so that a later version's defaults cannot change a run.
+FlagValues kept_flags(const Flags& flags, const Options& options) {
+  std::array<char, 32> rate{};
+  FlagValues kept{{"model", std::string(options.model.name)},
+                  {"data", std::filesystem::absolute(options.data)},
+                  {"epochs", text(options.recipe.epochs)},
+                  {"lr", {rate.data(), std::to_chars(rate.begin(), rate.end(), options.recipe.learning_rate).ptr}},
+                  {"seed", text(options.seed)}};
+  for (const char* name : {"backend", "dtype", "image-size", "deterministic", "no-tune", "no-overlap", "augment",
+                           "freeze-bn", "sync-bn", "check-every", "on-mismatch", "save-every", "log-every"}) {
+    if (flags.has(name)) kept[name] = flags[name];
   }
+  return kept;
+}
+
+void read_training(const Flags& flags, Options& options) {
+  flags.read_whole("epochs", options.recipe.epochs, 1, kMaxEpochs);
+  if (!options.init.empty()) options.recipe.learning_rate /= kFineTuningRateDivisor;
+  flags.read_positive("lr", options.recipe.learning_rate, kMaxLearningRate);
+  flags.read_whole("max-steps", options.max_steps, 1, kMaxSteps);
+  flags.read_whole("save-every", options.save_every, 1, kMaxSteps);
+  flags.read_whole("log-every", options.log_every, 1, kMaxSteps);
+  options.augment = flags.is_on("augment");
+  options.freeze_bn = flags.is_on("freeze-bn");
+  options.sync_bn = flags.is_on("sync-bn");
+  // Either one on the command line overrides the other in a config file.
+  options.resume = flags.on_command_line("resume") || (flags.is_on("resume") && !flags.on_command_line("overwrite"));
+  options.overwrite = flags.is_on("overwrite") && !options.resume;
+  if (options.resume) flags.forbid("overwrite", "to --resume");
+  if (options.out.empty()) {
+    if (options.resume) refuse("--resume needs --out, the folder of the run.");
+    for (const char* name : {"overwrite", "save-every", "log-every"}) flags.forbid(name, "without --out");
+  }
+  read_checking(flags, options.context);
+  options.kept = kept_flags(flags, options);
 }
 
 }  // namespace
 
-Options parse_options(const std::vector<std::string>& arguments) {
+Options parse_options(const std::vector<std::string>& arguments, const FlagValues& defaults) {
   const FlagGroups groups;
-  const Flags flags(arguments, groups.all);
+  Flags flags(arguments, groups.all);
   if (flags.has("help")) return {.action = Options::Action::kHelp};
   if (flags.has("version")) return {.action = Options::Action::kVersion};
+  if (flags.has("config")) flags.add_defaults(read_config_file(flags["config"], groups.all));
+  flags.add_defaults(defaults);
 
   Options options{.model = flags.has("model") ? find_model(flags["model"]) : kModels.front()};
-  if (flags.has("backend")) options.context.backend = twinfuse::parse_backend(flags["backend"]);
-  if (flags.has("dtype")) options.dtype = parse_training_dtype(flags["dtype"]);
-  flags.read_whole("batch", options.recipe.batch, 1, kMaxBatch);
-  flags.read_whole("seed", options.seed, 0, std::numeric_limits<std::uint64_t>::max());
-  options.context.deterministic = flags.has("deterministic");
-  options.context.tune = !flags.has("no-tune");
-  options.overlap = !flags.has("no-overlap");
-  options.explain = flags.has("explain");
-  options.profile = flags.has("profile");
-  options.json = flags.has("json");
-
-  if (flags.has("benchmark")) {
+  read_general(flags, options);
+  if (flags.is_on("benchmark")) {
+    flags.forbid(groups.files, "to --benchmark");
     flags.forbid(groups.training, "to --benchmark");
-    options.action = Options::Action::kBenchmark;
-    flags.read_whole("image-size", options.image_size, 1, kMaxImageSize);
-    flags.read_whole("classes", options.classes, 2, kMaxClasses);
-    flags.read_whole("check-every", options.context.check_every, 0, kMaxTimedCheckPeriod);
-    options.context.on_mismatch = twinfuse::OnMismatch::kLog;
+    read_benchmark(flags, options);
     return options;
   }
-
   flags.forbid(groups.benchmark, "without --benchmark");
-  if (flags.has("data")) options.data = flags["data"];
-  flags.read_whole("epochs", options.recipe.epochs, 1, kMaxEpochs);
-  flags.read_positive("lr", options.recipe.learning_rate, kMaxLearningRate);
-  options.augment = flags.has("augment");
-  flags.read_whole("max-steps", options.max_steps, 1, kMaxSteps);
-  read_checking(flags, options.context);
+  read_files(flags, options);
+  if (flags.is_on("evaluate") || flags.has("predict")) {
+    read_inference(flags, groups, options);
+  } else {
+    read_training(flags, options);
+  }
   return options;
 }
 
@@ -211,9 +248,11 @@ std::string usage() {
     defaults += text("  ", model.name, ": --epochs ", model.recipe.epochs, " --batch ", model.recipe.batch,
                      " --lr ", model.recipe.learning_rate, "\n");
   }
-  return text("Usage: twinfuse-train [options]              train a ResNet\n",
-              "       twinfuse-train --benchmark [options]  time its training step\n", FlagGroups().all,
-              "\nDefaults by model:\n", defaults,
+  return text("Usage: twinfuse-train [options]                       train a ResNet\n",
+              "       twinfuse-train --out DIR --evaluate            test a saved one\n",
+              "       twinfuse-train --out DIR --predict IMAGE...    classify images with it\n",
+              "       twinfuse-train --benchmark [options]           time the training step\n", FlagGroups().all,
+              "\nDefaults by model, with a tenth of the learning rate under --init:\n", defaults,
               "\nExit status: 0 for success, 1 for a mismatch or a failed run, 2 for bad input.\n");
 }
 

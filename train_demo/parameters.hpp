@@ -1,16 +1,24 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "train_demo/device.hpp"
+#include "twinfuse/tensor_file.hpp"
 
 namespace train {
+
+// With PyTorch's names, shapes and layouts. A parameter's momentum has kMomentumPrefix before its name.
+using Tensors = std::map<std::string, twinfuse::HostTensor>;
+inline const std::string kMomentumPrefix = "optimizer.momentum.";
 
 struct Initialization {
   std::uint64_t seed = 0;
   // Each bottleneck starts as its shortcut. Otherwise a ResNet-50's loss often explodes as the rate rises.
   bool silent_bottlenecks = false;
+  Tensors given = {};  // Of the right shapes. The rest is drawn from the seed.
 };
 
 // A network's weights, gradients, momentum and running statistics. The optimizer sees them as flat arrays,
@@ -24,8 +32,15 @@ class Parameters {
   // Both in the order of the network's parameters(). Running statistics have default views as gradients.
   const std::vector<twinfuse::TensorView>& values() const { return values_; }
   const std::vector<twinfuse::TensorView>& gradients() const { return gradients_; }
+  // All running statistics.
+  twinfuse::BufferView statistics() const;
+
+  // The master weights, running statistics and momentum, in f32.
+  Tensors to_tensors(const Device& device) const;
 
  private:
+  std::vector<twinfuse::ParameterInfo> infos_;
+  std::vector<std::int64_t> offsets_;
   twinfuse::Buffer weights_;  // The f32 master weights, and after them the running statistics.
   twinfuse::Buffer velocities_;
   twinfuse::Buffer narrow_weights_;

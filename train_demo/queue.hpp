@@ -24,5 +24,7 @@ class Queue {
 
 // Only in a build with CUDA.
 std::unique_ptr<Queue> make_cuda_queue();
+// Deals this machine's GPUs, if it has any, to its ranks in turn.
+void select_gpu(int local_rank);
 
 }  // namespace train

@@ -58,12 +58,13 @@ struct Feed {
   std::int64_t count = 0;
   ImageShape shape = {};
   Normalization normalization = {};
-  // [count]. If given, each step takes the next whole batch of it. If not, the batch starts at `first`
-  // and repeats the last image once the set runs out.
+  // [count]. If given, each step takes the next whole batch of it for each rank. If not, the batch has the
+  // first images, and repeats the last once the set runs out.
   const std::int32_t* order = nullptr;
-  std::int64_t first = 0;
   bool augment = false;
   std::uint64_t seed = 0;
+  int rank = 0;
+  int ranks = 1;
 };
 
 // One image of a batch, and how it is moved.
@@ -78,11 +79,13 @@ constexpr int kMaxShift = 2;
 
 TRAIN_PORTABLE Sample pick_sample(const Feed& feed, std::int64_t step, std::int64_t batch,
                                   std::int64_t slot) {
+  slot += feed.rank * batch;
+  batch *= feed.ranks;
   Sample sample;
   if (feed.order != nullptr) {
     sample.image = feed.order[step % (feed.count / batch) * batch + slot];
   } else {
-    sample.image = feed.first + slot < feed.count ? feed.first + slot : feed.count - 1;
+    sample.image = slot < feed.count ? slot : feed.count - 1;
   }
   if (feed.augment) {
     constexpr int kShifts = 2 * kMaxShift + 1;
@@ -109,17 +112,6 @@ TRAIN_PORTABLE float sample_value(const Feed& feed, const Sample& sample, int el
     byte = feed.pixels[sample.image * shape.elements() + source];
   }
   return (byte - feed.normalization.mean[channel]) * feed.normalization.inverse_std[channel];
-}
-
-// Whether `label` is the first largest of a row of logits. A row with a NaN predicts nothing.
-template <class T>
-TRAIN_PORTABLE bool predicts(const T* logits, int classes, int label) {
-  const auto own = static_cast<float>(logits[label]);
-  for (int c = 0; c < classes; ++c) {
-    const auto other = static_cast<float>(logits[c]);
-    if (!(c < label ? other < own : other <= own)) return false;
-  }
-  return true;
 }
 
 // ---- The optimizer

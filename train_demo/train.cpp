@@ -3,89 +3,213 @@
 
 #include <algorithm>
 
-#include "train_demo/device_images.hpp"
 #include "train_demo/errors.hpp"
+#include "train_demo/saving/recorder.hpp"
+#include "train_demo/stop_signals.hpp"
 
 namespace train {
 namespace {
 
 // Reading the loss waits for the GPU, so it is done rarely enough to cost nothing.
-constexpr std::int64_t kGpuStepsBetweenLooks = 32;
+constexpr std::int64_t kGpuStepsBetweenLooks = 20;
+
+class Run {
+ public:
+  Run(const Device& device, TrainingJob& job, Ranks& ranks, Console& console)
+      : device_(device),
+        job_(job),
+        options_(job.options),
+        ranks_(ranks),
+        console_(console),
+        batching_(batch_options(options_, ranks.place())),
+        images_per_step_(std::int64_t{options_.recipe.batch} * ranks.place().ranks),
+        steps_per_epoch_(count_of(job.data.training) / images_per_step_),
+        schedule_{.peak = options_.recipe.learning_rate, .steps = options_.recipe.epochs * steps_per_epoch_},
+        total_steps_(std::min(schedule_.steps, options_.max_steps)),
+        skipped_(console),
+        reducer_(ranks.make_reducer(device)),
+        batches_(make_training_batches(device, job.data, batching_, ranks.place(), skipped_)),
+        trainer_(make_trainer()),
+        logged_(trainer_.state()) {
+    console.say(text("Planned in ", fixed(since_start_.seconds(), 1), " s."));
+    if (options_.explain) console.say(text(trainer_.plan().report()));
+    result_.state = logged_;
+    if (job.folder && !job.resumed) job.folder->clear();
+    if (job.folder) recorder_.emplace(options_.out, job.architecture, logged_.step);
+  }
+
+  TrainingResult run() {
+    if (!options_.out.empty()) catch_stop_signals();
+    try {
+      if (result_.state.step >= total_steps_) finish_again();
+      while (result_.state.step < total_steps_ && !result_.interrupted) train_epoch();
+      if (options_.profile && trainer_.counts().finished > 0) result_.profile = trainer_.profile();
+      result_.skipped_images = skipped_.count(ranks_);
+    } catch (const twinfuse::Error& error) {
+      result_.failure = error.what();
+      // After other errors the device may be past answering.
+      if (error.code() == twinfuse::ErrorCode::kMismatch) log_mismatch();
+    } catch (const std::exception& error) {
+      result_.failure = error.what();
+    }
+    if (recorder_ && !result_.failure.empty()) recorder_->draw();
+    result_.counts = trainer_.counts();
+    return result_;
+  }
+
+ private:
+  Trainer make_trainer() {
+    const ImageShape& shape = job_.data.shape;
+    const int ranks = ranks_.place().ranks;
+    const twinfuse::DType dtype = options_.dtype_on(device_.context);
+    console_.say(text("Data: ", job_.data.description, "."));
+    console_.say(text("Training ", options_.model.name, " in ", to_string(dtype), " on ", count_of(job_.data.training),
+                      " images of ", shape.height, "x", shape.width, " pixels in ", job_.data.classes.size(),
+                      " classes: ", total_steps_, " steps at batch ", options_.recipe.batch,
+                      ranks > 1 ? text(" on each of ", ranks, " ranks.") : "."));
+    return Trainer(device_,
+                    job_.architecture.network().with_mode(options_.freeze_bn ? twinfuse::Mode::kFrozen : twinfuse::Mode::kTrain),
+                    {.input = {.n = options_.recipe.batch, .h = shape.height, .w = shape.width, .dtype = dtype},
+                     .schedule = schedule_,
+                     .training = batches_->feed(),
+                     .test = job_.architecture.normalization,
+                     .overlap = options_.overlap,
+                     .resumed = job_.resumed,
+                     .reducer = reducer_.get(),
+                     .ranks = ranks,
+                     .synchronize_bn = options_.sync_bn},
+                    {.seed = options_.seed, .silent_bottlenecks = true, .given = std::move(job_.tensors)});
+  }
+
+  // From wherever in an epoch the run stands.
+  void train_epoch() {
+    const StepState before = result_.state;
+    const std::int64_t epoch = before.step / steps_per_epoch_, begin = epoch * steps_per_epoch_;
+    const std::int64_t end = std::min(begin + steps_per_epoch_, total_steps_);
+    const std::string title = text("Epoch ", epoch + 1, "/", options_.recipe.epochs);
+    const Stopwatch stopwatch;
+    stepping_ = {};
+
+    for (std::int64_t step = before.step + 1; step <= end; ++step) {
+      batches_->prepare(step - 1);
+      trainer_.step();
+      const bool log_due = step % options_.log_every == 0 || device_.context.check_due(step - 1);
+      const bool save_due = options_.save_every > 0 && step % options_.save_every == 0;
+      if (!log_due && !save_due && step != end && step % steps_between_looks() != 0) continue;
+      look();
+      console_.progress(title, step - begin, end - begin,
+                        text("loss ", fixed(result_.state.loss, 3), ", ", fixed(result_.images_per_second, 0), " images/s"));
+      if (step == end) break;
+      if (log_due || result_.interrupted) log();
+      if (save_due || result_.interrupted || (recorder_ && recorder_->is_overdue())) save(result_.interrupted);
+      if (result_.interrupted) return;
+      stepping_ = {};
+    }
+
+    const double accuracy = test();
+    log(accuracy);
+    if (end == total_steps_) result_.interrupted = false;
+    save(end == total_steps_ || result_.interrupted);
+    const double mean_loss = (result_.state.loss_sum - before.loss_sum) / static_cast<double>(end - before.step);
+    console_.say(text(title, ": mean loss ", fixed(mean_loss, 4), ", test accuracy ", fixed(100 * accuracy, 2),
+                      "%, ", fixed(stopwatch.seconds(), 1), " s"));
+  }
+
+  // The run may have been killed between its last checkpoint and its model.
+  void finish_again() {
+    console_.say("The run has no steps left. More --epochs would extend it.");
+    test();
+    save(true);
+  }
+
+  // Streamed batches wait for the device in any case.
+  std::int64_t steps_between_looks() const {
+    const bool resident = std::holds_alternative<Images>(job_.data.training);
+    return device_.context.on_gpu() && resident ? kGpuStepsBetweenLooks : 1;
+  }
+
+  // Waits for the queued steps. All ranks look at the same steps, and so stop at the same one.
+  void look() {
+    result_.state = trainer_.state();
+    training_seconds_ += stepping_.seconds();
+    result_.images_per_second = static_cast<double>(trainer_.counts().finished * images_per_step_) / training_seconds_;
+    require_not_diverged(result_.state);
+    result_.interrupted = ranks_.sum(stop_was_asked() ? 1 : 0) > 0;
+  }
+
+  double test() {
+    // Each rank has running statistics of its own, and the first rank's are those that are saved.
+    const twinfuse::BufferView statistics = trainer_.parameters().statistics();
+    const std::vector<char> own = device_.read<char>(statistics.data, ranks_.is_first() ? statistics.bytes : 0);
+    const std::string first = ranks_.gather({own.begin(), own.end()}).front();
+    device_.write<char>(statistics.data, {first.begin(), first.end()});
+
+    const auto logits_of = [this](const Images& images) { return trainer_.logits(images); };
+    return result_.test_accuracy.emplace(
+        score_split(job_.data.test, job_.data.shape, batching_, ranks_, skipped_, logits_of).accuracy());
+  }
+
+  void log(std::optional<double> accuracy = std::nullopt) {
+    if (!recorder_) return;
+    const StepState& state = result_.state;
+    recorder_->log({.step = state.step,
+                    .epoch = static_cast<double>(state.step) / static_cast<double>(steps_per_epoch_),
+                    .loss = (state.loss_sum - logged_.loss_sum) / static_cast<double>(state.step - logged_.step),
+                    .learning_rate = schedule_.at(state.step - 1),
+                    .loss_scale = state.loss_scale,
+                    .images_per_second = result_.images_per_second,
+                    .test_accuracy = accuracy,
+                    .distance = device_.context.take_check_distance()});
+    logged_ = state;
+  }
+
+  // The step that a check stopped has no loss.
+  void log_mismatch() {
+    result_.state = trainer_.state();
+    if (!recorder_) return;
+    const std::int64_t step = result_.state.step + 1;
+    recorder_->log({.step = step,
+                    .epoch = static_cast<double>(step) / static_cast<double>(steps_per_epoch_),
+                    .loss = NAN,
+                    .learning_rate = result_.state.learning_rate,
+                    .loss_scale = result_.state.loss_scale,
+                    .images_per_second = result_.images_per_second,
+                    .distance = device_.context.take_check_distance()});
+  }
+
+  void save(bool last) {
+    if (!recorder_) return;
+    Progress progress{options_.kept, images_per_step_, job_.data.fingerprint, result_.state};
+    if (trainer_.plan().dtype() != twinfuse::DType::kF16) progress.state.loss_scale = 0;
+    recorder_->save(trainer_.parameters().to_tensors(device_), progress, last);
+  }
+
+  Stopwatch since_start_;
+  const Device& device_;
+  TrainingJob& job_;
+  const Options& options_;
+  Ranks& ranks_;
+  Console& console_;
+  BatchOptions batching_;
+  std::int64_t images_per_step_;
+  std::int64_t steps_per_epoch_;
+  Schedule schedule_;
+  std::int64_t total_steps_;
+  SkippedImages skipped_;
+  std::unique_ptr<Reducer> reducer_;  // Before the trainer, whose graph has to go first.
+  std::unique_ptr<TrainingBatches> batches_;
+  Trainer trainer_;
+  std::optional<Recorder> recorder_;
+  TrainingResult result_;
+  StepState logged_;
+  Stopwatch stepping_;
+  double training_seconds_ = 0;
+};
 
 }  // namespace
 
-TrainingResult run_training(const Device& device, const Options& options, const Dataset& data,
-                            Console& console) {
-  const Recipe& recipe = options.recipe;
-  const ImageShape& shape = data.training.shape;
-  const twinfuse::DType dtype = options.dtype_on(device.context);
-  const std::int64_t steps_per_epoch = data.training.count() / recipe.batch;
-  const Schedule schedule{.peak = recipe.learning_rate, .steps = recipe.epochs * steps_per_epoch};
-  const std::int64_t total_steps = std::min(schedule.steps, options.max_steps);
-  console.say(text("Training ", options.model.name, " in ", to_string(dtype), " on ", data.training.count(),
-                   " images of ", shape.height, "x", shape.width, " pixels in ", data.classes,
-                   " classes: ", total_steps, " steps at batch ", recipe.batch, "."));
-
-  const Normalization normalization = measure_normalization(data.training);
-  const DeviceImages training_images(device, data.training, normalization);
-  const DeviceImages test_images(device, data.test, normalization);
-  const twinfuse::Buffer order = device.allocate<std::int32_t>(data.training.count());
-  Feed feed = training_images.feed();
-  feed.order = data_of<std::int32_t>(order);
-  feed.augment = options.augment;
-  feed.seed = options.seed;
-
-  const Stopwatch planning;
-  Trainer trainer(device, build_network(options.model, shape, data.classes),
-                  {.input = {.n = recipe.batch, .h = shape.height, .w = shape.width, .dtype = dtype},
-                   .schedule = schedule,
-                   .initialization = {.seed = options.seed, .silent_bottlenecks = true},
-                   .training = feed,
-                   .test = test_images.feed(),
-                   .overlap = options.overlap});
-  console.say(text("Planned in ", fixed(planning.seconds(), 1), " s."));
-  if (options.explain) console.say(text(trainer.plan().report()));
-
-  TrainingResult result;
-  double training_seconds = 0;
-  const std::int64_t steps_between_looks = device.context.on_gpu() ? kGpuStepsBetweenLooks : 1;
-  try {
-    for (std::int64_t epoch = 0; result.state.step < total_steps; ++epoch) {
-      const std::string title = text("Epoch ", epoch + 1, "/", recipe.epochs);
-      const std::int64_t steps = std::min(steps_per_epoch, total_steps - result.state.step);
-      const double earlier_losses = result.state.loss_sum;
-      const Stopwatch stopwatch;
-      device.write(order.data(), shuffled_order(data.training.count(), options.seed, epoch));
-
-      for (std::int64_t step = 1; step <= steps; ++step) {
-        trainer.step();
-        if (step % steps_between_looks != 0 && step != steps) continue;
-        result.state = trainer.state();
-        result.images_per_second =
-            static_cast<double>(result.state.step * recipe.batch) / (training_seconds + stopwatch.seconds());
-        require_not_diverged(result.state);
-        console.progress(title, step, steps,
-                         text("loss ", fixed(result.state.loss, 3), ", ", fixed(result.images_per_second, 0),
-                              " images/s"));
-      }
-      training_seconds += stopwatch.seconds();
-
-      const double mean_loss = (result.state.loss_sum - earlier_losses) / static_cast<double>(steps);
-      const double accuracy = trainer.test_accuracy();
-      result.test_accuracy = accuracy;
-      console.say(text(title, ": mean loss ", fixed(mean_loss, 4), ", test accuracy ",
-                       fixed(100 * accuracy, 2), "%, ", fixed(stopwatch.seconds(), 1), " s"));
-    }
-    if (options.profile) result.profile = trainer.profile();
-  } catch (const twinfuse::Error& error) {
-    result.failure = error.what();
-    // After other errors the device may be past answering.
-    if (error.code() == twinfuse::ErrorCode::kMismatch) result.state = trainer.state();
-  } catch (const std::exception& error) {
-    result.failure = error.what();
-  }
-  result.counts = trainer.counts();
-  return result;
+TrainingResult run_training(const Device& device, TrainingJob& job, Ranks& ranks, Console& console) {
+  return Run(device, job, ranks, console).run();
 }
 
 }  // namespace train

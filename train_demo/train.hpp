@@ -3,9 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "train_demo/console.hpp"
-#include "train_demo/data/mnist.hpp"
-#include "train_demo/options.hpp"
+#include "train_demo/job.hpp"
 #include "train_demo/trainer.hpp"
 
 namespace train {
@@ -14,14 +12,15 @@ namespace train {
 struct TrainingResult {
   StepState state = {};
   StepCounts counts = {};
-  double images_per_second = 0;                        // In training steps, checked ones included.
+  double images_per_second = 0;  // Of all ranks, in training steps, checked ones included.
   std::optional<double> test_accuracy = std::nullopt;  // After the last epoch that was finished or cut short.
-  std::string failure = {};                            // What stopped the run, if anything did.
+  std::int64_t skipped_images = 0;
+  bool interrupted = false;  // By a signal, and saved.
+  std::string failure = {};  // What else stopped the run. The other ranks know nothing of it.
   std::optional<twinfuse::Profile> profile = std::nullopt;
 };
 
 // Throws only before the first step. A later failure is in the result.
-TrainingResult run_training(const Device& device, const Options& options, const Dataset& data,
-                            Console& console);
+TrainingResult run_training(const Device& device, TrainingJob& job, Ranks& ranks, Console& console);
 
 }  // namespace train

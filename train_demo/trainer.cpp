@@ -3,50 +3,30 @@
 #include <algorithm>
 
 #include "train_demo/errors.hpp"
+#include "train_demo/scratch.hpp"
 
 namespace train {
-namespace {
 
-constexpr std::size_t kBufferAlignment = 256;
-
-// A plan's scratch is its saved buffer, and after that its workspace.
-std::size_t workspace_offset(const twinfuse::Plan& plan) {
-  return (plan.saved_bytes() + kBufferAlignment - 1) / kBufferAlignment * kBufferAlignment;
-}
-
-std::size_t scratch_bytes(const twinfuse::Plan& plan) {
-  return workspace_offset(plan) + plan.workspace_bytes();
-}
-
-twinfuse::BufferView saved_in(const twinfuse::Buffer& scratch, const twinfuse::Plan& plan) {
-  return {scratch.data(), plan.saved_bytes()};
-}
-
-twinfuse::BufferView workspace_in(const twinfuse::Buffer& scratch, const twinfuse::Plan& plan) {
-  return {data_of<std::byte>(scratch) + workspace_offset(plan), plan.workspace_bytes()};
-}
-
-}  // namespace
-
-Trainer::Trainer(const Device& device, const twinfuse::Layer& network, const TrainerOptions& options)
+Trainer::Trainer(const Device& device, const twinfuse::Layer& network, const TrainerOptions& options,
+                 const Initialization& initialization)
     : device_(device),
       network_(network),
       options_(options),
       scaling_(options.input.dtype == twinfuse::DType::kF16 ? kDynamicScaling : LossScaling{}),
-      parameters_(device, network, options.input.dtype, options.initialization) {
+      parameters_(device, network, options.input.dtype, initialization) {
+  if (options.reducer != nullptr) buckets_.emplace(parameters_.gradients(), *options.reducer);
   make_plans();
 
-  const auto activations = [&](const twinfuse::Shape& shape) {
-    return device.allocate<std::byte>(twinfuse::element_count(shape) * twinfuse::size_of(plan().dtype()));
-  };
-  images_ = activations(plan().input_shape());
-  logits_ = activations(plan().output_shape());
-  logits_gradient_ = activations(plan().output_shape());
+  images_ = allocate_activations(device, plan(), plan().input_shape());
+  logits_ = allocate_activations(device, plan(), plan().output_shape());
+  logits_gradient_ = allocate_activations(device, plan(), plan().output_shape());
   labels_ = device.allocate<std::int32_t>(options.input.n);
   losses_ = device.allocate<float>(options.input.n);
-  correct_ = device.allocate<std::int32_t>(1);
-  state_ =
-      device.upload<StepState>({{.learning_rate = options.schedule.at(0), .loss_scale = scaling_.initial}});
+  StepState state = options.resumed.value_or(StepState{.loss_scale = 0});
+  state.learning_rate = options.schedule.at(state.step);
+  state.loss_scale =
+      state.loss_scale == 0 ? scaling_.initial : std::clamp(state.loss_scale, scaling_.lowest, scaling_.highest);
+  state_ = device.upload<StepState>({state});
   batch_ = {.dtype = options.input.dtype,
             .size = static_cast<int>(options.input.n),
             .classes = static_cast<int>(plan().output_shape().back()),
@@ -54,7 +34,8 @@ Trainer::Trainer(const Device& device, const twinfuse::Layer& network, const Tra
             .labels = data_of<std::int32_t>(labels_),
             .logits = logits_.data(),
             .logits_gradient = logits_gradient_.data(),
-            .losses = data_of<float>(losses_)};
+            .losses = data_of<float>(losses_),
+.ranks = options.ranks};
 }
 
 void Trainer::make_plans() {
@@ -63,17 +44,20 @@ void Trainer::make_plans() {
   context.synchronize(device_.queue->stream());
   plans_.reset();
 
-  Plans plans{context.plan(
-      network_, options_.input,
-      {.input_gradient = false, .single_backward = true, .overlap_weight_gradients = options_.overlap})};
+  twinfuse::PlanOptions planning{
+      .input_gradient = false, .single_backward = true, .overlap_weight_gradients = options_.overlap};
+  if (options_.reducer != nullptr && options_.synchronize_bn) {
+    planning.all_reduce = [reducer = options_.reducer](double* values, std::size_t count, twinfuse::Stream) {
+      reducer->sum(values, count);
+    };
+  }
+  Plans& plans = plans_.emplace(Plans{context.plan(network_, options_.input, planning)});
   std::size_t bytes = scratch_bytes(plans.training);
   if (options_.test) {
-    plans.evaluation =
-        context.plan(network_.with_mode(twinfuse::Mode::kEval), options_.input, {.input_gradient = false});
-    bytes = std::max(bytes, scratch_bytes(*plans.evaluation));
+    plans.evaluation.emplace(device_, network_, options_.input, *options_.test, parameters_.values());
+    bytes = std::max(bytes, scratch_bytes(plans.evaluation->plan()));
   }
   plans.scratch = device_.allocate<std::byte>(bytes);
-  plans_ = std::move(plans);
 }
 
 twinfuse::ForwardArgs Trainer::forward_args(bool check) const {
@@ -99,14 +83,21 @@ twinfuse::BackwardArgs Trainer::backward_args(bool check) const {
 }
 
 // The whole of a step. What changes between steps is in the StepState on the device, not in these calls.
-void Trainer::queue_step(bool check) const {
+void Trainer::queue_step(bool check) {
   const Kernels& kernels = *device_.kernels;
   auto* const step_state = data_of<StepState>(state_);
 
   if (options_.training) kernels.gather(*options_.training, batch_, step_state);
   plan().forward(forward_args(check));
   kernels.cross_entropy(batch_, step_state);
-  plan().backward(backward_args(check));
+  twinfuse::BackwardArgs backward = backward_args(check);
+  if (buckets_) {
+    options_.reducer->start_sum(batch_.losses, batch_.size, twinfuse::DType::kF32);
+    buckets_->begin_pass();
+    backward.on_gradient = [this](std::size_t position) { buckets_->on_gradient(position); };
+  }
+  plan().backward(backward);
+  if (buckets_) options_.reducer->finish_sums();  // So an overflow on one rank makes all skip the step.
   kernels.find_overflow(parameters_.flat(), step_state);
   kernels.update(parameters_.flat(), step_state);
   kernels.finish_step(batch_, options_.schedule, scaling_, step_state);
@@ -114,7 +105,7 @@ void Trainer::queue_step(bool check) const {
 
 void Trainer::step() {
   // A check allocates and synchronizes, and a first run may load kernels. Neither can be captured.
-  const bool check = device_.context.check_due(counts_.finished);
+  const bool check = device_.context.check_due((options_.resumed ? options_.resumed->step : 0) + counts_.finished);
   if (check || !plans_->has_run) return step_uncaptured(check);
 
   if (!plans_->replay) plans_->replay = device_.queue->capture([this] { queue_step(false); });
@@ -130,28 +121,13 @@ void Trainer::step_uncaptured(bool check) {
   ++counts_.finished;
   plans_->has_run = true;
   // The check may have banned something that a plan runs.
-  if (check && (plan().outdated() || (plans_->evaluation && plans_->evaluation->outdated()))) make_plans();
+  if (check && (plan().outdated() || (plans_->evaluation && plans_->evaluation->plan().outdated()))) make_plans();
 }
 
 void Trainer::load(const Feed& feed) { device_.kernels->gather(feed, batch_, data_of<StepState>(state_)); }
 
-double Trainer::test_accuracy() {
-  Feed feed = options_.test.value();
-  const twinfuse::Plan& evaluation = plans_->evaluation.value();
-  device_.write<std::int32_t>(correct_.data(), {0});
-  // A short last batch is filled up, which saves planning its shape. In eval mode no row affects another.
-  for (feed.first = 0; feed.first < feed.count; feed.first += batch_.size) {
-    load(feed);
-    evaluation.forward({.x = images_view(),
-                        .y = logits_view(batch_.logits),
-                        .parameters = parameters_.values(),
-                        .saved = saved_in(plans_->scratch, evaluation),
-                        .workspace = workspace_in(plans_->scratch, evaluation),
-                        .stream = device_.queue->stream()});
-    const auto rows = static_cast<int>(std::min<std::int64_t>(batch_.size, feed.count - feed.first));
-    device_.kernels->count_correct(batch_, rows, data_of<std::int32_t>(correct_));
-  }
-  return device_.read<std::int32_t>(correct_.data(), 1).front() / static_cast<double>(feed.count);
+std::vector<float> Trainer::logits(const Images& images) const {
+  return plans_->evaluation.value().logits(images, plans_->scratch);
 }
 
 twinfuse::Profile Trainer::profile() const {

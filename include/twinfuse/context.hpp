@@ -113,6 +113,8 @@ class Context {
   // Whether the calls of this step, counted from 0, should set `check`, and so run outside a CUDA graph.
   bool check_due(std::int64_t step) const;
   CheckSummary check_summary() const;
+  // The largest share of its tolerance that a comparison has used since the last call, if any was made.
+  std::optional<double> take_check_distance() const;
 
   // For callers without an allocator of their own. The memory is zeroed.
   Buffer allocate(std::size_t bytes) const;

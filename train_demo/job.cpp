@@ -1,0 +1,139 @@
+#include "train_demo/job.hpp"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "train_demo/data/fingerprint.hpp"
+#include "train_demo/data/names.hpp"
+#include "train_demo/errors.hpp"
+
+namespace train {
+namespace {
+
+RunFolder::Claim claim_of(const Options& options) {
+  if (options.resume) return RunFolder::Claim::kResume;
+  return options.overwrite ? RunFolder::Claim::kOverwrite : RunFolder::Claim::kNew;
+}
+
+Dataset open_data(const Options& options, int channels) {
+  return open_dataset(
+      {.folder = options.data, .image_size = options.image_size, .channels = channels, .seed = options.seed});
+}
+
+void start_afresh(TrainingJob& job) {
+  if (job.options.freeze_bn) refuse("--freeze-bn needs --init, whose running statistics it keeps.");
+  job.data = open_data(job.options, 0);
+  job.architecture = {job.options.model, usual_stem(job.data.shape), job.data.shape, job.data.normalization,
+                      job.data.classes};
+}
+
+void start_from_weights(TrainingJob& job, const std::vector<std::string>& arguments, Console& console) {
+  SavedModel saved = read_saved_model(model_file(job.options.init));
+  job.options = options_for(saved, arguments);
+  job.data = open_data(job.options, saved.architecture.image.channels);
+  job.architecture = saved.architecture;
+  job.architecture.image = job.data.shape;
+  job.architecture.classes = job.data.classes;
+  job.data.normalization = job.architecture.normalization;
+  job.tensors = std::move(saved.tensors);
+  remove_momentum(job.tensors);
+  std::erase_if(job.tensors, [](const auto& entry) { return entry.first.starts_with("fc."); });
+  console.say(text("Starting from ", in_quotes(job.options.init), ", with a new head."));
+}
+
+void resume(TrainingJob& job, const std::filesystem::path& checkpoint, const std::vector<std::string>& arguments,
+            int ranks, Console& console) {
+  SavedModel saved = read_saved_model(checkpoint);
+  const std::string name = in_quotes(checkpoint);
+  if (!saved.progress || !saved.has_momentum())
+    refuse(name, " holds weights but no run. To train them further, give it to --init, with another --out.");
+  const Progress& progress = *saved.progress;
+  FlagValues flags = progress.flags;
+  flags["batch"] = text(std::max<std::int64_t>(1, progress.images_per_step / ranks));
+  job.options = options_for(saved, arguments, flags);
+
+  const Options& options = job.options;
+  if (const std::int64_t images = std::int64_t{options.recipe.batch} * ranks; images != progress.images_per_step) {
+    refuse("The run in ", name, " takes ", progress.images_per_step, " images a step, but ", ranks,
+           ranks == 1 ? " rank" : " ranks", " at --batch ", options.recipe.batch, " would take ", images, ".");
+  }
+  for (const auto& [flag, value] : options.kept) {
+    if (!flags.contains(flag) || flags[flag] == value) continue;
+    if (flag == "seed") refuse("The run in ", name, " has --seed ", flags[flag], ", which fixes its order of images.");
+    console.say(text("--", flag, " changes from ", printable(flags[flag]), " to ", printable(value), "."));
+  }
+  job.data = open_data(options, saved.architecture.image.channels);
+  if (job.data.fingerprint != progress.data_fingerprint || job.data.classes.size() != saved.architecture.classes.size()) {
+    refuse("The data in ", in_quotes(options.data), ", or its image size, is not what the run in ", name,
+           " was trained on. To go on with other data, give that file to --init, with another --out.");
+  }
+  job.architecture = saved.architecture;
+  job.data.normalization = job.architecture.normalization;
+  job.tensors = std::move(saved.tensors);
+  job.resumed = progress.state;
+  console.say(text("Resuming ", name, " after step ", progress.state.step, "."));
+}
+
+// Ranks that differ in any of this would wait for each other forever, or drift apart unnoticed.
+void require_same_job(const TrainingJob& job, Ranks& ranks) {
+  const Options& options = job.options;
+  Fingerprint weights(job.data.shape);
+  for (const auto& [name, tensor] : job.tensors) weights.add_all(tensor.bytes);
+  require_same_on_all(ranks, "their data's fingerprint", text(std::hex, job.data.fingerprint));
+  require_same_on_all(ranks, "the checkpoint or weights that they see",
+                      text("step ", job.resumed.value_or(StepState()).step, " with fingerprint ", std::hex, weights.value()));
+  std::string flags = text("--batch=", options.recipe.batch, " --max-steps=", options.max_steps, options.out.empty() ? "" : " --out");
+  for (const auto& [flag, value] : options.kept) {
+    if (flag != "data" && flag != "backend") flags += text(" --", flag, "=", value);
+  }
+  require_same_on_all(ranks, "their flags", flags);
+}
+
+}  // namespace
+
+TrainingJob prepare_training(const std::vector<std::string>& arguments, Ranks& ranks, Console& console) {
+  TrainingJob job{.options = parse_options(arguments)};
+  const std::filesystem::path out = job.options.out, checkpoint = out / kCheckpointName;
+  const int rank_count = ranks.place().ranks;
+  if (!out.empty() && ranks.is_first()) job.folder = std::make_unique<RunFolder>(out, claim_of(job.options));
+
+  if (job.options.resume && std::filesystem::exists(checkpoint)) {
+    resume(job, checkpoint, arguments, rank_count, console);
+  } else {
+    if (job.options.resume) console.say(text(in_quotes(out), " has no checkpoint yet, so the run starts at step 0."));
+    if (job.options.init.empty()) {
+      start_afresh(job);
+    } else {
+      start_from_weights(job, arguments, console);
+    }
+  }
+  const std::int64_t images = count_of(job.data.training);
+  if (std::int64_t{job.options.recipe.batch} * rank_count > images) {
+    refuse("A batch of ", job.options.recipe.batch, rank_count > 1 ? text(" on each of ", rank_count, " ranks") : "",
+           " is more than the ", images, " training images in ", in_quotes(job.options.data),
+           "; give a smaller --batch.");
+  }
+  if (rank_count > 1) require_same_job(job, ranks);
+  return job;
+}
+
+Options options_for(const SavedModel& saved, const std::vector<std::string>& arguments, FlagValues defaults) {
+  const std::string_view model = saved.architecture.model.name;
+  defaults["model"] = model;
+  Options options = parse_options(arguments, defaults);
+  if (options.model.name != model) refuse("The saved model is a ", model, ", but --model is ", options.model.name, ".");
+  return options;
+}
+
+BatchOptions batch_options(const Options& options, const Place& place) {
+  int share = static_cast<int>(std::thread::hardware_concurrency()) / place.local_ranks;
+  if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0) share = std::min(share, CPU_COUNT(&allowed));
+  return {.batch = options.recipe.batch,
+          .workers = options.workers > 0 ? options.workers : std::max(share, 1),
+          .augment = options.augment,
+          .seed = options.seed};
+}
+
+}  // namespace train
