@@ -1,3 +1,7 @@
+add_executable(twinfuse-bench-loader loader.cpp)
+target_link_libraries(twinfuse-bench-loader PRIVATE twinfuse_train_data)
+twinfuse_warnings(twinfuse-bench-loader)
+
 if(NOT TWINFUSE_HAS_CUDA)
   return()
 endif()
