@@ -96,14 +96,14 @@ def main() -> None:
     parser.add_argument("--program", required=True, help="the path of twinfuse-bench-loader")
     parser.add_argument("--cores", type=int, default=len(allowed), help="for each loader (default: all)")
     parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--images", type=int, help="in an epoch (default: 8 batches a core)")
+    parser.add_argument("--images", type=int, help="in an epoch (default: 5 batches a core)")
     parser.add_argument("--rounds", type=int, default=3, help="epochs of each, whose median is given")
     parser.add_argument("--json", action="store_true", help="print one object instead of the table")
     flags = parser.parse_args()
     check_paths(parser, flags.program, None)
     if not 1 <= flags.cores <= len(allowed):
         parser.error(f"--cores must be from 1 to {len(allowed)}.")
-    count = 8 * flags.batch * flags.cores if flags.images is None else flags.images
+    count = 5 * flags.batch * flags.cores if flags.images is None else flags.images
     if min(flags.batch, flags.rounds) < 1 or count < CLASSES:
         parser.error(f"--batch and --rounds must be 1 or more, and --images {CLASSES} or more.")
     os.sched_setaffinity(0, allowed[: flags.cores])

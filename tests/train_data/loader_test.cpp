@@ -1,6 +1,10 @@
 #include "train_demo/data/loader.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <csignal>
+#include <fstream>
 
 #include "fixtures.hpp"
 #include "train_demo/data/file_index.hpp"
@@ -121,6 +125,24 @@ TEST_F(Loading, RefusesToTrainOnceNoFileCanBeRead) {
         load({.order = {0, 1, 2}, .batch = 2, .training = true});
       },
       is_refused("No image in", "No such file"));
+}
+
+TEST_F(Loading, LeavesTheStopSignalsToTheCallingThread) {
+  constexpr std::uint64_t kStopSignals = 1U << (SIGINT - 1) | 1U << (SIGTERM - 1);
+  Loader loader(files, images.shape, 1);
+  loader.start({.order = {0}, .batch = 1});
+  loader.next();  // Until a thread runs, it blocks every signal.
+  int threads = 0;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::ifstream status(task.path() / "status");
+    std::string word;
+    while (status && word != "SigBlk:") status >> word;
+    std::uint64_t blocked = 0;
+    if (!(status >> std::hex >> blocked)) GTEST_SKIP() << "This kernel shows no signal masks.";
+    EXPECT_EQ(blocked & kStopSignals, task.path().filename() == std::to_string(gettid()) ? 0 : kStopSignals);
+    ++threads;
+  }
+  EXPECT_GE(threads, 2);
 }
 
 TEST_F(Loading, RejectsAnImpossiblePass) {

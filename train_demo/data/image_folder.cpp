@@ -30,12 +30,13 @@ Index list_files(const ClassFolders& folders, const ClassFolders& training) {
     if (found == training.names.end() || *found != name) {
       refuse(in_quotes(folder), " is a class that has no images in ", in_quotes(training.parent), ".");
     }
+    const std::string prefix = name + "/";
     any_file(folder, {}, [&](const std::string& file) {
       if (!looks_like_image(folder / file)) return false;
       if (index.count() == kMaxImageCount) {
         refuse(in_quotes(folders.parent), " has more than the limit of ", kMaxImageCount, " images.");
       }
-      index.add(name + "/" + file, static_cast<std::int32_t>(found - training.names.begin()));
+      index.add(prefix + file, static_cast<std::int32_t>(found - training.names.begin()));
       return false;
     });
   }
