@@ -1,5 +1,6 @@
 """DistributedDataParallel over two processes on this machine."""
 
+import gc
 import os
 
 import torch
@@ -36,6 +37,9 @@ def train_both_ways(rank, store, device):
     gradients = [None] * RANKS
     distributed.all_gather_object(gradients, fused[0][0].weight.grad.cpu())
     assert torch.equal(*gradients)
+    # As the group's last owner, it would join gloo's threads while it holds the GIL that they wait for.
+    del parallel
+    gc.collect()
     distributed.destroy_process_group()
 
 
