@@ -12,6 +12,8 @@ import twinfuse.torch
 
 # The fused error against f64 may be this many times the unfused model's own.
 MULTIPLE = 4
+# ReLUs that turn have moved a whole network's f32 gradients by up to 1.3e-2.
+MOST_FROM_RELUS = 0.1
 
 
 def randomized(model):
@@ -122,10 +124,12 @@ def assert_as_exact(errors):
     """A ReLU whose input rounds to the other side of zero raises a gradient's error a thousandfold.
 
     That strikes either model on some batches, whereas a fault shows on all of them. So for gradients, the
-    fused model's best batch is held against the unfused model's worst.
+    fused model's best batch is held against the unfused model's worst, and the others against a fixed bound.
+    That is coarse for a deep network, whose plans test_pretrained.py therefore also tests one by one.
     """
     for group, (ours, theirs) in errors.items():
         print(f"{group}: fused {statistics.median(ours):.1e}, unfused {statistics.median(theirs):.1e}")
         assert all(math.isfinite(each) for each in ours + theirs)
         pairs = [(min(ours), max(theirs))] if "gradients" in group else zip(ours, theirs, strict=True)
         assert all(a <= MULTIPLE * b for a, b in pairs), (group, ours, theirs)
+        assert max(ours) <= max(MOST_FROM_RELUS, MULTIPLE * max(theirs)), (group, ours, theirs)

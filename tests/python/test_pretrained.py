@@ -6,6 +6,7 @@ import pytest
 import timm
 import torch
 from support import (
+    MULTIPLE,
     assert_as_exact,
     assert_really_fused,
     errors_against_f64,
@@ -35,6 +36,23 @@ def test_timm_is_as_exact_as_unfused(name, blocks, training, device):
     model = pretrained(name).to(device).train(training)
     assert len(report(fused_copy(model)).fused) == 1 + blocks
     assert_as_exact(errors_against_f64(model, [smooth_images(device, 4, 64) for _ in range(5)]))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+def test_each_plans_gradients_are_as_exact_as_unfused(name, training, device):
+    """One plan alone turns no ReLU on most batches, so its best batch shows rounding and nothing else."""
+    model = pretrained(name).to(device).train(training)
+    stem = torch.nn.Sequential(model.conv1, model.bn1, model.act1, model.maxpool)
+    batches = [smooth_images(device, 2, 64) for _ in range(6)]
+    for number, part in enumerate([stem, model.layer1, model.layer2, model.layer3, model.layer4]):
+        errors = errors_against_f64(part, batches)
+        for group in ("input gradients", "gradients"):
+            ours, theirs = errors[group]
+            print(f"plan {number}, {group}: fused {min(ours):.1e}, unfused {min(theirs):.1e}")
+            assert min(ours) <= MULTIPLE * min(theirs), (number, group, ours, theirs)
+        with torch.no_grad():
+            batches = [part(x) for x in batches]
 
 
 def detection_backbone():
