@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import json
 import logging
 import signal
@@ -12,7 +13,8 @@ from typing import Any, Protocol
 
 from twinfuse import _abi
 from twinfuse._abi import library
-from twinfuse._spec import Spec, join_path
+from twinfuse._errors import InvalidArgumentError
+from twinfuse._spec import Spec, join_path, label
 
 logger = logging.getLogger("twinfuse")
 
@@ -111,6 +113,13 @@ class Layer(_Handle):
                 key: join_path(first.path, name) for key, name in names.items() if name
             }
             return Layer.alone(first._replace(**prefixed))._with_modes(first.training, backward)
+        for before, spec in itertools.pairwise(specs):
+            channels = before.out_channels or before.in_channels
+            if spec.in_channels != channels:
+                raise InvalidArgumentError(
+                    f"{label([spec])} takes {spec.in_channels} channels, "
+                    f"but {label([before])} gives {channels}."
+                )
         members = [Layer.alone(spec)._with_modes(spec.training, backward) for spec in specs]
         handles = (ctypes.c_void_p * len(specs))(*(member.handle for member in members))
         paths = (ctypes.c_char_p * len(specs))(*(spec.path.encode() for spec in specs))

@@ -34,6 +34,17 @@ def test_a_copy_is_fused_alike_and_independent(duplicate, make):
     assert_same(results, step(fused, x))
 
 
+def test_a_class_derived_from_a_fused_one_is_copied():
+    fused, x = fused_copy(small_network()).eval(), images()
+
+    class Doubled(type(fused[1][0])):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    fused[1][0].__class__ = Doubled
+    assert torch.equal(copy.deepcopy(fused)(x), fused(x))
+
+
 def test_a_layer_can_be_copied():
     layer, x = ConvBn(3, 4, 3), images()
     other = through_a_file(layer)

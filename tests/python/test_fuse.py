@@ -3,6 +3,7 @@
 import copy
 import re
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -19,6 +20,7 @@ from support import (
     step,
 )
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 import twinfuse
@@ -69,6 +71,7 @@ SEQUENCES = {
     "in-place activation after it": lambda: [*conv_bn_relu()[:2], nn.SiLU(inplace=True)],
     "in-place dropout after a pool": lambda: [*conv_bn_relu(), nn.MaxPool2d(2), nn.Dropout(inplace=True)],
     "pool with ceil_mode": lambda: [*conv_bn_relu(), nn.MaxPool2d(2, ceil_mode=True)],
+    "NumPy's integers": lambda: [*conv_bn_relu(stride=np.int64(2)), nn.MaxPool2d(np.int64(2))],
     "bias": lambda: conv_bn_relu(bias=True),
     "depthwise": lambda: conv_bn_relu(groups=8, stride=2),
     "dilated": lambda: conv_bn_relu(dilation=(2, 1), padding=(2, 0)),
@@ -112,6 +115,11 @@ def sharing_a_norm(block):
     return changed(block, bn2=block.bn1)
 
 
+def with_own_convolution(block):
+    block.conv1._conv_forward = lambda x, weight, bias: x
+    return block
+
+
 TimmBlock = timm.models.resnet.BasicBlock
 LEFT_ALONE = {
     "se, a SEModule": lambda: TimmBlock(8, 8, attn_layer="se"),
@@ -121,6 +129,7 @@ LEFT_ALONE = {
     "bn1 has hooks": lambda: hooked(BasicBlock(8, 8), "bn1"),
     "relu has hooks": lambda: hooked(BasicBlock(8, 8), "relu"),
     "conv1 is a ParametrizedConv2d": lambda: parametrized(BasicBlock(8, 8)),
+    "conv1 has a _conv_forward": lambda: with_own_convolution(BasicBlock(8, 8)),
     "bn1 is a GroupNorm": lambda: BasicBlock(8, 8, norm_layer=lambda c: nn.GroupNorm(2, c)),
     "bn2 has a momentum that is None": lambda: changed(
         BasicBlock(8, 8), bn2=nn.BatchNorm2d(8, momentum=None)
@@ -192,6 +201,93 @@ def test_timm_resnets(options, count):
     assert fused.forward_features(images(size=64).double()).is_contiguous()
 
 
+class DoubledWhenCalled(BasicBlock):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+def test_a_block_with_a_call_of_its_own_is_called():
+    model = randomized(nn.Sequential(BasicBlock(8, 8), DoubledWhenCalled(8, 8)))
+    assert_really_fused(assert_means_the_same(model, images(size=6, channels=8)))
+
+
+@pytest.mark.parametrize("before_fusing", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (TimmBlock, "forward"),
+        (timm.models.ResNet, "forward_features"),
+        (nn.Sequential, "forward"),
+        (nn.Conv2d, "forward"),
+        (nn.Conv2d, "_conv_forward"),
+        (nn.BatchNorm2d, "forward"),
+        (nn.ReLU, "forward"),
+        (nn.MaxPool2d, "forward"),
+    ],
+)
+def test_a_patched_class_is_honoured(kind, name, before_fusing, monkeypatch):
+    model, x = small_timm("BasicBlock").double().eval(), images(n=2, size=32).double()
+    fused, original = fused_copy(model), getattr(kind, name)
+    monkeypatch.setattr(kind, name, lambda self, x, *rest: original(self, x + 1, *rest))
+    if before_fusing:
+        fused = fused_copy(model)
+    torch.testing.assert_close(fused(x), model(x))
+    assert f"{kind.__name__}.{name} has been replaced" in str(report(fused))
+
+
+def test_a_wrapper_of_a_fused_forward_survives_unfuse():
+    model, x = small_network()[0], images()
+    fused = fused_copy(model)
+    inner = fused.forward
+    fused.forward = lambda x: 2 * inner(x)
+    assert torch.equal(unfuse(fused)(x), 2 * model(x))
+
+
+def test_a_momentum_in_a_tensor_is_followed():
+    model, x = small_network()[0], images()
+    model[1].momentum = torch.tensor(0.25)
+    fused = fused_copy(model)
+    for each in (model, fused):
+        each(x)
+        each[1].momentum.mul_(2)
+    assert_same(step(fused, x), step(model, x))
+
+
+def test_running_statistics_that_are_learned_get_their_gradients():
+    model = randomized(nn.Sequential(nn.Conv2d(3, 8, 1), torchvision.ops.FrozenBatchNorm2d(8)))
+    fused, x = fused_copy(model), images()
+    for each in (model, fused):
+        each[1].running_var.requires_grad_()
+        step(each, x)
+    torch.testing.assert_close(fused[1].running_var.grad, model[1].running_var.grad)
+
+
+def test_twinfuses_layers_take_the_options_wherever_they_are():
+    block = changed(BasicBlock(8, 8), conv1=twinfuse.torch.ConvBias(8, 8, 1))
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), twinfuse.torch.BatchNorm(8), block)
+    fuse(model, check_every=1)(images())
+    found = report(model)
+    assert list(found.fused) == ["1", "2.conv1"]
+    assert list(found.left_alone) == ["2"]
+    assert model[1]._twinfuse_session.options.check_every == 1
+    assert block.conv1._twinfuse_session is model[1]._twinfuse_session
+
+
+class ViewedFlat(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1).view(x.shape)
+
+
+@pytest.mark.parametrize("path", ["maxpool", "layer1", "layer2.0", "layer2.0.conv2"])
+def test_hooks_and_unknown_modules_in_a_resnet_get_pytorchs_layout(path):
+    model, x = small_timm().double().eval(), images(n=2, size=32).double()
+    with_hook, with_module = fused_copy(model), fused_copy(model)
+    with_hook.get_submodule(path).register_forward_hook(lambda module, inputs, y: ViewedFlat()(y))
+    with_module.set_submodule(path, nn.Sequential(with_module.get_submodule(path), ViewedFlat()))
+    for each in (with_hook, with_module):
+        torch.testing.assert_close(each(x), model(x))
+
+
 def test_the_children_of_a_stem_still_work_alone():
     model, x = torchvision.models.resnet18(), images()
     assert torch.equal(fused_copy(model).conv1(x), model.conv1(x))
@@ -205,6 +301,7 @@ def test_a_slice_of_a_fused_sequential_works():
 TRACERS = {
     "fx": lambda model, x: torch.fx.symbolic_trace(model),
     "jit": lambda model, x: torch.jit.trace(model, x, check_trace=False),
+    "make_fx": lambda model, x: make_fx(model)(x),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
 }
 
@@ -216,6 +313,14 @@ def test_tracers_record_plain_pytorch(tracer):
     fused, x = fused_copy(model), images(size=32)
     torch.testing.assert_close(TRACERS[tracer](fused, images(size=32))(x), model(x))
     assert not report(fused).plans
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripting_is_a_clear_error():
+    fused = fused_copy(small_network())
+    with pytest.raises(twinfuse.Error, match="torch.jit.script cannot.*unfuse"):
+        torch.jit.script(fused)
+    torch.jit.script(unfuse(fused))
 
 
 def test_function_transforms_run_in_pytorch():

@@ -44,6 +44,39 @@ def test_the_gradient_of_a_plain_sum(device):
     assert_same(state_after_step(fused), state_after_step(model))
 
 
+def test_a_negated_view(device):
+    model, x = small_network().to(device), torch.complex(images(device), images(device)).conj().imag
+    assert x.is_neg()
+    assert_same(step(fused_copy(model), x), step(model, x))
+
+
+GRADIENT_SOURCES = {
+    "negated view": lambda y: (torch.complex(torch.ones_like(y), y).conj() * (1 + 2j)).real,
+    "zeros without memory": torch.sgn,
+}
+
+
+@pytest.mark.parametrize("kind", GRADIENT_SOURCES)
+def test_gradients_whose_memory_is_not_their_values(kind, device):
+    model, x = small_network()[0][:3].to(device), images(device)
+    fused, after = fused_copy(model), GRADIENT_SOURCES[kind]
+    assert_same(*(step(each, x, forward=lambda x, each=each: after(each(x))) for each in (fused, model)))
+    assert not report(fused).fallbacks
+
+
+def test_a_sparse_gradient():
+    model, x = small_network()[0], images()
+    fused, dy = fused_copy(model), images(size=8, channels=8).relu()
+    fused(x).backward(dy.to_sparse())
+    model(x).backward(dy)
+    assert_same(state_after_step(fused), state_after_step(model))
+
+
+def test_batched_gradients_are_a_clear_error():
+    with pytest.raises(twinfuse.Error, match="vectorize=True.*unfuse"):
+        torch.autograd.functional.jacobian(fused_copy(small_network()), images(), vectorize=True)
+
+
 @pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("inputs", [torch.contiguous_format, torch.channels_last])
 def test_results_have_pytorchs_layout(weights, inputs, device):
@@ -68,6 +101,14 @@ def test_a_weight_changed_before_backward_is_an_error():
     loss = fused(images()).sum()
     with torch.no_grad():
         fused[0][0].weight.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_so_is_a_weight_that_is_no_parameter():
+    fused, weight = fused_copy(small_network()), torch.randn(8, 3, 3, 3)
+    loss = torch.func.functional_call(fused, {"0.0.weight": weight}, images().requires_grad_()).sum()
+    weight.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
@@ -100,6 +141,12 @@ def test_a_bad_shape_is_named_and_changes_nothing(shape, message, device):
     with pytest.raises(twinfuse.InvalidArgumentError, match=message):
         fused(torch.randn(shape, device=device))
     torch.testing.assert_close(fused.state_dict(), before, rtol=0, atol=0)
+
+
+def test_neighbours_that_do_not_fit_are_named():
+    fused = fused_copy(nn.Sequential(*conv_bn_relu(3, 8), *conv_bn_relu(4, 8)))
+    with pytest.raises(twinfuse.InvalidArgumentError, match="3 takes 4 channels, but 0 gives 8"):
+        fused(images())
 
 
 def test_a_backend_for_another_device_is_an_error(device):

@@ -25,11 +25,15 @@ def _read_front(owner: Fusable, children: Children) -> Run:
         form = module._block_form()
         if form is None or module._twinfuse_session is not owner._twinfuse_session or has_hooks(module):
             return Run(alone, [])
+        if type(module).__call__ is not nn.Module.__call__:
+            return Run(alone, [])
         try:
             return Run(alone, [read_block(module, form, join_path(owner._twinfuse_path, name))])
         except Unfusable:
             return Run(alone, [])  # The block gives the reason itself.
     if not isinstance(module, nn.Conv2d) or len(children) < 2 or not is_norm(children[1][1]):
+        return Run(alone, [])
+    if isinstance(children[1][1], Fusable):  # twinfuse's own BatchNorm runs itself.
         return Run(alone, [])
     try:
         members, taken = read_conv_bn_at(children, owner._twinfuse_path)

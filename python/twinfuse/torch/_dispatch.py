@@ -11,7 +11,7 @@ from twinfuse._errors import InvalidArgumentError
 from twinfuse._spec import label, placed
 from twinfuse.torch import _compiled, _eager
 from twinfuse.torch._memory import DTYPES, is_channels_last
-from twinfuse.torch._recognize import Member, Unfusable, trains
+from twinfuse.torch._recognize import Member, Unfusable, patch_among
 from twinfuse.torch._session import Job, Session
 
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
@@ -36,6 +36,8 @@ def _require_runnable(x: Any, others: Sequence[Tensor]) -> None:
         or hooks._global_backward_pre_hooks
     ):
         raise Unfusable("there are hooks on all modules")
+    if patch := patch_among():
+        raise Unfusable(patch)
     if type(x) not in _PLAIN_TENSORS or x.is_nested or x.layout != torch.strided:
         raise Unfusable("its input is not a plain tensor")
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
@@ -48,6 +50,12 @@ def _require_runnable(x: Any, others: Sequence[Tensor]) -> None:
             raise Unfusable("one of its tensors is not a plain floating-point tensor")
         if each.device != device:
             raise Unfusable(f"its input is on {device}, but another of its tensors is on {each.device}")
+    if not torch.compiler.is_compiling():
+        # An eager call bypasses the dispatcher, which serves these two.
+        if torch._C._len_torch_dispatch_stack():
+            raise Unfusable("it is under a TorchDispatchMode")
+        if x.is_neg() or any(map(Tensor.is_neg, others)):
+            raise Unfusable("one of its tensors is a negated view, as of conj().imag")
 
 
 def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
@@ -59,7 +67,13 @@ def _run_job(
 ) -> Tensor:
     parameters = [each for member in members for each in member.parameters]
     norms = [norm for member in members for norm in member.norms]
-    frozen = [each for norm in norms if not trains(norm) for each in (norm.weight, norm.bias)]
+    modes = [mode for member in members for mode in member.spec.training]
+    frozen, counters = [], []
+    for norm, trains in zip(norms, modes, strict=True):
+        if not trains:
+            frozen += [norm.weight, norm.bias]
+        elif (counter := norm.num_batches_tracked) is not None:
+            counters.append(counter)
     job = Job(
         tuple([member.spec for member in members]),
         backward=_needs_gradient([x, *parameters] if z is None else [x, z, *parameters]),
@@ -67,8 +81,6 @@ def _run_job(
         frozen_bn_gradients=_needs_gradient(frozen),
         channels_last=channels_last,
     )
-    counters = [norm.num_batches_tracked for norm in norms if trains(norm)]
-    counters = [each for each in counters if each is not None]
     runner = _compiled if torch.compiler.is_compiling() else _eager
     y: Tensor = runner.run(session, job, x, z, parameters, counters)
     return y

@@ -26,6 +26,19 @@ def _forward_and_count(
     return results
 
 
+def _in_memory(gradient: Tensor) -> Tensor:
+    """Autograd also hands on tensors whose memory does not hold their values."""
+    if gradient.layout != torch.strided:
+        return gradient.to_dense()
+    if not torch._C._has_storage(gradient):
+        raise Error(
+            "twinfuse cannot run a batch of backward passes, as for is_grads_batched=True or vectorize=True. "
+            "Call twinfuse.torch.unfuse(model) first.",
+            "unsupported",
+        )
+    return gradient.clone() if gradient.is_neg() or gradient._is_zerotensor() else gradient
+
+
 class Twinfuse(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -39,8 +52,8 @@ class Twinfuse(torch.autograd.Function):
     ) -> Tensor:
         y, saved = _forward_and_count(session, job, counters, x, z, rest)
         ctx.origin = _launch.origin_of(saved)
-        # Buffers stay out of the version check: DistributedDataParallel rewrites them before each forward.
-        tracked = [each.requires_grad or isinstance(each, torch.nn.Parameter) for each in rest]
+        # A norm's buffers skip the version check: DistributedDataParallel rewrites them before each forward.
+        tracked = [each.requires_grad or type(each) is not Tensor or each.dim() > 1 for each in rest]
         ctx.buffers = [None if track else each for each, track in zip(rest, tracked, strict=True)]
         ctx.save_for_backward(
             x,
@@ -63,12 +76,8 @@ class Twinfuse(torch.autograd.Function):
         # Activation checkpointing may have run another plan since, and offloading gives a copy.
         origin = _launch.origin_of(saved) or ctx.origin
         wanted = ctx.needs_input_grad[3:]
-        return (
-            None,
-            None,
-            None,
-            *_launch.backward(origin, x, y, output_gradients[0], parameters, saved, wanted),
-        )
+        dy = _in_memory(output_gradients[0])
+        return None, None, None, *_launch.backward(origin, x, y, dy, parameters, saved, wanted)
 
 
 def run(

@@ -81,6 +81,7 @@ def unfuse(model: Model) -> Model:
     for module in model.modules():
         for name in ("_twinfuse_session", "_twinfuse_path"):
             module.__dict__.pop(name, None)
-        if isinstance(module, Fused) and type(module) is fused_class(module._unfused_class):
+        # A wrapper of the fused forward still needs its class, which without a session runs PyTorch.
+        if isinstance(module, Fused) and module._is_underived() and "forward" not in module.__dict__:
             module.__class__ = module._unfused_class  # type: ignore[assignment]
     return model

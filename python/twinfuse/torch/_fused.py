@@ -5,7 +5,7 @@ forward stays at hand for whatever twinfuse cannot run.
 """
 
 from collections import OrderedDict
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -13,14 +13,30 @@ from torch import Tensor, nn
 from twinfuse import _abi
 from twinfuse.torch import _chain, _dispatch
 from twinfuse.torch._memory import is_channels_last
-from twinfuse.torch._recognize import BlockForm, read_block
+from twinfuse.torch._recognize import (
+    BlockForm,
+    Member,
+    Methods,
+    Unfusable,
+    has_hooks,
+    is_original,
+    patch_among,
+    read_block,
+)
 from twinfuse.torch._site import Fusable, Survey, describe
 
 
 class Fused(Fusable):
     _unfused_class: ClassVar[type[nn.Module]]
+    _known_methods: ClassVar[Methods]  # Those of that class which this one stands in for.
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def _is_underived(self) -> bool:
+        """False for a class that someone has derived from a fused one."""
+        return "_unfused_class" in vars(type(self))
+
+    def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
+        if not self._is_underived():
+            return super().__reduce_ex__(protocol)
         return restore_module, (self._unfused_class,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
@@ -29,13 +45,19 @@ class _Block(Fused):
 
     def _block_form(self) -> BlockForm | None:
         # A class that was derived from this one later may have a forward of its own.
-        return self._form if type(self).forward is _Block.forward else None
+        is_known = type(self).forward is _Block.forward and not patch_among(self._known_methods)
+        return self._form if is_known else None
+
+    def _read_members(self) -> list[Member]:
+        if patch := patch_among(self._known_methods):
+            raise Unfusable(patch)
+        return [read_block(self, self._form, self._twinfuse_path)]
 
     def _survey(self) -> Survey:
         return self._survey_whole(lambda: read_block(self, self._form, ""))
 
     def forward(self, x: Tensor) -> Any:
-        y = self._try(lambda: [read_block(self, self._form, self._twinfuse_path)], x)
+        y = self._try_fused(self._read_members, x)
         return super().forward(x) if y is None else y
 
 
@@ -45,12 +67,12 @@ class _Chain(Fused):
     def _children_in_turn(self) -> _chain.Children:
         return [(name, child) for name, child in self._modules.items() if child is not None]
 
-    def _outputs(self) -> Container[str]:
+    def _returned_children(self) -> Container[str]:
         return ()
 
     def _survey(self) -> Survey:
         survey = Survey({}, {}, [])
-        for piece in _chain.pieces(self, self._children_in_turn(), self._outputs()):
+        for piece in _chain.pieces(self, self._children_in_turn(), self._returned_children()):
             name, first = piece.children[0]
             if piece.refusal:
                 survey.left_alone[name] = piece.refusal
@@ -62,10 +84,12 @@ class _Chain(Fused):
         return survey
 
     def _is_bypassed(self, x: object) -> bool:
-        return self._twinfuse_session is None or _dispatch.is_traced(x)
+        return (
+            self._twinfuse_session is None or _dispatch.is_traced(x) or bool(patch_among(self._known_methods))
+        )
 
-    def _run(self, run: _chain.Run, x: Tensor, interior: bool = False) -> Any:
-        y = self._try(lambda: run.members, x, interior=interior) if run.members else None
+    def _run_children(self, run: _chain.Run, x: Tensor, interior: bool = False) -> Any:
+        y = self._try_fused(lambda: run.members, x, interior=interior) if run.members else None
         if y is not None:
             return y
         for _, child in run.children:
@@ -78,7 +102,7 @@ class _Sequential(_Chain):
         if self._is_bypassed(input):
             return super().forward(input)
         for run in _chain.runs(self, self._children_in_turn()):
-            input = self._run(run, input)
+            input = self._run_children(run, input)
         return input
 
 
@@ -87,7 +111,7 @@ class _LayerGetter(_Chain):
 
     return_layers: dict[str, str]
 
-    def _outputs(self) -> Container[str]:
+    def _returned_children(self) -> Container[str]:
         return self.return_layers
 
     def forward(self, x: Tensor) -> Any:
@@ -95,7 +119,7 @@ class _LayerGetter(_Chain):
             return super().forward(x)
         features = OrderedDict()
         for run in _chain.runs(self, self._children_in_turn(), self.return_layers):
-            x = self._run(run, x)
+            x = self._run_children(run, x)
             last = run.children[-1][0]
             if last in self.return_layers:
                 features[self.return_layers[last]] = x
@@ -117,31 +141,47 @@ class _PastStem:
         return getattr(self._network, name)
 
 
+_TAKE_ANY_LAYOUT = ("torch.nn.", "torchvision.", "timm.", "twinfuse.")
+
+
+def _shows_activations(module: nn.Module) -> bool:
+    """To a hook or to someone else's module, which may count on their layout, as view() does."""
+    for name, child in module._modules.items():
+        if child is None or name == "fc":
+            continue
+        if has_hooks(child) or not type(child).__module__.startswith(_TAKE_ANY_LAYOUT):
+            return True
+        if child._modules and _shows_activations(child):
+            return True
+    return False
+
+
 class _ResNet(_Chain):
-    _stem: ClassVar[tuple[str, ...]]
+    _stem_names: ClassVar[tuple[str, ...]]
 
     def _children_in_turn(self) -> _chain.Children:
-        return [(name, getattr(self, name)) for name in self._stem]
+        return [(name, getattr(self, name)) for name in self._stem_names]
 
     def _with_fused_stem(self, method: str, x: Tensor) -> Any:
         """Calls that method of the network's own class."""
         original = getattr(self._unfused_class, method)
         if self._is_bypassed(x):
             return original(self, x)
+        interior = is_channels_last(x) or not _shows_activations(self)
         for run in _chain.runs(self, self._children_in_turn()):
-            x = self._run(run, x, interior=True)
+            x = self._run_children(run, x, interior)
         return original(_PastStem(self), x)
 
 
 class _TorchvisionResNet(_ResNet):
-    _stem = ("conv1", "bn1", "relu", "maxpool")
+    _stem_names = ("conv1", "bn1", "relu", "maxpool")
 
     def _forward_impl(self, x: Tensor) -> Any:
         return self._with_fused_stem("_forward_impl", x)
 
 
 class _TimmResNet(_ResNet):
-    _stem = ("conv1", "bn1", "act1", "maxpool")
+    _stem_names = ("conv1", "bn1", "act1", "maxpool")
 
     def forward_features(self, x: Tensor) -> Any:
         features = self._with_fused_stem("forward_features", x)
@@ -167,35 +207,32 @@ _CHAINS: dict[str, tuple[type[_Chain], tuple[str, ...]]] = {
 }
 
 
-def _inherits(kind: type, owner: str, name: str) -> bool:
-    method = getattr(kind, name, None)
-    # A wrapper takes on the name of what it wraps.
-    if method is None or hasattr(method, "__wrapped__"):
-        return False
-    return f"{getattr(method, '__module__', '')}.{getattr(method, '__qualname__', '')}" == f"{owner}.{name}"
+def _subclass(kind: type[nn.Module], base: type[Fused], names: Sequence[str], **members: Any) -> type[Fused]:
+    methods = tuple((kind, name, getattr(kind, name)) for name in names)
+    members.update(_unfused_class=kind, _known_methods=methods, __module__=__name__)
+    return type(f"Fused{kind.__name__}", (base, kind), members)
 
 
 def _derive(kind: type[nn.Module]) -> type[Fused] | None:
-    members: dict[str, Any] = {"_unfused_class": kind, "__module__": __name__}
     for owner, form in _BLOCKS.items():
-        if _inherits(kind, owner, "forward"):
-            return type(f"Fused{kind.__name__}", (_Block, kind), members | {"_form": form})
+        if is_original(kind, owner, "forward"):
+            return _subclass(kind, _Block, ["forward"], _form=form)
     if issubclass(kind, nn.Sequential) and kind.__iter__ is not nn.Sequential.__iter__:
         return None
-    for owner, (base, methods) in _CHAINS.items():
-        if all(_inherits(kind, owner, name) for name in methods):
-            return type(f"Fused{kind.__name__}", (base, kind), members)
+    for owner, (base, names) in _CHAINS.items():
+        if all(is_original(kind, owner, name) for name in names):
+            return _subclass(kind, base, names)
     return None
 
 
-_derived: dict[type[nn.Module], type[Fused] | None] = {}
+_derived: dict[type[nn.Module], type[Fused]] = {}
 
 
 def fused_class(kind: type[nn.Module]) -> type[Fused] | None:
-    """None unless twinfuse knows what the class computes."""
-    if kind not in _derived:
-        _derived[kind] = _derive(kind)
-    return _derived[kind]
+    """None unless twinfuse knows what the class computes, or did before someone patched it."""
+    if kind not in _derived and (derived := _derive(kind)):
+        _derived[kind] = derived
+    return _derived.get(kind)
 
 
 def restore_module(kind: type[nn.Module]) -> nn.Module:

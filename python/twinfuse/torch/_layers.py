@@ -40,7 +40,7 @@ class _Layer(Fusable):
             spec, parameters, norms = self._read(z is not None)
             return [Member(placed(spec, self._twinfuse_path, spec.in_channels), parameters, norms)]
 
-        return self._try(read, x, z)
+        return self._try_fused(read, x, z)
 
 
 class _Activated(_Layer):

@@ -71,8 +71,10 @@ def activation_view(tensor: Tensor | None) -> bytes:
 def parameter_view(tensor: Tensor | None) -> bytes:
     if tensor is None:
         return NOT_GIVEN
-    shape, strides = tensor.shape, tensor.stride()
-    rank = len(shape)
+    strides = tensor.stride()
+    if strides == (1,):  # As most are.
+        return VIEW.pack(tensor.data_ptr(), DTYPES[tensor.dtype], 1, tensor.numel(), 0, 0, 0, 1, 0, 0, 0, 0)
+    shape, rank = tensor.shape, len(strides)
     rest = _UNUSED[rank:]
     # The library validates a view more quickly if it is written just as the plan has it.
     if rank == 4 and tensor.is_contiguous(memory_format=torch.channels_last):

@@ -39,15 +39,43 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def _require_unhooked(module: nn.Module, name: str) -> None:
-    if has_hooks(module):
-        raise Unfusable(f"{name} has hooks or a forward of its own")
+def is_original(kind: type, owner: str, name: str) -> bool:
+    """Whether its method of that name is the one that the class `owner` was written with."""
+    method = getattr(kind, name, None)
+    # A wrapper takes on the name of what it wraps.
+    if method is None or hasattr(method, "__wrapped__"):
+        return False
+    return f"{getattr(method, '__module__', '')}.{getattr(method, '__qualname__', '')}" == f"{owner}.{name}"
+
+
+Methods = tuple[tuple[type, str, object], ...]  # Each with its class and name.
+
+_PYTORCH_METHODS: Methods = tuple(
+    (kind, name, getattr(kind, name) if is_original(kind, f"torch.nn.modules.{owner}", name) else None)
+    for kind, owner, name in (
+        (nn.Conv2d, "conv.Conv2d", "forward"),
+        (nn.Conv2d, "conv.Conv2d", "_conv_forward"),
+        (nn.BatchNorm2d, "batchnorm._BatchNorm", "forward"),
+        (nn.ReLU, "activation.ReLU", "forward"),
+        (nn.MaxPool2d, "pooling.MaxPool2d", "forward"),
+        (nn.Sequential, "container.Sequential", "forward"),
+    )
+)
+
+
+def patch_among(methods: Methods = _PYTORCH_METHODS) -> str:
+    """Names the first that its class no longer has, as a clause. Empty if there is none."""
+    for kind, name, method in methods:
+        if getattr(kind, name) is not method:
+            return f"{kind.__name__}.{name} has been replaced"
+    return ""
 
 
 def _require_plain(module: Any, kind: type[nn.Module], name: str) -> None:
     if type(module) is not kind:
         raise Unfusable(f"{name} is a {type(module).__name__}, not a plain {kind.__name__}")
-    _require_unhooked(module, name)
+    if has_hooks(module):
+        raise Unfusable(f"{name} has hooks or a forward of its own")
 
 
 def is_plain_relu(module: nn.Module) -> bool:
@@ -65,12 +93,8 @@ def is_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm) or "BatchNorm" in type(module).__name__
 
 
-def trains(norm: Any) -> bool:
-    return type(norm) is nn.BatchNorm2d and norm.training
-
-
 def _pair(value: Any) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+    return (value[0], value[-1]) if isinstance(value, (tuple, list)) else (value, value)
 
 
 def _padding(value: Any, kernel: tuple[int, int], dilation: tuple[int, int]) -> tuple[int, int, int, int]:
@@ -84,42 +108,49 @@ def _padding(value: Any, kernel: tuple[int, int], dilation: tuple[int, int]) -> 
 def read_conv(conv: Any, name: str) -> tuple[Window, list[Tensor]]:
     """Returns its window, and its weight and any bias."""
     _require_plain(conv, nn.Conv2d, name)
+    if "_conv_forward" in conv.__dict__:
+        raise Unfusable(f"{name} has a _conv_forward of its own")
     if conv.padding_mode != "zeros":
         raise Unfusable(f"{name} has padding_mode '{conv.padding_mode}'")
     weight, bias = conv.weight, conv.bias
     if weight is None or weight.dim() != 4:
         raise Unfusable(f"{name} has no weight of four dimensions")
     # Pruning tools replace the weight and leave the module's own sizes behind.
-    kernel, dilation = (weight.shape[2], weight.shape[3]), _pair(conv.dilation)
+    _, _, height, width = weight.shape
+    kernel, dilation = (height, width), _pair(conv.dilation)
     padding = _padding(conv.padding, kernel, dilation)
     window = Window(kernel, _pair(conv.stride), padding, dilation, conv.groups)
     return window, [weight] if bias is None else [weight, bias]
 
 
 def read_norm(norm: Any, name: str) -> list[Tensor]:
-    if is_frozen_norm(norm):
-        _require_unhooked(norm, name)
+    if type(norm) is not nn.BatchNorm2d and is_frozen_norm(norm):
+        _require_plain(norm, type(norm), name)
     else:
         _require_plain(norm, nn.BatchNorm2d, name)
         if not norm.track_running_stats:
             raise Unfusable(f"{name} tracks no running statistics")
         if norm.training and (norm.momentum is None or not 0 <= norm.momentum <= 1):
             raise Unfusable(f"{name} has a momentum that is None or outside 0 to 1")
-    tensors = [norm.weight, norm.bias, norm.running_mean, norm.running_var]
-    if any(each is None for each in tensors):
+    weight, bias, mean, variance = norm.weight, norm.bias, norm.running_mean, norm.running_var
+    if weight is None or bias is None or mean is None or variance is None:
         raise Unfusable(f"{name} lacks a weight, a bias or running statistics")
+    if mean.requires_grad or variance.requires_grad:
+        raise Unfusable(f"{name} has running statistics that require a gradient")
     if not norm.eps > 0:
         raise Unfusable(f"{name} has an eps that is not above 0")
-    return tensors
+    return [weight, bias, mean, variance]
 
 
 def norm_options(norms: Sequence[Any]) -> dict[str, Any]:
     """The part of a spec that its batch norms decide."""
-    momenta = [norm.momentum for norm in norms if trains(norm)]
+    training = tuple([type(norm) is nn.BatchNorm2d and norm.training for norm in norms])
+    momenta = [norm.momentum for norm, trains in zip(norms, training, strict=True) if trains]
     if any(norm.eps != norms[0].eps for norm in norms) or any(each != momenta[0] for each in momenta):
         raise Unfusable("its batch norms differ in eps or momentum")
-    training = tuple([trains(norm) for norm in norms])
-    return {"eps": norms[0].eps, "momentum": momenta[0] if momenta else 0.1, "training": training}
+    # Either may be a tensor, whose changes a plan's key would miss.
+    momentum = float(momenta[0]) if momenta else 0.1
+    return {"eps": float(norms[0].eps), "momentum": momentum, "training": training}
 
 
 def read_conv_bn(conv: Any, norm: Any, conv_name: str, bn_name: str, relu: bool, residual: bool) -> Member:
@@ -152,18 +183,18 @@ def read_max_pool(pool: Any, path: str, channels: int) -> Member:
 def _block_units(block: nn.Module, form: BlockForm) -> list[tuple[str, Any, str, Any]]:
     """Each convolution and its norm, with their names. The projection is last."""
     children = block._modules
-    numbers = "12" if form.kind == _abi.BASIC_BLOCK else "123"
-    units = [(f"conv{i}", children.get(f"conv{i}"), f"bn{i}", children.get(f"bn{i}")) for i in numbers]
+    count = 2 if form.kind == _abi.BASIC_BLOCK else 3
+    convs, norms = ("conv1", "conv2", "conv3")[:count], ("bn1", "bn2", "bn3")[:count]
+    units = [(convs[i], children.get(convs[i]), norms[i], children.get(norms[i])) for i in range(count)]
     for name in form.relus:
         _require_plain(children.get(name), nn.ReLU, name)
     for name in form.extras:
         extra = getattr(block, name, None)
         if extra is not None and (type(extra) is not nn.Identity or has_hooks(extra)):
             raise Unfusable(f"it also has {name}, a {type(extra).__name__}")
-    known = ("downsample", *form.relus, *form.extras)
+    known = (*convs, *norms, "downsample", *form.relus, *form.extras)
     for name, child in children.items():
-        is_unit = name[-1] in numbers and name[:-1] in ("conv", "bn")
-        if child is not None and not is_unit and name not in known:
+        if name not in known and child is not None:
             raise Unfusable(f"it also has {name}, a {type(child).__name__}")
     downsample: Any = block.downsample
     if downsample is not None:

@@ -1,12 +1,13 @@
 """A fused module's tie to its session."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from twinfuse import _abi
+from twinfuse._errors import Error
 from twinfuse._spec import Spec
 from twinfuse.torch import _dispatch
 from twinfuse.torch._recognize import BlockForm, Member, Unfusable
@@ -44,6 +45,13 @@ class Fusable(nn.Module):
     _twinfuse_session: Session | None = None  # None leaves it to PyTorch.
     _twinfuse_path = ""  # In the model that was fused.
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise Error(
+            f"torch.jit.script cannot compile a {type(self).__name__}. Use torch.jit.trace or torch.export, "
+            "or undo fuse() with twinfuse.torch.unfuse(model).",
+            "unsupported",
+        )
+
     def _block_form(self) -> BlockForm | None:
         """None unless it is a residual block."""
         return None
@@ -58,7 +66,7 @@ class Fusable(nn.Module):
         except Unfusable as refusal:
             return Survey({}, {"": refusal.args[0]}, covered)
 
-    def _try(
+    def _try_fused(
         self, read: Callable[[], Sequence[Member]], x: Tensor, z: Tensor | None = None, interior: bool = False
     ) -> Tensor | None:
         """Runs what `read` gives. None means that the caller has to run it in PyTorch."""

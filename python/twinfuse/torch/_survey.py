@@ -6,8 +6,8 @@ from torch import nn
 
 from twinfuse._errors import InvalidArgumentError
 from twinfuse._spec import join_path
-from twinfuse.torch._fused import fused_class
-from twinfuse.torch._recognize import is_norm
+from twinfuse.torch._fused import Fused, fused_class
+from twinfuse.torch._recognize import is_norm, patch_among
 from twinfuse.torch._site import Fusable
 
 
@@ -41,7 +41,8 @@ def survey(model: nn.Module) -> list[Finding]:
     findings = []
     covered: set[nn.Module] = set()
     for path, module in model.named_modules():
-        if module in covered:
+        is_own_layer = isinstance(module, Fusable) and not isinstance(module, Fused)
+        if module in covered and not is_own_layer:
             continue
         fusable = _as_fusable(module)
         if fusable is None:
@@ -51,6 +52,9 @@ def survey(model: nn.Module) -> list[Finding]:
             continue
         if "forward" in module.__dict__:
             findings.append(Finding(path, module, {}, {path: "its forward has been replaced"}))
+            continue
+        if isinstance(fusable, Fused) and (patch := patch_among(fusable._known_methods)):
+            findings.append(Finding(path, module, {}, {path: patch}))
             continue
         own = fusable._survey()
         covered.update(own.covered)
