@@ -5,6 +5,7 @@
 #include <map>
 
 #include "core/layer_spec.hpp"
+#include "core/quote.hpp"
 #include "core/text.hpp"
 #include "twinfuse/spec.hpp"
 
@@ -14,10 +15,14 @@ namespace {
 using core::Geometry;
 using core::LayerKind;
 using core::LayerSpec;
+using core::quote;
 using core::require;
 using core::shortest;
 using core::text;
 using Words = std::vector<std::string>;
+
+// The length leaves room for to_string to spell out every key of every layer.
+constexpr std::size_t kMaxLayers = 1024, kMaxSpecBytes = 256 * kMaxLayers;
 
 // These names, and the keys below, are in the order of LayerKind.
 const Words& kind_names() {
@@ -47,17 +52,6 @@ std::string join(const Words& words, std::string_view separator) {
   std::string out;
   for (const std::string& word : words) out.append(out.empty() ? "" : separator).append(word);
   return out;
-}
-
-// Shows bytes that are not printable ASCII, since a look-alike character is a likely cause of the error.
-std::string quote(std::string_view word) {
-  constexpr std::size_t kLongest = 60;
-  constexpr std::string_view kHex = "0123456789abcdef";
-  std::string out;
-  for (const unsigned char byte : word.substr(0, kLongest)) {
-    out += byte >= ' ' && byte <= '~' ? text(byte) : text("\\x", kHex[byte / 16], kHex[byte % 16]);
-  }
-  return text("'", out, word.size() > kLongest ? "...'" : "'");
 }
 
 std::size_t leading_space(std::string_view rest) {
@@ -374,7 +368,11 @@ std::string own_keys_text(const LayerSpec& spec) {
 }  // namespace
 
 Spec parse_spec(std::string_view text) {
+  require(text.size() <= kMaxSpecBytes, "The spec has ", text.size(), " bytes, over the limit of ",
+          kMaxSpecBytes, ".");
   const std::vector<Words> members = split(text);
+  require(members.size() <= kMaxLayers, "The spec has ", members.size(), " layers, over the limit of ",
+          kMaxLayers, ".");
   require(!members.empty(), "The spec is empty; write one such as 'basic n=8 c=64 h=28 w=28'.");
   MemberReader reader;
   if (members.size() == 1) return reader.finish(reader.read(Fields(members.front())));

@@ -7,8 +7,8 @@
 #include <set>
 #include <tuple>
 
+#include "core/quote.hpp"
 #include "core/text.hpp"
-#include "io/host_tensor.hpp"
 
 namespace twinfuse::io {
 namespace {
@@ -18,36 +18,42 @@ using Json = nlohmann::json;
 using Event = Json::parse_event_t;
 
 constexpr std::string_view kMetadataKey = "__metadata__";
-constexpr std::size_t kMaxRank = 64;
 // In the order of DType.
 constexpr std::array<std::string_view, 7> kTypeNames{"F16", "BF16", "F32", "F64", "U8", "I32", "I64"};
 
-Shape sizes(const Json& fields, const char* key, const std::string& name) {
+std::string quote(std::string_view name) { return core::quote(name, 200); }
+
+// `subject` is "the tensor 'name'".
+Shape sizes(const Json& fields, const char* key, const std::string& subject) {
   const auto is_size = [](const Json& value) {
     return value.is_number_unsigned() &&
            value.get<std::uint64_t>() <= std::numeric_limits<std::int64_t>::max();
   };
   const auto list = fields.find(key);
   require(list != fields.end() && list->is_array() && std::all_of(list->begin(), list->end(), is_size),
-          "the ", key, " of the tensor '", name, "' is not a list of whole numbers from 0 to 2^63 - 1");
+          "the ", key, " of ", subject, " is not a list of whole numbers from 0 to 2^63 - 1");
   return list->get<Shape>();
 }
 
 Entry parse_entry(const std::string& name, const Json& fields) {
+  const std::string subject = "the tensor " + quote(name);
   const auto type = fields.find("dtype");
-  require(type != fields.end() && type->is_string(), "the tensor '", name, "' has no dtype");
+  require(type != fields.end() && type->is_string(), subject, " has no dtype");
   const auto type_name = type->get<std::string>();
   const auto* known = std::ranges::find(kTypeNames, type_name);
-  require(known != kTypeNames.end(), "the tensor '", name, "' has the type ", type_name,
+  require(known != kTypeNames.end(), subject, " has the type ", quote(type_name),
           ", and only F16, BF16, F32, F64, U8, I32 and I64 are supported");
   const auto dtype = static_cast<DType>(known - kTypeNames.begin());
-  const Shape shape = sizes(fields, "shape", name), offsets = sizes(fields, "data_offsets", name);
-  require(offsets.size() == 2 && offsets[0] <= offsets[1], "the data_offsets of the tensor '", name, "' are ",
+  const Shape shape = sizes(fields, "shape", subject), offsets = sizes(fields, "data_offsets", subject);
+  require(offsets.size() == 2 && offsets[0] <= offsets[1], "the data_offsets of ", subject, " are ",
           core::shape_text(offsets), ", which is not a beginning and an end");
-  auto bytes = static_cast<std::int64_t>(size_of(dtype));
+  std::int64_t count = 1;
   bool fits = true;
-  for (const std::int64_t extent : shape) fits = fits && !__builtin_mul_overflow(bytes, extent, &bytes);
-  require(fits && bytes == offsets[1] - offsets[0], "the tensor '", name, "' has ", offsets[1] - offsets[0],
+  for (const std::int64_t extent : shape) fits = fits && !__builtin_mul_overflow(count, extent, &count);
+  require(fits && count <= kMaxElements, subject, " has the shape ", core::shape_text(shape),
+          ", over the limit of 2^31 - 1 elements");
+  const std::int64_t bytes = offsets[1] - offsets[0];
+  require(bytes == count * static_cast<std::int64_t>(size_of(dtype)), subject, " has ", bytes,
           " bytes, which does not match its shape ", core::shape_text(shape), " in ", type_name);
   return {name, dtype, shape, static_cast<std::uint64_t>(offsets[0]), static_cast<std::uint64_t>(offsets[1])};
 }
@@ -59,15 +65,18 @@ class EntryCollector {
 
   bool operator()(int depth, Event event, const Json& value) {
     const bool opens = event == Event::object_start || event == Event::array_start;
-    require(depth < 3 || !opens, "its header is nested too deeply");
+    require(depth < 3 || !opens, "its header is nested more deeply than the limit of 3 levels");
     if (depth == 0) {
       require(event == Event::object_start || event == Event::object_end, "its header is not a JSON object");
     } else if (depth == 1) {
       return top_level(event, value);
-    } else if (event == Event::key) {
-      listed_ = 0;
+    } else if (name_ == kMetadataKey) {
+      metadata(event, value);
     } else if (depth == 3) {
-      require(++listed_ <= kMaxRank, "the entry '", name_, "' has a list of over ", kMaxRank, " values");
+      require(++listed_ <= kMaxRank, subject_, " has a list of more than the limit of ", kMaxRank, " values");
+    } else if (event == Event::key) {
+      require(++fields_ <= kMaxFields, subject_, " has more than the limit of ", kMaxFields, " fields");
+      listed_ = 0;
     }
     return true;
   }
@@ -76,33 +85,46 @@ class EntryCollector {
   bool top_level(Event event, const Json& value) {
     if (event == Event::key) {
       name_ = value.get<std::string>();
-      require(names_.insert(name_).second, "its header has '", name_, "' twice");
+      subject_ = "the entry " + quote(name_);
+      fields_ = 0;
+      require(names_.insert(name_).second, "its header has ", subject_, " twice");
     } else if (event == Event::object_end) {
-      add(value);
+      if (name_ == kMetadataKey) return false;
+      require(header_.entries.size() < kMaxTensors, "it has more than the limit of ", kMaxTensors,
+              " tensors");
+      header_.entries.push_back(parse_entry(name_, value));
       return false;
     } else {
       require(
           event == Event::object_start || (event == Event::value && value.is_null() && name_ == kMetadataKey),
-          "the entry '", name_, "' is not a JSON object");
+          subject_, " is not a JSON object");
     }
     return true;
   }
 
-  void add(const Json& fields) {
-    if (name_ != kMetadataKey) return header_.entries.push_back(parse_entry(name_, fields));
-    for (const auto& item : fields.items()) {
-      require(item.value().is_string(), "the metadata '", item.key(), "' is not a string");
-      header_.metadata[item.key()] = item.value().get<std::string>();
+  void metadata(Event event, const Json& value) {
+    if (event == Event::key) {
+      require(++fields_ <= kMaxMetadata, "it has more than the limit of ", kMaxMetadata, " metadata entries");
+      key_ = value.get<std::string>();
+    } else {
+      require(event == Event::value && value.is_string(), "the metadata ", quote(key_), " is not a string");
+      header_.metadata[key_] = value.get<std::string>();
     }
   }
 
   Header& header_;
   std::set<std::string> names_;
-  std::string name_;
-  std::size_t listed_ = 0;
+  std::string name_, subject_, key_;
+  std::size_t fields_ = 0, listed_ = 0;
 };
 
 }  // namespace
+
+void require_within_limits(std::uint64_t file_bytes, std::uint64_t header_bytes) {
+  require(header_bytes <= kMaxHeaderBytes, "it is not a safetensors file, or its header of ", header_bytes,
+          " bytes is over the limit of ", kMaxHeaderBytes);
+  require(file_bytes <= kMaxFileBytes, "it has ", file_bytes, " bytes, over the limit of ", kMaxFileBytes);
+}
 
 Header parse_header(const std::string& json, std::uint64_t data_bytes) {
   Header header;
@@ -111,10 +133,10 @@ Header parse_header(const std::string& json, std::uint64_t data_bytes) {
   std::ranges::sort(header.entries, {}, [](const Entry& entry) { return std::tie(entry.begin, entry.end); });
   std::uint64_t filled = 0;
   for (const Entry& entry : header.entries) {
-    require(entry.end <= data_bytes, "the tensor '", entry.name, "' ends at byte ", entry.end, " of only ",
-            data_bytes, " bytes of data, so the file is cut short or its offsets are wrong");
-    require(entry.begin >= filled, "the tensor '", entry.name, "' overlaps the one before it");
-    require(entry.begin == filled, "there is a gap before the tensor '", entry.name, "'");
+    require(entry.end <= data_bytes, "the tensor ", quote(entry.name), " ends at byte ", entry.end,
+            " of only ", data_bytes, " bytes of data, so the file is cut short or its offsets are wrong");
+    require(entry.begin >= filled, "the tensor ", quote(entry.name), " overlaps the one before it");
+    require(entry.begin == filled, "there is a gap before the tensor ", quote(entry.name));
     filled = entry.end;
   }
   require(filled == data_bytes, "its last ", data_bytes - filled, " bytes belong to no tensor");
@@ -127,10 +149,8 @@ Header lay_out(const TensorFile& file) {
   for (const std::size_t width : {8, 4, 2, 1}) {
     for (const auto& [name, tensor] : file.tensors) {
       if (size_of(tensor.dtype) != width) continue;
-      require(name != kMetadataKey, "A tensor cannot be named '", name,
-              "', which the format keeps for itself.");
-      require(tensor.shape.size() <= kMaxRank, "The tensor '", name, "' has over ", kMaxRank, " dimensions.");
-      require_whole(tensor, name);
+      require(name != kMetadataKey, "a tensor cannot be named '", name,
+              "', which the format keeps for itself");
       header.entries.push_back({name, tensor.dtype, tensor.shape, filled, filled + tensor.bytes.size()});
       filled += tensor.bytes.size();
     }
@@ -148,8 +168,11 @@ std::string header_text(const Header& header) {
   }
   std::string text = json.dump(-1, ' ', false, Json::error_handler_t::replace);
   text.resize((text.size() + 7) / 8 * 8, ' ');
-  require(text.size() <= kMaxHeaderBytes, "The names and metadata take ", text.size(),
-          " bytes, over the format's limit of ", kMaxHeaderBytes, ".");
+  require(text.size() <= kMaxHeaderBytes, "the names and metadata take ", text.size(),
+          " bytes, over the limit of ", kMaxHeaderBytes);
+  const std::uint64_t data_bytes = header.entries.empty() ? 0 : header.entries.back().end;
+  require_within_limits(sizeof(std::uint64_t) + text.size() + data_bytes, text.size());
+  parse_header(text, data_bytes);
   return text;
 }
 

@@ -14,7 +14,11 @@ namespace twinfuse::io {
 static_assert(std::endian::native == std::endian::little,
               "Files are little-endian and are copied as they are.");
 
-inline constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+// docs/limits.md states these.
+inline constexpr std::uint64_t kMaxFileBytes = std::uint64_t{1} << 36;
+inline constexpr std::uint64_t kMaxHeaderBytes = 1 << 24;
+inline constexpr std::size_t kMaxTensors = 1 << 16, kMaxMetadata = 1 << 16, kMaxFields = 64, kMaxRank = 64;
+inline constexpr std::int64_t kMaxElements = (std::int64_t{1} << 31) - 1;
 
 struct Entry {
   std::string name;
@@ -28,12 +32,15 @@ struct Header {
   std::map<std::string, std::string> metadata;
 };
 
-// The entries fill `data_bytes` with no gap or overlap. An error is a clause that can follow a file's name.
+// An error from any of these functions is a clause that can follow a file's name.
+
+void require_within_limits(std::uint64_t file_bytes, std::uint64_t header_bytes);
+// The entries fill `data_bytes` with no gap or overlap.
 Header parse_header(const std::string& json, std::uint64_t data_bytes);
 
 // Puts wider types first, so that every tensor is aligned.
 Header lay_out(const TensorFile& file);
-// Padded to a multiple of 8 bytes.
+// Padded to a multiple of 8 bytes. Refuses a header that could not be read back.
 std::string header_text(const Header& header);
 
 }  // namespace twinfuse::io

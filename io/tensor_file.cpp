@@ -32,8 +32,7 @@ TensorFile read_file(const std::filesystem::path& path) {
   require(size >= sizeof header_bytes, "it has ", size, " bytes, too few for a safetensors file");
   read(&header_bytes, sizeof header_bytes);
   const std::uint64_t rest = size - sizeof header_bytes;
-  require(header_bytes <= io::kMaxHeaderBytes, "it is not a safetensors file, as its header would have ",
-          header_bytes, " bytes and the limit is ", io::kMaxHeaderBytes);
+  io::require_within_limits(size, header_bytes);
   require(header_bytes <= rest, "it is cut short, with ", rest, " of its header's ", header_bytes, " bytes");
   std::string json(header_bytes, ' ');
   read(json.data(), header_bytes);
@@ -58,8 +57,15 @@ TensorFile read_tensor_file(const std::filesystem::path& path) {
 }
 
 void write_tensor_file(const std::filesystem::path& path, const TensorFile& file) {
-  const io::Header header = io::lay_out(file);
-  const std::string json = io::header_text(header);
+  for (const auto& [name, tensor] : file.tensors) io::require_whole(tensor, name);
+  io::Header header;
+  std::string json;
+  try {
+    header = io::lay_out(file);
+    json = io::header_text(header);
+  } catch (const Error& error) {
+    core::fail(error.code(), "Cannot write '", path.string(), "': ", error.what(), ".");
+  }
   const std::uint64_t header_bytes = json.size();
   std::vector<std::span<const std::byte>> pieces{std::as_bytes(std::span(&header_bytes, 1)),
                                                  std::as_bytes(std::span(json))};

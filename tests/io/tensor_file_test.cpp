@@ -93,8 +93,6 @@ TEST_F(TensorFiles, NamesTheFileAndTheCause) {
   const auto one = [](const std::string& entries, std::size_t bytes) {
     return file_bytes("{" + entries + "}", std::string(bytes, '\0'));
   };
-  std::string long_shape = "1";
-  for (int i = 0; i < 100; ++i) long_shape += ",1";
   const std::vector<std::pair<std::string, std::string>> cases{
       {"", "too few"},
       {"basic n=2 c=4 h=8 w=8\n", "not a safetensors file"},
@@ -104,17 +102,20 @@ TEST_F(TensorFiles, NamesTheFileAndTheCause) {
       {file_bytes("{\"\xff\":{}}"), "not valid JSON"},
       {file_bytes("[]"), "not a JSON object"},
       {one("\"x\":3", 0), "'x' is not a JSON object"},
-      {one(R"("x":{"shape":)" + std::string(100'000, '['), 0), "nested too deeply"},
+      {one(R"("x":{"shape":)" + std::string(100'000, '['), 0), "limit of 3 levels"},
       {one(R"("x":{})", 0), "no dtype"},
       {one(R"("__metadata__":{"k":1})", 0), "'k' is not a string"},
-      {one(entry("x", "1", "0,1", "F8_E4M3"), 1), "the type F8_E4M3"},
-      {one(entry("x", long_shape, "0,1"), 1), "over 64 values"},
+      {one(entry("x", "1", "0,1", "F8_E4M3"), 1), "the type 'F8_E4M3'"},
+      {one(entry("x", "1", "0,1", "BOOL"), 1), "the type 'BOOL'"},
+      {one(entry("x", "1", "0,1", "I8"), 1), "the type 'I8'"},
+      {one(R"("a\u0000\n":3)", 0), R"('a\x00\x0a' is not a JSON object)"},
+      {one('"' + std::string(9999, 'x') + "\":3", 0), "xx...' is not a JSON object"},
       {one(entry("x", "-1", "0,1"), 1), "shape of the tensor 'x'"},
       {one(entry("x", "1", "0,1.5"), 1), "data_offsets of the tensor 'x'"},
       {one(entry("x", "1", "1,0"), 1), "not a beginning and an end"},
       {one(entry("x", "3", "0,2"), 2), "does not match its shape"},
-      {one(entry("x", "4294967296,4294967296", "0,0"), 0), "does not match its shape"},
-      {one(entry("x", "1000000000000000", "0,1000000000000000"), 4), "cut short"},
+      {one(entry("x", "4294967296,4294967296", "0,0"), 0), "over the limit"},
+      {one(entry("x", "2000000000", "0,2000000000"), 4), "cut short"},
       {one(entry("x", "2", "0,2") + "," + entry("y", "2", "1,3"), 3), "'y' overlaps"},
       {one(entry("x", "1", "0,1") + "," + entry("x", "1", "1,2"), 2), "'x' twice"},
       {one(entry("x", "1", "1,2"), 2), "gap"},
@@ -156,6 +157,11 @@ TEST_F(TensorFiles, AFailedWriteLeavesTheOldFileAndNothingElse) {
   EXPECT_THAT([&] { write_tensor_file(path, small); }, fails_with(ErrorCode::kInvalidArgument, "'x'"));
   EXPECT_THAT(read_tensor_file(path).tensors.at("x").values(), ElementsAre(1, 2));
   EXPECT_EQ(file_count(), 1);
+}
+
+TEST_F(TensorFiles, RefusesToWriteNamesThatBecomeOneInUtf8) {
+  const TensorFile file{{{"\xe8", tensor({1}, {})}, {"\xe9", tensor({2}, {})}}};
+  EXPECT_THAT([&] { write_tensor_file(path, file); }, fails_with(ErrorCode::kInvalidArgument, "twice"));
 }
 
 TEST_F(TensorFiles, WritesThroughALinkAndKeepsPermissions) {

@@ -158,6 +158,41 @@ TEST(SpecText, AcceptsPastedText) {
   }
 }
 
+TEST(SpecLimits, Length) {
+  std::string text = "avgpool n=1 c=1 h=1 w=1";
+  text.resize(262'144, ' ');
+  EXPECT_THAT(error_of(text), HasSubstr("accepted"));
+  EXPECT_THAT(error_of(text + " "), HasSubstr("262145 bytes, over the limit of 262144"));
+}
+
+TEST(SpecLimits, Layers) {
+  std::string text = "avgpool n=1 c=1 h=1 w=1";
+  for (int i = 1; i < 1024; ++i) text += "; avgpool";
+  EXPECT_EQ(parse_spec(text).layer.spec().members.size(), 1024U);
+  EXPECT_THAT(error_of(text + "; avgpool"), HasSubstr("1025 layers, over the limit of 1024"));
+}
+
+TEST(SpecLimits, Sizes) {
+  const std::string conv = "convbias n=1 c=1 h=4096 w=1 k=1 s=1 ";
+  // The text before the number, its largest value, and how the limit is named.
+  const std::vector<std::tuple<std::string, std::int64_t, std::string>> cases{
+      {"avgpool c=1 h=1 w=1 n=", 2'147'483'647, "limit of 2^31 - 1 elements"},
+      {"linear c=1 k=2 n=", 1'073'741'823, "limit of 2^31 - 1 elements"},
+      {"linear n=1 c=65536 k=", 32'767, "limit of 2^31 - 1 elements"},
+      {"bias n=1 h=1 w=1 c=", 1'048'576, "to 1048576"},
+      {"linear n=1 c=1 k=", 1'048'576, "to 1048576"},
+      {conv + "r=", 4096, "to 4096"},
+      {conv + "r=1 stride=", 4096, "to 4096"},
+      {conv + "r=1 dilation=", 4096, "to 4096"},
+      {conv + "r=1 pad=", 4096, "to 4096"},
+      {"maxpool n=1 c=1 h=300 w=1 s=1 r=", 256, "at most 256"},
+  };
+  for (const auto& [text, largest, limit] : cases) {
+    EXPECT_THAT(error_of(text + std::to_string(largest)), HasSubstr("accepted")) << text;
+    EXPECT_THAT(error_of(text + std::to_string(largest + 1)), HasSubstr(limit)) << text;
+  }
+}
+
 TEST(SpecText, NamesTheCauseOfEachError) {
   const std::string basic = "basic n=2 c=4 h=8 w=8 ", conv = "convbn n=2 c=4 h=8 w=8 k=4 ";
   const std::vector<std::pair<std::string, std::string>> cases{
