@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <fstream>
+#include <limits>
 #include <nlohmann/json.hpp>
 #include <random>
 
@@ -15,7 +16,7 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 constexpr int kFormat = 1;
-constexpr std::uintmax_t kLargestFile = 1 << 20;
+constexpr std::uintmax_t kLargestFile = 1 << 20;  // docs/limits.md states it.
 
 fs::path default_directory() {
   const auto variable = [](const char* name) {
@@ -45,13 +46,24 @@ json encode(const Record& record) {
           {"rejected", rejected}};
 }
 
-std::optional<Record> decode(const json& stored) {
-  Record record{stored.at("backend"), stored.at("plan"), stored.at("microseconds"), stored.at("schedule")};
-  for (const json& each : stored.at("rejected")) {
-    const int verdict = each.at(3);
-    if (verdict < 0 || verdict > static_cast<int>(Verdict::kBanned)) return std::nullopt;
-    record.rejected.push_back(
-        {each.at(0), each.at(1), each.at(2), static_cast<Verdict>(verdict), each.at(4), each.at(5)});
+// The JSON library would convert any number to any type, in range or not.
+template <class T>
+T number(const json& value, T largest = std::numeric_limits<T>::max()) {
+  const bool typed = std::is_integral_v<T> ? value.is_number_integer() : value.is_number();
+  core::require(typed && value.get<double>() >= 0 && value.get<double>() <= largest, "A number is wrong.");
+  return value.get<T>();
+}
+
+const json::array_t& list(const json& value) { return value.get_ref<const json::array_t&>(); }
+
+// Throws if a value is missing, or not of its type and range.
+Record decode(const json& stored) {
+  Record record{stored.at("backend"), stored.at("plan"), number<double>(stored.at("microseconds"))};
+  for (const json& each : list(stored.at("schedule"))) record.schedule.push_back(number<int>(each));
+  for (const json& each : list(stored.at("rejected"))) {
+    core::require(list(each).size() == 6, "A candidate is wrong.");
+    const auto verdict = static_cast<Verdict>(number(each[3], static_cast<int>(Verdict::kBanned)));
+    record.rejected.push_back({each[0], each[1], each[2], verdict, each[4], number<double>(each[5])});
   }
   return record;
 }
@@ -76,7 +88,7 @@ std::optional<Record> PlanStore::load(const std::string& key) const {
       return std::nullopt;
     }
     return decode(stored.at("record"));
-  } catch (const json::exception&) {
+  } catch (const std::exception&) {
     return std::nullopt;
   }
 }

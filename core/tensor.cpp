@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "core/quote.hpp"
 #include "core/text.hpp"
 
 namespace twinfuse {
@@ -30,7 +31,8 @@ DType parse_dtype(std::string_view text) {
   for (const DType dtype : {DType::kF16, DType::kBF16, DType::kF32, DType::kF64}) {
     if (text == to_string(dtype)) return dtype;
   }
-  core::fail(ErrorCode::kInvalidArgument, "The type '", text, "' is unknown; use f16, bf16 or f32.");
+  core::fail(ErrorCode::kInvalidArgument, "The type ", core::quote(text),
+             " is unknown; use f16, bf16 or f32.");
 }
 
 std::int64_t element_count(const Shape& shape) {

@@ -217,6 +217,8 @@ TEST(SpecText, NamesTheCauseOfEachError) {
       {basic + "mode=test", "train, frozen, eval"},
       {basic + "mode=train,eval,eval", "one for each batch norm (2 here)"},
       {basic + "dtype=int8", "'int8' is unknown"},
+      {basic + "dtype=\xff\x01", R"('\xff\x01' is unknown)"},
+      {basic + "dtype=" + std::string(9999, 'f'), "ff...' is unknown"},
       {basic + "tf32=2", "tf32 is '2'"},
       {conv + "r=3 pad=1,1,1", "top,bottom,left,right"},
       {conv + "r=3 groups=3", "must divide"},
