@@ -8,6 +8,10 @@
 
 #include "twinfuse/error.hpp"
 
+// ASan would otherwise end the program at an allocation that cannot succeed.
+// NOLINTNEXTLINE(readability-identifier-naming): ASan chose the name.
+extern "C" const char* __asan_default_options() { return "allocator_may_return_null=1"; }
+
 namespace twinfuse::reference {
 namespace {
 
