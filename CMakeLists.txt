@@ -2,10 +2,13 @@ cmake_minimum_required(VERSION 3.22)
 project(twinfuse VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Fused conv + batch norm + ReLU training layers")
 
 option(TWINFUSE_CUDA "Build the GPU backends if a CUDA toolkit and cuDNN's headers are found" ON)
+option(TWINFUSE_MPI "Let twinfuse-train run as several ranks if MPI is found" ON)
+option(TWINFUSE_NCCL "Let those ranks run on GPUs if NCCL is found" ON)
 option(TWINFUSE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TWINFUSE_PROGRAMS "Build twinfuse, twinfuse-train and libtwinfuse_fusedops.so" ${PROJECT_IS_TOP_LEVEL})
 option(TWINFUSE_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(TWINFUSE_WERROR "Make compiler warnings errors" OFF)
+option(TWINFUSE_SANITIZE "Build with ASan and UBSan, and add the fuzzers to the tests" OFF)
 option(TWINFUSE_NATIVE_CPU "Tune the CPU backend for this machine; it may not run on another" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -21,6 +24,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 include(GNUInstallDirs)
 include(cmake/cuda.cmake)
+include(cmake/sanitizers.cmake)
 include(cmake/targets.cmake)
 include(cmake/dependencies.cmake)
 
@@ -44,6 +48,10 @@ endif()
 foreach(folder IN LISTS folders)
   add_subdirectory(${folder})
 endforeach()
+if(TWINFUSE_SANITIZE)
+  target_link_options(twinfuse PRIVATE LINKER:-z,undefs)  # The sanitizers' runtime is in the program.
+  target_compile_options(twinfuse_reference PRIVATE -Wno-pass-failed)  # Checked loops do not vectorize.
+endif()
 if(TWINFUSE_INSTALL AND NOT SKBUILD)
   include(cmake/package.cmake)
 endif()

@@ -1,0 +1,41 @@
+# twinfuse_fuzzer(NAME SOURCES ... [LINKS target ...]) makes the program NAME_fuzzer from NAME_fuzzer.cpp and the
+# project's SOURCES, which are compiled again with coverage. Without sanitizers it only tells clang-tidy the flags.
+function(twinfuse_fuzzer name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINKS")
+  set(target ${name}_fuzzer)
+  if(TWINFUSE_SANITIZE)
+    list(TRANSFORM arg_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/)
+    add_executable(${target} ${target}.cpp ${arg_SOURCES})
+    target_compile_options(${target} PRIVATE -fsanitize=fuzzer)
+    target_link_options(${target} PRIVATE -fsanitize=fuzzer)
+    add_dependencies(fuzzers ${target})
+    add_test(NAME Fuzz.${name} COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/run.py
+      --programs ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} --keep ${PROJECT_BINARY_DIR}/fuzz --runs 50000 ${name})
+  else()
+    add_library(${target} OBJECT EXCLUDE_FROM_ALL ${target}.cpp)
+  endif()
+  target_link_libraries(${target} PRIVATE fuzz_harness ${arg_LINKS})
+  twinfuse_warnings(${target})
+endfunction()
+
+if(TWINFUSE_SANITIZE)
+  find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+  add_custom_target(fuzzers)
+endif()
+
+add_library(fuzz_harness OBJECT EXCLUDE_FROM_ALL harness.cpp)
+target_include_directories(fuzz_harness PUBLIC
+  ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/tests)
+twinfuse_warnings(fuzz_harness)
+
+twinfuse_fuzzer(spec SOURCES core/layer.cpp core/layer_spec.cpp core/spec_text.cpp core/tensor.cpp core/text.cpp)
+twinfuse_fuzzer(safetensors
+  SOURCES core/tensor.cpp core/text.cpp io/atomic_file.cpp io/header.cpp io/host_tensor.cpp io/tensor_file.cpp
+  LINKS nlohmann_json::nlohmann_json)
+twinfuse_fuzzer(plan_cache SOURCES compat/plan_store.cpp LINKS nlohmann_json::nlohmann_json)
+
+if(NOT TARGET twinfuse_train_data)
+  return()
+endif()
+find_package(ZLIB REQUIRED)
+set(shared train_demo/data/input_file.cpp train_demo/data/names.cpp)
