@@ -107,8 +107,11 @@ class StreamedBatches final : public TrainingBatches {
 };
 
 Images slice(const Images& images, std::int64_t begin, std::int64_t end) {
-  const auto pixel = [&](std::int64_t image) { return images.pixels.begin() + image * images.shape.elements(); };
-  return {images.shape, {pixel(begin), pixel(end)}, {images.labels.begin() + begin, images.labels.begin() + end}};
+  const auto pixel = [&](std::int64_t image) {
+    return images.pixels.begin() + image * images.shape.elements();
+  };
+  return {
+      images.shape, {pixel(begin), pixel(end)}, {images.labels.begin() + begin, images.labels.begin() + end}};
 }
 
 }  // namespace

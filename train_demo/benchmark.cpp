@@ -82,7 +82,8 @@ BenchmarkResult run_benchmark(const Device& device, const Options& options, cons
   Trainer trainer(device, build_network(options.model, shape, options.classes),
                   {.input = {.n = options.recipe.batch, .h = shape.height, .w = shape.width, .dtype = dtype},
                    .schedule = {.peak = kLearningRate},
-                   .overlap = options.overlap}, {.seed = options.seed});
+                   .overlap = options.overlap},
+                  {.seed = options.seed});
   if (options.explain) console.say(text(trainer.plan().report()));
   load_random_batch(device, options, shape, trainer);
   device.context.reset_peak_memory();

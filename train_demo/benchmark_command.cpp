@@ -53,8 +53,9 @@ ExitStatus benchmark_command(const Command& command) {
     command.print_json(device, options, json);
   } else {
     constexpr double kGiB = 1 << 30;
-    command.print(text(fixed(result.ms_per_step, 2), " ms a step, ", fixed(images_per_second, 0), " images/s, peak ",
- fixed(static_cast<double>(result.peak_bytes) / kGiB, 2), " GiB, start-up ", fixed(result.startup_seconds, 1), " s.\n"));
+    command.print(text(fixed(result.ms_per_step, 2), " ms a step, ", fixed(images_per_second, 0),
+                       " images/s, peak ", fixed(static_cast<double>(result.peak_bytes) / kGiB, 2),
+                       " GiB, start-up ", fixed(result.startup_seconds, 1), " s.\n"));
   }
   if (checks.mismatches == 0) return kSuccess;
   complain(console, "The checks found results that disagree.");

@@ -8,8 +8,9 @@
 
 namespace train {
 
-Classifier::Classifier(const Device& device, const twinfuse::Layer& network, const twinfuse::InputShape& input,
-                       const Normalization& normalization, std::span<const twinfuse::TensorView> parameters)
+Classifier::Classifier(const Device& device, const twinfuse::Layer& network,
+                       const twinfuse::InputShape& input, const Normalization& normalization,
+                       std::span<const twinfuse::TensorView> parameters)
     : device_(device),
       plan_(device.context.plan(network.with_mode(twinfuse::Mode::kEval), input, {.input_gradient = false})),
       parameters_(parameters),
@@ -40,7 +41,8 @@ std::vector<float> Classifier::logits(const Images& images, const twinfuse::Buff
                  .workspace = workspace_in(scratch, plan_),
                  .stream = stream});
   return with_host_type(dtype, [&]<class T>(T) {
-    const std::vector<T> values = device_.read<T>(logits_.data(), images.count() * plan_.output_shape().back());
+    const std::vector<T> values =
+        device_.read<T>(logits_.data(), images.count() * plan_.output_shape().back());
     return std::vector<float>(values.begin(), values.end());
   });
 }

@@ -36,9 +36,11 @@ std::string read_text(const std::filesystem::path& path, const std::string& file
   std::ifstream in(path, std::ios::binary);
   std::string bytes(kMaxConfigBytes + 1, '\0');
   in.read(bytes.data(), std::ssize(bytes));
-  if (!in.is_open() || in.bad()) refuse(file, " cannot be read: ", std::generic_category().message(errno), ".");
+  if (!in.is_open() || in.bad())
+    refuse(file, " cannot be read: ", std::generic_category().message(errno), ".");
   bytes.resize(in.gcount());
-  if (bytes.size() > kMaxConfigBytes) refuse(file, " is larger than the limit of ", kMaxConfigBytes, " bytes.");
+  if (bytes.size() > kMaxConfigBytes)
+    refuse(file, " is larger than the limit of ", kMaxConfigBytes, " bytes.");
   if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) bytes = from_utf16(bytes, file);
   if (bytes.starts_with("\xEF\xBB\xBF")) bytes.erase(0, 3);
   if (bytes.find('\0') != std::string::npos) refuse(file, " is not text; save it as UTF-8.");
@@ -57,7 +59,8 @@ std::string bare_value(const std::string& value, bool is_path, const std::string
   }
   const std::size_t comment = value.find_first_of(";#");
   if (comment == std::string::npos) return value;
-  if (is_path) refuse(where, " has a '", value[comment], "', which may start a comment; put the path in quotes.");
+  if (is_path)
+    refuse(where, " has a '", value[comment], "', which may start a comment; put the path in quotes.");
   return comment == 0 ? "" : value.substr(0, value.find_last_not_of(" \t", comment - 1) + 1);
 }
 
@@ -73,13 +76,15 @@ void add_entry(const std::string& key, const std::string& value, const po::optio
   std::string name = lower_case(key.starts_with("--") ? key.substr(2) : key);
   std::ranges::replace(name, '_', '-');
   const std::string where = text("In ", file, ", '", printable(key), "'");
-  const auto flag = std::ranges::find(known.options(), name, [](const auto& each) { return each->long_name(); });
+  const auto flag =
+      std::ranges::find(known.options(), name, [](const auto& each) { return each->long_name(); });
   if (flag == known.options().end()) refuse(where, " is not a flag; see --help.");
   const unsigned tokens = (*flag)->semantic()->max_tokens();
   if (name == "config" || tokens > 1) refuse(where, " belongs on the command line.");
   const std::string kind = (*flag)->format_parameter();
   const std::string bare = bare_value(value, kind == "DIR" || kind == "FILE", where);
-  if (!values.emplace(name, tokens == 0 ? switch_value(bare, where) : bare).second) refuse(where, " is set twice.");
+  if (!values.emplace(name, tokens == 0 ? switch_value(bare, where) : bare).second)
+    refuse(where, " is set twice.");
 }
 
 }  // namespace

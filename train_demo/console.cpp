@@ -33,7 +33,9 @@ void Console::say(std::string_view message) {
   if (rank_ <= 0) print(message);
 }
 
-void Console::warn(std::string_view message) { print(rank_ < 0 ? message : text("Rank ", rank_, ": ", message)); }
+void Console::warn(std::string_view message) {
+  print(rank_ < 0 ? message : text("Rank ", rank_, ": ", message));
+}
 
 void Console::print(std::string_view message) {
   out_ << text(bar_shown_ ? kEraseLine : "", message, message.ends_with('\n') ? "" : "\n") << std::flush;

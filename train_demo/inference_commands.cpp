@@ -23,7 +23,8 @@ struct Opened {
 Opened open_model(const Command& command) {
   const std::filesystem::path path = model_file(parse_options(command.arguments).init);
   SavedModel saved = read_saved_model(path);
-  if (saved.architecture.classes.empty()) refuse(in_quotes(path), " has no fc.weight, so it cannot classify.");
+  if (saved.architecture.classes.empty())
+    refuse(in_quotes(path), " has no fc.weight, so it cannot classify.");
   remove_momentum(saved.tensors);
   FlagValues defaults;  // The seed finds the run's own test split again.
   for (const char* flag : {"data", "seed"}) {
@@ -70,7 +71,8 @@ std::vector<std::size_t> match_classes(const SavedModel& saved, const Dataset& d
   for (std::size_t i = 0; i < known.size(); ++i) positions.emplace(known[i], i);
   std::vector<std::size_t> outputs;
   for (const std::string& name : data.classes) {
-    if (!positions.contains(name)) refuse("The data has the class '", name, "', but the model knows only ", listed(known), ".");
+    if (!positions.contains(name))
+      refuse("The data has the class '", name, "', but the model knows only ", listed(known), ".");
     outputs.push_back(positions[name]);
   }
   return outputs;
@@ -78,7 +80,8 @@ std::vector<std::size_t> match_classes(const SavedModel& saved, const Dataset& d
 
 Json prediction(std::span<const float> logits, const std::vector<std::string>& classes) {
   const std::size_t best = predicted_class(logits);
-  if (best == logits.size() || std::isinf(logits[best])) return {{"error", "The model's outputs are not finite; try --dtype f32."}};
+  if (best == logits.size() || std::isinf(logits[best]))
+    return {{"error", "The model's outputs are not finite; try --dtype f32."}};
   double sum = 0;
   for (const float logit : logits) sum += std::exp(logit - logits[best]);
   std::vector<std::size_t> labels(logits.size());
@@ -87,7 +90,9 @@ Json prediction(std::span<const float> logits, const std::vector<std::string>& c
   labels.resize(std::min(labels.size(), kClassesShown));
   Json top;
   for (const std::size_t label : labels) {
-    top.push_back({{"class", classes[label]}, {"label", label}, {"probability", std::exp(logits[label] - logits[best]) / sum}});
+    top.push_back({{"class", classes[label]},
+                   {"label", label},
+                   {"probability", std::exp(logits[label] - logits[best]) / sum}});
   }
   return {{"top", top}, {"logits", std::vector(logits.begin(), logits.end())}};
 }
@@ -106,39 +111,42 @@ std::string prediction_line(const Json& entry) {
 ExitStatus evaluate_command(const Command& command) {
   auto [saved, options] = open_model(command);
   ImageShape& image = saved.architecture.image;
-  const Dataset data = open_dataset({.folder = options.data,
-                                     .image_size = options.image_size,
-                                     .usual_image_size = image.height,
-                                     .channels = image.channels,
-                                     .seed = options.seed});
+  const Dataset data = open_dataset(
+      {.folder = options.data, .channels = image.channels, .seed = options.seed, .model_shape = image});
   image = data.shape;
   const std::vector<std::size_t> outputs = match_classes(saved, data);
   // Only the run's own data needs its split: any other set without one is all there to be tested.
-  const bool own = saved.progress && (saved.progress->data_fingerprint == data.fingerprint ||
-                                      saved.progress->flags["data"] == std::filesystem::absolute(options.data));
+  const bool own =
+      saved.progress && (saved.progress->data_fingerprint == data.fingerprint ||
+                         saved.progress->flags["data"] == std::filesystem::absolute(options.data));
   std::vector<const Split*> splits{&data.test};
   if (data.held_out && !own) splits.push_back(&data.training);
   command.console.say(splits.size() > 1 ? text("Testing all images in ", in_quotes(options.data), ".")
                                         : text("Data: ", data.description, "."));
   require_same_on_all(command.ranks, "their data's fingerprint", text(std::hex, data.fingerprint));
 
-  options.recipe.batch = static_cast<int>(std::min<std::int64_t>(options.recipe.batch, count_of(*splits.back())));
+  options.recipe.batch =
+      static_cast<int>(std::min<std::int64_t>(options.recipe.batch, count_of(*splits.back())));
   const Device device = command.open_device(options);
   const LoadedModel model(device, saved, options, command.console);
   SkippedImages skipped(command.console);
   Score score;
   for (const Split* split : splits) {
-    const Score part = score_split(*split, data.shape, batch_options(options, command.ranks.place()), command.ranks,
-                                   skipped, [&](const Images& images) { return model.logits(images); }, outputs);
+    const Score part = score_split(
+        *split, data.shape, batch_options(options, command.ranks.place()), command.ranks, skipped,
+        [&](const Images& images) { return model.logits(images); }, outputs);
     score = {score.correct + part.correct, score.images + part.images};
   }
   const std::int64_t skipped_images = skipped.count(command.ranks);
-  if (skipped_images > 0) command.console.say(text("Unreadable images that were skipped: ", skipped_images, "."));
+  if (skipped_images > 0)
+    command.console.say(text("Unreadable images that were skipped: ", skipped_images, "."));
   if (options.json) {
-    command.print_json(device, options,
-                       {{"test_accuracy", score.accuracy()}, {"images", score.images}, {"skipped_images", skipped_images}});
+    command.print_json(
+        device, options,
+        {{"test_accuracy", score.accuracy()}, {"images", score.images}, {"skipped_images", skipped_images}});
   } else {
-    command.print(text("Test accuracy ", fixed(100 * score.accuracy(), 2), "% on ", score.images, " images.\n"));
+    command.print(
+        text("Test accuracy ", fixed(100 * score.accuracy(), 2), "% on ", score.images, " images.\n"));
   }
   return kSuccess;
 }
@@ -171,7 +179,8 @@ ExitStatus predict_command(const Command& command) {
     }
     const std::vector<float> logits = readable.empty() ? std::vector<float>() : model.logits(images);
     for (std::size_t row = 0; row < readable.size(); ++row) {
-      predictions[readable[row]].update(prediction(std::span(logits).subspan(row * classes.size(), classes.size()), classes));
+      predictions[readable[row]].update(
+          prediction(std::span(logits).subspan(row * classes.size(), classes.size()), classes));
     }
   }
   for (const Json& entry : predictions) {

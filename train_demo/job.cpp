@@ -43,8 +43,8 @@ void start_from_weights(TrainingJob& job, const std::vector<std::string>& argume
   console.say(text("Starting from ", in_quotes(job.options.init), ", with a new head."));
 }
 
-void resume(TrainingJob& job, const std::filesystem::path& checkpoint, const std::vector<std::string>& arguments,
-            int ranks, Console& console) {
+void resume(TrainingJob& job, const std::filesystem::path& checkpoint,
+            const std::vector<std::string>& arguments, int ranks, Console& console) {
   SavedModel saved = read_saved_model(checkpoint);
   const std::string name = in_quotes(checkpoint);
   if (!saved.progress || !saved.has_momentum())
@@ -55,17 +55,21 @@ void resume(TrainingJob& job, const std::filesystem::path& checkpoint, const std
   job.options = options_for(saved, arguments, flags);
 
   const Options& options = job.options;
-  if (const std::int64_t images = std::int64_t{options.recipe.batch} * ranks; images != progress.images_per_step) {
+  if (const std::int64_t images = std::int64_t{options.recipe.batch} * ranks;
+      images != progress.images_per_step) {
     refuse("The run in ", name, " takes ", progress.images_per_step, " images a step, but ", ranks,
-           ranks == 1 ? " rank" : " ranks", " at --batch ", options.recipe.batch, " would take ", images, ".");
+           ranks == 1 ? " rank" : " ranks", " at --batch ", options.recipe.batch, " would take ", images,
+           ".");
   }
   for (const auto& [flag, value] : options.kept) {
     if (!flags.contains(flag) || flags[flag] == value) continue;
-    if (flag == "seed") refuse("The run in ", name, " has --seed ", flags[flag], ", which fixes its order of images.");
+    if (flag == "seed")
+      refuse("The run in ", name, " has --seed ", flags[flag], ", which fixes its order of images.");
     console.say(text("--", flag, " changes from ", printable(flags[flag]), " to ", printable(value), "."));
   }
   job.data = open_data(options, saved.architecture.image.channels);
-  if (job.data.fingerprint != progress.data_fingerprint || job.data.classes.size() != saved.architecture.classes.size()) {
+  if (job.data.fingerprint != progress.data_fingerprint ||
+      job.data.classes.size() != saved.architecture.classes.size()) {
     refuse("The data in ", in_quotes(options.data), ", or its image size, is not what the run in ", name,
            " was trained on. To go on with other data, give that file to --init, with another --out.");
   }
@@ -82,9 +86,11 @@ void require_same_job(const TrainingJob& job, Ranks& ranks) {
   Fingerprint weights(job.data.shape);
   for (const auto& [name, tensor] : job.tensors) weights.add_all(tensor.bytes);
   require_same_on_all(ranks, "their data's fingerprint", text(std::hex, job.data.fingerprint));
-  require_same_on_all(ranks, "the checkpoint or weights that they see",
-                      text("step ", job.resumed.value_or(StepState()).step, " with fingerprint ", std::hex, weights.value()));
-  std::string flags = text("--batch=", options.recipe.batch, " --max-steps=", options.max_steps, options.out.empty() ? "" : " --out");
+  require_same_on_all(
+      ranks, "the checkpoint or weights that they see",
+      text("step ", job.resumed.value_or(StepState()).step, " with fingerprint ", std::hex, weights.value()));
+  std::string flags = text("--batch=", options.recipe.batch, " --max-steps=", options.max_steps,
+                           options.out.empty() ? "" : " --out");
   for (const auto& [flag, value] : options.kept) {
     if (flag != "data" && flag != "backend") flags += text(" --", flag, "=", value);
   }
@@ -102,7 +108,8 @@ TrainingJob prepare_training(const std::vector<std::string>& arguments, Ranks& r
   if (job.options.resume && std::filesystem::exists(checkpoint)) {
     resume(job, checkpoint, arguments, rank_count, console);
   } else {
-    if (job.options.resume) console.say(text(in_quotes(out), " has no checkpoint yet, so the run starts at step 0."));
+    if (job.options.resume)
+      console.say(text(in_quotes(out), " has no checkpoint yet, so the run starts at step 0."));
     if (job.options.init.empty()) {
       start_afresh(job);
     } else {
@@ -111,9 +118,9 @@ TrainingJob prepare_training(const std::vector<std::string>& arguments, Ranks& r
   }
   const std::int64_t images = count_of(job.data.training);
   if (std::int64_t{job.options.recipe.batch} * rank_count > images) {
-    refuse("A batch of ", job.options.recipe.batch, rank_count > 1 ? text(" on each of ", rank_count, " ranks") : "",
-           " is more than the ", images, " training images in ", in_quotes(job.options.data),
-           "; give a smaller --batch.");
+    refuse("A batch of ", job.options.recipe.batch,
+           rank_count > 1 ? text(" on each of ", rank_count, " ranks") : "", " is more than the ", images,
+           " training images in ", in_quotes(job.options.data), "; give a smaller --batch.");
   }
   if (rank_count > 1) require_same_job(job, ranks);
   return job;
@@ -123,13 +130,15 @@ Options options_for(const SavedModel& saved, const std::vector<std::string>& arg
   const std::string_view model = saved.architecture.model.name;
   defaults["model"] = model;
   Options options = parse_options(arguments, defaults);
-  if (options.model.name != model) refuse("The saved model is a ", model, ", but --model is ", options.model.name, ".");
+  if (options.model.name != model)
+    refuse("The saved model is a ", model, ", but --model is ", options.model.name, ".");
   return options;
 }
 
 BatchOptions batch_options(const Options& options, const Place& place) {
   int share = static_cast<int>(std::thread::hardware_concurrency()) / place.local_ranks;
-  if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0) share = std::min(share, CPU_COUNT(&allowed));
+  if (cpu_set_t allowed; sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+    share = std::min(share, CPU_COUNT(&allowed));
   return {.batch = options.recipe.batch,
           .workers = options.workers > 0 ? options.workers : std::max(share, 1),
           .augment = options.augment,

@@ -24,7 +24,8 @@ struct TrainingJob {
 TrainingJob prepare_training(const std::vector<std::string>& arguments, Ranks& ranks, Console& console);
 
 // Parses again, with the file's model and `defaults`. Refuses a --model that is another.
-Options options_for(const SavedModel& saved, const std::vector<std::string>& arguments, FlagValues defaults = {});
+Options options_for(const SavedModel& saved, const std::vector<std::string>& arguments,
+                    FlagValues defaults = {});
 
 BatchOptions batch_options(const Options& options, const Place& place);
 

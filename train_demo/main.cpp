@@ -36,7 +36,8 @@ ExitStatus run(const Command& command) {
 }  // namespace train
 
 int main(int argc, char** argv) {
-  static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));  // A limit on file size is then an error like a full disk.
+  static_cast<void>(
+      std::signal(SIGXFSZ, SIG_IGN));  // A limit on file size is then an error like a full disk.
   train::Console console = train::Console::standard();
   std::unique_ptr<train::Ranks> ranks;
   train::ExitStatus status = train::kFailure;

@@ -46,6 +46,7 @@ struct FlagGroups {
         ("seed", takes("N"), "fixes the initial weights, batches and augmentation (default 0)")
         ("deterministic", "give bit-identical results from run to run")
         ("no-tune", "take the first right plan for each op, not the fastest")
+        ("no-tf32", "in f32 on a GPU, multiply in full precision")
         ("no-overlap", "keep weight gradients on the same stream as the rest")
         ("check-every", takes("N"), "in every Nth step, run each op a second way and compare (default 0: never)")
         ("explain", "print what runs for each op, and what was refused")
@@ -140,6 +141,7 @@ void read_general(const Flags& flags, Options& options) {
   flags.read_whole("seed", options.seed, 0, std::numeric_limits<std::uint64_t>::max());
   options.context.deterministic = flags.is_on("deterministic");
   options.context.tune = !flags.is_on("no-tune");
+  options.context.tf32 = !flags.is_on("no-tf32");
   options.overlap = !flags.is_on("no-overlap");
   options.explain = flags.is_on("explain");
   options.profile = flags.is_on("profile");
@@ -180,13 +182,15 @@ void read_inference(const Flags& flags, const FlagGroups& groups, Options& optio
 // With the recipe written out, so that a later version's defaults cannot change a run.
 FlagValues kept_flags(const Flags& flags, const Options& options) {
   std::array<char, 32> rate{};
-  FlagValues kept{{"model", std::string(options.model.name)},
-                  {"data", std::filesystem::absolute(options.data)},
-                  {"epochs", text(options.recipe.epochs)},
-                  {"lr", {rate.data(), std::to_chars(rate.begin(), rate.end(), options.recipe.learning_rate).ptr}},
-                  {"seed", text(options.seed)}};
-  for (const char* name : {"backend", "dtype", "image-size", "deterministic", "no-tune", "no-overlap", "augment",
-                           "freeze-bn", "sync-bn", "check-every", "on-mismatch", "save-every", "log-every"}) {
+  FlagValues kept{
+      {"model", std::string(options.model.name)},
+      {"data", std::filesystem::absolute(options.data)},
+      {"epochs", text(options.recipe.epochs)},
+      {"lr", {rate.data(), std::to_chars(rate.begin(), rate.end(), options.recipe.learning_rate).ptr}},
+      {"seed", text(options.seed)}};
+  for (const char* name :
+       {"backend", "dtype", "image-size", "deterministic", "no-tune", "no-tf32", "no-overlap", "augment",
+        "freeze-bn", "sync-bn", "check-every", "on-mismatch", "save-every", "log-every"}) {
     if (flags.has(name)) kept[name] = flags[name];
   }
   return kept;
@@ -203,7 +207,8 @@ void read_training(const Flags& flags, Options& options) {
   options.freeze_bn = flags.is_on("freeze-bn");
   options.sync_bn = flags.is_on("sync-bn");
   // Either one on the command line overrides the other in a config file.
-  options.resume = flags.on_command_line("resume") || (flags.is_on("resume") && !flags.on_command_line("overwrite"));
+  options.resume =
+      flags.on_command_line("resume") || (flags.is_on("resume") && !flags.on_command_line("overwrite"));
   options.overwrite = flags.is_on("overwrite") && !options.resume;
   if (options.resume) flags.forbid("overwrite", "to --resume");
   if (options.out.empty()) {
@@ -251,9 +256,9 @@ std::string usage() {
   return text("Usage: twinfuse-train [options]                       train a ResNet\n",
               "       twinfuse-train --out DIR --evaluate            test a saved one\n",
               "       twinfuse-train --out DIR --predict IMAGE...    classify images with it\n",
-              "       twinfuse-train --benchmark [options]           time the training step\n", FlagGroups().all,
-              "\nDefaults by model, with a tenth of the learning rate under --init:\n", defaults,
-              "\nExit status: 0 for success, 1 for a mismatch or a failed run, 2 for bad input.\n");
+              "       twinfuse-train --benchmark [options]           time the training step\n",
+              FlagGroups().all, "\nDefaults by model, with a tenth of the learning rate under --init:\n",
+              defaults, "\nExit status: 0 for success, 1 for a mismatch or a failed run, 2 for bad input.\n");
 }
 
 }  // namespace train

@@ -35,7 +35,8 @@ void copy_if_given(const Tensors& given, const std::string& name, const Paramete
   const auto found = given.find(name);
   if (found == given.end()) return;
   const std::vector<double> values = found->second.values();
-  for_each_element(info, [&](std::int64_t from, std::int64_t to) { ours[to] = static_cast<float>(values[from]); });
+  for_each_element(info,
+                   [&](std::int64_t from, std::int64_t to) { ours[to] = static_cast<float>(values[from]); });
 }
 
 twinfuse::HostTensor to_tensor(const ParameterInfo& info, const float* ours) {

@@ -63,22 +63,24 @@ class Run {
     const int ranks = ranks_.place().ranks;
     const twinfuse::DType dtype = options_.dtype_on(device_.context);
     console_.say(text("Data: ", job_.data.description, "."));
-    console_.say(text("Training ", options_.model.name, " in ", to_string(dtype), " on ", count_of(job_.data.training),
-                      " images of ", shape.height, "x", shape.width, " pixels in ", job_.data.classes.size(),
-                      " classes: ", total_steps_, " steps at batch ", options_.recipe.batch,
-                      ranks > 1 ? text(" on each of ", ranks, " ranks.") : "."));
-    return Trainer(device_,
-                    job_.architecture.network().with_mode(options_.freeze_bn ? twinfuse::Mode::kFrozen : twinfuse::Mode::kTrain),
-                    {.input = {.n = options_.recipe.batch, .h = shape.height, .w = shape.width, .dtype = dtype},
-                     .schedule = schedule_,
-                     .training = batches_->feed(),
-                     .test = job_.architecture.normalization,
-                     .overlap = options_.overlap,
-                     .resumed = job_.resumed,
-                     .reducer = reducer_.get(),
-                     .ranks = ranks,
-                     .synchronize_bn = options_.sync_bn},
-                    {.seed = options_.seed, .silent_bottlenecks = true, .given = std::move(job_.tensors)});
+    console_.say(text("Training ", options_.model.name, " in ", to_string(dtype), " on ",
+                      count_of(job_.data.training), " images of ", shape.height, "x", shape.width,
+                      " pixels in ", job_.data.classes.size(), " classes: ", total_steps_, " steps at batch ",
+                      options_.recipe.batch, ranks > 1 ? text(" on each of ", ranks, " ranks.") : "."));
+    return Trainer(
+        device_,
+        job_.architecture.network().with_mode(options_.freeze_bn ? twinfuse::Mode::kFrozen
+                                                                 : twinfuse::Mode::kTrain),
+        {.input = {.n = options_.recipe.batch, .h = shape.height, .w = shape.width, .dtype = dtype},
+         .schedule = schedule_,
+         .training = batches_->feed(),
+         .test = job_.architecture.normalization,
+         .overlap = options_.overlap,
+         .resumed = job_.resumed,
+         .reducer = reducer_.get(),
+         .ranks = ranks,
+         .synchronize_bn = options_.sync_bn},
+        {.seed = options_.seed, .silent_bottlenecks = true, .given = std::move(job_.tensors)});
   }
 
   // From wherever in an epoch the run stands.
@@ -98,10 +100,12 @@ class Run {
       if (!log_due && !save_due && step != end && step % steps_between_looks() != 0) continue;
       look();
       console_.progress(title, step - begin, end - begin,
-                        text("loss ", fixed(result_.state.loss, 3), ", ", fixed(result_.images_per_second, 0), " images/s"));
+                        text("loss ", fixed(result_.state.loss, 3), ", ", fixed(result_.images_per_second, 0),
+                             " images/s"));
       if (step == end) break;
       if (log_due || result_.interrupted) log();
-      if (save_due || result_.interrupted || (recorder_ && recorder_->is_overdue())) save(result_.interrupted);
+      if (save_due || result_.interrupted || (recorder_ && recorder_->is_overdue()))
+        save(result_.interrupted);
       if (result_.interrupted) return;
       stepping_ = {};
     }
@@ -110,9 +114,10 @@ class Run {
     log(accuracy);
     if (end == total_steps_) result_.interrupted = false;
     save(end == total_steps_ || result_.interrupted);
-    const double mean_loss = (result_.state.loss_sum - before.loss_sum) / static_cast<double>(end - before.step);
-    console_.say(text(title, ": mean loss ", fixed(mean_loss, 4), ", test accuracy ", fixed(100 * accuracy, 2),
-                      "%, ", fixed(stopwatch.seconds(), 1), " s"));
+    const double mean_loss =
+        (result_.state.loss_sum - before.loss_sum) / static_cast<double>(end - before.step);
+    console_.say(text(title, ": mean loss ", fixed(mean_loss, 4), ", test accuracy ",
+                      fixed(100 * accuracy, 2), "%, ", fixed(stopwatch.seconds(), 1), " s"));
   }
 
   // The run may have been killed between its last checkpoint and its model.
@@ -132,7 +137,8 @@ class Run {
   void look() {
     result_.state = trainer_.state();
     training_seconds_ += stepping_.seconds();
-    result_.images_per_second = static_cast<double>(trainer_.counts().finished * images_per_step_) / training_seconds_;
+    result_.images_per_second =
+        static_cast<double>(trainer_.counts().finished * images_per_step_) / training_seconds_;
     require_not_diverged(result_.state);
     result_.interrupted = ranks_.sum(stop_was_asked() ? 1 : 0) > 0;
   }
@@ -140,7 +146,8 @@ class Run {
   double test() {
     // Each rank has running statistics of its own, and the first rank's are those that are saved.
     const twinfuse::BufferView statistics = trainer_.parameters().statistics();
-    const std::vector<char> own = device_.read<char>(statistics.data, ranks_.is_first() ? statistics.bytes : 0);
+    const std::vector<char> own =
+        device_.read<char>(statistics.data, ranks_.is_first() ? statistics.bytes : 0);
     const std::string first = ranks_.gather({own.begin(), own.end()}).front();
     device_.write<char>(statistics.data, {first.begin(), first.end()});
 
@@ -152,14 +159,15 @@ class Run {
   void log(std::optional<double> accuracy = std::nullopt) {
     if (!recorder_) return;
     const StepState& state = result_.state;
-    recorder_->log({.step = state.step,
-                    .epoch = static_cast<double>(state.step) / static_cast<double>(steps_per_epoch_),
-                    .loss = (state.loss_sum - logged_.loss_sum) / static_cast<double>(state.step - logged_.step),
-                    .learning_rate = schedule_.at(state.step - 1),
-                    .loss_scale = state.loss_scale,
-                    .images_per_second = result_.images_per_second,
-                    .test_accuracy = accuracy,
-                    .distance = device_.context.take_check_distance()});
+    recorder_->log(
+        {.step = state.step,
+         .epoch = static_cast<double>(state.step) / static_cast<double>(steps_per_epoch_),
+         .loss = (state.loss_sum - logged_.loss_sum) / static_cast<double>(state.step - logged_.step),
+         .learning_rate = schedule_.at(state.step - 1),
+         .loss_scale = state.loss_scale,
+         .images_per_second = result_.images_per_second,
+         .test_accuracy = accuracy,
+         .distance = device_.context.take_check_distance()});
     logged_ = state;
   }
 

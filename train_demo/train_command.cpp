@@ -10,9 +10,11 @@ void say_how_it_went(const Device& device, const Options& options, const Trainin
                      const twinfuse::CheckSummary& checks, Console& console) {
   if (device.context.on_gpu() || result.state.skipped_steps > 0) {
     console.say(text("Of ", result.state.step, " steps, ", result.counts.replayed,
-                     " were replayed as a CUDA graph and ", result.state.skipped_steps, " skipped on an overflow."));
+                     " were replayed as a CUDA graph and ", result.state.skipped_steps,
+                     " skipped on an overflow."));
   }
-  if (result.skipped_images > 0) console.say(text("Unreadable images that were skipped: ", result.skipped_images, "."));
+  if (result.skipped_images > 0)
+    console.say(text("Unreadable images that were skipped: ", result.skipped_images, "."));
   if (result.counts.checked > 0) {
     console.say(text(checks));
     if (!device.context.on_gpu()) {
@@ -31,7 +33,8 @@ ExitStatus train_command(const Command& command) {
   const Options& options = job.options;
   const Device device = command.open_device(options);
   const bool planted = options.context.fault.kind != twinfuse::PlantedFault::Kind::kNone;
-  if (planted) console.say("A fault is planted on purpose. The check should report it, and this run should fail.");
+  if (planted)
+    console.say("A fault is planted on purpose. The check should report it, and this run should fail.");
   const TrainingResult result = run_training(device, job, command.ranks, console);
   const StepState& state = result.state;
   const twinfuse::CheckSummary checks = device.context.check_summary();
@@ -68,8 +71,10 @@ ExitStatus train_command(const Command& command) {
     if (result.profile) json["profile"] = Json::parse(to_json(*result.profile));
     command.print_json(device, options, json);
   } else if (in_step && !result.interrupted && result.test_accuracy) {
-    command.print(text("Test accuracy ", fixed(100 * *result.test_accuracy, 2), "% after ", state.step, " steps",
-                       result.counts.finished > 0 ? text(", at ", fixed(result.images_per_second, 0), " images/s") : "", ".\n"));
+    command.print(
+        text("Test accuracy ", fixed(100 * *result.test_accuracy, 2), "% after ", state.step, " steps",
+             result.counts.finished > 0 ? text(", at ", fixed(result.images_per_second, 0), " images/s") : "",
+             ".\n"));
   }
   if (!in_step) command.ranks.abort_others(kFailure);
   return failure.empty() ? kSuccess : kFailure;

@@ -24,8 +24,8 @@ Trainer::Trainer(const Device& device, const twinfuse::Layer& network, const Tra
   losses_ = device.allocate<float>(options.input.n);
   StepState state = options.resumed.value_or(StepState{.loss_scale = 0});
   state.learning_rate = options.schedule.at(state.step);
-  state.loss_scale =
-      state.loss_scale == 0 ? scaling_.initial : std::clamp(state.loss_scale, scaling_.lowest, scaling_.highest);
+  state.loss_scale = state.loss_scale == 0 ? scaling_.initial
+                                           : std::clamp(state.loss_scale, scaling_.lowest, scaling_.highest);
   state_ = device.upload<StepState>({state});
   batch_ = {.dtype = options.input.dtype,
             .size = static_cast<int>(options.input.n),
@@ -35,7 +35,7 @@ Trainer::Trainer(const Device& device, const twinfuse::Layer& network, const Tra
             .logits = logits_.data(),
             .logits_gradient = logits_gradient_.data(),
             .losses = data_of<float>(losses_),
-.ranks = options.ranks};
+            .ranks = options.ranks};
 }
 
 void Trainer::make_plans() {
@@ -105,7 +105,8 @@ void Trainer::queue_step(bool check) {
 
 void Trainer::step() {
   // A check allocates and synchronizes, and a first run may load kernels. Neither can be captured.
-  const bool check = device_.context.check_due((options_.resumed ? options_.resumed->step : 0) + counts_.finished);
+  const bool check =
+      device_.context.check_due((options_.resumed ? options_.resumed->step : 0) + counts_.finished);
   if (check || !plans_->has_run) return step_uncaptured(check);
 
   if (!plans_->replay) plans_->replay = device_.queue->capture([this] { queue_step(false); });
@@ -121,7 +122,8 @@ void Trainer::step_uncaptured(bool check) {
   ++counts_.finished;
   plans_->has_run = true;
   // The check may have banned something that a plan runs.
-  if (check && (plan().outdated() || (plans_->evaluation && plans_->evaluation->plan().outdated()))) make_plans();
+  if (check && (plan().outdated() || (plans_->evaluation && plans_->evaluation->plan().outdated())))
+    make_plans();
 }
 
 void Trainer::load(const Feed& feed) { device_.kernels->gather(feed, batch_, data_of<StepState>(state_)); }

@@ -17,7 +17,7 @@ struct TrainerOptions {
   // Each step gathers its batch from here. Without it, every step uses the batch that load() left.
   std::optional<Feed> training = std::nullopt;
   std::optional<Normalization> test = std::nullopt;  // For logits().
-  bool overlap = true;  // Of weight gradients with the rest of the backward pass.
+  bool overlap = true;                              // Of weight gradients with the rest of the backward pass.
   std::optional<StepState> resumed = std::nullopt;  // A loss scale of zero stands for the type's initial one.
   // For one of several ranks.
   Reducer* reducer = nullptr;

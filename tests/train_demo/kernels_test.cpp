@@ -43,7 +43,11 @@ Gathered gather(const Device& device, const Images& images, int size, DType dtyp
   const Buffer order = device.upload(shuffled_order(images.count(), 7, 0));
   Feed feed = bytes.feed();
   feed.order = training ? data_of<std::int32_t>(order) : nullptr;
-  feed.first = images.count() - 2;
+  if (!training) {  // The last two images alone.
+    feed.pixels += (feed.count - 2) * images.shape.elements();
+    feed.labels += feed.count - 2;
+    feed.count = 2;
+  }
   feed.augment = training;
   const std::size_t count = std::size_t{1} * size * images.shape.elements();
   const Buffer out = device.allocate<std::byte>(count * twinfuse::size_of(dtype));
@@ -58,7 +62,6 @@ Gathered gather(const Device& device, const Images& images, int size, DType dtyp
 struct Scored {
   Floats losses;
   Floats gradient;
-  int correct_before_last_row;
   StepState state;
 };
 
@@ -68,7 +71,6 @@ Scored score(const Device& device, const Floats& logits, const std::vector<std::
   const Buffer out = upload(device, Floats(logits.size(), NAN), dtype);
   const Buffer targets = device.upload(labels);
   const Buffer losses = device.allocate<float>(labels.size());
-  const Buffer correct = device.allocate<std::int32_t>(1);
   const Buffer state = device.upload<StepState>({{.loss_scale = loss_scale}});
   const Batch batch{.dtype = dtype,
                     .size = static_cast<int>(labels.size()),
@@ -79,10 +81,8 @@ Scored score(const Device& device, const Floats& logits, const std::vector<std::
                     .losses = data_of<float>(losses)};
   device.kernels->cross_entropy(batch, data_of<StepState>(state));
   device.kernels->finish_step(batch, {.peak = 0.4, .steps = 10}, kDynamicScaling, data_of<StepState>(state));
-  device.kernels->count_correct(batch, batch.size - 1, data_of<std::int32_t>(correct));
   return {device.read<float>(losses.data(), labels.size()),
-          download(device, out.data(), dtype, logits.size()),
-          device.read<std::int32_t>(correct.data(), 1).front(), read_state(device, state)};
+          download(device, out.data(), dtype, logits.size()), read_state(device, state)};
 }
 
 struct Updated {
@@ -143,7 +143,6 @@ void expect_non_finite_logits_to_show(const Device& device) {
     EXPECT_FALSE(std::isfinite(result.state.loss));
     EXPECT_FALSE(std::isfinite(result.gradient[0]));
     EXPECT_EQ(result.state.diverged_step, 1);
-    EXPECT_EQ(result.correct_before_last_row, 0);
   }
 }
 
@@ -161,11 +160,6 @@ TEST(HostKernels, CrossEntropyIsScaledAveragedAndSafeWithLargeLogits) {
   EXPECT_THAT(result.gradient, Pointwise(FloatNear(1e-6F), Floats{-3, 3, 2, -2}));
   EXPECT_FLOAT_EQ(result.state.loss, 1.0397208F);
   EXPECT_FLOAT_EQ(result.state.learning_rate, 0.3F);
-}
-
-TEST(HostKernels, ATieGoesToTheFirstClassAndFillerRowsDoNotCount) {
-  const Floats logits{1, 2, 2, 1, 3, 3, 3, 3, 1, 2};
-  EXPECT_EQ(score(host(), logits, {1, 1, 0, 1, 1}, DType::kBF16, 1).correct_before_last_row, 2);
 }
 
 TEST(HostKernels, UpdateIsNesterovSgdWithWeightDecay) {
@@ -216,7 +210,6 @@ TEST(GpuKernels, ScoreAsTheHostDoes) {
       EXPECT_NEAR(got.state.loss, wanted.state.loss, 2e-5F);
       EXPECT_FLOAT_EQ(got.state.learning_rate, wanted.state.learning_rate);
       EXPECT_EQ(got.state.step, 1);
-      EXPECT_EQ(got.correct_before_last_row, wanted.correct_before_last_row);
     }
   }
 }

@@ -120,7 +120,13 @@ TEST(Options, RefuseFlagsThatDoNotApply) {
     EXPECT_THAT(parsing({"--benchmark", flag}), is_refused(flag.substr(0, flag.find('=')), "does not apply"));
   }
   EXPECT_THAT(parsing({"--classes=10"}), is_refused("--classes", "without --benchmark"));
-  EXPECT_THAT(parsing({"--image-size=32"}), is_refused("--image-size", "without --benchmark"));
+  EXPECT_THAT(parsing({"--resume"}), is_refused("--resume needs --out"));
+  EXPECT_THAT(parsing({"--save-every=5"}), is_refused("--save-every", "without --out"));
+  EXPECT_THAT(parsing({"--out=x", "--resume", "--overwrite"}), is_refused("--overwrite", "to --resume"));
+  EXPECT_THAT(parsing({"--evaluate"}), is_refused("--init FILE or --out DIR"));
+  EXPECT_THAT(parsing({"--evaluate", "--out=x", "--epochs=2"}), is_refused("--epochs", "to --evaluate"));
+  EXPECT_THAT(parsing({"--evaluate", "--out=x", "--init=y"}), is_refused("--out", "beside --init"));
+  EXPECT_THAT(parsing({"--evaluate", "--out=x", "--predict", "a"}), is_refused("--evaluate", "to --predict"));
   EXPECT_THAT(parsing({"--on-mismatch=log"}), is_refused("without --check-every"));
   EXPECT_THAT(parsing({"--replay-dir=x"}), is_refused("--replay-dir", "without --check-every"));
 }

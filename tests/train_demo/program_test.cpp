@@ -1,12 +1,6 @@
 // Runs twinfuse-train as a user does.
-#include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
+#include "program.hpp"
 
-#include <nlohmann/json.hpp>
-
-#include "fixtures.hpp"
 #include "support/gpu.hpp"
 
 namespace train {
@@ -15,51 +9,6 @@ namespace {
 using testing::AllOf;
 using testing::HasSubstr;
 using testing::Not;
-using Arguments = std::vector<std::string>;
-using Json = nlohmann::json;
-
-struct Outcome {
-  int status = -1;  // Stays so if the program did not exit by itself.
-  std::string out;
-  std::string err;
-
-  Json json() const { return Json::parse(out); }
-};
-
-Outcome run(Arguments arguments, const char* name = "twinfuse-train") {
-  // Beside this program, wherever the two have been copied to.
-  const auto program = std::filesystem::read_symlink("/proc/self/exe").replace_filename(name);
-  arguments.insert(arguments.begin(), program);
-  std::vector<char*> words;
-  for (std::string& argument : arguments) words.push_back(argument.data());
-  words.push_back(nullptr);
-
-  const TemporaryFolder folder;
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_addopen(&files, 1, (folder.path() / "out").c_str(), O_WRONLY | O_CREAT, 0600);
-  posix_spawn_file_actions_addopen(&files, 2, (folder.path() / "err").c_str(), O_WRONLY | O_CREAT, 0600);
-  pid_t child = 0;
-  const int error = posix_spawn(&child, program.c_str(), &files, nullptr, words.data(), environ);
-  posix_spawn_file_actions_destroy(&files);
-  int status = 0;
-  if (error != 0 || waitpid(child, &status, 0) != child) return {.err = program.string() + " did not run."};
-  return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, folder.read("out"), folder.read("err")};
-}
-
-class Program : public testing::Test {
- protected:
-  // Twelve steps to an epoch, with images left over in both sets.
-  Program() { folder.write_dataset(patterns(200, 1), patterns(50, 2)); }
-
-  Outcome train(const Arguments& more) const {
-    Arguments arguments{"--data", folder.path(), "--backend=reference", "--batch=16", "--json"};
-    arguments.insert(arguments.end(), more.begin(), more.end());
-    return run(arguments);
-  }
-
-  TemporaryFolder folder;
-};
 
 TEST_F(Program, LearnsAndChecksItself) {
   const Outcome outcome = train({"--epochs=4", "--augment", "--check-every=24"});
@@ -197,7 +146,7 @@ TEST_F(Program, ExitsWith2OnBadInput) {
     EXPECT_THAT(outcome.err, HasSubstr(cause));
   };
   expect_refused("--epochs=-1", "--epochs");
-  expect_refused("--batch=201", kTrainImages);
+  expect_refused("--batch=201", "more than the 200 training images");
   expect_refused("--plant-fault=border-row:layer9", "layer9");
   folder.write(kTestLabels, "");
   expect_refused("--augment", kTestLabels);

@@ -2,6 +2,7 @@
 
 #include "fixtures.hpp"
 #include "support/gpu.hpp"
+#include "train_demo/batches.hpp"
 #include "train_demo/models.hpp"
 
 namespace train {
@@ -12,16 +13,25 @@ using twinfuse::DType;
 
 // A ResNet-8 with its data.
 struct Session {
-  Session(const Device& where, DType dtype, const Images& test_images = patterns(21, 2))
+  Session(const Device& where, DType dtype, Images test_images = patterns(21, 2))
       : device(where),
         training(device, patterns(kImages, 1), kNormalization),
-        test(device, test_images, kNormalization),
+        test(std::move(test_images)),
         order(device.upload(shuffled_order(kImages, 0, 0))),
-        trainer(device, build_network(find_model("resnet8"), test_images.shape, 3),
+        trainer(device, build_network(find_model("resnet8"), test.shape, 3),
                 {.input = {.n = 8, .h = 8, .w = 8, .dtype = dtype},
                  .schedule = {.peak = 0.05, .steps = 20},
                  .training = shuffled(),
-                 .test = test.feed()}) {}
+                 .test = kNormalization},
+                {}) {}
+
+  double test_accuracy() const {
+    Ranks alone;
+    Console console = Console::standard();
+    SkippedImages skipped(console);
+    const auto logits_of = [this](const Images& images) { return trainer.logits(images); };
+    return score_split(test, test.shape, {.batch = 8}, alone, skipped, logits_of).accuracy();
+  }
 
   Feed shuffled() const {
     Feed feed = training.feed();
@@ -42,7 +52,7 @@ struct Session {
   static constexpr Normalization kNormalization{.mean = {128}, .inverse_std = {1.0F / 74}};
   const Device& device;
   DeviceImages training;
-  DeviceImages test;
+  Images test;
   twinfuse::Buffer order;
   Trainer trainer;
 };
@@ -82,7 +92,7 @@ TEST(Trainer, NeitherChecksNorTestsChangeTheWeights) {
   const std::vector<float> initial = alone.weights();
   alone.run(4);
   watched.run(2);
-  watched.trainer.test_accuracy();
+  watched.test_accuracy();
   watched.run(2);
   EXPECT_NE(alone.weights(), initial);
   EXPECT_EQ(alone.weights(), watched.weights());
@@ -99,9 +109,87 @@ TEST(Trainer, TestsEveryImageOnceWithAShortLastBatch) {
   const Device device({.backend = BackendChoice::kReference});
   Session session(device, DType::kF32, test);
   for (int round = 0; round < 3; ++round) {
-    EXPECT_DOUBLE_EQ(session.trainer.test_accuracy(), 1.0 / 3);
+    EXPECT_DOUBLE_EQ(session.test_accuracy(), 1.0 / 3);
     session.run(6);
   }
+}
+
+TEST(PredictedClass, IsTheFirstLargestAndNoneWithANan) {
+  EXPECT_EQ(predicted_class(std::vector<float>{1, 3, 3}), 1);
+  EXPECT_EQ(predicted_class(std::vector<float>{-INFINITY, -1, -2}), 1);
+  EXPECT_EQ(predicted_class(std::vector<float>{5, 1, NAN}), 3);
+}
+
+// One of two ranks. The other has gradients of zero, or else overflows.
+class ScriptedReducer final : public Reducer {
+ public:
+  struct Piece {
+    std::byte* begin;
+    std::byte* end;
+  };
+
+  void sum(double* /*values*/, std::size_t /*count*/) override { pieces_before_last_norm = pieces.size(); }
+  void start_sum(void* values, std::size_t count, DType dtype) override {
+    auto* const begin = static_cast<std::byte*>(values);
+    pieces.push_back({begin, begin + count * size_of(dtype)});
+    if (other_overflows && dtype == DType::kF16) *static_cast<std::uint16_t*>(values) = 0x7C00;
+  }
+  void finish_sums() override {}
+
+  bool other_overflows = false;
+  std::vector<Piece> pieces;
+  std::size_t pieces_before_last_norm = 0;
+};
+
+struct Rank {
+  Rank()
+      : trainer(device, build_network(find_model("resnet8"), images.feed().shape, 3),
+                {.input = {.n = 8, .h = 8, .w = 8, .dtype = DType::kF16},
+                 .schedule = {.peak = 0.05},
+                 .training = images.feed(),
+                 .resumed = StepState{.loss_scale = 8},
+                 .reducer = &reducer,
+                 .ranks = 2,
+                 .synchronize_bn = true},
+                {}) {}
+
+  const Device device{{.backend = BackendChoice::kReference}};
+  const DeviceImages images{device, patterns(8, 1), Session::kNormalization};
+  ScriptedReducer reducer;
+  Trainer trainer;
+};
+
+TEST(Trainer, SumsEachGradientOnceAndStartsDuringTheBackwardPass) {
+  Rank rank;
+  rank.trainer.step();
+  EXPECT_GE(rank.reducer.pieces_before_last_norm, 3);
+  for (const twinfuse::TensorView& gradient : rank.trainer.parameters().gradients()) {
+    if (gradient.data == nullptr) continue;
+    auto* const begin = static_cast<std::byte*>(gradient.data);
+    auto* const end = begin + twinfuse::element_count(gradient.shape) * size_of(gradient.dtype);
+    const auto& pieces = rank.reducer.pieces;
+    EXPECT_EQ(
+        std::ranges::count_if(pieces, [&](auto piece) { return piece.begin <= begin && end <= piece.end; }),
+        1);
+    EXPECT_EQ(
+        std::ranges::count_if(pieces, [&](auto piece) { return piece.begin < end && begin < piece.end; }), 1);
+  }
+}
+
+TEST(Trainer, SkipsAStepThatOverflowsOnAnotherRank) {
+  Rank rank;
+  const auto weights = [&] {
+    return rank.trainer.parameters().to_tensors(rank.device).at("fc.weight").bytes;
+  };
+  const auto initial = weights();
+  rank.reducer.other_overflows = true;
+  rank.trainer.step();
+  EXPECT_EQ(weights(), initial);
+  EXPECT_EQ(rank.trainer.state().loss_scale, 4);
+  rank.reducer.other_overflows = false;
+  rank.trainer.step();
+  EXPECT_NE(weights(), initial);
+  EXPECT_EQ(rank.trainer.state().skipped_steps, 1);
 }
 
 TEST(Trainer, ScalesTheLossInF16Alone) {
@@ -125,7 +213,7 @@ TEST(GpuTrainer, ReplayedStepsAreBitIdenticalToUncapturedOnes) {
   EXPECT_EQ(replayed.trainer.state().loss_sum, uncaptured.trainer.state().loss_sum);
   EXPECT_NE(replayed.weights(), initial);
   EXPECT_EQ(replayed.weights(), uncaptured.weights());
-  EXPECT_EQ(replayed.trainer.test_accuracy(), uncaptured.trainer.test_accuracy());
+  EXPECT_EQ(replayed.test_accuracy(), uncaptured.test_accuracy());
 }
 
 TEST(GpuQueue, StillWorksAfterACaptureThatThrew) {

@@ -38,13 +38,15 @@ struct Dataset {
   Normalization normalization = {};
   // Differs between data sets and splits that would train differently, and not when the folder moves.
   std::uint64_t fingerprint = 0;
+  bool held_out = false;  // The test split is a seeded part of a set that has none.
 };
 
 struct DataOptions {
   std::filesystem::path folder = {};
-  int image_size = 0;      // Pixels a side, for image files. Zero lets the files decide.
-  int channels = 0;        // 1 or 3 converts between grey and colour. Zero keeps the format's own.
-  std::uint64_t seed = 0;  // Picks the test split where the folder has none.
+  int image_size = 0;           // Pixels a side, for image files. Zero lets the files decide.
+  int channels = 0;             // 1 or 3 converts between grey and colour. Zero keeps the format's own.
+  std::uint64_t seed = 0;       // Picks the test split where the folder has none.
+  ImageShape model_shape = {};  // If set, it takes the place of `image_size`, and need not be square.
 };
 
 // Refuses, naming the file, whatever cannot be trained on.

@@ -76,21 +76,15 @@ std::vector<Size> sample_sizes(const Index& index) {
 
 ImageShape choose_shape(const std::vector<Size>& sizes, const DataOptions& options) {
   Size size = sizes[0];
-  if (options.image_size != 0) {
+  if (options.model_shape.height != 0) {
+    size = {.width = options.model_shape.width, .height = options.model_shape.height};
+  } else if (options.image_size != 0) {
     size = {options.image_size, options.image_size};
   } else if (std::ranges::count(sizes, size) != std::ssize(sizes) ||
              std::max(size.width, size.height) > kUsualSide) {
     size = {kUsualSide, kUsualSide};
   }
   return {.height = size.height, .width = size.width, .channels = options.channels == 1 ? 1 : 3};
-}
-
-// The grey figures are the colour ones under the luma weights.
-Normalization imagenet_normalization(int channels) {
-  constexpr float kWhite = 255;
-  if (channels == 1) return {.mean = {0.459F * kWhite}, .inverse_std = {1 / (0.226F * kWhite), 1, 1}};
-  return {.mean = {0.485F * kWhite, 0.456F * kWhite, 0.406F * kWhite},
-          .inverse_std = {1 / (0.229F * kWhite), 1 / (0.224F * kWhite), 1 / (0.225F * kWhite)}};
 }
 
 // Sizes stand in for the contents, which would take an epoch to read.
@@ -134,7 +128,8 @@ Dataset open_image_folder(const DataOptions& options) {
           .shape = shape,
           .classes = std::move(classes),
           .normalization = imagenet_normalization(shape.channels),
-          .fingerprint = fingerprint.value()};
+          .fingerprint = fingerprint.value(),
+          .held_out = !layout.test};
 }
 
 }  // namespace train

@@ -41,6 +41,14 @@ Images with_channels(Images images, int channels) {
   return images;
 }
 
+// The grey figures are the colour ones under the luma weights.
+Normalization imagenet_normalization(int channels) {
+  constexpr float kWhite = 255;
+  if (channels == 1) return {.mean = {0.459F * kWhite}, .inverse_std = {1 / (0.226F * kWhite), 1, 1}};
+  return {.mean = {0.485F * kWhite, 0.456F * kWhite, 0.406F * kWhite},
+          .inverse_std = {1 / (0.229F * kWhite), 1 / (0.224F * kWhite), 1 / (0.225F * kWhite)}};
+}
+
 Images random_images(std::int64_t count, const ImageShape& shape, int classes, std::uint64_t seed) {
   Images images{.shape = shape,
                 .pixels = std::vector<std::uint8_t>(count * shape.elements()),

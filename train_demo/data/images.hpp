@@ -19,6 +19,8 @@ struct Images {
 // To a mean of 0 and a standard deviation of 1 in each channel.
 Normalization measure_normalization(const Images& images);
 
+Normalization imagenet_normalization(int channels);
+
 // Between grey and colour, with the luma weights of JPEG and Pillow.
 inline void convert_pixel(const std::uint8_t* from, int from_channels, std::uint8_t* to, int to_channels) {
   if (to_channels == 3) {

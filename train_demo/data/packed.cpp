@@ -57,7 +57,8 @@ Dataset open_packed(const PackedSet& set, const DataOptions& options) {
     refuse("All pixels in ", packed.pixels_source, " are the same, so there is nothing to learn from.");
   }
   std::string description = text(packed.format, " in ", in_quotes(set.folder), ", tested on ");
-  if (packed.test.count() == 0) {
+  const bool lacks_test = packed.test.count() == 0;
+  if (lacks_test) {
     packed.test = take_out(packed.training, held_out(packed.training.labels, options.seed, set.folder));
     description += kHeldOutDescription;
   } else {
@@ -84,7 +85,8 @@ Dataset open_packed(const PackedSet& set, const DataOptions& options) {
           .shape = shape,
           .classes = std::move(packed.classes),
           .normalization = normalization,
-          .fingerprint = fingerprint.value()};
+          .fingerprint = fingerprint.value(),
+          .held_out = lacks_test};
 }
 
 }  // namespace train

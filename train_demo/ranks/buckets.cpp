@@ -34,7 +34,8 @@ GradientBuckets::GradientBuckets(std::span<const twinfuse::TensorView> gradients
             .first->second;
     bucket.begin = begin;
     bucket.positions.push_back(position);
-    if (bucket.end - bucket.begin >= full) buckets_.push_back(std::move(open.extract(gradient.dtype).mapped()));
+    if (bucket.end - bucket.begin >= full)
+      buckets_.push_back(std::move(open.extract(gradient.dtype).mapped()));
   }
   for (auto& [dtype, bucket] : open) buckets_.push_back(std::move(bucket));
 }
@@ -48,7 +49,8 @@ void GradientBuckets::on_gradient(std::size_t position) {
   ready_[position] = true;
   for (; started_ < buckets_.size(); ++started_) {
     const Bucket& next = buckets_[started_];
-    if (!std::ranges::all_of(next.positions, [this](std::size_t each) -> bool { return ready_[each]; })) return;
+    if (!std::ranges::all_of(next.positions, [this](std::size_t each) -> bool { return ready_[each]; }))
+      return;
     reducer_.start_sum(next.begin, (next.end - next.begin) / twinfuse::size_of(next.dtype), next.dtype);
   }
 }

@@ -19,10 +19,11 @@ class MpiReducer final : public Reducer {
     Sum& started = sums_.emplace_back(Sum{values, dtype, std::vector<float>(count)});
     with_host_type(dtype, [&]<class T>(T) {
       const T* own = static_cast<const T*>(values);
-      std::transform(own, own + count, started.wide.begin(), [](T value) { return static_cast<float>(value); });
+      std::transform(own, own + count, started.wide.begin(),
+                     [](T value) { return static_cast<float>(value); });
     });
-    MPI_Iallreduce(MPI_IN_PLACE, started.wide.data(), static_cast<int>(count), MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD,
-                   &requests_.emplace_back());
+    MPI_Iallreduce(MPI_IN_PLACE, started.wide.data(), static_cast<int>(count), MPI_FLOAT, MPI_SUM,
+                   MPI_COMM_WORLD, &requests_.emplace_back());
     int finished = 0;  // MPI moves data only while it is being called.
     MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &finished, MPI_STATUSES_IGNORE);
   }

@@ -55,9 +55,11 @@ class NcclReducer final : public Reducer {
   NcclReducer(Ranks& ranks, cudaStream_t stream) : main_(stream) {
     ncclUniqueId id{};
     if (ranks.is_first()) nccl_.check(nccl_.get_unique_id(&id), "open a connection");
-    std::memcpy(id.internal, ranks.gather({id.internal, sizeof id.internal}).front().data(), sizeof id.internal);
+    std::memcpy(id.internal, ranks.gather({id.internal, sizeof id.internal}).front().data(),
+                sizeof id.internal);
     ncclComm_t communicator = nullptr;
-    nccl_.check(nccl_.init_rank(&communicator, ranks.place().ranks, id, ranks.place().rank), "join the ranks");
+    nccl_.check(nccl_.init_rank(&communicator, ranks.place().ranks, id, ranks.place().rank),
+                "join the ranks");
     communicator_ = {communicator, nccl_.abort};  // Unlike ncclCommDestroy, it waits for no other rank.
   }
 

@@ -32,7 +32,8 @@ void require_same_on_all(Ranks& ranks, const std::string& what, const std::strin
   const std::vector<std::string> all = ranks.gather(own);
   for (std::size_t rank = 1; rank < all.size(); ++rank) {
     if (all[rank] != all[0]) {
-      refuse("The ranks differ in ", what, ": rank 0 has ", all[0], ", but rank ", rank, " has ", all[rank], ".");
+      refuse("The ranks differ in ", what, ": rank 0 has ", all[0], ", but rank ", rank, " has ", all[rank],
+             ".");
     }
   }
 }

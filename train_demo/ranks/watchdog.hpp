@@ -19,7 +19,8 @@ class Watchdog {
           std::unique_lock lock(mutex);
           std::condition_variable_any stopped;
           // It counts ticks, so that the time for which a whole job is suspended is left out.
-          while (!stopped.wait_for(lock, stop, std::chrono::seconds(1), [&] { return stop.stop_requested(); })) {
+          while (
+              !stopped.wait_for(lock, stop, std::chrono::seconds(1), [&] { return stop.stop_requested(); })) {
             if (++quiet_seconds_ > seconds) bark();
           }
         }) {}

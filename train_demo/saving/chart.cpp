@@ -57,8 +57,8 @@ std::vector<Point> thinned(const std::vector<Point>& points) {
 }
 
 std::string label(double x, double y, const char* anchor, const std::string& words) {
-  return text(R"(<text x=")", fixed(x, 1), R"(" y=")", fixed(y, 1), R"(" text-anchor=")", anchor, R"(">)", words,
-              "</text>\n");
+  return text(R"(<text x=")", fixed(x, 1), R"(" y=")", fixed(y, 1), R"(" text-anchor=")", anchor, R"(">)",
+              words, "</text>\n");
 }
 
 std::string rule(double y, const char* style) {
@@ -66,7 +66,8 @@ std::string rule(double y, const char* style) {
 }
 
 std::string draw_panel(const Panel& panel, const Axis& steps) {
-  std::string svg = text(R"(<g font-weight="bold">)", label(kLeft, kTop - 14, "start", panel.title), "</g>\n");
+  std::string svg =
+      text(R"(<g font-weight="bold">)", label(kLeft, kTop - 14, "start", panel.title), "</g>\n");
   if (panel.points.empty()) return svg + label(kWidth / 2.0, kPanelHeight / 2.0, "middle", panel.when_empty);
 
   double largest = panel.limit.value_or(0);
@@ -80,7 +81,8 @@ std::string draw_panel(const Panel& panel, const Axis& steps) {
     const double value = i * values.tick;
     svg += rule(y(value), R"(stroke="#ddd")") + label(kLeft - 8, y(value) + 4, "end", text(value));
   }
-  for (int i = 0; i <= steps.ticks; ++i) svg += label(x(i * steps.tick), kBottom + 18, "middle", fixed(i * steps.tick, 0));
+  for (int i = 0; i <= steps.ticks; ++i)
+    svg += label(x(i * steps.tick), kBottom + 18, "middle", fixed(i * steps.tick, 0));
   if (panel.limit) svg += rule(y(*panel.limit), R"(stroke="#c00" stroke-dasharray="6 4")");
 
   std::string line;
@@ -88,9 +90,11 @@ std::string draw_panel(const Panel& panel, const Axis& steps) {
     const std::string across = fixed(x(point.step), 1), down = fixed(y(point.value), 1);
     line += text(line.empty() ? "" : " ", across, ",", down);
     if (panel.points.size() <= kMostDots)
-      svg += text(R"(<circle cx=")", across, R"(" cy=")", down, R"(" r="2.5" fill=")", panel.colour, "\"/>\n");
+      svg +=
+          text(R"(<circle cx=")", across, R"(" cy=")", down, R"(" r="2.5" fill=")", panel.colour, "\"/>\n");
   }
-  return svg + text(R"(<polyline fill="none" stroke-width="1.5" stroke=")", panel.colour, R"(" points=")", line, "\"/>\n");
+  return svg + text(R"(<polyline fill="none" stroke-width="1.5" stroke=")", panel.colour, R"(" points=")",
+                    line, "\"/>\n");
 }
 
 }  // namespace
@@ -98,22 +102,28 @@ std::string draw_panel(const Panel& panel, const Axis& steps) {
 std::string draw_chart(std::span<const Metrics> metrics) {
   Panel loss{"Training loss", "#1f66b0", "No steps yet"};
   Panel accuracy{"Test accuracy, in percent", "#2a8540", "No test yet"};
-  Panel distance{"Distance between the backends, as a share of the tolerance", "#b05f00",
-                 "No checks; see --check-every", {}, 1};
+  Panel distance{"Distance between the backends, as a share of the tolerance",
+                 "#b05f00",
+                 "No checks; see --check-every",
+                 {},
+                 1};
   double last_step = 1;
   for (const Metrics& each : metrics) {
     const auto step = static_cast<double>(each.step);
     last_step = std::max(last_step, step);
     if (std::isfinite(each.loss)) loss.points.push_back({step, each.loss});
-    if (each.test_accuracy) accuracy.points.push_back({step, 100 * std::clamp(*each.test_accuracy, 0.0, 1.0)});
-    if (each.distance) distance.points.push_back({step, std::isnan(*each.distance) ? INFINITY : *each.distance});
+    if (each.test_accuracy)
+      accuracy.points.push_back({step, 100 * std::clamp(*each.test_accuracy, 0.0, 1.0)});
+    if (each.distance)
+      distance.points.push_back({step, std::isnan(*each.distance) ? INFINITY : *each.distance});
   }
 
   const Axis steps(last_step, 1);
   constexpr int kHeight = 3 * kPanelHeight + kFooterHeight;
-  std::string svg = text(R"(<svg xmlns="http://www.w3.org/2000/svg" width=")", kWidth, R"(" height=")", kHeight,
-                         R"(" viewBox="0 0 )", kWidth, " ", kHeight, R"(" font-family="sans-serif" font-size="12">)", "\n",
-                         R"(<rect width="100%" height="100%" fill="white"/>)", "\n");
+  std::string svg =
+      text(R"(<svg xmlns="http://www.w3.org/2000/svg" width=")", kWidth, R"(" height=")", kHeight,
+           R"(" viewBox="0 0 )", kWidth, " ", kHeight, R"(" font-family="sans-serif" font-size="12">)", "\n",
+           R"(<rect width="100%" height="100%" fill="white"/>)", "\n");
   int top = 0;
   for (const Panel* panel : {&loss, &accuracy, &distance}) {
     svg += text("<g transform=\"translate(0 ", top, ")\">\n", draw_panel(*panel, steps), "</g>\n");

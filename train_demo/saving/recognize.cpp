@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "train_demo/data/image_folder.hpp"
+#include "train_demo/data/images.hpp"
 #include "train_demo/data/limits.hpp"
 #include "train_demo/data/names.hpp"
 #include "train_demo/errors.hpp"
@@ -22,8 +22,8 @@ std::string shape_text(const twinfuse::Shape& shape) {
 std::vector<std::string> misfits(const Tensors& tensors, const Architecture& architecture) {
   const bool headless = architecture.classes.empty();
   const int classes = std::max(1, static_cast<int>(architecture.classes.size()));
-  const bool momentum =
-      std::ranges::any_of(tensors, [](const auto& entry) { return entry.first.starts_with(kMomentumPrefix); });
+  const bool momentum = std::ranges::any_of(
+      tensors, [](const auto& entry) { return entry.first.starts_with(kMomentumPrefix); });
   std::map<std::string, twinfuse::Shape> wanted;
   for (const twinfuse::ParameterInfo& info :
        build_network(architecture.model, architecture.image, classes, architecture.stem).parameters()) {
@@ -38,7 +38,8 @@ std::vector<std::string> misfits(const Tensors& tensors, const Architecture& arc
     if (found == wanted.end()) {
       clauses.push_back(text("has no ", printable(name)));
     } else if (tensor.shape != found->second) {
-      clauses.push_back(text("has ", name, " as ", shape_text(found->second), ", not ", shape_text(tensor.shape)));
+      clauses.push_back(
+          text("has ", name, " as ", shape_text(found->second), ", not ", shape_text(tensor.shape)));
     } else if (tensor.dtype > twinfuse::DType::kF64) {
       clauses.push_back(text("has ", name, " in a floating type, not ", to_string(tensor.dtype)));
     }
@@ -64,7 +65,8 @@ Architecture recognize(const Tensors& tensors, const std::string& file) {
                             .image = {kImageNetSide, kImageNetSide, channels},
                             .normalization = imagenet_normalization(channels)};
   const std::int64_t classes = head.empty() ? 0 : head[0];
-  if (classes > kMaxClassCount) refuse(file, " has ", classes, " classes, but the limit is ", kMaxClassCount, ".");
+  if (classes > kMaxClassCount)
+    refuse(file, " has ", classes, " classes, but the limit is ", kMaxClassCount, ".");
   for (std::int64_t label = 0; label < classes; ++label) architecture.classes.push_back(text(label));
 
   std::vector<std::string> fewest;

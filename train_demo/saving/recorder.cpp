@@ -6,7 +6,9 @@
 namespace train {
 
 Recorder::Recorder(std::filesystem::path folder, Architecture architecture, std::int64_t step)
-    : folder_(std::move(folder)), architecture_(std::move(architecture)), log_(folder_ / kMetricsName, step) {}
+    : folder_(std::move(folder)),
+      architecture_(std::move(architecture)),
+      log_(folder_ / kMetricsName, step) {}
 
 // The metrics hold all that the chart shows, so failing to write it does not end the run.
 void Recorder::draw() const {

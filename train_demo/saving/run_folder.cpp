@@ -35,8 +35,10 @@ void RunFolder::require_free(Claim claim) const {
   if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
     refuse("Another run is writing to ", in_quotes(path_), "; stop it, or give another --out.");
   const auto holds = [&](const char* name) { return fs::exists(path_ / name); };
-  if (claim == Claim::kNew && (holds(kCheckpointName) || holds(kModelName) || holds(kMetricsName) || holds(kChartName))) {
-    refuse(in_quotes(path_), " already holds a run. Add --resume to continue it or --overwrite to replace it, ",
+  if (claim == Claim::kNew &&
+      (holds(kCheckpointName) || holds(kModelName) || holds(kMetricsName) || holds(kChartName))) {
+    refuse(in_quotes(path_),
+           " already holds a run. Add --resume to continue it or --overwrite to replace it, ",
            "or give another --out.");
   }
   if (claim == Claim::kResume && holds(kModelName) && !holds(kCheckpointName)) {

@@ -96,7 +96,8 @@ void read_metadata(const twinfuse::TensorFile& file, SavedModel& saved) {
                 .skipped_steps = progress.whole("skipped_steps", 0, kMaxCount),
                 .loss = Fields::number(json.at("loss"), "loss", -FLT_MAX),
                 .loss_scale = Fields::number(json.at("loss_scale"), "loss_scale", 0),
-                .good_steps = static_cast<int>(progress.whole("good_steps", 0, LossScaling().growth_interval - 1))}};
+                .good_steps =
+                    static_cast<int>(progress.whole("good_steps", 0, LossScaling().growth_interval - 1))}};
 }
 
 // A path that is not UTF-8 is not kept right, and has to be given again.
@@ -115,8 +116,8 @@ SavedModel read_saved_model(const std::filesystem::path& path) {
   const std::string name = in_quotes(path);
   const bool ours = file.metadata.contains(kVersionKey);
   if (ours && file.metadata.at(kVersionKey) != kVersion) {
-    refuse(name, " has checkpoint format ", printable(file.metadata.at(kVersionKey)), ", but this version reads ",
-           kVersion, "; use a later twinfuse.");
+    refuse(name, " has checkpoint format ", printable(file.metadata.at(kVersionKey)),
+           ", but this version reads ", kVersion, "; use a later twinfuse.");
   }
   SavedModel saved{.tensors = with_plain_names(std::move(file.tensors))};
   saved.architecture = recognize(saved.tensors, name);

@@ -1,0 +1,143 @@
+// --init, --evaluate and --predict, on image folders.
+#include "train_demo/saving/saved_model.hpp"
+
+#include "program.hpp"
+#include "support/gpu.hpp"
+
+namespace train {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::AllOf;
+using testing::HasSubstr;
+
+// As another library would save a ResNet-8 with torchvision's stem.
+twinfuse::TensorFile foreign_weights(const std::string& prefix = "") {
+  twinfuse::TensorFile file;
+  for (const auto& info : build_network(find_model("resnet8"), {224, 224, 3}, 5).parameters()) {
+    std::vector<double> values(twinfuse::element_count(info.shape));
+    for (std::size_t i = 0; i < values.size(); ++i)
+      values[i] = 0.05 * std::sin(i) + (info.trainable() ? 0 : 1);
+    file.tensors[prefix + info.name] =
+        twinfuse::HostTensor::from_values(values, info.shape, twinfuse::DType::kF16);
+  }
+  return file;
+}
+
+class SavedModels : public Program {
+ protected:
+  SavedModels() {
+    images.write_pngs("train", patterns(200, 1));
+    images.write_pngs("val", patterns(50, 2));
+  }
+
+  Outcome train_on_images(const Arguments& more) const {
+    return train(Arguments{"--data", images.path()} + more);
+  }
+
+  std::string save(const twinfuse::TensorFile& file) const {
+    twinfuse::write_tensor_file(runs.path() / "weights.safetensors", file);
+    return runs.path() / "weights.safetensors";
+  }
+
+  void expect_to_learn_and_predict(const std::string& backend) const {
+    images.write("train/1/cut.png", png_file(patterns(1, 0)).substr(0, 60));
+    images.write("val/2/empty.JPG", "");
+    images.write("val/2/Thumbs.db", "stray");
+    for (const char* split : {"train", "val"})
+      fs::rename(images.path() / split / "2", images.path() / split / "é \"<b>");
+    const Outcome trained = train_on_images({out("run"), "--epochs=4", backend});
+    ASSERT_EQ(trained.status, 0) << trained.err;
+    EXPECT_GT(trained.json()["test_accuracy"].get<double>(), 0.9);
+    EXPECT_EQ(trained.json()["skipped_images"], 2);
+    EXPECT_THAT(trained.err,
+                AllOf(HasSubstr("cut.png"), HasSubstr("empty.JPG"), HasSubstr("were skipped: 2.")));
+
+    // The second has no split of its own, so all of it is tested.
+    for (const Arguments& data : {Arguments{}, {"--data", images.path() / "val"}}) {
+      const Outcome tested = run(Arguments{out("run"), "--evaluate", "--json", backend} + data);
+      ASSERT_EQ(tested.status, 0) << tested.err;
+      EXPECT_EQ(tested.json()["test_accuracy"], trained.json()["test_accuracy"]);
+      EXPECT_EQ(tested.json()["images"], 50);
+    }
+
+    const Images unseen = patterns(5, 3);
+    const Arguments classes{"0", "1", "é \"<b>"};
+    Arguments predict{"--init",     runs.path() / "run/model.safetensors", backend, "--batch=2", "--predict",
+                      "missing.png"};
+    for (int i = 0; i < unseen.count(); ++i) {
+      runs.write(std::to_string(i) + ".png", png_file(unseen, i));
+      predict.push_back(runs.path() / (std::to_string(i) + ".png"));
+    }
+    const Outcome predicted = run(predict + Arguments{"--json"});
+    EXPECT_EQ(predicted.status, 2);
+    EXPECT_THAT(predicted.err, HasSubstr("missing.png"));
+    const Json predictions = predicted.json()["predictions"];
+    for (int i = 0; i < unseen.count(); ++i)
+      EXPECT_EQ(predictions[i + 1]["top"][0]["class"], classes[unseen.labels[i]]);
+    EXPECT_THAT(run(predict).out, HasSubstr("4.png: " + classes[unseen.labels[4]] + " "));
+  }
+
+  TemporaryFolder images;
+};
+
+TEST_F(SavedModels, LearnFromAFolderThenEvaluateAndPredict) {
+  expect_to_learn_and_predict("--backend=reference");
+}
+
+TEST_F(SavedModels, OnTheGpuLearnFromAFolderThenEvaluateAndPredict) {
+  TWINFUSE_NEED_GPU();
+  expect_to_learn_and_predict("--backend=auto");
+}
+
+TEST_F(SavedModels, EvaluateFindsTheRunsOwnSplitAndMatchesClassesByName) {
+  const Outcome trained = train({out("run"), "--data", images.path() / "train", "--seed=4", "--epochs=4"});
+  const Json own = run({out("run"), "--evaluate", "--json", "--backend=reference"}).json();
+  EXPECT_EQ(own["test_accuracy"], trained.json()["test_accuracy"]);
+  EXPECT_LT(own["images"].get<int>(), 25);
+
+  const Arguments evaluate{out("run"), "--evaluate", "--data", images.path() / "val"};
+  fs::remove_all(images.path() / "val/0");
+  EXPECT_GT(train(evaluate).json()["test_accuracy"].get<double>(), 0.9);
+  fs::rename(images.path() / "val/1", images.path() / "val/cat");
+  EXPECT_THAT(train(evaluate).err, HasSubstr("the class 'cat', but the model knows only 0, 1 and 2"));
+}
+
+TEST_F(SavedModels, InitKeepsTheFilesStemAndWeightsUnderANewHead) {
+  const twinfuse::TensorFile weights = foreign_weights();
+  const Arguments tune{"--init", save(foreign_weights("module.")), "--lr=1e-20", "--max-steps=2"};
+  const Outcome frozen = train(tune + Arguments{out("frozen"), "--freeze-bn"});
+  ASSERT_EQ(frozen.status, 0) << frozen.err;
+  const twinfuse::TensorFile tuned = checkpoint("frozen");
+  EXPECT_EQ(tuned.tensors.at("conv1.weight").shape, (twinfuse::Shape{16, 3, 7, 7}));
+  EXPECT_EQ(tuned.tensors.at("fc.weight").shape, (twinfuse::Shape{3, 64}));
+  EXPECT_LT(distance(weights, tuned, "conv"), 1e-12);
+  EXPECT_EQ(distance(weights, tuned, "running"), 0);
+  EXPECT_NEAR(Json::parse(tuned.metadata.at("twinfuse.inputs"))["mean"][0].get<double>(), 0.485 * 255, 1e-3);
+
+  ASSERT_EQ(train({out("frozen"), "--resume", "--max-steps=4"}).status, 0);
+  EXPECT_EQ(distance(weights, checkpoint("frozen"), "running"), 0);
+  ASSERT_EQ(train(tune + Arguments{out("free")}).status, 0);
+  EXPECT_GT(distance(weights, checkpoint("free"), "running"), 0.1);
+}
+
+TEST_F(SavedModels, InitRefusesWhatItWouldMisread) {
+  const auto reading = [&](const auto& change) {
+    twinfuse::TensorFile file = foreign_weights();
+    change(file.tensors);
+    return [path = save(file)] { read_saved_model(path); };
+  };
+  EXPECT_THAT(reading([](auto& all) { all.erase("layer2.0.bn1.bias"); }),
+              is_refused("resnet8, also has layer2.0.bn1.bias"));
+  EXPECT_THAT(reading([](auto& all) { all["layer1.0.se.weight"] = all["fc.bias"]; }),
+              is_refused("has no layer1.0.se.weight"));
+  EXPECT_THAT(reading([](auto& all) { all["bn1.bias"] = all["fc.bias"]; }),
+              is_refused("bn1.bias as [16], not [5]"));
+  EXPECT_THAT(reading([](auto& all) { all.erase("conv1.weight"); }), is_refused("no conv1.weight"));
+  runs.write("weights.pth", "PK\3\4 and so on");
+  EXPECT_THAT(train({"--init", runs.path() / "weights.pth"}).err, HasSubstr("save_file(torch.load("));
+  EXPECT_THAT(train({"--freeze-bn"}).err, HasSubstr("--freeze-bn needs --init"));
+}
+
+}  // namespace
+}  // namespace train
