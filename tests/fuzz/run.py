@@ -12,7 +12,7 @@ from pathlib import Path
 from seeds import STARTS
 
 # Inputs have at most 4 KiB, so a larger allocation follows a claim that was not checked.
-LIMITS = ["-max_len=4096", "-malloc_limit_mb=32", "-timeout=20"]
+LIMITS = ["-max_len=4096", "-len_control=100", "-malloc_limit_mb=32", "-timeout=20"]
 # The fuzzers write a file for each input. Their messages must be ASCII, so this path is too.
 SCRATCH = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
 

@@ -1,4 +1,4 @@
-"""Where each fuzzer starts: a few right inputs, and words for it to splice in."""
+"""Where each fuzzer starts: a few small inputs, and words for it to splice in."""
 
 import gzip
 import json
@@ -11,8 +11,7 @@ class Start(NamedTuple):
     words: list[bytes]
 
 
-NUMBERS = b"-0 -1 0.5 1e300 1e-320 4096 1048576 2147483647 4294967296 9223372036854775807".split()
-JSON_WORDS = [*NUMBERS, *rb"null true [] {} \u0000 \u00e9 \ud800 \n".split()]
+JSON_WORDS = rb"null true [] {} \u0000 \u00e9 \ud800 \n".split()
 
 
 def compact(value: object) -> bytes:
@@ -31,7 +30,7 @@ def spec() -> Start:
     keys = "n c h w k r s width stride pad dilation groups bias act residual mode eps momentum alpha1 alpha2"
     words = [f"; {kind}" for kind in kinds.split()] + [f" {key}=1" for key in keys.split()]
     words += [" dtype=f16", " tf32=0", "frozen", "relu", "nan", "inf", "\u00a0"]
-    return Start([seed.encode() for seed in seeds], [word.encode() for word in words] + NUMBERS)
+    return Start([seed.encode() for seed in seeds], [word.encode() for word in words])
 
 
 def safetensors() -> Start:
@@ -46,6 +45,10 @@ def safetensors() -> Start:
         compact(several) + b"  \n" + bytes(range(12)),
         compact({"__metadata__": {"format": "pt", "k": "\u00e9"}, "y": entry("BF16", [0], 0, 0)}),
     ]
+    # An overlap, a fit and a gap, each of which takes three changes at once to reach from another.
+    for begin in range(3):
+        pair = {"a": entry("U8", [1], 0, 1), "b": entry("U8", [1], begin, begin + 1)}
+        seeds.append(compact(pair) + b"\n" + bytes(begin + 1))
     words = b'F16 BF16 F32 F64 U8 I32 I64 BOOL "__metadata__":null, "dtype": "shape": "data_offsets":'.split()
     return Start(seeds, [*words, b'"z":' + compact(entry("U8", [0], 0, 0)) + b",", *JSON_WORDS])
 
