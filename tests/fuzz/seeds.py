@@ -86,4 +86,12 @@ def cifar() -> Start:
     return Start([*seeds, b"\x01" + b"n\n" * 100], words)
 
 
-STARTS = {start.__name__: start() for start in (spec, safetensors, plan_cache, idx, cifar)}
+def exif() -> Start:
+    def block(mark: bytes, order: str) -> bytes:
+        entries = (struct.pack(f"{order}HHIHH", tag, 3, 1, 6, 0) for tag in (0x100, 0x112))
+        return mark + struct.pack(f"{order}HIH", 42, 8, 2) + b"".join(entries)
+
+    return Start([block(b"II", "<"), block(b"MM", ">")], [b"\x01\x12", b"\x12\x01"])
+
+
+STARTS = {start.__name__: start() for start in (spec, safetensors, plan_cache, idx, cifar, exif)}
