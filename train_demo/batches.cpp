@@ -8,6 +8,7 @@
 #include "train_demo/classifier.hpp"
 #include "train_demo/data/names.hpp"
 #include "train_demo/errors.hpp"
+#include "train_demo/stop_signals.hpp"
 
 namespace train {
 namespace {
@@ -168,14 +169,14 @@ Score score_split(const Split& split, const ImageShape& shape, const BatchOption
   const std::int64_t begin = count_of(split) * place.rank / place.ranks;
   const std::int64_t end = count_of(split) * (place.rank + 1) / place.ranks;
   if (const auto* images = std::get_if<Images>(&split)) {
-    for (std::int64_t first = begin; first < end; first += options.batch)
+    for (std::int64_t first = begin; first < end && !stop_was_asked(); first += options.batch)
       add(slice(*images, first, std::min(end, first + options.batch)));
   } else {
     Pass pass{.order = std::vector<std::int32_t>(end - begin), .batch = options.batch};
     std::iota(pass.order.begin(), pass.order.end(), static_cast<std::int32_t>(begin));
     Loader loader(std::get<ImageFiles>(split), shape, options.workers);
     loader.start(std::move(pass));
-    for (std::int64_t first = begin; first < end; first += options.batch) {
+    for (std::int64_t first = begin; first < end && !stop_was_asked(); first += options.batch) {
       add(loader.next());
       skipped.take_from(loader);
     }

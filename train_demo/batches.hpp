@@ -60,7 +60,7 @@ struct Score {
 using LogitsOf = std::function<std::vector<float>(const Images&)>;
 
 // Shares the split's images among the ranks, and gives the score of all. `outputs` is each label's position
-// among the logits, or empty for the label itself.
+// among the logits, or empty for the label itself. A caught stop signal cuts it short.
 Score score_split(const Split& split, const ImageShape& shape, const BatchOptions& options, Ranks& ranks,
                   SkippedImages& skipped, const LogitsOf& logits_of,
                   std::span<const std::size_t> outputs = {});

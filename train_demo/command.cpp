@@ -35,4 +35,8 @@ void Command::print_json(const Device& device, const Options& options, const Jso
 
 void complain(Console& console, std::string_view message) { console.warn(text("twinfuse-train: ", message)); }
 
+void say_skipped(Console& console, std::int64_t images) {
+  if (images > 0) console.say(text("Unreadable images that were skipped: ", images, "."));
+}
+
 }  // namespace train

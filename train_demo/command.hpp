@@ -11,7 +11,7 @@ namespace train {
 
 using Json = nlohmann::ordered_json;
 
-enum ExitStatus { kSuccess = 0, kFailure = 1, kBadInput = 2 };
+enum ExitStatus { kSuccess = 0, kFailure = 1, kBadInput = 2, kInterrupted = 3 };
 
 struct Command {
   std::vector<std::string> arguments;
@@ -27,6 +27,7 @@ struct Command {
 };
 
 void complain(Console& console, std::string_view message);
+void say_skipped(Console& console, std::int64_t images);
 
 ExitStatus train_command(const Command& command);
 ExitStatus evaluate_command(const Command& command);

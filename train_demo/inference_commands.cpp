@@ -26,11 +26,10 @@ Opened open_model(const Command& command) {
   if (saved.architecture.classes.empty())
     refuse(in_quotes(path), " has no fc.weight, so it cannot classify.");
   remove_momentum(saved.tensors);
-  FlagValues defaults;  // The seed finds the run's own test split again.
-  for (const char* flag : {"data", "seed"}) {
-    if (saved.progress && saved.progress->flags.contains(flag)) defaults[flag] = saved.progress->flags[flag];
-  }
-  Options options = options_for(saved, command.arguments, defaults);
+  FlagValues kept = saved.progress ? saved.progress->flags : FlagValues();
+  std::erase_if(kept, [](const auto& flag) { return flag.first != "data" && flag.first != "seed"; });
+  Options options = options_for(saved, command.arguments, kept);
+  options.seed = parse_options({}, kept).seed;  // It finds the run's own test split again.
   ImageShape& image = saved.architecture.image;
   if (options.image_size > 0) image.height = image.width = options.image_size;
   return {std::move(saved), std::move(options)};
@@ -78,6 +77,20 @@ std::vector<std::size_t> match_classes(const SavedModel& saved, const Dataset& d
   return outputs;
 }
 
+// Whether the model was trained on this data's training split. Refuses the run's folder if its split is lost.
+bool is_trained_on(const SavedModel& saved, const Dataset& data, const std::filesystem::path& folder) {
+  if (!saved.progress) return false;
+  if (saved.progress->data_fingerprint == data.fingerprint) return true;
+  const auto own = saved.progress->flags.find("data");
+  if (std::error_code absent;
+      own != saved.progress->flags.end() && std::filesystem::equivalent(own->second, folder, absent)) {
+    refuse("The images in ", in_quotes(folder),
+           " have changed since the run, so those that it held out cannot be ",
+           "told from those that it learnt. Give --data a folder of other images.");
+  }
+  return false;
+}
+
 Json prediction(std::span<const float> logits, const std::vector<std::string>& classes) {
   const std::size_t best = predicted_class(logits);
   if (best == logits.size() || std::isinf(logits[best]))
@@ -116,12 +129,10 @@ ExitStatus evaluate_command(const Command& command) {
   image = data.shape;
   const std::vector<std::size_t> outputs = match_classes(saved, data);
   // Only the run's own data needs its split: any other set without one is all there to be tested.
-  const bool own =
-      saved.progress && (saved.progress->data_fingerprint == data.fingerprint ||
-                         saved.progress->flags["data"] == std::filesystem::absolute(options.data));
   std::vector<const Split*> splits{&data.test};
-  if (data.held_out && !own) splits.push_back(&data.training);
-  command.console.say(splits.size() > 1 ? text("Testing all images in ", in_quotes(options.data), ".")
+  if (data.held_out && !is_trained_on(saved, data, options.data)) splits.push_back(&data.training);
+  command.console.say(splits.size() > 1 ? text("Testing all images in ", in_quotes(options.data),
+                                               ", whether or not the model has learnt some.")
                                         : text("Data: ", data.description, "."));
   require_same_on_all(command.ranks, "their data's fingerprint", text(std::hex, data.fingerprint));
 
@@ -138,8 +149,7 @@ ExitStatus evaluate_command(const Command& command) {
     score = {score.correct + part.correct, score.images + part.images};
   }
   const std::int64_t skipped_images = skipped.count(command.ranks);
-  if (skipped_images > 0)
-    command.console.say(text("Unreadable images that were skipped: ", skipped_images, "."));
+  say_skipped(command.console, skipped_images);
   if (options.json) {
     command.print_json(
         device, options,

@@ -17,30 +17,46 @@ RunFolder::Claim claim_of(const Options& options) {
   return options.overwrite ? RunFolder::Claim::kOverwrite : RunFolder::Claim::kNew;
 }
 
-Dataset open_data(const Options& options, int channels) {
-  return open_dataset(
-      {.folder = options.data, .image_size = options.image_size, .channels = channels, .seed = options.seed});
+// With the channels of the saved model, if any. Only our own files know their image size.
+Dataset open_data(const Options& options, const SavedModel* saved = nullptr) {
+  DataOptions data{.folder = options.data, .image_size = options.image_size, .seed = options.seed};
+  if (saved != nullptr) data.channels = saved->architecture.image.channels;
+  if (saved != nullptr && saved->progress && options.image_size == 0)
+    data.model_shape = saved->architecture.image;
+  return open_dataset(data);
+}
+
+void refuse_to_replace(const std::filesystem::path& weights, const std::filesystem::path& out) {
+  for (const char* name : {kCheckpointName, kModelName}) {
+    if (std::error_code absent; !out.empty() && std::filesystem::equivalent(weights, out / name, absent))
+      refuse("The run would replace ", in_quotes(weights), ", which it starts from; give another --out.");
+  }
 }
 
 void start_afresh(TrainingJob& job) {
   if (job.options.freeze_bn) refuse("--freeze-bn needs --init, whose running statistics it keeps.");
-  job.data = open_data(job.options, 0);
+  job.data = open_data(job.options);
   job.architecture = {job.options.model, usual_stem(job.data.shape), job.data.shape, job.data.normalization,
                       job.data.classes};
 }
 
 void start_from_weights(TrainingJob& job, const std::vector<std::string>& arguments, Console& console) {
-  SavedModel saved = read_saved_model(model_file(job.options.init));
+  const std::filesystem::path weights = model_file(job.options.init);
+  refuse_to_replace(weights, job.options.out);
+  SavedModel saved = read_saved_model(weights);
   job.options = options_for(saved, arguments);
-  job.data = open_data(job.options, saved.architecture.image.channels);
+  job.data = open_data(job.options, &saved);
   job.architecture = saved.architecture;
   job.architecture.image = job.data.shape;
   job.architecture.classes = job.data.classes;
   job.data.normalization = job.architecture.normalization;
   job.tensors = std::move(saved.tensors);
   remove_momentum(job.tensors);
-  std::erase_if(job.tensors, [](const auto& entry) { return entry.first.starts_with("fc."); });
-  console.say(text("Starting from ", in_quotes(job.options.init), ", with a new head."));
+  const bool same_classes = saved.progress && saved.architecture.classes == job.data.classes;
+  if (!same_classes)
+    std::erase_if(job.tensors, [](const auto& entry) { return entry.first.starts_with("fc."); });
+  console.say(
+      text("Starting from ", in_quotes(weights), same_classes ? ", with its head." : ", with a new head."));
 }
 
 void resume(TrainingJob& job, const std::filesystem::path& checkpoint,
@@ -62,22 +78,30 @@ void resume(TrainingJob& job, const std::filesystem::path& checkpoint,
            ".");
   }
   for (const auto& [flag, value] : options.kept) {
-    if (!flags.contains(flag) || flags[flag] == value) continue;
+    const std::string before = flags.contains(flag) ? flags[flag] : "its default";
+    if (before == value) continue;
     if (flag == "seed")
-      refuse("The run in ", name, " has --seed ", flags[flag], ", which fixes its order of images.");
-    console.say(text("--", flag, " changes from ", printable(flags[flag]), " to ", printable(value), "."));
+      refuse("The run in ", name, " has --seed ", printable(before), ", which fixes its order of images.");
+    console.say(text("--", flag, " changes from ", printable(before), " to ", printable(value), "."));
   }
-  job.data = open_data(options, saved.architecture.image.channels);
-  if (job.data.fingerprint != progress.data_fingerprint ||
-      job.data.classes.size() != saved.architecture.classes.size()) {
+  job.data = open_data(options, &saved);
+  const ImageShape& image = saved.architecture.image;
+  if (job.data.fingerprint != progress.data_fingerprint || job.data.shape.height != image.height ||
+      job.data.shape.width != image.width || job.data.classes.size() != saved.architecture.classes.size()) {
     refuse("The data in ", in_quotes(options.data), ", or its image size, is not what the run in ", name,
            " was trained on. To go on with other data, give that file to --init, with another --out.");
+  }
+  const std::int64_t steps = options.recipe.epochs * (count_of(job.data.training) / progress.images_per_step);
+  if (steps < progress.state.step) {
+    refuse("--epochs ", options.recipe.epochs, " ends at step ", steps, ", but the run in ", name,
+           " has done ", progress.state.step, ". The flag counts the whole run's epochs.");
   }
   job.architecture = saved.architecture;
   job.data.normalization = job.architecture.normalization;
   job.tensors = std::move(saved.tensors);
   job.resumed = progress.state;
-  console.say(text("Resuming ", name, " after step ", progress.state.step, "."));
+  console.say(text("Resuming ", name, " after step ", progress.state.step,
+                   options.init.empty() ? "." : ", so --init is not used."));
 }
 
 // Ranks that differ in any of this would wait for each other forever, or drift apart unnoticed.
@@ -89,10 +113,11 @@ void require_same_job(const TrainingJob& job, Ranks& ranks) {
   require_same_on_all(
       ranks, "the checkpoint or weights that they see",
       text("step ", job.resumed.value_or(StepState()).step, " with fingerprint ", std::hex, weights.value()));
-  std::string flags = text("--batch=", options.recipe.batch, " --max-steps=", options.max_steps,
-                           options.out.empty() ? "" : " --out");
+  std::string flags =
+      text("--batch=", options.recipe.batch, " --max-steps=", options.max_steps,
+           " --check-every=", options.context.check_every, options.out.empty() ? "" : " --out");
   for (const auto& [flag, value] : options.kept) {
-    if (flag != "data" && flag != "backend") flags += text(" --", flag, "=", value);
+    if (flag != "data" && flag != "backend" && flag != "check-every") flags += text(" --", flag, "=", value);
   }
   require_same_on_all(ranks, "their flags", flags);
 }

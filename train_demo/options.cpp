@@ -60,7 +60,7 @@ struct FlagGroups {
          text("MNIST-format files, CIFAR binaries, or one folder of images for each class (default ",
               Options().data.string(), ")").c_str())
         ("out", takes("DIR"), "the run's folder, for its checkpoint, model and metrics (default: save nothing)")
-        ("init", takes("FILE"), "safetensors weights of twinfuse-train, torchvision or timm; training gives them a new head")
+        ("init", takes("FILE"), "safetensors weights of twinfuse-train, torchvision or timm; training gives other classes a new head")
         ("evaluate", "print the test accuracy of the model of --init or --out")
         ("predict", po::value<std::vector<std::string>>()->multitoken()->value_name("IMAGE..."),
          "classify these files with the model of --init or --out")
@@ -170,7 +170,7 @@ void read_inference(const Flags& flags, const FlagGroups& groups, Options& optio
   options.action = predicts ? Options::Action::kPredict : Options::Action::kEvaluate;
   options.images = {flags.list().begin(), flags.list().end()};
   flags.forbid(groups.training, when);
-  for (const char* name : {"check-every", "profile"}) flags.forbid(name, when);
+  for (const char* name : {"check-every", "profile", "seed"}) flags.forbid(name, when);
   if (predicts) flags.forbid("evaluate", when);
   if (flags.on_command_line("init")) flags.forbid("out", "beside --init, which already names the model");
   // A config file's `init` is what its run started from, not what it made.
@@ -258,7 +258,8 @@ std::string usage() {
               "       twinfuse-train --out DIR --predict IMAGE...    classify images with it\n",
               "       twinfuse-train --benchmark [options]           time the training step\n",
               FlagGroups().all, "\nDefaults by model, with a tenth of the learning rate under --init:\n",
-              defaults, "\nExit status: 0 for success, 1 for a mismatch or a failed run, 2 for bad input.\n");
+              defaults, "\nExit status: 0 for success, 1 for a mismatch or a failed run, 2 for bad input,\n",
+              "and 3 for a run that a signal stopped, and that was saved.\n");
 }
 
 }  // namespace train

@@ -17,7 +17,7 @@ TRAIN_PORTABLE bool is_finite(float value) { return fabsf(value) <= FLT_MAX; }
 
 // ---- Random numbers: a hash of counters, so that every device draws the same ones in any order.
 
-enum class Draw : std::uint64_t { kShuffle, kAugment, kNoise, kSplit, kCrop };
+enum class Draw : std::uint64_t { kShuffle, kAugment, kNoise, kSplit, kCrop, kStandIn };
 
 // SplitMix64.
 TRAIN_PORTABLE std::uint64_t scramble(std::uint64_t bits) {

@@ -1,7 +1,6 @@
 #include "train_demo/stop_signals.hpp"
 
 #include <atomic>
-#include <csignal>
 #include <cstdint>
 #include <ctime>
 
@@ -29,7 +28,13 @@ void catch_stop_signals() {
   struct sigaction action = {};
   action.sa_handler = note_signal;
   action.sa_flags = SA_RESTART;
-  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
+  struct sigaction hangup = {};
+  sigaction(SIGHUP, nullptr, &hangup);
+  const bool under_nohup = hangup.sa_handler == SIG_IGN;
+  for (const int signal : kStopSignals) {
+    if (signal != SIGHUP || !under_nohup) sigaction(signal, &action, nullptr);
+  }
+  static_cast<void>(std::signal(SIGPIPE, SIG_IGN));  // Ctrl-C also ends a `tee` that takes the output.
 }
 
 bool stop_was_asked() { return asked_at >= 0; }

@@ -34,13 +34,14 @@ class Run {
     console.say(text("Planned in ", fixed(since_start_.seconds(), 1), " s."));
     if (options_.explain) console.say(text(trainer_.plan().report()));
     result_.state = logged_;
-    if (job.folder && !job.resumed) job.folder->clear();
+    if (job.folder && !job.resumed) job.folder->clear_results();
     if (job.folder) recorder_.emplace(options_.out, job.architecture, logged_.step);
   }
 
   TrainingResult run() {
     if (!options_.out.empty()) catch_stop_signals();
     try {
+      if (!job_.resumed) save(false);  // So that --resume knows the flags, however soon the run is killed.
       if (result_.state.step >= total_steps_) finish_again();
       while (result_.state.step < total_steps_ && !result_.interrupted) train_epoch();
       if (options_.profile && trainer_.counts().finished > 0) result_.profile = trainer_.profile();
@@ -79,7 +80,8 @@ class Run {
          .resumed = job_.resumed,
          .reducer = reducer_.get(),
          .ranks = ranks,
-         .synchronize_bn = options_.sync_bn},
+         .synchronize_bn = options_.sync_bn,
+         .on_any_rank = [this](bool own) { return on_any_rank(own); }},
         {.seed = options_.seed, .silent_bottlenecks = true, .given = std::move(job_.tensors)});
   }
 
@@ -97,7 +99,8 @@ class Run {
       trainer_.step();
       const bool log_due = step % options_.log_every == 0 || device_.context.check_due(step - 1);
       const bool save_due = options_.save_every > 0 && step % options_.save_every == 0;
-      if (!log_due && !save_due && step != end && step % steps_between_looks() != 0) continue;
+      const bool look_due = step == end || !device_.context.on_gpu() || step % kGpuStepsBetweenLooks == 0;
+      if (!must_stop() && !log_due && !save_due && !look_due) continue;
       look();
       console_.progress(title, step - begin, end - begin,
                         text("loss ", fixed(result_.state.loss, 3), ", ", fixed(result_.images_per_second, 0),
@@ -110,14 +113,21 @@ class Run {
       stepping_ = {};
     }
 
-    const double accuracy = test();
+    std::optional<double> accuracy;
+    try {
+      accuracy = test();
+    } catch (const std::exception&) {
+      log();
+      save(false);
+      throw;
+    }
     log(accuracy);
-    if (end == total_steps_) result_.interrupted = false;
     save(end == total_steps_ || result_.interrupted);
+    if (!accuracy) return;
     const double mean_loss =
         (result_.state.loss_sum - before.loss_sum) / static_cast<double>(end - before.step);
     console_.say(text(title, ": mean loss ", fixed(mean_loss, 4), ", test accuracy ",
-                      fixed(100 * accuracy, 2), "%, ", fixed(stopwatch.seconds(), 1), " s"));
+                      fixed(100 * *accuracy, 2), "%, ", fixed(stopwatch.seconds(), 1), " s"));
   }
 
   // The run may have been killed between its last checkpoint and its model.
@@ -127,23 +137,22 @@ class Run {
     save(true);
   }
 
-  // Streamed batches wait for the device in any case.
-  std::int64_t steps_between_looks() const {
-    const bool resident = std::holds_alternative<Images>(job_.data.training);
-    return device_.context.on_gpu() && resident ? kGpuStepsBetweenLooks : 1;
-  }
+  bool on_any_rank(bool own) { return ranks_.sum(own ? 1 : 0) > 0; }
 
-  // Waits for the queued steps. All ranks look at the same steps, and so stop at the same one.
+  // All ranks ask at the same points, and so stop at the same one.
+  bool must_stop() { return result_.interrupted = on_any_rank(stop_was_asked()); }
+
+  // Waits for the queued steps.
   void look() {
     result_.state = trainer_.state();
     training_seconds_ += stepping_.seconds();
     result_.images_per_second =
         static_cast<double>(trainer_.counts().finished * images_per_step_) / training_seconds_;
     require_not_diverged(result_.state);
-    result_.interrupted = ranks_.sum(stop_was_asked() ? 1 : 0) > 0;
   }
 
-  double test() {
+  // Nothing if a signal cuts it short.
+  std::optional<double> test() {
     // Each rank has running statistics of its own, and the first rank's are those that are saved.
     const twinfuse::BufferView statistics = trainer_.parameters().statistics();
     const std::vector<char> own =
@@ -152,8 +161,9 @@ class Run {
     device_.write<char>(statistics.data, {first.begin(), first.end()});
 
     const auto logits_of = [this](const Images& images) { return trainer_.logits(images); };
-    return result_.test_accuracy.emplace(
-        score_split(job_.data.test, job_.data.shape, batching_, ranks_, skipped_, logits_of).accuracy());
+    const Score score = score_split(job_.data.test, job_.data.shape, batching_, ranks_, skipped_, logits_of);
+    if (must_stop()) return std::nullopt;
+    return result_.test_accuracy = score.accuracy();
   }
 
   void log(std::optional<double> accuracy = std::nullopt) {
@@ -189,7 +199,7 @@ class Run {
     if (!recorder_) return;
     Progress progress{options_.kept, images_per_step_, job_.data.fingerprint, result_.state};
     if (trainer_.plan().dtype() != twinfuse::DType::kF16) progress.state.loss_scale = 0;
-    recorder_->save(trainer_.parameters().to_tensors(device_), progress, last);
+    recorder_->save(trainer_.parameters().to_tensors(device_), std::move(progress), last);
   }
 
   Stopwatch since_start_;

@@ -13,8 +13,7 @@ void say_how_it_went(const Device& device, const Options& options, const Trainin
                      " were replayed as a CUDA graph and ", result.state.skipped_steps,
                      " skipped on an overflow."));
   }
-  if (result.skipped_images > 0)
-    console.say(text("Unreadable images that were skipped: ", result.skipped_images, "."));
+  say_skipped(console, result.skipped_images);
   if (result.counts.checked > 0) {
     console.say(text(checks));
     if (!device.context.on_gpu()) {
@@ -77,6 +76,7 @@ ExitStatus train_command(const Command& command) {
              ".\n"));
   }
   if (!in_step) command.ranks.abort_others(kFailure);
+  if (result.interrupted && in_step && mismatches == 0) return kInterrupted;
   return failure.empty() ? kSuccess : kFailure;
 }
 

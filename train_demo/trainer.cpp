@@ -121,8 +121,10 @@ void Trainer::step_uncaptured(bool check) {
   queue_step(check);
   ++counts_.finished;
   plans_->has_run = true;
-  // The check may have banned something that a plan runs.
-  if (check && (plan().outdated() || (plans_->evaluation && plans_->evaluation->plan().outdated())))
+  if (!check) return;
+  // The check may have banned something that a plan runs. NCCL needs all ranks to capture at the same step.
+  if (options_.on_any_rank(plan().outdated() ||
+                           (plans_->evaluation && plans_->evaluation->plan().outdated())))
     make_plans();
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "train_demo/classifier.hpp"
@@ -23,6 +24,8 @@ struct TrainerOptions {
   Reducer* reducer = nullptr;
   int ranks = 1;
   bool synchronize_bn = false;
+  // Whether any rank passes true. All call it after each checked step.
+  std::function<bool(bool)> on_any_rank = [](bool own) { return own; };
 };
 
 // Of this process, so without the steps before a resume.

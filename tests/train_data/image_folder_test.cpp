@@ -121,6 +121,14 @@ TEST_F(ImageFolder, HasAFingerprintOfItsFilesAndNotOfItsPlace) {
   EXPECT_NE(open().fingerprint, first);
 }
 
+TEST_F(ImageFolder, RefusesAClassWithNoReadableImage) {
+  add({"a/1.png", "a/2.png", "c/1.png"});
+  for (const char* name : {"b/1.webp", "b/2.webp"}) folder.write(name, "other");
+  EXPECT_THAT([&] { open(); }, is_refused("the class 'b'", "2.webp"));
+  add({"b/3.png"});
+  EXPECT_THAT(open().classes, ElementsAre("a", "b", "c"));
+}
+
 TEST_F(ImageFolder, RefusesFoldersNestedTooDeep) {
   std::string deep = "a/";
   for (int i = 0; i <= kMaxFolderDepth; ++i) deep += "d/";

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <csignal>
 #include <fstream>
+#include <set>
 
 #include "fixtures.hpp"
 #include "train_demo/data/file_index.hpp"
@@ -95,20 +96,35 @@ TEST_F(Loading, DropsAnUnfinishedPass) {
   loader.start({.order = shuffled_order(kCount, 1, 0), .batch = 5});  // Left to the destructor.
 }
 
-TEST_F(Loading, PutsTheNextFileInPlaceOfAnUnreadableOneAndListsItOnce) {
-  const std::filesystem::path last = emptied(kCount - 1);
+TEST_F(Loading, ListsAnUnreadableFileOnceWithItsBatch) {
   const std::filesystem::path first = emptied(0);
   Loader loader(files, images.shape, 3);
-  loader.start({.order = {5, kCount - 1, 0}, .batch = 1, .training = true});
+  loader.start({.order = {5, 0, 0}, .batch = 1, .training = true});
   loader.next();
   EXPECT_THAT(loader.take_unreadable(), IsEmpty());
-  const Images& batch = loader.next();
-  EXPECT_EQ(batch.pixels, one_of(images, 1).pixels);
-  EXPECT_THAT(batch.labels, ElementsAre(images.labels[1]));
-  EXPECT_THAT(loader.take_unreadable(),
-              ElementsAre(FieldsAre(last, "it is empty"), FieldsAre(first, "it is empty")));
+  loader.next();
+  EXPECT_THAT(loader.take_unreadable(), ElementsAre(FieldsAre(first, "it is empty")));
   loader.next();
   EXPECT_THAT(loader.take_unreadable(), IsEmpty());
+}
+
+TEST_F(Loading, PutsManyFilesInPlaceOfARunOfUnreadableOnes) {
+  constexpr int kUnreadable = 20;
+  Pass pass{.batch = 3, .training = true};
+  for (int file = 0; file < kUnreadable; ++file) {
+    emptied(file);
+    pass.order.push_back(file);
+  }
+  const Images all = load(pass);
+  std::set<int> stand_ins;
+  for (int slot = 0; slot < kUnreadable; ++slot) {
+    int file = kUnreadable;
+    while (file < kCount && one_of(images, file).pixels != one_of(all, slot).pixels) ++file;
+    ASSERT_LT(file, kCount);
+    EXPECT_EQ(all.labels[slot], images.labels[file]);
+    stand_ins.insert(file);
+  }
+  EXPECT_GT(stand_ins.size(), kUnreadable / 2);
 }
 
 TEST_F(Loading, LeavesAnUnreadableTestImageBlackAndUnlabelled) {
@@ -128,7 +144,7 @@ TEST_F(Loading, RefusesToTrainOnceNoFileCanBeRead) {
 }
 
 TEST_F(Loading, LeavesTheStopSignalsToTheCallingThread) {
-  constexpr std::uint64_t kStopSignals = 1U << (SIGINT - 1) | 1U << (SIGTERM - 1);
+  constexpr std::uint64_t kStopBits = 1U << (SIGINT - 1) | 1U << (SIGTERM - 1);
   Loader loader(files, images.shape, 1);
   loader.start({.order = {0}, .batch = 1});
   loader.next();  // Until a thread runs, it blocks every signal.
@@ -139,7 +155,7 @@ TEST_F(Loading, LeavesTheStopSignalsToTheCallingThread) {
     while (status && word != "SigBlk:") status >> word;
     std::uint64_t blocked = 0;
     if (!(status >> std::hex >> blocked)) GTEST_SKIP() << "This kernel shows no signal masks.";
-    EXPECT_EQ(blocked & kStopSignals, task.path().filename() == std::to_string(gettid()) ? 0 : kStopSignals);
+    EXPECT_EQ(blocked & kStopBits, task.path().filename() == std::to_string(gettid()) ? 0 : kStopBits);
     ++threads;
   }
   EXPECT_GE(threads, 2);

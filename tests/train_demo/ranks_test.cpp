@@ -68,6 +68,12 @@ class TwoRanks : public Program {
     if (process.wait_until([&] { return logged_step("run") > 0; })) kill(std::stoi(runs.read("1")), signal);
     return process.wait();
   }
+
+  void expect_saved(const Outcome& outcome) const {
+    EXPECT_EQ(outcome.status, 3);
+    EXPECT_THAT(outcome.err, HasSubstr("Stopped by a signal"));
+    EXPECT_EQ(Json::parse(checkpoint("run").metadata.at("twinfuse.progress"))["step"], logged_step("run"));
+  }
 };
 
 constexpr double kRounding = 1e-4;
@@ -127,6 +133,7 @@ TEST_F(TwoRanks, RefuseToDiffer) {
   other.write_dataset(patterns(200, 3), patterns(50, 2));
   for (const auto& [flag, cause] :
        {std::pair<std::string, std::string>{"--lr=0.3", "their flags"},
+        {"--plant-fault=border-row", "--check-every=50"},
         {"--data=" + other.path().string(), "their data"},
         {"--data=/no/such/folder", "Rank 1: twinfuse-train: There is no data folder"}}) {
     const Outcome outcome = train_on_two({}, {flag});
@@ -160,11 +167,23 @@ TEST_F(TwoRanks, EndWhenOneStalls) {
   EXPECT_THAT(outcome.err, HasSubstr("Rank 0 has made no progress for 8 s"));
 }
 
-TEST_F(TwoRanks, SaveWhenOneIsAskedToStop) {
-  const Outcome outcome = after_signal_to_rank_1(SIGTERM);
-  EXPECT_EQ(outcome.status, 1);
-  EXPECT_THAT(outcome.err, HasSubstr("Stopped by a signal"));
-  EXPECT_EQ(Json::parse(checkpoint("run").metadata.at("twinfuse.progress"))["step"], logged_step("run"));
+TEST_F(TwoRanks, SaveWhenOneIsAskedToStop) { expect_saved(after_signal_to_rank_1(SIGTERM)); }
+
+TEST_F(TwoRanks, SaveWhenMpirunGetsSigusr1) {
+  Process process(job({out("run"), "--epochs=100000"}));
+  ASSERT_TRUE(process.wait_until([&] { return logged_step("run") > 0; }));
+  process.send(SIGUSR1);
+  expect_saved(process.wait());
+}
+
+TEST_F(TwoRanks, OnTheGpuBothCaptureAgainWhenOneBans) {
+  TWINFUSE_NEED_GPU();
+  const Outcome outcome =
+      train_on_two({"--backend=auto", "--no-tune", "--check-every=100", "--on-mismatch=ban"},
+                   {"--plant-fault=border-row:layer2.0.conv1"});
+  EXPECT_EQ(outcome.json()["steps"], 12) << outcome.err;
+  EXPECT_GT(outcome.json()["mismatches"].get<int>(), 0);
+  EXPECT_EQ(outcome.json()["replayed_steps"], 10);  // Rank 0's. Alone, it would replay the second step too.
 }
 
 }  // namespace

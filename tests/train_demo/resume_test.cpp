@@ -76,24 +76,33 @@ TEST_F(Resume, TakesOverTheFlagsAndTheLossScaleOnStreamedImages) {
   images.write_pngs("", patterns(90, 1));
   const Arguments flags{"--data",    images.path(), "--dtype=f16", "--epochs=2",     "--batch=4",
                         "--augment", "--lr=0.07",   "--seed=5",    "--deterministic"};
-  const Outcome whole = train(flags + Arguments{out("whole"), "--workers=1"});
+  ASSERT_EQ(train(flags + Arguments{out("whole"), "--max-steps=1"}).status, 0);
+  twinfuse::TensorFile start = checkpoint("whole");
+  Json progress = Json::parse(start.metadata["twinfuse.progress"]);
+  progress["loss_scale"] = 1 << 24;  // It has to overflow, and be halved for some steps.
+  start.metadata["twinfuse.progress"] = progress.dump();
+  twinfuse::write_tensor_file(runs.path() / "whole/checkpoint.safetensors", start);
+  fs::copy(runs.path() / "whole", runs.path() / "cut");
+
+  const Outcome whole = train(flags + Arguments{out("whole"), "--resume", "--workers=1"});
   ASSERT_EQ(whole.status, 0) << whole.err;
-  EXPECT_GT(whole.json()["skipped_steps"].get<int>(), 0);
-  ASSERT_EQ(train(flags + Arguments{out("cut"), "--max-steps=7", "--workers=3"}).status, 0);
+  EXPECT_GT(whole.json()["skipped_steps"].get<int>(), 3);
+  ASSERT_EQ(run({out("cut"), "--resume", "--max-steps=15", "--workers=3"}).status, 0);
   const Outcome rest = run({out("cut"), "--resume", "--json"});
   ASSERT_EQ(rest.status, 0) << rest.err;
-  EXPECT_EQ(rest.json()["resumed_from"], 7);
+  EXPECT_EQ(rest.json()["resumed_from"], 15);
   expect_same_files("whole", "cut");
 }
 
 TEST_F(Resume, ASignalSavesAndStops) {
-  for (const int signal : {SIGINT, SIGTERM}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGUSR1}) {
     const std::string name = std::to_string(signal);
-    Process process(command({out(name), "--epochs=100000", "--log-every=1"}));
+    Process process(Arguments{"env", "--default-signal"} +
+                    command({out(name), "--epochs=100000", "--log-every=1"}));
     ASSERT_TRUE(process.wait_until([&] { return logged_step(name) >= 2; }));
     process.send(signal);
     const Outcome stopped = process.wait();
-    ASSERT_EQ(stopped.status, 1) << stopped.err;
+    ASSERT_EQ(stopped.status, 3) << stopped.err;
     EXPECT_THAT(stopped.err, HasSubstr("Add --resume to go on."));
     EXPECT_EQ(stopped.json()["interrupted"], true);
     const int step = stopped.json()["steps"];
@@ -101,6 +110,39 @@ TEST_F(Resume, ASignalSavesAndStops) {
     EXPECT_EQ(more.json()["resumed_from"], step);
     EXPECT_EQ(more.json()["steps"], step + 1);
   }
+}
+
+TEST_F(Resume, OutlivesNohupsHangupAndAClosedPipe) {
+  Process process(Arguments{"nohup"} + command({out("run"), "--epochs=100000", "--log-every=1"}));
+  for (const int signal : {SIGHUP, SIGPIPE, SIGTERM}) {
+    const std::int64_t step = logged_step("run") + 3;
+    ASSERT_TRUE(process.wait_until([&] { return logged_step("run") >= step; }));
+    process.send(signal);
+  }
+  EXPECT_EQ(process.wait().status, 3);
+}
+
+TEST_F(Resume, KnowsTheFlagsOfARunKilledInItsFirstEpoch) {
+  folder.write_dataset(patterns(20'000, 1), patterns(50, 2));
+  Process process(command({out("run"), "--batch=2", "--lr=0.001", "--log-every=1"}));
+  ASSERT_TRUE(process.wait_until([&] { return logged_step("run") > 0; }));
+  process.send(SIGKILL);
+  process.wait();
+  const Json resumed = run({out("run"), "--resume", "--max-steps=1", "--json"}).json();
+  EXPECT_EQ(resumed["resumed_from"], 0);
+  EXPECT_EQ(resumed["batch"], 2);
+}
+
+TEST_F(Resume, ASignalCutsTheTestShort) {
+  folder.write_dataset(patterns(200, 1), patterns(50'000, 2));
+  Process process(command({out("run"), "--batch=2", "--lr=0.001", "--max-steps=2", "--log-every=1"}));
+  ASSERT_TRUE(process.wait_until([&] { return logged_step("run") > 0; }));
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  process.send(SIGTERM);
+  const Outcome stopped = process.wait();
+  EXPECT_EQ(stopped.status, 3);
+  EXPECT_EQ(stopped.json()["test_accuracy"], nullptr);
+  EXPECT_EQ(Json::parse(checkpoint("run").metadata.at("twinfuse.progress"))["step"], stopped.json()["steps"]);
 }
 
 TEST_F(Resume, AFailedWriteLeavesTheLastCheckpointWhole) {
@@ -124,6 +166,7 @@ TEST_F(Resume, NeverLosesARunUnasked) {
   const std::vector<std::pair<Arguments, std::string>> refused{
       {{}, "already holds a run"},
       {{"--overwrite", "--data=/no/such/folder"}, "no data folder"},
+      {{"--overwrite", "--init", runs.path() / "run"}, "which it starts from"},
       {{"--resume", "--batch=8"}, "takes 16 images a step"},
       {{"--resume", "--seed=1"}, "--seed 0"},
       {{"--resume", "--model=resnet18"}, "is a resnet8"},
@@ -139,6 +182,8 @@ TEST_F(Resume, NeverLosesARunUnasked) {
   EXPECT_EQ(train({out("run"), "--overwrite", "--max-steps=1"}).status, 0);
   EXPECT_EQ(logged_step("run"), 1);
   EXPECT_EQ(runs.read("run/notes.txt"), "mine");
+  EXPECT_EQ(train({out("new"), "--data=/no/such/folder"}).status, 2);
+  EXPECT_FALSE(fs::exists(runs.path() / "new"));
 }
 
 TEST_F(Resume, TwoRunsCannotShareAFolder) {
@@ -155,9 +200,11 @@ TEST_F(Resume, AFinishedRunStaysAsItIsUntilItIsExtended) {
   EXPECT_EQ(train({out("run"), "--resume"}).json()["test_accuracy"], first.json()["test_accuracy"]);
   EXPECT_TRUE(runs.read("run/checkpoint.safetensors") == before);
   const Outcome longer = train({out("run"), "--resume", "--epochs=2", "--dtype=f16"});
-  EXPECT_THAT(longer.err, HasSubstr("--epochs changes from 1 to 2"));
+  EXPECT_THAT(longer.err, AllOf(HasSubstr("--epochs changes from 1 to 2"),
+                                HasSubstr("--dtype changes from its default to f16")));
   EXPECT_EQ(longer.json()["steps"], 24);
   EXPECT_GT(metrics("run").back()["loss_scale"].get<double>(), 1);
+  EXPECT_THAT(train({out("run"), "--resume", "--epochs=1"}).err, HasSubstr("ends at step 12, but"));
 }
 
 TEST_F(Resume, RefusesADamagedOrLaterCheckpoint) {

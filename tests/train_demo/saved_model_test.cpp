@@ -78,6 +78,17 @@ class SavedModels : public Program {
     EXPECT_THAT(run(predict).out, HasSubstr("4.png: " + classes[unseen.labels[4]] + " "));
   }
 
+  // A class is renamed, so the head is new.
+  void expect_to_learn_frozen(const std::string& backend) const {
+    ASSERT_EQ(train_on_images({out("run"), "--epochs=4"}).status, 0);
+    for (const char* split : {"train", "val"})
+      fs::rename(images.path() / split / "0", images.path() / split / "3");
+    const Outcome tuned =
+        train_on_images({"--init", runs.path() / "run", "--freeze-bn", "--epochs=4", backend});
+    ASSERT_EQ(tuned.status, 0) << tuned.err;
+    EXPECT_GT(tuned.json()["test_accuracy"].get<double>(), 0.9);
+  }
+
   TemporaryFolder images;
 };
 
@@ -95,6 +106,13 @@ TEST_F(SavedModels, EvaluateFindsTheRunsOwnSplitAndMatchesClassesByName) {
   const Json own = run({out("run"), "--evaluate", "--json", "--backend=reference"}).json();
   EXPECT_EQ(own["test_accuracy"], trained.json()["test_accuracy"]);
   EXPECT_LT(own["images"].get<int>(), 25);
+  runs.write("other.ini", "seed = 1");
+  const Arguments same_folder{out("run"), "--evaluate", "--data", images.path() / "val/../train"};
+  EXPECT_EQ(train(same_folder + Arguments{"--image-size=20", "--config", runs.path() / "other.ini"})
+                .json()["images"],
+            own["images"]);
+  images.write("train/0/new.png", png_file(patterns(1, 0)));
+  EXPECT_THAT(train(same_folder).err, HasSubstr("have changed since the run"));
 
   const Arguments evaluate{out("run"), "--evaluate", "--data", images.path() / "val"};
   fs::remove_all(images.path() / "val/0");
@@ -119,6 +137,38 @@ TEST_F(SavedModels, InitKeepsTheFilesStemAndWeightsUnderANewHead) {
   EXPECT_EQ(distance(weights, checkpoint("frozen"), "running"), 0);
   ASSERT_EQ(train(tune + Arguments{out("free")}).status, 0);
   EXPECT_GT(distance(weights, checkpoint("free"), "running"), 0.1);
+}
+
+TEST_F(SavedModels, InitKeepsOurOwnImageSizeAndTheHeadOfTheSameClasses) {
+  ASSERT_EQ(train_on_images({out("run"), "--image-size=10", "--max-steps=3"}).status, 0);
+  EXPECT_THAT(runs.read("run/model.safetensors"), testing::Not(HasSubstr(images.path())));
+  EXPECT_THAT(train_on_images({out("run"), "--resume", "--image-size=12"}).err, HasSubstr("its image size"));
+  const Arguments tune{"--init", runs.path() / "run", "--lr=1e-20", "--max-steps=1"};
+  ASSERT_EQ(train_on_images(tune + Arguments{out("same")}).status, 0);
+  EXPECT_EQ(Json::parse(checkpoint("same").metadata.at("twinfuse.inputs"))["width"], 10);
+  const twinfuse::TensorFile source = twinfuse::read_tensor_file(runs.path() / "run/model.safetensors");
+  EXPECT_LT(distance(source, checkpoint("same"), "fc."), 1e-12);
+
+  for (const char* split : {"train", "val"})
+    fs::rename(images.path() / split / "2", images.path() / split / "cat");
+  ASSERT_EQ(train_on_images(tune + Arguments{out("other")}).status, 0);
+  EXPECT_GT(distance(source, checkpoint("other"), "fc."), 0.01);
+}
+
+TEST_F(SavedModels, LearnWithFrozenBn) { expect_to_learn_frozen("--backend=reference"); }
+
+TEST_F(SavedModels, OnTheGpuLearnWithFrozenBn) {
+  TWINFUSE_NEED_GPU();
+  expect_to_learn_frozen("--backend=auto");
+}
+
+// A batch that was stale, or overwritten while in use, would move the statistics much further.
+TEST_F(SavedModels, OnTheGpuStreamTheSameBatchesAsOnTheCpu) {
+  TWINFUSE_NEED_GPU();
+  const Arguments flags{"--dtype=f32", "--no-tf32", "--no-tune", "--augment", "--lr=0.01", "--max-steps=5"};
+  ASSERT_EQ(train_on_images(flags + Arguments{out("cpu")}).status, 0);
+  ASSERT_EQ(train_on_images(flags + Arguments{out("gpu"), "--backend=auto"}).status, 0);
+  EXPECT_LT(distance(checkpoint("cpu"), checkpoint("gpu"), "running"), 1e-3);
 }
 
 TEST_F(SavedModels, InitRefusesWhatItWouldMisread) {

@@ -74,6 +74,28 @@ std::vector<Size> sample_sizes(const Index& index) {
   return sizes;
 }
 
+// Such a class would be neither learnt nor tested, and the accuracy would not show it.
+void refuse_unreadable_classes(const Index& index, const ClassFolders& classes) {
+  for (auto first = index.labels.begin(); first != index.labels.end();) {
+    const auto end = std::upper_bound(first, index.labels.end(), *first);
+    std::string example;
+    const auto is_readable = [&](const std::int32_t& label) {
+      const fs::path path = index.path(&label - index.labels.data());
+      try {
+        return ImageFile(path).size().width > 0;
+      } catch (const BadImage& error) {
+        example = text(in_quotes(path), ", ", error.what());
+        return false;
+      }
+    };
+    if (std::none_of(first, end, is_readable)) {
+      refuse("No image of the class ", in_quotes(classes.names[*first]), " can be read; as for ", example,
+             ". Convert them to JPEG or PNG, or move the folder away.");
+    }
+    first = end;
+  }
+}
+
 ImageShape choose_shape(const std::vector<Size>& sizes, const DataOptions& options) {
   Size size = sizes[0];
   if (options.model_shape.height != 0) {
@@ -113,11 +135,12 @@ Dataset open_image_folder(const DataOptions& options) {
   const FolderLayout layout = find_layout(options.folder);
   Index training = list_files(layout.training, layout.training);
   const ImageShape shape = choose_shape(sample_sizes(training), options);
+  refuse_unreadable_classes(training, layout.training);
   Index test = layout.test ? list_files(*layout.test, layout.training)
                            : take_out(training, held_out(training.labels, options.seed, training.folder));
   if (layout.test) sample_sizes(test);
 
-  Fingerprint fingerprint(shape);
+  Fingerprint fingerprint({});  // Without the shape, as the files can be read at any.
   add_files(training, fingerprint);
   add_files(test, fingerprint);
   std::vector<std::string> classes = layout.training.names;

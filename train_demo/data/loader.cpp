@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <condition_variable>
-#include <csignal>
 #include <exception>
 #include <map>
 #include <mutex>
+#include <numeric>
 #include <optional>
 #include <thread>
 #include <utility>
@@ -16,6 +16,7 @@
 #include "train_demo/data/image_file.hpp"
 #include "train_demo/data/names.hpp"
 #include "train_demo/errors.hpp"
+#include "train_demo/stop_signals.hpp"
 
 namespace train {
 namespace {
@@ -29,8 +30,7 @@ class StopSignalsBlocked {
   StopSignalsBlocked() {
     sigset_t signals;
     sigemptyset(&signals);
-    sigaddset(&signals, SIGINT);
-    sigaddset(&signals, SIGTERM);
+    for (const int signal : kStopSignals) sigaddset(&signals, signal);
     pthread_sigmask(SIG_BLOCK, &signals, &before_);
   }
   StopSignalsBlocked(const StopSignalsBlocked&) = delete;
@@ -86,7 +86,7 @@ class Loader::Impl {
     if (batch.error) std::rethrow_exception(batch.error);
     for (std::int64_t slot = 0; slot < batch.images.count(); ++slot) {
       for (std::int64_t i = 0; i < batch.failures[slot]; ++i) {
-        const std::int64_t file = (pass_.order[first + slot] + i) % files_.count();
+        const std::int64_t file = stand_in(pass_.order[first + slot], i);
         Fault& fault = faults_.at(file);
         if (!std::exchange(fault.listed, true))
           unreadable_.push_back({files_.index().path(file), fault.cause});
@@ -146,12 +146,23 @@ class Loader::Impl {
     }
   }
 
+  // The file to try after `failures` of them. They go through all files, in steps of a random length, as
+  // unreadable ones tend to be neighbours.
+  std::int64_t stand_in(std::int64_t wanted, std::int64_t failures) const {
+    if (failures == 0) return wanted;
+    const auto count = static_cast<std::uint64_t>(files_.count());
+    std::uint64_t stride = random_bits(pass_.seed, Draw::kStandIn, pass_.epoch, wanted) % count;
+    while (std::gcd(stride, count) != 1) ++stride;
+    return static_cast<std::int64_t>((wanted + failures * stride) % count);
+  }
+
   // A file that failed once is tried again, as damage may lie outside another crop: what a pass gives must
   // not depend on the passes before it.
-  void fill(Batch& batch, std::int64_t slot, std::int64_t file) {
+  void fill(Batch& batch, std::int64_t slot, std::int64_t wanted) {
     const ImageFiles::Index& index = files_.index();
     std::uint8_t* pixels = &batch.images.pixels[slot * shape_.elements()];
-    for (;; file = (file + 1) % index.count()) {
+    while (true) {
+      const std::int64_t file = stand_in(wanted, batch.failures[slot]);
       try {
         std::optional<std::uint64_t> random;
         if (pass_.augment) random = random_bits(pass_.seed, Draw::kCrop, pass_.epoch, file);

@@ -18,7 +18,7 @@ constexpr std::int32_t kNoLabel = -1;
 struct Pass {
   std::vector<std::int32_t> order = {};  // Positions among the files.
   int batch = 0;                         // The last may be shorter.
-  // In training, the next readable file stands in for one that is not. Otherwise that slot gets kNoLabel.
+  // In training, a random file stands in for an unreadable one. Otherwise that slot gets kNoLabel.
   bool training = false;
   bool augment = false;  // A random resized crop and flip, in place of the central crop.
   std::uint64_t seed = 0;

@@ -19,10 +19,11 @@ void Recorder::draw() const {
   std::filesystem::remove(draft, ignored);
 }
 
-void Recorder::save(Tensors tensors, const Progress& progress, bool last) {
+void Recorder::save(Tensors tensors, Progress progress, bool last) {
   write_saved_model(folder_ / kCheckpointName, architecture_, tensors, progress);
   if (last) {
     remove_momentum(tensors);
+    progress.flags.erase("data");  // This is the file that people pass on.
     write_saved_model(folder_ / kModelName, architecture_, std::move(tensors), progress);
   }
   draw();

@@ -15,7 +15,7 @@ class Recorder {
   void log(const Metrics& metrics) { log_.add(metrics); }
   void draw() const;
   // The checkpoint and the chart, and for the `last` time the model alone too.
-  void save(Tensors tensors, const Progress& progress, bool last);
+  void save(Tensors tensors, Progress progress, bool last);
   bool is_overdue() const;
 
  private:

@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 
 RunFolder::RunFolder(fs::path path, Claim claim) : path_(std::move(path)) {
   std::error_code error;
-  fs::create_directories(path_, error);
+  created_ = fs::create_directories(path_, error);
   if (!error && access(path_.c_str(), R_OK | W_OK | X_OK) != 0) error = {errno, std::generic_category()};
   if (error) refuse(in_quotes(path_), " cannot be the run's folder: ", error.message(), ".");
   descriptor_ = open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -28,7 +28,10 @@ RunFolder::RunFolder(fs::path path, Claim claim) : path_(std::move(path)) {
   }
 }
 
-RunFolder::~RunFolder() { close(descriptor_); }
+RunFolder::~RunFolder() {
+  if (created_) rmdir(path_.c_str());
+  close(descriptor_);
+}
 
 void RunFolder::require_free(Claim claim) const {
   // Some network file systems have no locks, which is no reason to fail.
@@ -47,8 +50,8 @@ void RunFolder::require_free(Claim claim) const {
   }
 }
 
-void RunFolder::clear() const {
-  for (const char* name : {kModelName, kCheckpointName, kMetricsName, kChartName}) fs::remove(path_ / name);
+void RunFolder::clear_results() const {
+  for (const char* name : {kModelName, kMetricsName, kChartName}) fs::remove(path_ / name);
 }
 
 fs::path model_file(const fs::path& path) {

@@ -10,6 +10,7 @@ inline constexpr const char* kMetricsName = "metrics.jsonl";
 inline constexpr const char* kChartName = "metrics.svg";
 
 // Makes the folder of a run, and keeps other runs out of it for as long as this object lives.
+// If it made the folder and that stays empty, it removes it again.
 class RunFolder {
  public:
   enum class Claim { kNew, kResume, kOverwrite };
@@ -20,13 +21,14 @@ class RunFolder {
   RunFolder& operator=(const RunFolder&) = delete;
   ~RunFolder();
 
-  // Removes an earlier run's files, and no others.
-  void clear() const;
+  // Removes an earlier run's files, but for the checkpoint that the next save replaces.
+  void clear_results() const;
 
  private:
   void require_free(Claim claim) const;
 
   std::filesystem::path path_;
+  bool created_ = false;
   int descriptor_ = -1;
 };
 
