@@ -53,7 +53,7 @@ def logits_of(network: torch.nn.Module, images: torch.Tensor, dtype: torch.dtype
 
 
 def new_network(seed: int) -> torch.nn.Module:
-    """With twinfuse-train's initialization. With torchvision's, the loss now and then explodes, unfused too."""
+    """With twinfuse-train's initialization. With torchvision's, the loss may explode, unfused too."""
     torch.manual_seed(seed)
     network = build_network(CASES["resnet18-f16"], DEVICE)
     for module in network.modules():

@@ -31,11 +31,4 @@ TWINFUSE_PORTABLE bool mask_passes(const void* mask, Gate gate, std::int64_t row
   return set == (gate == Gate::kBits);
 }
 
-// For element i of the tensor.
-TWINFUSE_PORTABLE bool mask_passes(const void* mask, Gate gate, std::int64_t rows, std::int64_t channels,
-                                   std::int64_t i) {
-  if (gate == Gate::kBits) return mask_passes(mask, gate, rows, channels, 0, i);
-  return mask_passes(mask, gate, rows, channels, i / channels, i % channels);
-}
-
 }  // namespace twinfuse::core
