@@ -47,6 +47,10 @@ if(TWINFUSE_TESTS)
 endif()
 foreach(folder IN LISTS folders)
   add_subdirectory(${folder})
+  file(GLOB kernels ${folder}/*.cu)
+  if(kernels)  # Their helpers share names.
+    set_source_files_properties(${kernels} DIRECTORY ${folder} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  endif()
 endforeach()
 if(TWINFUSE_SANITIZE)
   target_link_options(twinfuse PRIVATE LINKER:-z,undefs)  # The sanitizers' runtime is in the program.

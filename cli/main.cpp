@@ -99,6 +99,7 @@ int run(const Arguments& arguments) {
   write_tensor_file(arguments.out, results);
 
   std::vector<std::string> names;
+  names.reserve(results.tensors.size());
   for (const auto& entry : results.tensors) names.push_back(entry.first);
   if (arguments.json) {
     print({{"spec", to_string(spec)},

@@ -49,7 +49,7 @@ Geometry window(Size2 kernel, Size2 stride, Padding padding, Size2 dilation = 1)
           .dilation_w = dilation.w};
 }
 
-const BnOptions& checked(const BnOptions& bn) {
+BnOptions checked(const BnOptions& bn) {
   require(bn.eps > 0 && core::is_finite(bn.eps), "The option eps is ", bn.eps, "; it must be above 0.");
   require(bn.momentum >= 0 && bn.momentum <= 1, "The option momentum is ", bn.momentum,
           "; it must be from 0 to 1.");

@@ -35,6 +35,7 @@ std::vector<fs::path> search_folders(void* library) {
   if (dlinfo(library, RTLD_DI_SERINFO, storage.data()) != 0) return {};
   const Dl_serpath* entries = storage.front().dls_serpath;
   std::vector<fs::path> folders;
+  folders.reserve(size.dls_cnt);
   for (unsigned i = 0; i < size.dls_cnt; ++i) folders.emplace_back(entries[i].dls_name);
   return folders;
 }
@@ -52,6 +53,7 @@ Wanted ask_cudnn() {
     wanted.folders = search_folders(graph != nullptr ? graph : dlopen(beside.c_str(), kNow));
   } catch (const Error&) {
     // Without cuDNN, what the dynamic linker finds for this build's CUDA is still worth reporting.
+    return wanted;
   }
   return wanted;
 }

@@ -15,6 +15,21 @@ using core::require;
 
 bool given(const TensorView& view) { return view.data != nullptr || !view.shape.empty(); }
 
+class NamedRange {
+ public:
+  NamedRange(core::Device& device, const std::string& name) : device_(device) {
+    device.begin_range(name.c_str());
+  }
+  NamedRange(const NamedRange&) = delete;
+  NamedRange& operator=(const NamedRange&) = delete;
+  ~NamedRange() { device_.end_range(); }
+
+ private:
+  core::Device& device_;
+};
+
+}  // namespace
+
 // What ForwardArgs and BackwardArgs have in common.
 struct Request {
   std::array<const TensorView*, 5> activations;
@@ -30,21 +45,6 @@ struct Request {
   const AllReduce* all_reduce = nullptr;
   const Executable::Tracer* tracer = nullptr;
 };
-
-class NamedRange {
- public:
-  NamedRange(core::Device& device, const std::string& name) : device_(device) {
-    device.begin_range(name.c_str());
-  }
-  NamedRange(const NamedRange&) = delete;
-  NamedRange& operator=(const NamedRange&) = delete;
-  ~NamedRange() { device_.end_range(); }
-
- private:
-  core::Device& device_;
-};
-
-}  // namespace
 
 class Executable::Call {
  public:

@@ -132,7 +132,7 @@ void add_instructions(Planned& planned, const std::vector<ChoicePtr>& choices,
   }
 }
 
-struct Request {
+struct PlanRequest {
   const core::LayerSpec& spec;
   const Settings& settings;
   std::string family;
@@ -140,7 +140,7 @@ struct Request {
 };
 
 // Follows the precedent if there is one.
-Planned plan_once(compat::Engine& engine, Session& session, const Request& request,
+Planned plan_once(compat::Engine& engine, Session& session, const PlanRequest& request,
                   const Precedent* precedent) {
   const auto& [spec, settings, family, input] = request;
   const compat::Policy policy = engine.policy();
@@ -203,7 +203,7 @@ Planned plan_layer(compat::Engine& engine, const Layer& layer, const Shape& inpu
                    bool retune) {
   if (input[0] == 0) return plan_empty_batch(engine, layer.spec(), input, settings);
   Session session(engine.selector);
-  const Request request{layer.spec(), settings, family_of(layer, settings), input};
+  const PlanRequest request{layer.spec(), settings, family_of(layer, settings), input};
   try {
     return plan_once(engine, session, request,
                      retune ? nullptr : nearest(engine.precedents, request.family, input));

@@ -29,7 +29,7 @@ DType dtype_of(cudnnDataType_t type, ConstLabel label) {
 }
 
 // A filter gets the strides that its format stands for.
-TensorDescriptor tensor_at(const ConstPack& pack, const TensorLabels& labels) {
+TensorDescriptor described_tensor(const ConstPack& pack, const TensorLabels& labels) {
   const ConstLabel label = labels.descriptor;
   if (!pack.descriptors.contains(label))
     bad_param(name(label), " is not set, and ", name(labels.pointer), " needs it.");
@@ -132,7 +132,7 @@ void Layout::flip() {
 
 Layout layout_of(const ConstPack& pack, Port port) {
   const TensorLabels& labels = labels_of(port);
-  Layout layout = shaped(tensor_at(pack, labels), port, labels.descriptor);
+  Layout layout = shaped(described_tensor(pack, labels), port, labels.descriptor);
   const int placeholder = pack.value(labels.placeholder);
   if (placeholder < CUDNN_PTR_NULL || placeholder > CUDNN_PTR_16B_ALIGNED)
     bad_param(name(labels.placeholder), " is ", placeholder,

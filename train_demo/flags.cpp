@@ -25,9 +25,8 @@ Flags::Flags(const std::vector<std::string>& arguments, const po::options_descri
 }
 
 void Flags::read_positive(const std::string& name, double& value, int high) const {
-  if (has(name) && !(parse(name, value) && static_cast<float>(value) > 0 && value <= high)) {
-    refuse("--", name, " must be a number above 0 and at most ", high, ", not '", (*this)[name], "'.");
-  }
+  if (!has(name) || (parse(name, value) && static_cast<float>(value) > 0 && value <= high)) return;
+  refuse("--", name, " must be a number above 0 and at most ", high, ", not '", (*this)[name], "'.");
 }
 
 void Flags::read_path(const std::string& name, std::filesystem::path& value) const {

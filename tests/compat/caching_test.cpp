@@ -15,9 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 using Event = Lab::Event;
 
-constexpr core::OpKind kConv = core::OpKind::kConvForward;
-
-Plan plan_on(const Context& context) {
+Plan plan_conv(const Context& context) {
   return context.plan(ConvBn({.in_channels = 4, .out_channels = 8, .kernel = 3}), {2, 6, 6});
 }
 
@@ -28,9 +26,9 @@ Script two_speeds(Flaw of_the_fast = Flaw::kNone) {
 TEST(MemoryCache, PlanningAgainAsksNoBackend) {
   Lab lab(two_speeds());
   const Context context = lab.context();
-  plan_on(context);
+  plan_conv(context);
   lab.forget();
-  EXPECT_EQ(runner(plan_on(context), kConv), "legacy/fast");
+  EXPECT_EQ(runner(plan_conv(context), kConv), "legacy/fast");
   EXPECT_EQ(lab.count(Event::kOffer) + lab.count(Event::kBuild) + lab.count(Event::kRun), 0);
 }
 
@@ -94,7 +92,7 @@ class DiskCache : public testing::Test {
   // Plans in a new context, as the next process would. Returns whether anything was timed.
   bool start(const std::string& winner = "legacy/fast") {
     lab.forget();
-    EXPECT_EQ(runner(plan_on(lab.context(options)), kConv), winner);
+    EXPECT_EQ(runner(plan_conv(lab.context(options)), kConv), winner);
     return lab.timings > 0;
   }
 
@@ -132,10 +130,10 @@ class DiskCache : public testing::Test {
 };
 
 TEST_F(DiskCache, SavesTimingAndBuildingAndKeepsTheReport) {
-  const std::string report = to_json(plan_on(lab.context(options)).report());
+  const std::string report = to_json(plan_conv(lab.context(options)).report());
   EXPECT_FALSE(start());
   EXPECT_EQ(lab.count(Event::kBuild, "graph/slow"), 0);
-  EXPECT_EQ(to_json(plan_on(lab.context(options)).report()), report);
+  EXPECT_EQ(to_json(plan_conv(lab.context(options)).report()), report);
 }
 
 TEST_F(DiskCache, AWinnerIsAdmittedAgain) {
@@ -190,8 +188,8 @@ TEST_F(DiskCache, AnUnwritableFolderCostsTuningAndOneWarning) {
 }
 
 TEST_F(DiskCache, TwoContextsMayFillItAtOnce) {
-  std::thread other([&] { EXPECT_EQ(runner(plan_on(lab.context(options)), kConv), "legacy/fast"); });
-  EXPECT_EQ(runner(plan_on(lab.context(options)), kConv), "legacy/fast");
+  std::thread other([&] { EXPECT_EQ(runner(plan_conv(lab.context(options)), kConv), "legacy/fast"); });
+  EXPECT_EQ(runner(plan_conv(lab.context(options)), kConv), "legacy/fast");
   other.join();
   EXPECT_FALSE(start());
 }

@@ -15,7 +15,6 @@ using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-constexpr core::OpKind kConv = core::OpKind::kConvForward;
 constexpr const char* kSpec = "convbn n=2 c=4 h=6 w=6 k=8 r=3 pad=1 act=relu";
 
 // Both APIs convolve, legacy in two ways, and native does the rest. The flaws are in the forward convolution.

@@ -16,7 +16,6 @@ using testing::AllOf;
 using testing::HasSubstr;
 using Event = Lab::Event;
 
-constexpr OpKind kConv = OpKind::kConvForward;
 constexpr std::size_t kMebibyte = std::size_t{1} << 20;
 
 Plan plan_on(const Context& context, const InputShape& input = {2, 6, 6}, const PlanOptions& options = {}) {

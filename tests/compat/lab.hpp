@@ -16,6 +16,8 @@
 
 namespace twinfuse::test {
 
+inline constexpr core::OpKind kConv = core::OpKind::kConvForward;
+
 enum class Flaw {
   kNone,
   kRefusesToBuild,

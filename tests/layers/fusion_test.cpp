@@ -22,7 +22,7 @@ std::string report_of(const Rig& rig) { return core::text(rig.plan().report()); 
 
 // `backwards` is how often the gradients were added up.
 void expect_plain_results(const Rig& rig, const std::string& spec, int backwards = 1) {
-  const Rig plain(Context({.backend = BackendChoice::kReference, .cache_directory = ""}), spec);
+  const Rig plain(reference_context(), spec);
   plain.forward();
   plain.backward();
   for (auto [name, values] : plain.results()) {

@@ -15,13 +15,11 @@
 namespace twinfuse::test {
 namespace {
 
-Context cpu() { return Context({.backend = BackendChoice::kReference, .cache_directory = ""}); }
-
 // For the loss sum(y * dy), whose gradients are what backward gives.
 void expect_finite_differences(const std::string& spec) {
   constexpr double kStep = 1e-6;
   SCOPED_TRACE(spec);
-  Rig rig(cpu(), spec + " dtype=f64");
+  Rig rig(reference_context(), spec + " dtype=f64");
   rig.forward();
   rig.backward();
   const Values dy = rig.get("dy");

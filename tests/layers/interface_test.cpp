@@ -16,8 +16,6 @@ using testing::HasSubstr;
 
 constexpr const char* kSpec = "convbn n=2 c=4 h=3 w=3 k=4 r=3 pad=1 act=relu residual=1";
 
-Context cpu() { return Context({.backend = BackendChoice::kReference, .cache_directory = ""}); }
-
 void expect_refusal(const std::function<void()>& action, std::initializer_list<const char*> words) {
   const std::string message = error_of(ErrorCode::kInvalidArgument, action);
   for (const char* word : words) EXPECT_THAT(message, HasSubstr(word));
@@ -47,7 +45,7 @@ class WrongCall : public testing::Test {
     EXPECT_TRUE(rig.results() == before) << *words.begin();
   }
 
-  Rig rig{cpu(), kSpec};
+  Rig rig{reference_context(), kSpec};
 };
 
 TEST_F(WrongCall, ShapeOrType) {
@@ -104,14 +102,14 @@ TEST_F(WrongCall, OverlapOfTensorsThatAreConverted) {
 }
 
 TEST(WrongRequest, WhatTheLayerDoesNotHave) {
-  const Rig plain(cpu(), "batchnorm n=2 c=4 h=3 w=3", {.input_gradient = false});
+  const Rig plain(reference_context(), "batchnorm n=2 c=4 h=3 w=3", {.input_gradient = false});
   ForwardArgs forward = plain.forward_args();
   forward.z = forward.x;
   expect_refusal([&] { plain.plan().forward(forward); }, {" z", "no residual"});
   expect_refusal([&] { plain.plan().backward({.dx = forward.y}); }, {"dx", "input_gradient"});
   expect_refusal([&] { plain.plan().backward({.dz = forward.y}); }, {"dz", "no residual"});
   for (const char* spec : {"basic n=2 c=2 h=3 w=3 mode=train,eval", "layernorm n=2 c=4 mode=eval"}) {
-    const Rig rig(cpu(), spec);
+    const Rig rig(reference_context(), spec);
     rig.forward();
     expect_refusal([&] { rig.backward(); }, {"eval", "frozen"});
   }
@@ -119,7 +117,7 @@ TEST(WrongRequest, WhatTheLayerDoesNotHave) {
 
 TEST(WrongRequest, InputShapes) {
   const auto plan = [](const Layer& layer, const InputShape& input) {
-    return [=] { cpu().plan(layer, input); };
+    return [=] { reference_context().plan(layer, input); };
   };
   const BatchNorm norm({.channels = 4});
   const Layer shrinking = Sequential().add("stage", BasicBlock({.in_channels = 4, .stride = 2}));
@@ -214,7 +212,7 @@ TEST(WithMode, ChangesACopyAtOrBelowAWholeName) {
 }
 
 TEST(Module, GivesWhatItsPlanGivesOnItsParameters) {
-  const Context context = cpu();
+  const Context context = reference_context();
   Module module(context, parse_spec(kSpec).layer);
   Rig rig(context, kSpec);
   for (std::size_t i = 0; i < rig.parameters.size(); ++i) {
@@ -235,7 +233,7 @@ TEST(Module, GivesWhatItsPlanGivesOnItsParameters) {
 
 TEST(Module, StartsFromPyTorchsValuesFixedByTheSeed) {
   const auto start = [](std::uint64_t seed, std::size_t i) {
-    return values_of(Module(cpu(), parse_spec(kSpec).layer, {.seed = seed}).parameters()[i]);
+    return values_of(Module(reference_context(), parse_spec(kSpec).layer, {.seed = seed}).parameters()[i]);
   };
   EXPECT_EQ(start(1, 0), start(1, 0));
   EXPECT_NE(start(1, 0), start(2, 0));
@@ -246,7 +244,7 @@ TEST(Module, StartsFromPyTorchsValuesFixedByTheSeed) {
 }
 
 TEST(Module, FollowsItsMode) {
-  Module module(cpu(), BatchNorm({.channels = 1, .bn = {.eps = 1e-12, .momentum = 1}}));
+  Module module(reference_context(), BatchNorm({.channels = 1, .bn = {.eps = 1e-12, .momentum = 1}}));
   std::vector<float> data{1, 5, 9};
   const TensorView x{data.data(), DType::kF32, {3, 1}};
   expect_refusal([&] { module.backward(x); }, {"forward"});

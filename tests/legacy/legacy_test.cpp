@@ -59,7 +59,7 @@ class Legacy : public testing::Test {
   static void expect_right(const Context& context, const std::string& spec) {
     SCOPED_TRACE(spec);
     Rig rig(context, spec + " dtype=f16");
-    Rig exact(Context({.backend = BackendChoice::kReference, .cache_directory = ""}), spec + " dtype=f64");
+    Rig exact(reference_context(), spec + " dtype=f64");
     exact.copy_inputs(rig);
     rig.forward(true);
     exact.forward();

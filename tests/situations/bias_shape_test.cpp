@@ -9,7 +9,7 @@ using ::testing::Each;
 using ::testing::HasSubstr;
 
 constexpr int kChannels = 16;
-constexpr const char* kSpec = "convbias n=2 c=8 h=6 w=5 k=16 r=3 pad=1 act=relu dtype=f16";
+constexpr const char* kBiasSpec = "convbias n=2 c=8 h=6 w=5 k=16 r=3 pad=1 act=relu dtype=f16";
 
 auto explains_the_bias() {
   return AllOf(HasSubstr("conv.bias"), HasSubstr("one value per output channel"), HasSubstr("goes in z"));
@@ -19,7 +19,7 @@ class BiasShape : public OnBackend {};
 
 TEST_P(BiasShape, LikeTheOutputIsAnErrorThatPointsToZ) {
   const Context shared = context();
-  Rig rig(shared, kSpec);
+  Rig rig(shared, kBiasSpec);
   rig.fill("y", 7);
   const Buffer full = shared.allocate(element_count(rig.plan().output_shape()) * sizeof(float));
   // In twinfuse's order, and in cuDNN's and PyTorch's.
@@ -31,7 +31,7 @@ TEST_P(BiasShape, LikeTheOutputIsAnErrorThatPointsToZ) {
 }
 
 TEST_P(BiasShape, LikeTheOutputInAFileIsTheSameError) {
-  const Spec spec = parse_spec(kSpec);
+  const Spec spec = parse_spec(kBiasSpec);
   TensorFile inputs = generate_inputs(spec);
   inputs.tensors.at("conv.bias") = inputs.tensors.at("dy");
   EXPECT_THAT(error_of(ErrorCode::kInvalidArgument, [&] { run_layer(context(), spec, inputs); }),

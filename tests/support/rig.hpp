@@ -12,6 +12,10 @@
 
 namespace twinfuse::test {
 
+inline Context reference_context() {
+  return Context({.backend = BackendChoice::kReference, .cache_directory = ""});
+}
+
 using Values = std::vector<double>;
 
 // The norm of the difference over the norm of `right`. NaN if either has one.

@@ -5,6 +5,7 @@
 
 #include "support/gpu.hpp"
 #include "twinfuse/twinfuse.hpp"
+#include "verify/check_on_cpu.hpp"
 
 namespace twinfuse {
 namespace {
@@ -12,10 +13,6 @@ namespace {
 using testing::Contains;
 using testing::HasSubstr;
 using testing::IsEmpty;
-
-LayerCheck check_on_cpu(const Spec& spec, const TensorFile& inputs, const PlantedFault& fault = {}) {
-  return check_layer(spec, inputs, {{BackendChoice::kReference}, {.fault = fault}});
-}
 
 std::vector<std::string> wrong_tensors(const LayerCheck& check) {
   std::vector<std::string> names;

@@ -5,6 +5,7 @@
 #include "io/scratch_folder.hpp"
 #include "support/gpu.hpp"
 #include "support/rig.hpp"
+#include "verify/check_on_cpu.hpp"
 
 namespace twinfuse {
 namespace {
@@ -13,10 +14,6 @@ using core::text;
 using testing::Contains;
 using testing::HasSubstr;
 using testing::Key;
-
-LayerCheck check_on_cpu(const Spec& spec, const TensorFile& file, const PlantedFault& fault = {}) {
-  return check_layer(spec, file, {{BackendChoice::kReference}, {.fault = fault}});
-}
 
 TensorFile recorded(const Spec& spec, const PlantedFault& fault = {}) {
   const TensorFile inputs = generate_inputs(spec);

@@ -103,12 +103,12 @@ std::vector<std::string> class_names_in(const fs::path& folder, Cifar kind) {
   return numbers;
 }
 
-struct Files {
+struct CifarFiles {
   std::vector<fs::path> training;
   std::vector<fs::path> test;
 };
 
-PackedImages read_cifar(const Files& files, Cifar kind) {
+PackedImages read_cifar(const CifarFiles& files, Cifar kind) {
   if (files.training.empty()) {
     refuse(in_quotes(files.test[0]), " is for testing, and has no ",
            kind == Cifar::k10 ? "data_batch_1.bin" : "train.bin", " to go with it.");
@@ -160,10 +160,10 @@ std::vector<std::string> read_class_names(const fs::path& path, Cifar kind) {
 bool is_cifar_name(std::string_view file_name) { return find_known(file_name) != nullptr; }
 
 std::vector<PackedSet> cifar_sets(const std::vector<fs::path>& files) {
-  std::map<std::pair<fs::path, Cifar>, Files> groups;
+  std::map<std::pair<fs::path, Cifar>, CifarFiles> groups;
   for (const fs::path& path : files) {
     if (const KnownFile* known = find_known(path.filename().native())) {
-      Files& group = groups[{path.parent_path(), known->kind}];
+      CifarFiles& group = groups[{path.parent_path(), known->kind}];
       (known->test ? group.test : group.training).push_back(path);
     }
   }

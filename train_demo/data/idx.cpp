@@ -13,7 +13,7 @@ namespace {
 // The first word of a file: 0x08 for unsigned bytes, then the number of dimensions.
 constexpr std::uint32_t kImagesMagic = 0x0803;
 constexpr std::uint32_t kLabelsMagic = 0x0801;
-constexpr std::uint64_t kChunkBytes = 1 << 24;
+constexpr std::uint64_t kGrowthBytes = 1 << 24;
 
 // Big-endian.
 std::uint32_t read_word(InputFile& file) {
@@ -67,7 +67,7 @@ std::vector<std::uint8_t> read_rest(InputFile& file, std::uint64_t size) {
   if (size > file.most_bytes()) cut_short();
   std::vector<std::uint8_t> bytes;
   while (bytes.size() < size) {
-    const std::size_t more = std::min<std::uint64_t>(size - bytes.size(), kChunkBytes);
+    const std::size_t more = std::min<std::uint64_t>(size - bytes.size(), kGrowthBytes);
     bytes.resize(bytes.size() + more);
     if (file.read(std::span(bytes).last(more)) < more) cut_short();
   }

@@ -47,7 +47,7 @@ struct SplitFiles {
   const fs::path& either() const { return images.empty() ? labels : images; }
 };
 
-struct Files {
+struct MnistFiles {
   SplitFiles training;
   SplitFiles test;
 };
@@ -67,7 +67,7 @@ Images read_split(const SplitFiles& files, const char* usual_prefix) {
   return images;
 }
 
-PackedImages read_mnist(const Files& files) {
+PackedImages read_mnist(const MnistFiles& files) {
   if (files.training.either().empty()) {
     refuse(in_quotes(files.test.either()), " is for testing, and has no ",
            "train-images-idx3-ubyte and train-labels-idx1-ubyte to go with it.");
@@ -101,14 +101,14 @@ PackedImages read_mnist(const Files& files) {
 bool is_mnist_name(std::string_view file_name) { return parse_name(file_name).has_value(); }
 
 std::vector<PackedSet> mnist_sets(const std::vector<fs::path>& files) {
-  std::map<std::pair<fs::path, std::string>, Files> groups;
+  std::map<std::pair<fs::path, std::string>, MnistFiles> groups;
   for (const fs::path& path : files) {
     const std::optional<Name> name = parse_name(path.filename().native());
     if (!name) continue;
     // Kaggle and 7-Zip unpack each file into a folder of its own name.
     fs::path folder = path.parent_path();
     if (parse_name(folder.filename().native()) == name) folder = folder.parent_path();
-    Files& group = groups[{folder, name->prefix}];
+    MnistFiles& group = groups[{folder, name->prefix}];
     SplitFiles& split = name->test ? group.test : group.training;
     fs::path& place = name->labels ? split.labels : split.images;
     // Downloads often keep a file both plain and gzipped.

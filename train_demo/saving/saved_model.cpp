@@ -13,7 +13,7 @@
 namespace train {
 namespace {
 
-using Json = nlohmann::json;
+using SortedJson = nlohmann::json;
 
 const std::string kVersion = "1";
 const std::string kVersionKey = "twinfuse.checkpoint_version";
@@ -47,29 +47,30 @@ class Fields {
  public:
   Fields(const twinfuse::TensorFile& file, const std::string& key) {
     if (!file.metadata.contains(key)) fail(key, " is missing");
-    json_ = Json::parse(file.metadata.at(key), [](int depth, Json::parse_event_t, const Json&) {
-      if (depth > 2) fail("it is nested too deeply");
-      return true;
-    });
+    json_ =
+        SortedJson::parse(file.metadata.at(key), [](int depth, SortedJson::parse_event_t, const SortedJson&) {
+          if (depth > 2) fail("it is nested too deeply");
+          return true;
+        });
   }
 
-  const Json& json() const { return json_; }
+  const SortedJson& json() const { return json_; }
 
   std::int64_t whole(const char* name, std::int64_t low, std::int64_t high) const {
-    const Json& value = json_.at(name);
+    const SortedJson& value = json_.at(name);
     if (!value.is_number_integer() || value.get<std::int64_t>() < low || value.get<std::int64_t>() > high)
       fail(name, " is not a whole number from ", low, " to ", high);
     return value.get<std::int64_t>();
   }
 
-  static float number(const Json& value, const char* name, float low) {
+  static float number(const SortedJson& value, const char* name, float low) {
     if (!value.is_number() || value.get<double>() < low || value.get<double>() > FLT_MAX)
       fail(name, " is out of range");
     return value.get<float>();
   }
 
  private:
-  Json json_;
+  SortedJson json_;
 };
 
 void read_metadata(const twinfuse::TensorFile& file, SavedModel& saved) {
@@ -87,7 +88,7 @@ void read_metadata(const twinfuse::TensorFile& file, SavedModel& saved) {
   architecture.classes = classes;
 
   const Fields progress(file, kProgressKey);
-  const Json& json = progress.json();
+  const SortedJson& json = progress.json();
   saved.progress = {
       .flags = json.at("flags").get<FlagValues>(),
       .images_per_step = progress.whole("images_per_step", 1, kMaxImageCount),
@@ -101,7 +102,9 @@ void read_metadata(const twinfuse::TensorFile& file, SavedModel& saved) {
 }
 
 // A path that is not UTF-8 is not kept right, and has to be given again.
-std::string dump(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
+std::string dump(const SortedJson& json) {
+  return json.dump(-1, ' ', false, SortedJson::error_handler_t::replace);
+}
 
 }  // namespace
 
