@@ -107,8 +107,8 @@ std::ostream& operator<<(std::ostream& out, const Diagnosis& diagnosis) {
 }
 
 std::string to_json(const Diagnosis& diagnosis) {
-  using Json = nlohmann::ordered_json;
-  Json components = Json::array(), fusions = Json::array();
+  nlohmann::ordered_json components = nlohmann::ordered_json::array(),
+                         fusions = nlohmann::ordered_json::array();
   for (const Component& each : diagnosis.components) {
     components.push_back(
         {{"name", each.name}, {"found", each.found}, {"path", each.path}, {"problem", each.problem}});
@@ -124,12 +124,12 @@ std::string to_json(const Diagnosis& diagnosis) {
                          {"reason", cell.reason}});
     }
   }
-  const Json all{{"version", diagnosis.version},
-                 {"components", components},
-                 {"on_gpu", diagnosis.on_gpu},
-                 {"device", diagnosis.device},
-                 {"fusions", fusions}};
-  return all.dump(-1, ' ', false, Json::error_handler_t::replace);
+  const nlohmann::ordered_json all{{"version", diagnosis.version},
+                                   {"components", components},
+                                   {"on_gpu", diagnosis.on_gpu},
+                                   {"device", diagnosis.device},
+                                   {"fusions", fusions}};
+  return all.dump(-1, ' ', false, nlohmann::ordered_json::error_handler_t::replace);
 }
 
 }  // namespace twinfuse
