@@ -6,7 +6,7 @@ twinfuse_library(train_demo SOURCES
   host_kernels.cpp job.cpp models.cpp options.cpp parameters.cpp stop_signals.cpp train.cpp trainer.cpp
   ranks/buckets.cpp ranks/ranks.cpp
   saving/chart.cpp saving/metrics.cpp saving/recognize.cpp saving/recorder.cpp saving/run_folder.cpp
-  saving/saved_model.cpp)
+  saving/saved_model.cpp saving/shrink_filters.cpp)
 target_link_libraries(twinfuse_train_demo
   PUBLIC twinfuse_static twinfuse_train_data PRIVATE Boost::program_options nlohmann_json::nlohmann_json)
 if(TWINFUSE_HAS_CUDA)

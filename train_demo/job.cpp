@@ -8,6 +8,7 @@
 #include "train_demo/data/fingerprint.hpp"
 #include "train_demo/data/names.hpp"
 #include "train_demo/errors.hpp"
+#include "train_demo/saving/shrink_filters.hpp"
 
 namespace train {
 namespace {
@@ -57,6 +58,9 @@ void start_from_weights(TrainingJob& job, const std::vector<std::string>& argume
     std::erase_if(job.tensors, [](const auto& entry) { return entry.first.starts_with("fc."); });
   console.say(
       text("Starting from ", in_quotes(weights), same_classes ? ", with its head." : ", with a new head."));
+  if (saved.progress || job.options.freeze_bn) return;
+  if (const std::int64_t shortened = shrink_filters(job.tensors); shortened > 0)
+    console.say(text(shortened, " long filters are scaled down, which their batch norms make up for."));
 }
 
 void resume(TrainingJob& job, const std::filesystem::path& checkpoint,

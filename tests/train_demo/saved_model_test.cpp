@@ -3,6 +3,7 @@
 
 #include "program.hpp"
 #include "support/gpu.hpp"
+#include "train_demo/saving/shrink_filters.hpp"
 
 namespace train {
 namespace {
@@ -137,6 +138,41 @@ TEST_F(SavedModels, InitKeepsTheFilesStemAndWeightsUnderANewHead) {
   EXPECT_EQ(distance(weights, checkpoint("frozen"), "running"), 0);
   ASSERT_EQ(train(tune + Arguments{out("free")}).status, 0);
   EXPECT_GT(distance(weights, checkpoint("free"), "running"), 0.1);
+}
+
+TEST_F(SavedModels, InitShortensLongFiltersUnlessBnIsFrozen) {
+  twinfuse::TensorFile file = foreign_weights();
+  const std::string name = "layer2.0.downsample.0.weight";  // 32 filters of 16; a new one has length 1.
+  std::vector<double> weights(512, 0.125);
+  std::fill_n(weights.begin(), 16, -2);
+  file.tensors[name] = twinfuse::HostTensor::from_values(weights, {32, 16, 1, 1}, twinfuse::DType::kF16);
+  const Arguments tune{"--init", save(file), "--lr=1e-20", "--max-steps=1"};
+  ASSERT_EQ(train(tune + Arguments{out("frozen"), "--freeze-bn"}).status, 0);
+  EXPECT_EQ(checkpoint("frozen").tensors.at(name).values(), weights);
+
+  EXPECT_THAT(train(tune + Arguments{out("free")}).err, HasSubstr("1 long filters are scaled down"));
+  std::fill_n(weights.begin(), 16, -0.25);
+  EXPECT_EQ(checkpoint("free").tensors.at(name).values(), weights);
+}
+
+TEST_F(SavedModels, ShortenedFiltersGiveTheSameLogits) {
+  twinfuse::TensorFile file = foreign_weights();
+  for (auto& [name, tensor] : file.tensors) {
+    const double factor = name.ends_with("running_var") ? 100 : tensor.shape.size() == 4 ? 10 : 1;
+    std::vector<double> values = tensor.values();
+    for (double& value : values) value *= factor;
+    tensor = twinfuse::HostTensor::from_values(values, tensor.shape, twinfuse::DType::kF32);
+  }
+  images.write("one.png", png_file(patterns(1, 0)));
+  const auto logits = [&]() -> std::vector<double> {
+    const Arguments predict{"--init", save(file), "--backend=reference", "--image-size=32", "--json"};
+    return run(predict + Arguments{"--predict", images.path() / "one.png"})
+        .json()["predictions"][0]["logits"];
+  };
+  const std::vector<double> before = logits();
+  ASSERT_EQ(before.size(), 5);
+  EXPECT_EQ(shrink_filters(file.tensors), 3 * 16 + 3 * 32 + 3 * 64);
+  EXPECT_THAT(logits(), testing::Pointwise(testing::DoubleNear(1e-6), before));
 }
 
 TEST_F(SavedModels, InitKeepsOurOwnImageSizeAndTheHeadOfTheSameClasses) {
