@@ -1,8 +1,8 @@
 // A LayerCheck as text and as JSON.
 #include <algorithm>
 #include <iomanip>
-#include <nlohmann/json.hpp>
 
+#include "api/json.hpp"
 #include "core/text.hpp"
 #include "twinfuse/verify.hpp"
 
@@ -10,7 +10,6 @@ namespace twinfuse {
 namespace {
 
 using core::text;
-using Json = nlohmann::ordered_json;
 
 template <class Value>
 std::string column(const Value& value) {
@@ -95,7 +94,7 @@ std::string to_json(const LayerCheck& check) {
                      {"passed", check.stored->passed},
                      {"tensors", rows(check.stored->tensors)}};
   }
-  return all.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return json_line(all);
 }
 
 }  // namespace twinfuse

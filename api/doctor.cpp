@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <nlohmann/json.hpp>
 
+#include "api/json.hpp"
 #include "compat/survey.hpp"
 #include "core/text.hpp"
 
@@ -107,8 +107,7 @@ std::ostream& operator<<(std::ostream& out, const Diagnosis& diagnosis) {
 }
 
 std::string to_json(const Diagnosis& diagnosis) {
-  nlohmann::ordered_json components = nlohmann::ordered_json::array(),
-                         fusions = nlohmann::ordered_json::array();
+  Json components = Json::array(), fusions = Json::array();
   for (const Component& each : diagnosis.components) {
     components.push_back(
         {{"name", each.name}, {"found", each.found}, {"path", each.path}, {"problem", each.problem}});
@@ -124,12 +123,12 @@ std::string to_json(const Diagnosis& diagnosis) {
                          {"reason", cell.reason}});
     }
   }
-  const nlohmann::ordered_json all{{"version", diagnosis.version},
-                                   {"components", components},
-                                   {"on_gpu", diagnosis.on_gpu},
-                                   {"device", diagnosis.device},
-                                   {"fusions", fusions}};
-  return all.dump(-1, ' ', false, nlohmann::ordered_json::error_handler_t::replace);
+  const Json all{{"version", diagnosis.version},
+                 {"components", components},
+                 {"on_gpu", diagnosis.on_gpu},
+                 {"device", diagnosis.device},
+                 {"fusions", fusions}};
+  return json_line(all);
 }
 
 }  // namespace twinfuse

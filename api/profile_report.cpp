@@ -1,8 +1,8 @@
 // A profile as tables, and as JSON.
 #include <algorithm>
 #include <iomanip>
-#include <nlohmann/json.hpp>
 
+#include "api/json.hpp"
 #include "core/op_name.hpp"
 #include "core/text.hpp"
 #include "twinfuse/profile.hpp"
@@ -11,7 +11,6 @@ namespace twinfuse {
 namespace {
 
 using core::text;
-using Json = nlohmann::ordered_json;
 
 struct Sum {
   std::string kind;
@@ -127,7 +126,7 @@ std::string to_json(const Profile& profile) {
                     {"ops", ops},
                     {"kinds", kinds}};
   // Layer names are the user's text, and need not be valid UTF-8.
-  return object.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return json_line(object);
 }
 
 }  // namespace twinfuse

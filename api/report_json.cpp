@@ -1,6 +1,6 @@
 // Reports as JSON.
-#include <nlohmann/json.hpp>
 
+#include "api/json.hpp"
 #include "twinfuse/report.hpp"
 
 namespace twinfuse {
@@ -51,9 +51,7 @@ void to_json(nlohmann::json& out, const PairCount& pair) {
 namespace {
 
 // Layer names are the user's text, and need not be valid UTF-8.
-std::string line(const nlohmann::json& object) {
-  return object.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
+std::string line(const nlohmann::json& object) { return json_line(object); }
 
 }  // namespace
 

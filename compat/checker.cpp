@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compat/fault.hpp"
+#include "compat/out_of_memory.hpp"
 #include "compat/range.hpp"
 #include "core/text.hpp"
 
@@ -12,16 +13,6 @@ namespace {
 using core::Against;
 
 constexpr std::size_t kKeptMismatches = 100;
-
-bool unless_out_of_memory(const std::function<void()>& work) {
-  try {
-    work();
-    return true;
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::kOutOfMemory) throw;
-    return false;
-  }
-}
 
 void count(CheckSummary& summary, const Kernel& kernel, const std::string& other, double share) {
   auto pair = std::ranges::find_if(summary.pairs, [&](const PairCount& each) {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "compat/out_of_memory.hpp"
 #include "core/decompose.hpp"
-#include "twinfuse/error.hpp"
 
 namespace twinfuse::compat {
 namespace {
@@ -125,13 +125,11 @@ Twins::ByKernel Twins::of(const std::vector<const Instruction*>& instructions) {
   Selector::Session session(selector_);
   prepare(session, missing);
   for (const KernelPtr& kernel : missing) {
-    try {
+    unless_out_of_memory([&] {
       const TwinPtr twin = plan_twin(session, *kernel);
       twins[kernel.get()] = twin;
       kept_[kernel.get()] = {kernel, twin};
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::kOutOfMemory) throw;
-    }
+    });
   }
   return twins;
 }

@@ -290,9 +290,10 @@ cudnnStatus_t Shim::execute(cudnnHandle_t handle, cudnnFusedOpsPlan_t plan,
     if (!made.constants)
       bad_param("The plan has not been made: cudnnMakeFusedOpsPlan must succeed on it first.");
     const int device = passes_through() ? made.device : machine_.current_device();
-    const Outcome outcome = device == made.device
-                                ? made.outcome
-                                : plan_again({device, *made.constants}, variants.workspace_bytes, stream);
+    const bool moved = device != made.device;
+    const Outcome replanned =
+        moved ? plan_again({device, *made.constants}, variants.workspace_bytes, stream) : Outcome{};
+    const Outcome& outcome = moved ? replanned : made.outcome;
     const bool capturing = machine_.is_capturing(stream);
     // Memory that a captured graph allocates for itself is not mapped yet, so it would look like the host's.
     const auto on_host = [&](const void* pointer) { return !capturing && machine_.is_host_memory(pointer); };

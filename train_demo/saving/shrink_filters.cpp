@@ -22,7 +22,7 @@ std::int64_t shrink(twinfuse::HostTensor& weight, twinfuse::HostTensor& mean,
                     twinfuse::HostTensor& variance) {
   std::vector<double> weights = weight.values(), means = mean.values(), variances = variance.values();
   const std::size_t size = weights.size() / means.size();
-  // What He's initialization by fan-out gives on average.
+  // What torchvision's initialization, He's by fan-out, gives on average.
   const double new_square = 2.0 * static_cast<double>(weight.shape[1]) / static_cast<double>(weight.shape[0]);
   std::int64_t shortened = 0;
   for (std::size_t k = 0; k < means.size(); ++k) {
