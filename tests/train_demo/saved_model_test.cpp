@@ -198,13 +198,16 @@ TEST_F(SavedModels, OnTheGpuLearnWithFrozenBn) {
   expect_to_learn_frozen("--backend=auto");
 }
 
-// A batch that was stale, or overwritten while in use, would move the statistics much further.
+// The weights stand still, so the statistics depend on the batches alone. Gradients would not do: one ReLU
+// input here is 2e-8, and the side of zero that it rounds to moves them by 4%.
 TEST_F(SavedModels, OnTheGpuStreamTheSameBatchesAsOnTheCpu) {
   TWINFUSE_NEED_GPU();
-  const Arguments flags{"--dtype=f32", "--no-tf32", "--no-tune", "--augment", "--lr=0.01", "--max-steps=5"};
-  ASSERT_EQ(train_on_images(flags + Arguments{out("cpu")}).status, 0);
-  ASSERT_EQ(train_on_images(flags + Arguments{out("gpu"), "--backend=auto"}).status, 0);
-  EXPECT_LT(distance(checkpoint("cpu"), checkpoint("gpu"), "running"), 1e-3);
+  const Arguments flags{"--dtype=f32", "--no-tf32", "--no-tune", "--lr=1e-20", "--epochs=2"};
+  ASSERT_EQ(train_on_images(flags + Arguments{out("cpu"), "--augment"}).status, 0);
+  ASSERT_EQ(train_on_images(flags + Arguments{out("gpu"), "--augment", "--backend=auto"}).status, 0);
+  ASSERT_EQ(train_on_images(flags + Arguments{out("uncropped")}).status, 0);
+  EXPECT_LT(distance(checkpoint("cpu"), checkpoint("gpu"), "running"), 1e-5);
+  EXPECT_GT(distance(checkpoint("cpu"), checkpoint("uncropped"), "running"), 1e-2);
 }
 
 TEST_F(SavedModels, InitRefusesWhatItWouldMisread) {
