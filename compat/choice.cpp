@@ -38,6 +38,12 @@ std::vector<CandidateReport> Choice::all_rejected() const {
   return all;
 }
 
+std::vector<CandidateReport> Choice::bans() const {
+  std::vector<CandidateReport> all = all_rejected();
+  std::erase_if(all, [](const CandidateReport& each) { return each.verdict != Verdict::kBanned; });
+  return all;
+}
+
 core::Args Instruction::args(const std::vector<void*>& addresses) const {
   core::Args result;
   for (int i = 0; i < core::kPortCount; ++i) {

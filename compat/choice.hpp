@@ -50,6 +50,8 @@ struct Choice {
   double microseconds() const;
   // Of the op and of all its parts.
   std::vector<CandidateReport> all_rejected() const;
+  // A choice that loses hands these on, since a ban may be why it lost.
+  std::vector<CandidateReport> bans() const;
 };
 
 using ChoicePtr = std::shared_ptr<const Choice>;

@@ -51,6 +51,11 @@ bool Selector::is_banned(const Kernel& kernel) const {
   return !banned_.empty() && banned_.contains(kernel_key(kernel));
 }
 
+bool Selector::has_bans() const {
+  const std::lock_guard lock(banning_);
+  return !banned_.empty();
+}
+
 ChoicePtr Selector::cached(const std::string& key) {
   const auto found = by_key_.find(key);
   if (found == by_key_.end()) return nullptr;
@@ -87,8 +92,9 @@ std::optional<Record> Selector::Session::load(const std::string& key, const Poli
 }
 
 void Selector::Session::save(const std::string& key, const Policy& policy, const Record& record) {
-  // A decision made while memory was short may have missed the best plan.
-  if (!policy.tune || shortages_ > 0 || selector_.store_.save(cache_key(key, policy), record)) return;
+  // A decision made while memory was short, or under a ban, may have missed the best plan.
+  if (!policy.tune || shortages_ > 0 || selector_.has_bans()) return;
+  if (selector_.store_.save(cache_key(key, policy), record)) return;
   selector_.warn_once(core::text("The plan cache in ", selector_.store_.directory().string(),
                                  " cannot be written, so each start will tune again."));
 }
@@ -187,7 +193,8 @@ Choice Selector::Session::mix(const Op& op, const Policy& policy) {
     whole.rejected.push_back(
         {core::describe(op), "", "its decomposition", Verdict::kSlower, "", split.microseconds()});
   }
-  if (whole.found() || compete(whole, backends(""), {Tier::kLastResort}, policy)) return whole;
+  if (whole.found() || compete(whole, backends(""), {Tier::kLastResort}, policy))
+    return with_rejected(std::move(whole), split.bans());
   return with_rejected(std::move(split), whole.rejected);
 }
 
@@ -200,7 +207,7 @@ Choice Selector::Session::prefer_own(const Op& op, const Policy& policy) {
   if (!split.kernel_of(policy.own) && (compete(whole, own, {Tier::kLastResort}, policy) ||
                                        compete(whole, backends(kHelper), {Tier::kFused}, policy) ||
                                        compete(whole, backends(kHelper), {Tier::kLastResort}, policy))) {
-    return whole;
+    return with_rejected(std::move(whole), split.bans());
   }
   return with_rejected(std::move(split), whole.rejected);
 }

@@ -75,6 +75,7 @@ class Selector {
   // The candidate is not chosen again. Plans that already hold it keep working.
   void ban(const Kernel& kernel);
   bool is_banned(const Kernel& kernel) const;
+  bool has_bans() const;
 
  private:
   static std::string cache_key(const std::string& subject, const Policy& policy);

@@ -139,6 +139,7 @@ class ScheduleSearch {
         if (each.verdict == Verdict::kWrong || (each.verdict == Verdict::kRefused && missed))
           record.rejected.push_back(each);
       }
+      std::ranges::copy(choice->bans(), std::back_inserter(record.rejected));
     }
     return record;
   }

@@ -5,6 +5,7 @@
 
 #include "compat/lab.hpp"
 #include "core/decompose.hpp"
+#include "io/scratch_folder.hpp"
 #include "support/rig.hpp"
 
 namespace twinfuse::test {
@@ -194,6 +195,32 @@ TEST_F(Check, BanningGoesOnWithTheRightResultAndAnotherPlan) {
   EXPECT_EQ(runner(again.plan(), kConv), "legacy/second");
   EXPECT_EQ(rejection(again.plan(), "legacy/first").verdict, Verdict::kBanned);
   EXPECT_FALSE(again.plan().outdated());
+}
+
+TEST_F(Check, ABanEndsWithItsContext) {
+  const ScratchFolder folder;
+  const ContextOptions options{.backend = BackendChoice::kLegacy,
+                               .check_every = 1,
+                               .on_mismatch = OnMismatch::kBan,
+                               .cache_directory = folder / "cache"};
+  lab.script = two_apis(Flaw::kBorderRow);
+  const Context context = lab.context(options);
+  gone_wrong(context).forward(true);
+  lab.flaws_show = false;
+  EXPECT_EQ(runner(Rig(context, kSpec).plan(), kConv), "legacy/second");
+  EXPECT_EQ(runner(Rig(lab.context(options), kSpec).plan(), kConv), "legacy/first");
+}
+
+TEST_F(Check, ABanIsReportedWhenItMakesAFusedPlanTheFastest) {
+  lab.script = [](const std::string& backend, const Op& op) {
+    if (op.kind != kConv || backend != "graph") return two_apis(Flaw::kBorderRow)(backend, op);
+    return core::decompose(op) ? Ways{{"fused", 15}} : Ways{};
+  };
+  const Context context = lab.context({.check_every = 1, .on_mismatch = OnMismatch::kBan});
+  gone_wrong(context).forward(true);
+  const Rig again(context, kSpec);
+  EXPECT_EQ(runner(again.plan(), kConv), "graph/fused");
+  EXPECT_EQ(rejection(again.plan(), "legacy/first").verdict, Verdict::kBanned);
 }
 
 TEST_F(Check, BanningTheSecondRunLeavesTheLivePlanAlone) {

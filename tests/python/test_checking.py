@@ -74,4 +74,4 @@ def test_a_banned_plan_is_made_again(device):
     with torch.no_grad():
         for _ in range(2):
             fused(images(device))
-    assert "banned" in report(fused).plans["0.0"]
+    assert "banned" in report(fused).plans["0.0"], report(fused).plans["0.0"]
