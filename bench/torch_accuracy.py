@@ -20,6 +20,7 @@ import twinfuse.torch
 LARGEST_GAP = 0.004
 SIDE = 28
 SHIFT = 2
+LAST_GAMMA = 0.5  # Of each block, as in twinfuse-train.
 RISE = 0.2  # The share of the steps over which the learning rate rises, as in twinfuse-train.
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -53,12 +54,15 @@ def logits_of(network: torch.nn.Module, images: torch.Tensor, dtype: torch.dtype
 
 
 def new_network(seed: int) -> torch.nn.Module:
-    """With twinfuse-train's initialization. With torchvision's, the loss may explode, unfused too."""
+    """With twinfuse-train's initialization. From others the loss may explode, unfused too."""
     torch.manual_seed(seed)
     network = build_network(CASES["resnet18-f16"], DEVICE)
     for module in network.modules():
         if isinstance(module, torch.nn.Conv2d):
             module.reset_parameters()
+    for name, parameter in network.named_parameters():
+        if name.endswith(".bn2.weight"):
+            torch.nn.init.constant_(parameter, LAST_GAMMA)
     return network
 
 

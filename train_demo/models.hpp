@@ -21,18 +21,25 @@ struct Recipe {
 struct Model {
   enum class Block { kBasic, kBottleneck };
 
-  std::string_view name;
+  std::string_view name = {};
   Block block = Block::kBasic;
   int width = 0;                   // Of the stem and the first stage. Each later stage doubles it.
   std::array<int, 4> depths = {};  // Blocks in each stage.
   Recipe recipe = {};              // What --epochs, --batch and --lr default to.
+  // What the weight of each block's last batch norm starts at. From 1, the loss of the deeper models may
+  // explode as the learning rate rises.
+  float last_gamma = 1;
+
+  bool is_last_gamma(std::string_view parameter) const {
+    return parameter.ends_with(block == Block::kBasic ? ".bn2.weight" : ".bn3.weight");
+  }
 };
 
 inline constexpr std::array<Model, 4> kModels{{
     {"resnet8", Model::Block::kBasic, 16, {1, 1, 1, 0}, {1, 128, 0.1}},
-    {"resnet18", Model::Block::kBasic, 64, {2, 2, 2, 2}, {15, 512, 0.2}},
-    {"resnet34", Model::Block::kBasic, 64, {3, 4, 6, 3}, {15, 512, 0.2}},
-    {"resnet50", Model::Block::kBottleneck, 64, {3, 4, 6, 3}, {15, 256, 0.1}},
+    {"resnet18", Model::Block::kBasic, 64, {2, 2, 2, 2}, {15, 512, 0.2}, 0.5F},
+    {"resnet34", Model::Block::kBasic, 64, {3, 4, 6, 3}, {15, 512, 0.2}, 0.25F},
+    {"resnet50", Model::Block::kBottleneck, 64, {3, 4, 6, 3}, {15, 256, 0.1}, 0},
 }};
 
 // Refuses a name that is not in kModels.

@@ -50,8 +50,8 @@ twinfuse::HostTensor to_tensor(const ParameterInfo& info, const float* ours) {
 
 std::vector<float> initial_values(const ParameterInfo& info, const Initialization& initialization) {
   std::vector<float> values = info.initial_values(initialization.seed);
-  if (initialization.silent_bottlenecks && info.name.ends_with(".bn3.weight"))
-    values.assign(values.size(), 0);
+  const Model& model = initialization.model;
+  if (model.is_last_gamma(info.name)) values.assign(values.size(), model.last_gamma);
   copy_if_given(initialization.given, info.name, info, values.data());
   return values;
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "train_demo/device.hpp"
+#include "train_demo/models.hpp"
 #include "twinfuse/tensor_file.hpp"
 
 namespace train {
@@ -16,8 +17,7 @@ inline const std::string kMomentumPrefix = "optimizer.momentum.";
 
 struct Initialization {
   std::uint64_t seed = 0;
-  // Each bottleneck starts as its shortcut. Otherwise a ResNet-50's loss often explodes as the rate rises.
-  bool silent_bottlenecks = false;
+  Model model = {};    // For its last_gamma.
   Tensors given = {};  // Of the right shapes. The rest is drawn from the seed.
 };
 

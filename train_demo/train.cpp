@@ -82,7 +82,7 @@ class Run {
          .ranks = ranks,
          .synchronize_bn = options_.sync_bn,
          .on_any_rank = [this](bool own) { return on_any_rank(own); }},
-        {.seed = options_.seed, .silent_bottlenecks = true, .given = std::move(job_.tensors)});
+        {.seed = options_.seed, .model = job_.architecture.model, .given = std::move(job_.tensors)});
   }
 
   // From wherever in an epoch the run stands.

@@ -76,24 +76,25 @@ TEST(Parameters, AreAlignedInitializedAndInTheTypesThatAPlanUses) {
   }
 }
 
-TEST(Parameters, SilenceOnlyTheLastNormOfABottleneck) {
+TEST(Parameters, ScaleOnlyTheLastNormOfEachBlock) {
   const Device device({.backend = twinfuse::BackendChoice::kReference});
-  const twinfuse::Sequential network =
-      build_network({"tiny", Model::Block::kBottleneck, 2, {1, 1}}, {.height = 8, .width = 8}, 3);
-  const auto infos = network.parameters();
-  const auto zeroed = [&](bool silent) {
-    const Parameters parameters(device, network, DType::kF32, {.silent_bottlenecks = silent});
+  const auto halved = [&](Model::Block block, bool as_the_model_says) {
+    const Model model{.name = "tiny", .block = block, .width = 2, .depths = {1, 1}, .last_gamma = 0.5F};
+    const twinfuse::Sequential network = build_network(model, {.height = 8, .width = 8}, 3);
+    const auto infos = network.parameters();
+    const Parameters parameters(device, network, DType::kF32, {.model = as_the_model_says ? model : Model{}});
     std::vector<std::string> names;
     for (std::size_t i = 0; i < infos.size(); ++i) {
       const std::size_t count = twinfuse::element_count(infos[i].shape);
       const auto values = download(device, parameters.values()[i].data, DType::kF32, count);
-      if (infos[i].name.ends_with("weight") && values == std::vector<float>(count))
-        names.push_back(infos[i].name);
+      if (values == std::vector<float>(count, 0.5F)) names.push_back(infos[i].name);
     }
     return names;
   };
-  EXPECT_THAT(zeroed(true), ElementsAre("layer1.0.bn3.weight", "layer2.0.bn3.weight"));
-  EXPECT_THAT(zeroed(false), ElementsAre());
+  EXPECT_THAT(halved(Model::Block::kBasic, true), ElementsAre("layer1.0.bn2.weight", "layer2.0.bn2.weight"));
+  EXPECT_THAT(halved(Model::Block::kBottleneck, true),
+              ElementsAre("layer1.0.bn3.weight", "layer2.0.bn3.weight"));
+  EXPECT_THAT(halved(Model::Block::kBasic, false), ElementsAre());
 }
 
 }  // namespace
