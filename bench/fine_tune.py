@@ -16,8 +16,6 @@ from PIL import Image
 
 SIDE = 28
 IMAGES = 2000
-# Above 64 pixels, a network from scratch has the same 7x7 stem as a pretrained one.
-RECIPE = ("--image-size=96", "--batch=64", "--epochs=5", "--json")
 LOW_RATE, HIGH_RATE = "--lr=0.02", "--lr=0.1"
 
 
@@ -35,7 +33,10 @@ def main() -> int:
     parser.add_argument("--trainer", required=True, metavar="PATH", help="twinfuse-train")
     parser.add_argument("--weights", required=True, metavar="FILE", help="as of timm/resnet18.a1_in1k")
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"), metavar="DIR")
+    parser.add_argument("--image-size", type=int, default=224, help="above 64, all runs have the same stem")
+    parser.add_argument("--epochs", type=int, default=5)
     options, trainer_flags = parser.parse_known_args()
+    recipe = [f"--image-size={options.image_size}", f"--epochs={options.epochs}", "--batch=64", "--json"]
 
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -45,7 +46,7 @@ def main() -> int:
             parser.error(f"Fashion-MNIST cannot be read from '{options.data}': {error}.")
 
         def train(*flags: str) -> tuple[str, float]:
-            command = [options.trainer, "--data", folder, *RECIPE, *flags, *trainer_flags]
+            command = [options.trainer, "--data", folder, *recipe, *flags, *trainer_flags]
             done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
             if done.returncode != 0:
                 sys.exit(done.returncode)
