@@ -125,7 +125,6 @@ std::string to_json(const Profile& profile) {
                     {"event_microseconds", profile.event_microseconds},
                     {"ops", ops},
                     {"kinds", kinds}};
-  // Layer names are the user's text, and need not be valid UTF-8.
   return json_line(object);
 }
 

@@ -50,7 +50,6 @@ void to_json(nlohmann::json& out, const PairCount& pair) {
 
 namespace {
 
-// Layer names are the user's text, and need not be valid UTF-8.
 std::string line(const nlohmann::json& object) { return json_line(object); }
 
 }  // namespace

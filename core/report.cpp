@@ -34,7 +34,8 @@ void print_rejected(std::ostream& out, const std::vector<CandidateReport>& rejec
                     const std::string& within) {
   std::set<std::string> shown;
   for (const CandidateReport& each : rejected) {
-    if (shown.insert(text(each.op, each.backend, to_string(each.verdict), each.reason)).second)
+    const std::string plan = each.verdict == Verdict::kBanned ? each.plan : "";
+    if (shown.insert(text(each.op, each.backend, plan, to_string(each.verdict), each.reason)).second)
       print(out, each, within);
   }
 }

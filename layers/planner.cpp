@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "core/text.hpp"
 #include "layers/exchange.hpp"
@@ -53,8 +54,19 @@ void keep_as_precedent(compat::Engine& engine, Session& session, Precedent prece
   if (engine.precedents.size() > kKeptPrecedents) engine.precedents.pop_back();
 }
 
+// Bans on the losing side of junctions, by the description of an op on the winning side.
+using JunctionBans = std::multimap<std::string, CandidateReport>;
+
+void add_to_report(const JunctionBans& bans, std::vector<OpReport>& ops) {
+  for (const auto& [winner, ban] : bans) {
+    const auto found = std::ranges::find(ops, winner, &OpReport::op);  // A later junction may have taken it.
+    (found == ops.end() ? ops.front() : *found).rejected.push_back(ban);
+  }
+}
+
 // Fuses the junctions where that is faster or, without timing, moves fewer bytes. Returns the decisions.
-std::vector<bool> choose_junctions(Session& session, const compat::Policy& policy, Lowered& lowered) {
+std::vector<bool> choose_junctions(Session& session, const compat::Policy& policy, Lowered& lowered,
+                                   JunctionBans& bans) {
   const auto key = [](const Junction& junction) {
     std::string text = "junction";
     for (const core::Op& op : junction.apart) text += "; " + core::describe(op);
@@ -70,10 +82,11 @@ std::vector<bool> choose_junctions(Session& session, const compat::Policy& polic
   });
   session.prepare(open, policy);
 
-  const auto cost = [&](const std::vector<core::Op>& ops) {
+  const auto cost = [&](const std::vector<core::Op>& ops, std::vector<CandidateReport>& banned) {
     double total = 0;
     for (const core::Op& op : ops) {
       const ChoicePtr choice = session.resolve(op, policy);
+      std::ranges::copy(choice->bans(), std::back_inserter(banned));
       if (!choice->found()) return HUGE_VAL;
       for (const compat::KernelPtr& kernel : choice->kernels())
         total += policy.tune ? kernel->microseconds : static_cast<double>(core::traffic(kernel->op));
@@ -84,8 +97,12 @@ std::vector<bool> choose_junctions(Session& session, const compat::Policy& polic
   fuse_junctions(lowered, [&](const Junction& junction) {
     std::optional<compat::Record> record = session.load(key(junction), policy);
     if (!record || record->schedule.size() != 1) {
-      record = {.schedule = {cost(junction.fused) < cost(junction.apart) ? 1 : 0}};
+      std::vector<CandidateReport> fused_bans, apart_bans;
+      const bool fuse = cost(junction.fused, fused_bans) < cost(junction.apart, apart_bans);
+      record = {.schedule = {fuse ? 1 : 0}};
       session.save(key(junction), policy, *record);
+      const std::string winner = core::describe((fuse ? junction.fused : junction.apart).front());
+      for (const CandidateReport& ban : fuse ? apart_bans : fused_bans) bans.emplace(winner, ban);
     }
     decisions.push_back(record->schedule[0] != 0);
     return record->schedule[0] != 0;
@@ -166,11 +183,12 @@ Planned plan_once(compat::Engine& engine, Session& session, const PlanRequest& r
   planned.lowered = lower(spec, input, settings, schedules);
   // A replay holds one member's x and dy, and has to run what went wrong.
   const bool fuses = settings.mixed && engine.options.replay_directory.empty();
+  JunctionBans bans;
   if (fuses && precedent != nullptr) {
     auto next = precedent->junctions.begin();
     fuse_junctions(planned.lowered, [&](const Junction& /*junction*/) -> bool { return *next++; });
   } else if (fuses) {
-    own.junctions = choose_junctions(session, policy, planned.lowered);
+    own.junctions = choose_junctions(session, policy, planned.lowered, bans);
   }
   const std::vector<core::Op> ops = backend_ops(planned.lowered.program);
   if (precedent != nullptr) {
@@ -180,6 +198,7 @@ Planned plan_once(compat::Engine& engine, Session& session, const PlanRequest& r
   session.prepare(ops, policy);
   for (const core::Op& op : ops) own.choices.push_back(session.resolve(op, policy));
   add_instructions(planned, own.choices, engine.platform);
+  add_to_report(bans, planned.report.ops);
   if (policy.tune) keep_as_precedent(engine, session, std::move(own));
   return planned;
 }

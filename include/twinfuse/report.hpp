@@ -43,7 +43,7 @@ struct OpReport {
 struct ScheduleReport {
   std::string layer;
   std::string schedule;
-  std::vector<CandidateReport> rejected;  // Fused ops of other schedules that were refused or wrong.
+  std::vector<CandidateReport> rejected;  // Fused ops of other schedules that were refused, wrong or banned.
 };
 
 struct PlanReport {

@@ -5,6 +5,7 @@
 
 #include "compat/lab.hpp"
 #include "core/decompose.hpp"
+#include "core/text.hpp"
 #include "io/scratch_folder.hpp"
 #include "support/rig.hpp"
 
@@ -13,6 +14,7 @@ namespace {
 
 using core::Op;
 using testing::AllOf;
+using testing::ContainsRegex;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
@@ -221,6 +223,15 @@ TEST_F(Check, ABanIsReportedWhenItMakesAFusedPlanTheFastest) {
   const Rig again(context, kSpec);
   EXPECT_EQ(runner(again.plan(), kConv), "graph/fused");
   EXPECT_EQ(rejection(again.plan(), "legacy/first").verdict, Verdict::kBanned);
+}
+
+TEST_F(Check, TheReportListsEachBanOfOneBackend) {
+  lab.script = with_ways(
+      kConv, {{"legacy", {{"first", 1, Flaw::kBorderRow}, {"second", 2, Flaw::kBorderRow}, {"third", 3}}}});
+  const Context context = open(OnMismatch::kBan);
+  for (int ban = 0; ban < 2; ++ban) gone_wrong(context).forward(true);
+  EXPECT_THAT(core::text(Rig(context, kSpec).plan().report()),
+              AllOf(ContainsRegex("banned [^\n]*: first"), ContainsRegex("banned [^\n]*: second")));
 }
 
 TEST_F(Check, BanningTheSecondRunLeavesTheLivePlanAlone) {

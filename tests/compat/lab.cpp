@@ -127,6 +127,9 @@ class ScriptedPlan final : public core::Plan {
       case Flaw::kBorderRow:
         for (std::int64_t i = 0; i < row; ++i) set((op_.shape.p() - 1) * row + i, 0);
         break;
+      case Flaw::kSpoilsDx:
+        core::store(args[Port::kDx], op_.dtype, 0, 1000);
+        break;
       case Flaw::kOnePercentOff:
         for (std::int64_t i = 0; i < y_count(); ++i) set(i, 1.01 * y(args, i));
         break;

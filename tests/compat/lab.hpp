@@ -29,6 +29,7 @@ enum class Flaw {
   kUnwrittenElement,
   kSwallowsNan,
   kNotRepeatable,
+  kSpoilsDx,
   kPassesAtZero,  // For an op that recomputes its ReLU.
   kBiasedVariance,
   kRoundsPartialSums,  // A weight gradient that adds up its images in dw's own type.

@@ -2,8 +2,10 @@
 #include <gmock/gmock.h>
 
 #include <array>
+#include <set>
 
 #include "compat/lab.hpp"
+#include "core/decompose.hpp"
 #include "core/numeric.hpp"
 #include "core/text.hpp"
 #include "io/scratch_folder.hpp"
@@ -94,6 +96,38 @@ TEST(Fusion, LeavesMembersApartForReplays) {
   Lab lab(everything);
   const Rig rig(lab.context({.tune = false, .replay_directory = folder / "files"}), kBlocks);
   EXPECT_THAT(report_of(rig), Not(::testing::ContainsRegex("data_grad\\+add[^\n]* gate=bits")));
+}
+
+// Whether the op is then split, the block takes another schedule, or two members stay apart.
+TEST(Fusion, ReportsTheBanOfAnyFusedConvolution) {
+  const std::string spec = "bottleneck n=2 c=8 h=6 w=6 width=2; bottleneck width=2; bottleneck width=2";
+  std::set<std::string> fused;
+  std::string flawed;
+  Lab lab([&](const std::string& backend, const core::Op& op) {
+    if (backend != "native") return Ways{};
+    const bool forward = op.kind == kConv;
+    if ((forward || op.kind == core::OpKind::kDataGrad) && core::decompose(op) && flawed.empty())
+      fused.insert(core::describe(op));
+    return core::describe(op) == flawed ? Ways{{"flawed", 1, forward ? Flaw::kBorderRow : Flaw::kSpoilsDx}}
+                                        : Ways{Way{}};
+  });
+  const Rig surveyed(lab.context(), spec);
+  int bans = 0;
+  for (const std::string& op : fused) {
+    flawed = op;
+    lab.flaws_show = false;
+    const Context context = lab.context(
+        {.check_every = 1, .on_mismatch = OnMismatch::kBan, .log = [](LogLevel, const std::string&) {}});
+    const Rig rig(context, spec);
+    lab.flaws_show = true;
+    rig.forward(true);
+    rig.backward(true);
+    if (!rig.plan().outdated()) continue;
+    ++bans;
+    lab.flaws_show = false;
+    EXPECT_THAT(report_of(Rig(context, spec)), ::testing::ContainsRegex("banned [^\n]*flawed")) << op;
+  }
+  EXPECT_GT(bans, 5);
 }
 
 TEST(Fusion, GivesWayWhenARecordedGramFormCannotRun) {
