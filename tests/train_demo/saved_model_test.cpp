@@ -198,8 +198,8 @@ TEST_F(SavedModels, OnTheGpuLearnWithFrozenBn) {
   expect_to_learn_frozen("--backend=auto");
 }
 
-// The weights stand still, so the statistics depend on the batches alone. Gradients would not do: one ReLU
-// input here is 2e-8, and the side of zero that it rounds to moves them by 4%.
+// The weights stand still, so statistics and losses depend on the batches alone. Gradients would also depend
+// on the side of zero that a ReLU's input rounds to.
 TEST_F(SavedModels, OnTheGpuStreamTheSameBatchesAsOnTheCpu) {
   TWINFUSE_NEED_GPU();
   const Arguments flags{"--dtype=f32", "--no-tf32", "--no-tune", "--lr=1e-20", "--epochs=2"};
@@ -207,6 +207,10 @@ TEST_F(SavedModels, OnTheGpuStreamTheSameBatchesAsOnTheCpu) {
   ASSERT_EQ(train_on_images(flags + Arguments{out("gpu"), "--augment", "--backend=auto"}).status, 0);
   ASSERT_EQ(train_on_images(flags + Arguments{out("uncropped")}).status, 0);
   EXPECT_LT(distance(checkpoint("cpu"), checkpoint("gpu"), "running"), 1e-5);
+  const std::vector<Json> on_cpu = metrics("cpu"), on_gpu = metrics("gpu");
+  ASSERT_EQ(on_gpu.size(), on_cpu.size());
+  for (std::size_t i = 0; i < on_cpu.size(); ++i)
+    EXPECT_NEAR(on_gpu[i]["loss"].get<double>(), on_cpu[i]["loss"].get<double>(), 1e-4) << i;
   EXPECT_GT(distance(checkpoint("cpu"), checkpoint("uncropped"), "running"), 1e-2);
 }
 
