@@ -1,7 +1,7 @@
 """Trains a ResNet on a folder of Fashion-MNIST PNGs, from pretrained weights and from scratch, and compares.
 
 Prints one JSON object, and exits with 1 unless fine-tuning beats both runs from scratch: the one with the
-same flags, and the one at the higher learning rate that suits a start from scratch.
+same flags, and the one at five times the learning rate.
 """
 
 import argparse
