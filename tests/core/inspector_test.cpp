@@ -1,6 +1,7 @@
 // How the inspectors share out their loops, and the GPU's kernels against the host's.
 #include <gtest/gtest.h>
 
+#include "core/text.hpp"
 #include "support/gpu.hpp"
 #include "support/op_catalogue.hpp"
 #include "support/op_run.hpp"
@@ -111,31 +112,45 @@ void expect_same_findings(const compat::Platform& host, const compat::Platform& 
   }
 }
 
-TEST(GpuInspector, FindsWhatTheHostFinds) {
+// In parts, so that the slow run under compute-sanitizer can be sharded.
+constexpr int kParts = 8;
+using GpuInspector = ::testing::TestWithParam<std::tuple<DType, int>>;
+
+TEST_P(GpuInspector, FindsWhatTheHostFinds) {
   TWINFUSE_NEED_GPU();
   const compat::Platform host = compat::open_platform(BackendChoice::kReference, -1);
   const compat::Platform gpu = compat::open_platform(BackendChoice::kAuto, -1);
-  for (const auto& [channels, dtype] : {std::pair{24, DType::kF16}, {24, DType::kBF16}, {5, DType::kF32}}) {
-    for (const Op& op : ops_of(specs_of_every_kind(channels, dtype))) {
-      SCOPED_TRACE(core::describe(op));
-      OpRun run(op);
-      run.run_on_oracle();
-      ASSERT_FALSE(run.compare_with_oracle().failed());
+  const auto [dtype, part] = GetParam();
+  const std::vector<Op> ops = ops_of(specs_of_every_kind(dtype == DType::kF32 ? 5 : 24, dtype));
+  ASSERT_GE(ops.size(), kParts);
+  for (std::size_t at = part; at < ops.size(); at += kParts) {
+    const Op& op = ops[at];
+    SCOPED_TRACE(core::describe(op));
+    OpRun run(op);
+    run.run_on_oracle();
+    ASSERT_FALSE(run.compare_with_oracle().failed());
+    expect_same_findings(host, gpu, run.problem());
+    for (const core::PortInfo& info : core::ports(op)) {
+      if (!info.writes()) continue;
+      SCOPED_TRACE(core::name(info.port));
+      void* data = run.problem().out[info.port];
+      const std::int64_t i = info.port == Port::kMask ? 0 : element_count(info.shape) - 1;
+      const double right = core::load(data, info.dtype, i);
+      core::store(data, info.dtype, i,
+                  core::is_floating(info.dtype) ? 3 * right + 7 : static_cast<int>(right) ^ 1);
       expect_same_findings(host, gpu, run.problem());
-      for (const core::PortInfo& info : core::ports(op)) {
-        if (!info.writes()) continue;
-        SCOPED_TRACE(core::name(info.port));
-        void* data = run.problem().out[info.port];
-        const std::int64_t i = info.port == Port::kMask ? 0 : element_count(info.shape) - 1;
-        const double right = core::load(data, info.dtype, i);
-        core::store(data, info.dtype, i,
-                    core::is_floating(info.dtype) ? 3 * right + 7 : static_cast<int>(right) ^ 1);
-        expect_same_findings(host, gpu, run.problem());
-        core::store(data, info.dtype, i, right);
-      }
+      core::store(data, info.dtype, i, right);
     }
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(On, GpuInspector,
+                         ::testing::Combine(::testing::Values(DType::kF16, DType::kBF16, DType::kF32),
+                                            ::testing::Range(0, kParts)),
+                         [](const auto& each) {
+                           return core::text(to_string(std::get<0>(each.param)), "_",
+                                             std::get<1>(each.param));
+                         });
 
 }  // namespace
 }  // namespace twinfuse::test
