@@ -7,7 +7,8 @@ target_link_libraries(twinfuse_reference PRIVATE Eigen3::Eigen Threads::Threads)
 # -fno-trapping-math lets selections vectorize and changes no value.
 target_compile_options(twinfuse_reference PRIVATE -O3 -ffp-contract=off -fno-trapping-math -fopenmp-simd)
 if(TWINFUSE_NATIVE_CPU)
-  target_compile_options(twinfuse_reference PRIVATE -march=native)
+  include(${PROJECT_SOURCE_DIR}/cmake/native_cpu.cmake)
+  twinfuse_native_cpu(twinfuse_reference)
 endif()
 # g++ 12 wrongly finds uninitialized values in its own AVX-512 intrinsics.
 set_source_files_properties(gemm.cpp PROPERTIES
