@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "conformance/backends.hpp"
 #include "core/decompose.hpp"
 #include "support/op_catalogue.hpp"
 #include "support/op_run.hpp"
@@ -62,7 +63,7 @@ class EveryOp : public testing::TestWithParam<DType> {
   static std::vector<Op> ops() { return ops_of(specs_of_every_kind(8, GetParam())); }
 };
 
-INSTANTIATE_TEST_SUITE_P(Types, EveryOp, testing::Values(DType::kF16, DType::kBF16, DType::kF32),
+INSTANTIATE_TEST_SUITE_P(Types, EveryOp, kEveryType,
                          [](const auto& type) { return std::string(to_string(type.param)); });
 
 // One output of a right run, to be spoiled.

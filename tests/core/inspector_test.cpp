@@ -1,6 +1,7 @@
 // How the inspectors share out their loops, and the GPU's kernels against the host's.
 #include <gtest/gtest.h>
 
+#include "conformance/backends.hpp"
 #include "core/text.hpp"
 #include "support/gpu.hpp"
 #include "support/op_catalogue.hpp"
@@ -144,9 +145,7 @@ TEST_P(GpuInspector, FindsWhatTheHostFinds) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(On, GpuInspector,
-                         ::testing::Combine(::testing::Values(DType::kF16, DType::kBF16, DType::kF32),
-                                            ::testing::Range(0, kParts)),
+INSTANTIATE_TEST_SUITE_P(On, GpuInspector, ::testing::Combine(kEveryType, ::testing::Range(0, kParts)),
                          [](const auto& each) {
                            return core::text(to_string(std::get<0>(each.param)), "_",
                                              std::get<1>(each.param));
