@@ -1,6 +1,18 @@
 #include "compat/choice.hpp"
 
+#include <algorithm>
+#include <tuple>
+
 namespace twinfuse::compat {
+
+void add_once(std::vector<CandidateReport>& list, const std::vector<CandidateReport>& more) {
+  const auto key = [](const CandidateReport& each) {
+    return std::tie(each.op, each.backend, each.plan, each.verdict, each.reason);
+  };
+  for (const CandidateReport& each : more) {
+    if (std::ranges::find(list, key(each), key) == list.end()) list.push_back(each);
+  }
+}
 
 CandidateReport Kernel::report(Verdict verdict, std::string reason) const {
   return {core::describe(op), backend, name, verdict, std::move(reason), microseconds};
@@ -30,11 +42,9 @@ double Choice::microseconds() const {
 }
 
 std::vector<CandidateReport> Choice::all_rejected() const {
-  std::vector<CandidateReport> all = rejected;
-  for (const ChoicePtr& part : parts) {
-    const std::vector<CandidateReport> some = part->all_rejected();
-    all.insert(all.end(), some.begin(), some.end());
-  }
+  std::vector<CandidateReport> all;
+  add_once(all, rejected);
+  for (const ChoicePtr& part : parts) add_once(all, part->all_rejected());
   return all;
 }
 

@@ -20,6 +20,10 @@ struct Policy {
       false;  // True builds nothing, and takes a candidate to be right unless it is known not to be.
 };
 
+// Appends those of `more` that the list does not yet name with that verdict and reason. Ops share parts, so
+// one verdict can arrive several times.
+void add_once(std::vector<CandidateReport>& list, const std::vector<CandidateReport>& more);
+
 // An admitted plan.
 struct Kernel {
   core::Op op;

@@ -60,7 +60,7 @@ using JunctionBans = std::multimap<std::string, CandidateReport>;
 void add_to_report(const JunctionBans& bans, std::vector<OpReport>& ops) {
   for (const auto& [winner, ban] : bans) {
     const auto found = std::ranges::find(ops, winner, &OpReport::op);  // A later junction may have taken it.
-    (found == ops.end() ? ops.front() : *found).rejected.push_back(ban);
+    compat::add_once((found == ops.end() ? ops.front() : *found).rejected, {ban});
   }
 }
 
@@ -177,7 +177,7 @@ Planned plan_once(compat::Engine& engine, Session& session, const PlanRequest& r
     if (!chosen.empty()) schedules[i] = chosen[i].schedule;
     own.schedules.push_back(schedules[i].values());
     planned.report.schedules.push_back({path, schedules[i].describe(*member)});
-    if (!chosen.empty()) planned.report.schedules.back().rejected = chosen[i].rejected;
+    if (!chosen.empty()) compat::add_once(planned.report.schedules.back().rejected, chosen[i].rejected);
   }
 
   planned.lowered = lower(spec, input, settings, schedules);

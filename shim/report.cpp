@@ -52,6 +52,7 @@ std::string op_text(const core::Op& op) {
 }
 
 void add_runner(const Runner& runner, Json& plan) {
+  std::vector<CandidateReport> rejected;
   for (const compat::ChoicePtr& choice : runner.choices()) {
     for (const compat::KernelPtr& kernel : choice->kernels()) {
       plan["runs"].push_back(
@@ -60,14 +61,15 @@ void add_runner(const Runner& runner, Json& plan) {
            {"plan", kernel->name},
            {"microseconds", kernel->microseconds > 0 ? Json(kernel->microseconds) : Json()}});
     }
-    for (const CandidateReport& each : choice->all_rejected()) {
-      if (each.verdict == Verdict::kSlower) continue;
-      plan["rejected"].push_back({{"op", each.op},
-                                  {"backend", each.backend},
-                                  {"plan", each.plan},
-                                  {"verdict", to_string(each.verdict)},
-                                  {"reason", each.reason}});
-    }
+    compat::add_once(rejected, choice->all_rejected());
+  }
+  for (const CandidateReport& each : rejected) {
+    if (each.verdict == Verdict::kSlower) continue;
+    plan["rejected"].push_back({{"op", each.op},
+                                {"backend", each.backend},
+                                {"plan", each.plan},
+                                {"verdict", to_string(each.verdict)},
+                                {"reason", each.reason}});
   }
   for (const core::Port port : runner.converted()) plan["converted"].push_back(name(labels_of(port).pointer));
 }

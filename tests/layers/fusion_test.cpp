@@ -22,6 +22,15 @@ constexpr const char* kBlocks =
 
 std::string report_of(const Rig& rig) { return core::text(rig.plan().report()); }
 
+void expect_no_repeats(const std::vector<CandidateReport>& rejected) {
+  std::set<std::string> seen;
+  for (const CandidateReport& each : rejected) {
+    const std::string name =
+        core::text(each.op, "; ", each.backend, "/", each.plan, "; ", to_string(each.verdict), each.reason);
+    EXPECT_TRUE(seen.insert(name).second) << name;
+  }
+}
+
 // `backwards` is how often the gradients were added up.
 void expect_plain_results(const Rig& rig, const std::string& spec, int backwards = 1) {
   const Rig plain(reference_context(), spec);
@@ -99,7 +108,7 @@ TEST(Fusion, LeavesMembersApartForReplays) {
 }
 
 // Whether the op is then split, the block takes another schedule, or two members stay apart.
-TEST(Fusion, ReportsTheBanOfAnyFusedConvolution) {
+TEST(Fusion, ReportsTheBanOfAnyFusedConvolutionOnceInAList) {
   const std::string spec = "bottleneck n=2 c=8 h=6 w=6 width=2; bottleneck width=2; bottleneck width=2";
   std::set<std::string> fused;
   std::string flawed;
@@ -125,7 +134,10 @@ TEST(Fusion, ReportsTheBanOfAnyFusedConvolution) {
     if (!rig.plan().outdated()) continue;
     ++bans;
     lab.flaws_show = false;
-    EXPECT_THAT(report_of(Rig(context, spec)), ::testing::ContainsRegex("banned [^\n]*flawed")) << op;
+    const PlanReport report = Rig(context, spec).plan().report();
+    EXPECT_THAT(core::text(report), ::testing::ContainsRegex("banned [^\n]*flawed")) << op;
+    for (const ScheduleReport& each : report.schedules) expect_no_repeats(each.rejected);
+    for (const OpReport& each : report.ops) expect_no_repeats(each.rejected);
   }
   EXPECT_GT(bans, 5);
 }
