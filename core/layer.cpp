@@ -141,7 +141,8 @@ LayerSpec conv_bias(const ConvBiasOptions& options) {
 }
 
 LayerSpec max_pool(const MaxPoolOptions& options) {
-  const Geometry g = window(options.kernel, options.stride, options.padding);
+  const bool has_stride = options.stride.h != 0 || options.stride.w != 0;
+  const Geometry g = window(options.kernel, has_stride ? options.stride : options.kernel, options.padding);
   require(g.r * g.s <= 256, "The pooling window is ", g.r, "x", g.s, "; it may have at most 256 elements.");
   require(std::max(g.pad_top, g.pad_bottom) <= g.r / 2 && std::max(g.pad_left, g.pad_right) <= g.s / 2,
           "The padding of a ", g.r, "x", g.s, " pooling window may be at most half of it.");

@@ -137,7 +137,10 @@ class Fields {
   Size2 pair(const std::string& key) const {
     if (!has(key)) return 1;
     const Words& words = list(key, {1, 2}, "one value, or height,width");
-    return {to_number<int>(key, words.front()), to_number<int>(key, words.back())};
+    const Size2 size(to_number<int>(key, words.front()), to_number<int>(key, words.back()));
+    require(size.h != 0 || size.w != 0, "The ", key,
+            " is 0; it must be at least 1.");  // MaxPool would take it.
+    return size;
   }
 
   Padding padding() const {

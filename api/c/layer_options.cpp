@@ -81,7 +81,7 @@ class Reader {
   void read_window(Result& to) {
     if (is_set(&Options::kernel)) to.kernel = std::make_from_tuple<Size2>(take_all(&Options::kernel));
     if (is_set(&Options::padding)) to.padding = std::make_from_tuple<Padding>(take_all(&Options::padding));
-    to.stride = std::make_from_tuple<Size2>(take_all(&Options::stride));
+    if (is_set(&Options::stride)) to.stride = std::make_from_tuple<Size2>(take_all(&Options::stride));
   }
 
   void require_nothing_left() const {

@@ -213,7 +213,7 @@ class LayerNorm : public Layer {
 struct MaxPoolOptions {
   std::int64_t channels = 0;  // May stay zero unless this is the first layer.
   Size2 kernel = 2;
-  Size2 stride = 1;
+  Size2 stride = 0;  // Zero is the kernel's size, as in PyTorch.
   Padding padding = 0;
 };
 

@@ -168,7 +168,7 @@ typedef struct twinfuse_layer_options {
   int64_t width;
   int64_t groups;
   int32_t kernel[2]; /* Height and width, or both TWINFUSE_DEFAULT. */
-  int32_t stride[2];
+  int32_t stride[2]; /* Likewise. The default is 1, but a max pool's is its kernel. */
   int32_t dilation[2];
   int32_t padding[4]; /* Top, bottom, left and right, or all TWINFUSE_DEFAULT. */
   int32_t bias;       /* 0, 1 or TWINFUSE_DEFAULT. */
@@ -182,10 +182,10 @@ typedef struct twinfuse_layer_options {
   const char* bn_name;
 } twinfuse_layer_options;
 
-#define TWINFUSE_LAYER_OPTIONS_INIT(kind)                                                         \
-  {                                                                                               \
-    sizeof(twinfuse_layer_options), (kind), TWINFUSE_TRAIN, 0, 0, 0, 1, {-1, -1}, {1, 1}, {1, 1}, \
-        {-1, -1, -1, -1}, -1, 0, 0, 1e-5, 0.1, 1, 1, NULL, NULL                                   \
+#define TWINFUSE_LAYER_OPTIONS_INIT(kind)                                                           \
+  {                                                                                                 \
+    sizeof(twinfuse_layer_options), (kind), TWINFUSE_TRAIN, 0, 0, 0, 1, {-1, -1}, {-1, -1}, {1, 1}, \
+        {-1, -1, -1, -1}, -1, 0, 0, 1e-5, 0.1, 1, 1, NULL, NULL                                     \
   }
 
 enum {

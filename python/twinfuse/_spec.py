@@ -12,7 +12,7 @@ class Window(NamedTuple):
     """Of a convolution or a pool."""
 
     kernel: tuple[int, int] = (_abi.DEFAULT,) * 2
-    stride: tuple[int, int] = (1, 1)
+    stride: tuple[int, int] = (_abi.DEFAULT,) * 2
     padding: tuple[int, int, int, int] = (_abi.DEFAULT,) * 4  # Top, bottom, left, right.
     dilation: tuple[int, int] = (1, 1)
     groups: int = 1

@@ -109,6 +109,10 @@ TEST(CLayers, TakeEveryOption) {
   layer_norm.mode = TWINFUSE_EVAL;
   expect_same(layer_norm, LayerNorm({4, 0.5, Mode::kEval}));
 
+  Options max_pool = options_of(TWINFUSE_MAX_POOL);
+  max_pool.stride[0] = max_pool.stride[1] = 1;
+  expect_same(max_pool, MaxPool({.channels = 4, .stride = 1}));
+
   Options linear = options_of(TWINFUSE_LINEAR, six_out);
   linear.bias = 0;
   expect_same(linear, Linear({4, 6, false}));

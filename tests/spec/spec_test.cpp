@@ -132,9 +132,20 @@ TEST(SpecText, PrintsNestedSequencesWithMixedOptions) {
   const std::string text =
       to_string({net.with_mode(Mode::kFrozen, "stage.0.downsample"), {.n = 2, .h = 8, .w = 8}});
   EXPECT_EQ(text,
-            "maxpool n=2 c=4 h=8 w=8 r=2 stride=1 pad=0 dtype=f32; "
+            "maxpool n=2 c=4 h=8 w=8 r=2 stride=2 pad=0 dtype=f32; "
             "basic k=4 stride=2 mode=train,train,frozen eps=0.001; batchnorm act=none");
   EXPECT_EQ(parse_spec(text).layer.spec().members.at(1).projection->bn.mode, Mode::kFrozen);
+}
+
+TEST(SpecText, StatesTheStrideThatAMaxPoolTakesFromItsKernel) {
+  const auto printed = [](const MaxPoolOptions& options) {
+    return to_string({MaxPool(options), {.n = 1, .h = 8, .w = 8}});
+  };
+  EXPECT_THAT(printed({.channels = 1, .kernel = {3, 2}}), testing::HasSubstr("stride=3,2 "));
+  EXPECT_THAT(printed({.channels = 1, .kernel = 3, .stride = 1}), testing::HasSubstr("stride=1 "));
+  EXPECT_THROW(printed({.channels = 1, .stride = {0, 1}}), Error);
+  EXPECT_THAT(to_string(parse_spec("maxpool n=1 c=1 h=8 w=8 r=2")), testing::HasSubstr("stride=1 "));
+  EXPECT_THROW(parse_spec("maxpool n=1 c=1 h=8 w=8 r=2 stride=0"), Error);
 }
 
 TEST(SpecText, LaterMembersInferTheirInput) {
