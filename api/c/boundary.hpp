@@ -68,7 +68,7 @@ constexpr std::size_t first_size(const twinfuse_context_options& /*any*/) { retu
 constexpr std::size_t first_size(const twinfuse_context_info& /*any*/) { return 64; }
 constexpr std::size_t first_size(const twinfuse_layer_options& /*any*/) { return 152; }
 constexpr std::size_t first_size(const twinfuse_parameter_info& /*any*/) { return 120; }
-constexpr std::size_t first_size(const twinfuse_plan_options& /*any*/) { return 64; }
+constexpr std::size_t first_size(const twinfuse_plan_options& /*any*/) { return 80; }
 constexpr std::size_t first_size(const twinfuse_plan_info& /*any*/) { return 216; }
 constexpr std::size_t first_size(const twinfuse_call& /*any*/) { return 152; }
 

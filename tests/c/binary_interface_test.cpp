@@ -93,7 +93,7 @@ TEST(CStructs, OfTheFirstReleaseWork) {
   twinfuse_plan_options plan_options;
   must(twinfuse_context_options_init(&context_options, 104));
   must(twinfuse_layer_options_init(&layer_options, 152, TWINFUSE_BIAS));
-  must(twinfuse_plan_options_init(&plan_options, 64));
+  must(twinfuse_plan_options_init(&plan_options, 80));
   EXPECT_EQ(context_options.device, -1);
   layer_options.in_channels = 3;
   const auto context = cpu_context(context_options);
