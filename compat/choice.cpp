@@ -48,9 +48,11 @@ std::vector<CandidateReport> Choice::all_rejected() const {
   return all;
 }
 
-std::vector<CandidateReport> Choice::bans() const {
+std::vector<CandidateReport> Choice::failures() const {
   std::vector<CandidateReport> all = all_rejected();
-  std::erase_if(all, [](const CandidateReport& each) { return each.verdict != Verdict::kBanned; });
+  std::erase_if(all, [](const CandidateReport& each) {
+    return each.verdict != Verdict::kWrong && each.verdict != Verdict::kBanned;
+  });
   return all;
 }
 

@@ -54,8 +54,8 @@ struct Choice {
   double microseconds() const;
   // Of the op and of all its parts.
   std::vector<CandidateReport> all_rejected() const;
-  // A choice that loses hands these on, since a ban may be why it lost.
-  std::vector<CandidateReport> bans() const;
+  // The wrong and banned plans. A choice that loses hands these on, since they may be why it lost.
+  std::vector<CandidateReport> failures() const;
 };
 
 using ChoicePtr = std::shared_ptr<const Choice>;

@@ -194,7 +194,7 @@ Choice Selector::Session::mix(const Op& op, const Policy& policy) {
         {core::describe(op), "", "its decomposition", Verdict::kSlower, "", split.microseconds()});
   }
   if (whole.found() || compete(whole, backends(""), {Tier::kLastResort}, policy))
-    return with_rejected(std::move(whole), split.bans());
+    return with_rejected(std::move(whole), split.failures());
   return with_rejected(std::move(split), whole.rejected);
 }
 
@@ -207,7 +207,7 @@ Choice Selector::Session::prefer_own(const Op& op, const Policy& policy) {
   if (!split.kernel_of(policy.own) && (compete(whole, own, {Tier::kLastResort}, policy) ||
                                        compete(whole, backends(kHelper), {Tier::kFused}, policy) ||
                                        compete(whole, backends(kHelper), {Tier::kLastResort}, policy))) {
-    return with_rejected(std::move(whole), split.bans());
+    return with_rejected(std::move(whole), split.failures());
   }
   return with_rejected(std::move(split), whole.rejected);
 }

@@ -54,19 +54,19 @@ void keep_as_precedent(compat::Engine& engine, Session& session, Precedent prece
   if (engine.precedents.size() > kKeptPrecedents) engine.precedents.pop_back();
 }
 
-// Bans on the losing side of junctions, by the description of an op on the winning side.
-using JunctionBans = std::multimap<std::string, CandidateReport>;
+// Wrong and banned plans on the losing side of junctions, by the description of an op on the winning side.
+using JunctionFailures = std::multimap<std::string, CandidateReport>;
 
-void add_to_report(const JunctionBans& bans, std::vector<OpReport>& ops) {
-  for (const auto& [winner, ban] : bans) {
+void add_to_report(const JunctionFailures& failures, std::vector<OpReport>& ops) {
+  for (const auto& [winner, failure] : failures) {
     const auto found = std::ranges::find(ops, winner, &OpReport::op);  // A later junction may have taken it.
-    compat::add_once((found == ops.end() ? ops.front() : *found).rejected, {ban});
+    compat::add_once((found == ops.end() ? ops.front() : *found).rejected, {failure});
   }
 }
 
 // Fuses the junctions where that is faster or, without timing, moves fewer bytes. Returns the decisions.
 std::vector<bool> choose_junctions(Session& session, const compat::Policy& policy, Lowered& lowered,
-                                   JunctionBans& bans) {
+                                   JunctionFailures& failures) {
   const auto key = [](const Junction& junction) {
     std::string text = "junction";
     for (const core::Op& op : junction.apart) text += "; " + core::describe(op);
@@ -82,11 +82,11 @@ std::vector<bool> choose_junctions(Session& session, const compat::Policy& polic
   });
   session.prepare(open, policy);
 
-  const auto cost = [&](const std::vector<core::Op>& ops, std::vector<CandidateReport>& banned) {
+  const auto cost = [&](const std::vector<core::Op>& ops, std::vector<CandidateReport>& failed) {
     double total = 0;
     for (const core::Op& op : ops) {
       const ChoicePtr choice = session.resolve(op, policy);
-      std::ranges::copy(choice->bans(), std::back_inserter(banned));
+      compat::add_once(failed, choice->failures());
       if (!choice->found()) return HUGE_VAL;
       for (const compat::KernelPtr& kernel : choice->kernels())
         total += policy.tune ? kernel->microseconds : static_cast<double>(core::traffic(kernel->op));
@@ -97,15 +97,16 @@ std::vector<bool> choose_junctions(Session& session, const compat::Policy& polic
   fuse_junctions(lowered, [&](const Junction& junction) {
     std::optional<compat::Record> record = session.load(key(junction), policy);
     if (!record || record->schedule.size() != 1) {
-      std::vector<CandidateReport> fused_bans, apart_bans;
-      const bool fuse = cost(junction.fused, fused_bans) < cost(junction.apart, apart_bans);
-      record = {.schedule = {fuse ? 1 : 0}};
+      std::vector<CandidateReport> fused_failed, apart_failed;
+      const bool fuse = cost(junction.fused, fused_failed) < cost(junction.apart, apart_failed);
+      record = {.schedule = {fuse ? 1 : 0}, .rejected = fuse ? apart_failed : fused_failed};
       session.save(key(junction), policy, *record);
-      const std::string winner = core::describe((fuse ? junction.fused : junction.apart).front());
-      for (const CandidateReport& ban : fuse ? apart_bans : fused_bans) bans.emplace(winner, ban);
     }
-    decisions.push_back(record->schedule[0] != 0);
-    return record->schedule[0] != 0;
+    const bool fused = record->schedule[0] != 0;
+    const std::string winner = core::describe((fused ? junction.fused : junction.apart).front());
+    for (const CandidateReport& each : record->rejected) failures.emplace(winner, each);
+    decisions.push_back(fused);
+    return fused;
   });
   return decisions;
 }
@@ -183,12 +184,12 @@ Planned plan_once(compat::Engine& engine, Session& session, const PlanRequest& r
   planned.lowered = lower(spec, input, settings, schedules);
   // A replay holds one member's x and dy, and has to run what went wrong.
   const bool fuses = settings.mixed && engine.options.replay_directory.empty();
-  JunctionBans bans;
+  JunctionFailures failures;
   if (fuses && precedent != nullptr) {
     auto next = precedent->junctions.begin();
     fuse_junctions(planned.lowered, [&](const Junction& /*junction*/) -> bool { return *next++; });
   } else if (fuses) {
-    own.junctions = choose_junctions(session, policy, planned.lowered, bans);
+    own.junctions = choose_junctions(session, policy, planned.lowered, failures);
   }
   const std::vector<core::Op> ops = backend_ops(planned.lowered.program);
   if (precedent != nullptr) {
@@ -198,7 +199,7 @@ Planned plan_once(compat::Engine& engine, Session& session, const PlanRequest& r
   session.prepare(ops, policy);
   for (const core::Op& op : ops) own.choices.push_back(session.resolve(op, policy));
   add_instructions(planned, own.choices, engine.platform);
-  add_to_report(bans, planned.report.ops);
+  add_to_report(failures, planned.report.ops);
   if (policy.tune) keep_as_precedent(engine, session, std::move(own));
   return planned;
 }

@@ -136,10 +136,9 @@ class ScheduleSearch {
       const bool missed =
           choice->op.is_convolution() && !choice->kernel && choice->op.moments != core::Moments::kCentred;
       for (const CandidateReport& each : choice->rejected) {
-        if (each.verdict == Verdict::kWrong || (each.verdict == Verdict::kRefused && missed))
-          record.rejected.push_back(each);
+        if (each.verdict == Verdict::kRefused && missed) record.rejected.push_back(each);
       }
-      std::ranges::copy(choice->bans(), std::back_inserter(record.rejected));
+      compat::add_once(record.rejected, choice->failures());
     }
     return record;
   }

@@ -17,7 +17,7 @@ enum class Verdict {
   kSlower,
   kRefused,  // The backend cannot do it.
   kWrong,    // It ran, and its numbers failed admission.
-  kBanned,   // A check during training found it wrong.
+  kBanned,   // A check during training found it wrong, or it once left the GPU unusable.
 };
 
 std::string_view to_string(Verdict verdict);

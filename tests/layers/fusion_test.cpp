@@ -107,19 +107,49 @@ TEST(Fusion, LeavesMembersApartForReplays) {
   EXPECT_THAT(report_of(rig), Not(::testing::ContainsRegex("data_grad\\+add[^\n]* gate=bits")));
 }
 
-// Whether the op is then split, the block takes another schedule, or two members stay apart.
-TEST(Fusion, ReportsTheBanOfAnyFusedConvolutionOnceInAList) {
-  const std::string spec = "bottleneck n=2 c=8 h=6 w=6 width=2; bottleneck width=2; bottleneck width=2";
-  std::set<std::string> fused;
-  std::string flawed;
-  Lab lab([&](const std::string& backend, const core::Op& op) {
+constexpr const char* kThreeBlocks =
+    "bottleneck n=2 c=8 h=6 w=6 width=2; bottleneck width=2; bottleneck width=2";
+
+// Native runs every op, and the one that `flawed` describes wrongly. Until then, notes the fused
+// convolutions.
+Script with_one_flawed(const std::string& flawed, std::set<std::string>& fused) {
+  return [&](const std::string& backend, const core::Op& op) {
     if (backend != "native") return Ways{};
     const bool forward = op.kind == kConv;
     if ((forward || op.kind == core::OpKind::kDataGrad) && core::decompose(op) && flawed.empty())
       fused.insert(core::describe(op));
     return core::describe(op) == flawed ? Ways{{"flawed", 1, forward ? Flaw::kBorderRow : Flaw::kSpoilsDx}}
                                         : Ways{Way{}};
-  });
+  };
+}
+
+// Whether the op is then split, the block takes another schedule, or two members stay apart.
+TEST(Fusion, ReportsAnyFusedConvolutionThatFailsAdmissionAlsoFromTheCache) {
+  std::set<std::string> fused;
+  std::string flawed;
+  Lab lab(with_one_flawed(flawed, fused));
+  const Rig surveyed(lab.context(), kThreeBlocks);
+  ASSERT_GT(fused.size(), 5);
+  for (const std::string& op : fused) {
+    flawed = op;
+    const ScratchFolder folder;
+    for (const char* cache : {"empty", "warm"}) {
+      const Context context =
+          lab.context({.cache_directory = folder / "", .log = [](LogLevel, const std::string&) {}});
+      const PlanReport report = Rig(context, kThreeBlocks).plan().report();
+      EXPECT_TRUE(::testing::Value(core::text(report), ::testing::ContainsRegex("wrong [^\n]*flawed")))
+          << cache << ": " << op;
+      for (const ScheduleReport& each : report.schedules) expect_no_repeats(each.rejected);
+      for (const OpReport& each : report.ops) expect_no_repeats(each.rejected);
+    }
+  }
+}
+
+TEST(Fusion, ReportsTheBanOfAnyFusedConvolutionOnceInAList) {
+  const std::string spec = kThreeBlocks;
+  std::set<std::string> fused;
+  std::string flawed;
+  Lab lab(with_one_flawed(flawed, fused));
   const Rig surveyed(lab.context(), spec);
   int bans = 0;
   for (const std::string& op : fused) {
