@@ -115,6 +115,17 @@ Arguments parse_doctor(const std::vector<std::string>& words) {
   return {.command = Command::kDoctor, .json = !words.empty()};
 }
 
+// Only a spec comes in several words.
+std::string join_subject(const std::vector<std::string>& words) {
+  std::string subject;
+  for (const std::string& word : words) {
+    if (words.size() > 1 && word.ends_with(".safetensors"))
+      reject("'" + word + "' is one of several arguments; give one file at a time, or one spec.");
+    subject.append(subject.empty() ? "" : " ").append(word);
+  }
+  return subject;
+}
+
 Arguments parse_flags(Command command, const std::vector<std::string>& words) {
   if (command == Command::kDoctor) return parse_doctor(words);
   po::options_description options = common_options();
@@ -129,9 +140,7 @@ Arguments parse_flags(Command command, const std::vector<std::string>& words) {
   po::notify(flags);
 
   Arguments arguments{.command = command, .json = flags.contains("json")};
-  for (const std::string& word : po::collect_unrecognized(parsed.options, po::include_positional)) {
-    arguments.subject.append(arguments.subject.empty() ? "" : " ").append(word);
-  }
+  arguments.subject = join_subject(po::collect_unrecognized(parsed.options, po::include_positional));
   const auto value = [&](const char* flag) { return flags[flag].as<std::string>(); };
   const auto file = [&](const char* flag) {
     if (value(flag).empty()) reject(std::string("--") + flag + " is empty; give a file's name.");

@@ -176,6 +176,7 @@ TEST_F(Cli, RefusesFilesThatItCannotReplay) {
   fs::resize_file(folder / "case", fs::file_size(folder / "case") - 1);
   expect_error("check case", 2, "cut short");
   expect_error("check absent.safetensors", 2, "No such file");
+  expect_error("check a.safetensors b.safetensors", 2, "one file at a time");
 }
 
 TEST_F(Cli, ExplainsEachOp) {
