@@ -48,6 +48,17 @@ std::string read_text(const std::filesystem::path& path, const std::string& file
   return bytes;
 }
 
+// Blanks them, so that their names can repeat or be a key's, and the lines keep their numbers.
+std::string without_sections(const std::string& contents) {
+  std::istringstream in(contents);
+  std::string result;
+  for (std::string line; std::getline(in, line); result += '\n') {
+    const std::size_t open = line.find('[');
+    if (open != line.find_first_not_of(" \t") || line.find(']', open) == std::string::npos) result += line;
+  }
+  return result;
+}
+
 // Without its quotes, or the comment after it. `where` starts a sentence.
 std::string bare_value(const std::string& value, bool is_path, const std::string& where) {
   if (value.starts_with('"') || value.starts_with('\'')) {
@@ -91,7 +102,7 @@ void add_entry(const std::string& key, const std::string& value, const po::optio
 
 FlagValues read_config_file(const std::filesystem::path& path, const po::options_description& known) {
   const std::string file = in_quotes(path);
-  std::istringstream lines(read_text(path, file));
+  std::istringstream lines(without_sections(read_text(path, file)));
   boost::property_tree::ptree tree;
   try {
     boost::property_tree::read_ini(lines, tree);
@@ -99,10 +110,7 @@ FlagValues read_config_file(const std::filesystem::path& path, const po::options
     refuse("Line ", error.line(), " of ", file, " is wrong: ", error.message(), ".");
   }
   FlagValues values;
-  for (const auto& [name, entry] : tree) {
-    if (entry.empty()) add_entry(name, entry.data(), known, file, values);
-    for (const auto& [key, inner] : entry) add_entry(key, inner.data(), known, file, values);
-  }
+  for (const auto& [key, entry] : tree) add_entry(key, entry.data(), known, file, values);
   return values;
 }
 

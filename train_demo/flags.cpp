@@ -1,6 +1,7 @@
 #include "train_demo/flags.hpp"
 
 #include <boost/program_options/parsers.hpp>
+#include <cstdlib>
 
 namespace train {
 
@@ -31,8 +32,14 @@ void Flags::read_positive(const std::string& name, double& value, int high) cons
 
 void Flags::read_path(const std::string& name, std::filesystem::path& value) const {
   if (!has(name)) return;
-  value = (*this)[name];
-  if (value.empty()) refuse("--", name, " is empty; give a path.");
+  const std::string given = (*this)[name];
+  if (given.empty()) refuse("--", name, " is empty; give a path.");
+  value = given;
+  // No shell has expanded the ~ in a config file, or in --out=~/run.
+  if (given != "~" && !given.starts_with("~/")) return;
+  const char* home = std::getenv("HOME");
+  if (home == nullptr || *home == '\0') refuse("--", name, " starts with ~, but HOME is not set.");
+  value = home + given.substr(1);
 }
 
 void Flags::forbid(const std::string& name, std::string_view when) const {

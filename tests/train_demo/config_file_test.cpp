@@ -38,6 +38,25 @@ TEST(ConfigFile, IsReadAsEditorsSaveIt) {
   EXPECT_EQ(configured("out = 'run #2; new'").out, "run #2; new");
 }
 
+TEST(ConfigFile, IgnoresSectionNames) {
+  const Options options = configured("lr=3\n[lr]\nepochs=7\n [lr] ; again\nout=runs[1]\n");
+  EXPECT_EQ(options.recipe.epochs, 7);
+  EXPECT_EQ(options.out, "runs[1]");
+  EXPECT_THAT([] { configured("[a]\n\n[b\nlr=3"); }, is_refused("Line 3"));
+}
+
+TEST(ConfigFile, TakesALeadingTildeForTheHome) {
+  const char* home = std::getenv("HOME");
+  if (home == nullptr || *home == '\0') {
+    EXPECT_THAT([] { configured("out=~/run"); }, is_refused("--out", "HOME is not set"));
+    return;
+  }
+  const Options options = configured("out=~/run\ninit=~weights", {"--data=~"});
+  EXPECT_EQ(options.out, std::filesystem::path(home) / "run");
+  EXPECT_EQ(options.data, home);
+  EXPECT_EQ(options.init, "~weights");
+}
+
 TEST(ConfigFile, YieldsToTheCommandLineAndOverridesDefaults) {
   const Options options =
       configured("epochs=7\nbatch=9\naugment=no\nout=run\nresume=true", {"--epochs=2", "--overwrite"});
