@@ -121,7 +121,8 @@ void require_same_job(const TrainingJob& job, Ranks& ranks) {
       text("--batch=", options.recipe.batch, " --max-steps=", options.max_steps,
            " --check-every=", options.context.check_every, options.out.empty() ? "" : " --out");
   for (const auto& [flag, value] : options.kept) {
-    if (flag != "data" && flag != "backend" && flag != "check-every") flags += text(" --", flag, "=", value);
+    if (!is_local_path(flag) && flag != "backend" && flag != "check-every")
+      flags += text(" --", flag, "=", value);
   }
   require_same_on_all(ranks, "their flags", flags);
 }

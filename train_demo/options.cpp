@@ -193,6 +193,8 @@ FlagValues kept_flags(const Flags& flags, const Options& options) {
         "freeze-bn", "sync-bn", "check-every", "on-mismatch", "save-every", "log-every"}) {
     if (flags.has(name)) kept[name] = flags[name];
   }
+  if (flags.has("replay-dir"))
+    kept["replay-dir"] = std::filesystem::absolute(options.context.replay_directory);
   return kept;
 }
 
@@ -226,7 +228,9 @@ Options parse_options(const std::vector<std::string>& arguments, const FlagValue
   Flags flags(arguments, groups.all);
   if (flags.has("help")) return {.action = Options::Action::kHelp};
   if (flags.has("version")) return {.action = Options::Action::kVersion};
-  if (flags.has("config")) flags.add_defaults(read_config_file(flags["config"], groups.all));
+  std::filesystem::path config;
+  flags.read_path("config", config);
+  if (!config.empty()) flags.add_defaults(read_config_file(config, groups.all));
   flags.add_defaults(defaults);
 
   Options options{.model = flags.has("model") ? find_model(flags["model"]) : kModels.front()};

@@ -68,6 +68,7 @@ class Run {
                       count_of(job_.data.training), " images of ", shape.height, "x", shape.width,
                       " pixels in ", job_.data.classes.size(), " classes: ", total_steps_, " steps at batch ",
                       options_.recipe.batch, ranks > 1 ? text(" on each of ", ranks, " ranks.") : "."));
+    console_.say("Planning: each op's plans are verified first, which can take minutes.");
     return Trainer(
         device_,
         job_.architecture.network().with_mode(options_.freeze_bn ? twinfuse::Mode::kFrozen
@@ -132,7 +133,9 @@ class Run {
 
   // The run may have been killed between its last checkpoint and its model.
   void finish_again() {
-    console_.say("The run has no steps left. More --epochs would extend it.");
+    console_.say(text("The run has no steps left. More ",
+                      result_.state.step < schedule_.steps ? "--max-steps" : "--epochs",
+                      " would extend it."));
     test();
     save(true);
   }

@@ -94,6 +94,17 @@ TEST_F(Resume, TakesOverTheFlagsAndTheLossScaleOnStreamedImages) {
   expect_same_files("whole", "cut");
 }
 
+TEST_F(Resume, TakesOverTheReplayFolderAndKeepsPathsOutOfTheModel) {
+  const fs::path replays = runs.path() / "replays";
+  ASSERT_EQ(train({out("run"), "--check-every=1", "--replay-dir", replays, "--max-steps=1"}).status, 0);
+  for (const fs::path& path : {replays, folder.path()}) {
+    EXPECT_TRUE(runs.read("run/checkpoint.safetensors").find(path) != std::string::npos) << path;
+    EXPECT_TRUE(runs.read("run/model.safetensors").find(path) == std::string::npos) << path;
+  }
+  EXPECT_EQ(run({out("run"), "--resume", "--plant-fault=border-row:conv1"}).status, 1);
+  EXPECT_TRUE(fs::exists(replays) && !fs::is_empty(replays));
+}
+
 TEST_F(Resume, ASignalSavesAndStops) {
   for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGUSR1}) {
     const std::string name = std::to_string(signal);
@@ -179,11 +190,22 @@ TEST_F(Resume, NeverLosesARunUnasked) {
   }
   fs::remove(runs.path() / "run/checkpoint.safetensors");
   EXPECT_THAT(train({out("run"), "--resume"}).err, HasSubstr("a model but no checkpoint"));
+  for (const char* moved_away : {"run/model.safetensors", "run/metrics.svg"}) {
+    fs::remove(runs.path() / moved_away);
+    EXPECT_THAT(train({out("run"), "--resume"}).err, HasSubstr("metrics but no checkpoint"));
+    EXPECT_EQ(logged_step("run"), 3);
+  }
   EXPECT_EQ(train({out("run"), "--overwrite", "--max-steps=1"}).status, 0);
   EXPECT_EQ(logged_step("run"), 1);
   EXPECT_EQ(runs.read("run/notes.txt"), "mine");
   EXPECT_EQ(train({out("new"), "--data=/no/such/folder"}).status, 2);
   EXPECT_FALSE(fs::exists(runs.path() / "new"));
+}
+
+TEST_F(Resume, StartsARunThatWasKilledBeforeItsFirstCheckpoint) {
+  fs::create_directory(runs.path() / "run");
+  runs.write("run/metrics.jsonl", "");
+  EXPECT_EQ(train({out("run"), "--resume", "--max-steps=1"}).status, 0);
 }
 
 TEST_F(Resume, TwoRunsCannotShareAFolder) {
@@ -205,6 +227,13 @@ TEST_F(Resume, AFinishedRunStaysAsItIsUntilItIsExtended) {
   EXPECT_EQ(longer.json()["steps"], 24);
   EXPECT_GT(metrics("run").back()["loss_scale"].get<double>(), 1);
   EXPECT_THAT(train({out("run"), "--resume", "--epochs=1"}).err, HasSubstr("ends at step 12, but"));
+}
+
+TEST_F(Resume, NamesTheFlagThatLeavesNoSteps) {
+  ASSERT_EQ(train({out("run"), "--max-steps=3"}).status, 0);
+  EXPECT_THAT(train({out("run"), "--resume", "--max-steps=2"}).err, HasSubstr("More --max-steps"));
+  ASSERT_EQ(train({out("run"), "--resume"}).status, 0);
+  EXPECT_THAT(train({out("run"), "--resume", "--max-steps=2"}).err, HasSubstr("More --epochs"));
 }
 
 TEST_F(Resume, RefusesADamagedOrLaterCheckpoint) {

@@ -23,7 +23,8 @@ void Recorder::save(Tensors tensors, Progress progress, bool last) {
   write_saved_model(folder_ / kCheckpointName, architecture_, tensors, progress);
   if (last) {
     remove_momentum(tensors);
-    progress.flags.erase("data");  // This is the file that people pass on.
+    // This is the file that people pass on.
+    std::erase_if(progress.flags, [](const auto& flag) { return is_local_path(flag.first); });
     write_saved_model(folder_ / kModelName, architecture_, std::move(tensors), progress);
   }
   draw();

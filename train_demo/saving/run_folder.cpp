@@ -44,9 +44,15 @@ void RunFolder::require_free(Claim claim) const {
            " already holds a run. Add --resume to continue it or --overwrite to replace it, ",
            "or give another --out.");
   }
-  if (claim == Claim::kResume && holds(kModelName) && !holds(kCheckpointName)) {
+  if (claim != Claim::kResume || holds(kCheckpointName)) return;
+  if (holds(kModelName)) {
     refuse(in_quotes(path_), " holds a model but no ", kCheckpointName,
            " to resume from. To train it further, give it to --init, with another --out.");
+  }
+  // A run that was killed before its first checkpoint leaves at most an empty log.
+  if (holds(kChartName) || (holds(kMetricsName) && !fs::is_empty(path_ / kMetricsName))) {
+    refuse(in_quotes(path_), " holds a run's metrics but no ", kCheckpointName,
+           " to resume from. Use --overwrite to replace them, or give another --out.");
   }
 }
 
