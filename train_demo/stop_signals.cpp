@@ -31,9 +31,14 @@ void catch_stop_signals() {
   struct sigaction hangup = {};
   sigaction(SIGHUP, nullptr, &hangup);
   const bool under_nohup = hangup.sa_handler == SIG_IGN;
+  sigset_t caught;
+  sigemptyset(&caught);
   for (const int signal : kStopSignals) {
-    if (signal != SIGHUP || !under_nohup) sigaction(signal, &action, nullptr);
+    if (signal == SIGHUP && under_nohup) continue;
+    sigaction(signal, &action, nullptr);
+    sigaddset(&caught, signal);
   }
+  pthread_sigmask(SIG_UNBLOCK, &caught, nullptr);    // A launcher may pass on its own mask.
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));  // Ctrl-C also ends a `tee` that takes the output.
 }
 

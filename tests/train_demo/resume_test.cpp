@@ -123,6 +123,16 @@ TEST_F(Resume, ASignalSavesAndStops) {
   }
 }
 
+TEST_F(Resume, StopsOnASignalThatItsLauncherBlocked) {
+  Process process(Arguments{"env", "--block-signal=USR1"} +
+                  command({out("run"), "--epochs=100000", "--log-every=1"}));
+  ASSERT_TRUE(process.wait_until([&] { return logged_step("run") > 0; }));
+  process.send(SIGUSR1);
+  const std::int64_t too_late = logged_step("run") + 100;
+  ASSERT_FALSE(process.wait_until([&] { return logged_step("run") > too_late; }));
+  EXPECT_EQ(process.wait().status, 3);
+}
+
 TEST_F(Resume, OutlivesNohupsHangupAndAClosedPipe) {
   Process process(Arguments{"nohup"} + command({out("run"), "--epochs=100000", "--log-every=1"}));
   for (const int signal : {SIGHUP, SIGPIPE, SIGTERM}) {
