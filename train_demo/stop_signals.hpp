@@ -5,8 +5,8 @@
 
 namespace train {
 
-// mpirun passes SIGUSR1 on, and unlike the others does not follow it with SIGKILL.
-inline constexpr std::array kStopSignals{SIGINT, SIGTERM, SIGHUP, SIGUSR1};
+// mpirun passes the last two on without a SIGKILL after them, but on some machines it loses SIGUSR1.
+inline constexpr std::array kStopSignals{SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2};
 
 // From now on these only set a flag, and a closed pipe is no reason to die. Another of them, a second or more
 // later, ends the process at once.

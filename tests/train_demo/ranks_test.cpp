@@ -169,10 +169,12 @@ TEST_F(TwoRanks, EndWhenOneStalls) {
 
 TEST_F(TwoRanks, SaveWhenOneIsAskedToStop) { expect_saved(after_signal_to_rank_1(SIGTERM)); }
 
-TEST_F(TwoRanks, SaveWhenMpirunGetsSigusr1) {
+TEST_F(TwoRanks, SaveWhenMpirunGetsSigusr2) {
   Process process(job({out("run"), "--epochs=100000"}));
   ASSERT_TRUE(process.wait_until([&] { return logged_step("run") > 0; }));
-  process.send(SIGUSR1);
+  process.send(SIGUSR2);
+  const std::int64_t too_late = logged_step("run") + 2000;
+  ASSERT_FALSE(process.wait_until([&] { return logged_step("run") > too_late; }));
   expect_saved(process.wait());
 }
 

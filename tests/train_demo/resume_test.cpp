@@ -106,7 +106,7 @@ TEST_F(Resume, TakesOverTheReplayFolderAndKeepsPathsOutOfTheModel) {
 }
 
 TEST_F(Resume, ASignalSavesAndStops) {
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGUSR1}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2}) {
     const std::string name = std::to_string(signal);
     Process process(Arguments{"env", "--default-signal"} +
                     command({out(name), "--epochs=100000", "--log-every=1"}));
