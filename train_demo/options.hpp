@@ -16,10 +16,10 @@ namespace train {
 
 // By name, without the dashes. A switch has one of these two values.
 using FlagValues = std::map<std::string, std::string>;
+inline const std::string kOn = "true", kOff = "false";
 
 // Of the flags that a run keeps: these may differ between ranks, and stay out of the model's file.
 inline bool is_local_path(std::string_view flag) { return flag == "data" || flag == "replay-dir"; }
-inline const std::string kOn = "true", kOff = "false";
 
 struct Options {
   enum class Action { kTrain, kEvaluate, kPredict, kBenchmark, kHelp, kVersion };
