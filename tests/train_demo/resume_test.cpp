@@ -178,6 +178,13 @@ TEST_F(Resume, AFailedWriteLeavesTheLastCheckpointWhole) {
   EXPECT_EQ(train({out("run"), "--resume"}).json()["resumed_from"], 3);
 }
 
+TEST_F(Resume, StartsARunWhoseFirstCheckpointCouldNotBeWritten) {
+  const Arguments flags{out("run"), "--resume", "--max-steps=1"};
+  ASSERT_EQ(Process(Arguments{"prlimit", "--fsize=100000"} + command(flags)).wait().status, 1);
+  const Outcome again = train(flags);
+  EXPECT_EQ(again.status, 0) << again.err;
+}
+
 TEST_F(Resume, NeverLosesARunUnasked) {
   ASSERT_EQ(train({out("run"), "--max-steps=3"}).status, 0);
   runs.write("run/notes.txt", "mine");

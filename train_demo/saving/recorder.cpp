@@ -14,6 +14,8 @@ Recorder::Recorder(std::filesystem::path folder, Architecture architecture, std:
 void Recorder::draw() const {
   const std::filesystem::path draft = folder_ / (std::string(".") + kChartName);
   std::error_code ignored;
+  // --resume refuses a chart that has no checkpoint.
+  if (!std::filesystem::exists(folder_ / kCheckpointName, ignored)) return;
   if (std::ofstream(draft) << draw_chart(log_.all()) << std::flush)
     std::filesystem::rename(draft, folder_ / kChartName, ignored);
   std::filesystem::remove(draft, ignored);
