@@ -1,7 +1,7 @@
 twinfuse_library(api
   SOURCES check_layer.cpp check_report.cpp context.cpp doctor.cpp fold.cpp generate_inputs.cpp module.cpp
-          oracle.cpp plan.cpp profile.cpp profile_report.cpp replay.cpp report_json.cpp run_layer.cpp
-          c/boundary.cpp c/context.cpp c/layer.cpp c/layer_options.cpp c/plan.cpp
+          oracle.cpp plain_runs.cpp plan.cpp profile.cpp profile_report.cpp replay.cpp report_json.cpp
+          run_layer.cpp c/boundary.cpp c/context.cpp c/layer.cpp c/layer_options.cpp c/plan.cpp
   USES core io compat layers)
 target_link_libraries(twinfuse_api PRIVATE nlohmann_json::nlohmann_json)
 target_compile_definitions(twinfuse_api PRIVATE TWINFUSE_VERSION="${PROJECT_VERSION}")

@@ -85,6 +85,8 @@ CheckSummary since(const CheckSummary& before, CheckSummary now) {
   now.mismatches -= before.mismatches;
   now.skipped -= before.skipped;
   now.range_warnings -= before.range_warnings;
+  now.regions -= before.regions;
+  now.out_of_range -= before.out_of_range;
   now.first_mismatches.erase(now.first_mismatches.begin(),
                              now.first_mismatches.begin() + std::ssize(before.first_mismatches));
   for (PairCount& pair : now.pairs) {
@@ -120,11 +122,10 @@ LayerCheck check_layer(const Spec& spec, const TensorFile& inputs, const LayerCh
   }
 
   for (const Context& context : contexts) {
-    BackendCheck one{.backend = context.backend(), .device = context.device_description()};
     const CheckSummary before = context.check_summary();
-    one.results = run_layer(context, spec, rounded, options.compare_ops);
+    BackendCheck one =
+        oracle.judge(context, options.compare_ops, context.on_gpu() && spec.tf32 && options.context.tf32);
     one.ops = since(before, context.check_summary());
-    one.tensors = oracle.judge(one.results, context.on_gpu() && spec.tf32 && options.context.tf32);
     for (TensorError& row : one.tensors) {
       if (!stored.tensors.contains(row.tensor)) continue;
       row.from_stored =

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "core/layer_spec.hpp"
@@ -31,6 +32,10 @@ double difference(const HostTensor& result, const HostTensor& right) {
   return std::sqrt(sum);
 }
 
+bool same_bytes(const Buffer& one, const Buffer& other) {
+  return one.bytes() == 0 || std::memcmp(one.data(), other.data(), one.bytes()) == 0;
+}
+
 // Of the finite values, or 1 where that is zero.
 double norm_or_one(const HostTensor& tensor) {
   double sum = 0;
@@ -42,24 +47,14 @@ double norm_or_one(const HostTensor& tensor) {
   return sum > 0 ? std::sqrt(sum) : 1;
 }
 
-// Changes each value by up to `share` of itself, and rounds it again.
-void jitter(HostTensor& tensor, double share, std::uint64_t& counter) {
-  const std::int64_t count = element_count(tensor.shape);
-  for (std::int64_t i = 0; i < count; ++i) {
-    const double factor = 1 + share * (2 * core::uniform(core::mix(counter++)) - 1);
-    core::store(tensor.bytes.data(), tensor.dtype, i,
-                factor * core::load(tensor.bytes.data(), tensor.dtype, i));
-  }
-}
-
 }  // namespace
 
 Oracle::Oracle(const Spec& spec, const TensorFile& inputs)
-    : cpu_({.backend = BackendChoice::kReference, .tune = false, .cache_directory = ""}),
+    : runs_(spec),
       spec_(spec),
       inputs_(inputs),
       sizes_(measure(spec)),
-      right_(run_in(DType::kF64, inputs)) {}
+      right_(runs_.run(DType::kF64, inputs, {})) {}
 
 Oracle::Sizes Oracle::measure(const Spec& spec) {
   Sizes sizes;
@@ -95,20 +90,73 @@ double Oracle::distance(const std::string& name, const HostTensor& one, const Ho
   return difference(one, other) / norm_or_one(right_.tensors.at(name));
 }
 
-// The plain error is the largest of several runs. More runs can only raise the limit, so they stop as soon
-// as the result is within it: for most results, after the first.
+DType Oracle::precision(bool tf32_allowed) const {
+  return tf32_allowed && spec_.input.dtype == DType::kF32 && sizes_.convolves ? DType::kF16
+                                                                              : spec_.input.dtype;
+}
+
+// A few roundings, and f32 sums in another order.
+double Oracle::rounding(DType precision) const {
+  return 4 * core::unit_roundoff(precision) +
+         std::sqrt(sizes_.longest_sum) * core::unit_roundoff(DType::kF32);
+}
+
+BackendCheck Oracle::judge(const Context& context, bool compare_ops, bool tf32_allowed) {
+  BackendCheck check{.backend = context.backend(), .device = context.device_description()};
+  const Plan plan = plan_spec(context, spec_);
+  TestedDecisions tested;
+  const auto take_decisions = [&](const BackwardArgs& args) { tested = runs_.download(context, plan, args); };
+  check.results =
+      run_plan(context, plan, spec_, inputs_, {.check = compare_ops, .before_backward = take_decisions});
+
+  const bool one_api = check.backend == BackendChoice::kLegacy || check.backend == BackendChoice::kGraph;
+  Standard standard{precision(tf32_allowed), one_api && core::is_16_bit(spec_.input.dtype)};
+  const auto reconciled = [&](const LayerDecisions& decisions) {
+    return runs_.reconcile(decisions, inputs_, standard.precision, rounding(standard.precision) / 2);
+  };
+  if (!tested.taken.empty()) standard.decisions = reconciled(tested.taken);
+  standard.right = tested.taken.empty() ? right_ : runs_.run(DType::kF64, inputs_, standard.decisions);
+  // A kernel that recomputes a ReLU keeps its decisions to itself, and f32's rounding leaves a rare one in
+  // doubt.
+  std::optional<TensorFile> reversed;
+  const auto doubt = [&](const std::string& name) {
+    if (std::ranges::equal(tested.taken, tested.reversed, same_bytes)) return 0.0;
+    if (!reversed) reversed = runs_.run(DType::kF64, inputs_, reconciled(tested.reversed));
+    return distance(name, reversed->tensors.at(name), standard.right.tensors.at(name));
+  };
+  check.tensors = judge(check.results, standard, doubt);
+  return check;
+}
+
+// A value that rounds to the other side of a ReLU changes one of about count / 2 terms of a gradient. A few
+// may do so here though none did in a plain run, and the coarser the type, the more their number varies.
 std::vector<TensorError> Oracle::judge(const TensorFile& results, bool tf32_allowed) {
-  const bool tf32 = tf32_allowed && spec_.input.dtype == DType::kF32 && sizes_.convolves;
-  const DType precision = tf32 ? DType::kF16 : spec_.input.dtype;
+  Standard standard{.precision = precision(tf32_allowed), .right = right_};
+  const double flips = core::is_16_bit(standard.precision) ? 32 : 8;
+  return judge(results, standard, [&](const std::string& name) {
+    const bool gradient = name == "dx" || name == "dz" || name.starts_with(kGradientPrefix);
+    return gradient && sizes_.smallest_gated > 0
+               ? std::sqrt(2 * flips / static_cast<double>(sizes_.smallest_gated))
+               : 0;
+  });
+}
+
+// A plain run shows what rounding does to this layer on these inputs, unless it overflows. The plain error is
+// the largest of several runs. More runs can only raise the limit, so they stop as soon as the result is
+// within it: for most results, after the first.
+std::vector<TensorError> Oracle::judge(const TensorFile& results, Standard& standard,
+                                       const std::function<double(const std::string&)>& allowance) {
   std::vector<TensorError> verdicts;
   for (const auto& [name, result] : results.tensors) {
-    TensorError row{name, distance(name, result, right_.tensors.at(name))};
+    TensorError row{name, distance(name, result, standard.right.tensors.at(name))};
     const std::size_t runs = core::is_finite(row.error) ? run_budget(result) : 1;
     for (std::size_t run = 0; run < runs && !row.passed; ++run) {
-      const double plain = plain_errors(precision, run).at(name);
+      const double plain = plain_errors(standard, run).at(name);
       const bool larger = !core::is_finite(row.plain_error) || plain > row.plain_error;
       if (run == 0 || (core::is_finite(plain) && larger)) row.plain_error = plain;
-      row.limit = limit(name, row.plain_error, precision);
+      row.limit = (core::is_finite(row.plain_error) ? kPlainFactor * row.plain_error : 0) +
+                  rounding(standard.precision);
+      if (!(row.error <= row.limit)) row.limit += allowance(name);
       row.passed = row.error <= row.limit;
     }
     verdicts.push_back(std::move(row));
@@ -124,41 +172,31 @@ std::size_t Oracle::run_budget(const HostTensor& result) const {
   return steady ? kFewRuns : kManyRuns;
 }
 
-// A plain run shows what rounding does to this layer on these inputs, unless it overflows. There is also
-// room for a few roundings, and for f32 sums in another order. A value that rounds to the other side of a
-// ReLU changes one of about count / 2 terms of a gradient. A few may do so here though none did in a plain
-// run, and the coarser the type, the more their number varies.
-double Oracle::limit(const std::string& name, double plain_error, DType precision) const {
-  const double rounding =
-      4 * core::unit_roundoff(precision) + std::sqrt(sizes_.longest_sum) * core::unit_roundoff(DType::kF32);
-  const bool gradient = name == "dx" || name == "dz" || name.starts_with(kGradientPrefix);
-  const double flips = core::is_16_bit(precision) ? 32 : 8;
-  const auto count = static_cast<double>(sizes_.smallest_gated);
-  return (core::is_finite(plain_error) ? kPlainFactor * plain_error : 0) + rounding +
-         (gradient && count > 0 ? std::sqrt(2 * flips / count) : 0);
-}
-
-const Oracle::Errors& Oracle::plain_errors(DType precision, std::size_t run) {
-  std::vector<Errors>& runs = plain_runs_[precision];
-  if (runs.empty()) runs.push_back(errors_of_plain_run(precision, inputs_, right_));
-  while (runs.size() <= run) runs.push_back(perturbed_errors(precision, runs.size()));
+const Oracle::Errors& Oracle::plain_errors(Standard& standard, std::size_t run) {
+  std::vector<Errors>& runs = standard.plain_runs;
+  if (runs.empty()) runs.push_back(errors_of_plain_run(standard, inputs_, standard.right, {}));
+  while (runs.size() <= run) runs.push_back(perturbed_errors(standard, runs.size()));
   return runs[run];
 }
 
-Oracle::Errors Oracle::perturbed_errors(DType precision, std::size_t run) const {
-  const double rounding = core::unit_roundoff(precision), single = core::unit_roundoff(DType::kF32);
+Oracle::Errors Oracle::perturbed_errors(const Standard& standard, std::size_t run) {
+  const double rounding = core::unit_roundoff(standard.precision), single = core::unit_roundoff(DType::kF32);
   const std::vector<ParameterInfo> parameters = spec_.layer.parameters();
-  std::uint64_t counter = core::mix(run);
+  std::uint64_t seed = core::mix(run);
   TensorFile inputs = inputs_;
   const auto shake = [&](const std::string& name, double share) {
-    if (inputs.tensors.contains(name)) jitter(inputs.tensors.at(name), share, counter);
+    if (!inputs.tensors.contains(name)) return;
+    HostTensor& tensor = inputs.tensors.at(name);
+    const core::Jitter jitter{tensor.bytes.data(), tensor.dtype, element_count(tensor.shape), share, ++seed,
+                              run % 2 == 0};
+    for (std::int64_t i = 0; i < jitter.count(); ++i) jitter.apply(i);
   };
   // A neighbouring problem, in which every rounding falls anew. f64 solves that one too.
   shake("x", 2 * rounding);
   for (const ParameterInfo& each : parameters) {
     if (each.follows_activations()) shake(each.name, 2 * rounding);
   }
-  const TensorFile right = run_in(DType::kF64, inputs);
+  const TensorFile right = runs_.run(DType::kF64, inputs, standard.decisions);
   // What f64 does not see stands for roundings that a backend may make and the CPU does not: of a scale or
   // bias to the type, and of a sum's terms. Where terms cancel, this measures by their size, not the sum's.
   for (const ParameterInfo& each : parameters) {
@@ -167,33 +205,28 @@ Oracle::Errors Oracle::perturbed_errors(DType precision, std::size_t run) const 
   shake("x", 2 * single);
   shake("z", 2 * rounding);
   shake("dy", 2 * rounding + std::sqrt(sizes_.longest_sum) * single / kPlainFactor);
-  return errors_of_plain_run(precision, inputs, right);
+  return errors_of_plain_run(standard, inputs, right,
+                             standard.cudnn_forms ? runs_.jitter(rounding, run, true) : nullptr);
 }
 
-Oracle::Errors Oracle::errors_of_plain_run(DType precision, const TensorFile& inputs,
-                                           const TensorFile& right) const {
+Oracle::Errors Oracle::errors_of_plain_run(const Standard& standard, const TensorFile& inputs,
+                                           const TensorFile& right,
+                                           const layers::Executable::Tracer& tracer) {
   const auto errors_in = [&](DType dtype) {
     Errors errors;
-    for (const auto& [name, result] : run_in(dtype, inputs).tensors) {
+    for (const auto& [name, result] : runs_.run(dtype, inputs, standard.decisions, tracer).tensors) {
       errors[name] = distance(name, result, right.tensors.at(name));
     }
     return errors;
   };
-  Errors errors = errors_in(precision);
-  if (precision == spec_.input.dtype) return errors;
+  Errors errors = errors_in(standard.precision);
+  if (standard.precision == spec_.input.dtype) return errors;
   // f16 has TF32's mantissa but not its range. Where it does worse than bf16, which has the range and three
   // bits less, it has overflowed or underflowed.
   for (const auto& [name, coarse] : errors_in(DType::kBF16)) {
     if (errors.at(name) > coarse) errors.at(name) = coarse / 8;
   }
   return errors;
-}
-
-TensorFile Oracle::run_in(DType dtype, const TensorFile& inputs) const {
-  Spec spec = spec_;
-  spec.input.dtype = dtype;
-  spec.tf32 = false;
-  return run_layer(cpu_, spec, inputs);
 }
 
 }  // namespace twinfuse::api

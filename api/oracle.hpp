@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "twinfuse/verify.hpp"
+#include "api/plain_runs.hpp"
 
 namespace twinfuse::api {
 
@@ -14,7 +14,10 @@ class Oracle {
   Oracle(const Spec& spec, const TensorFile& inputs);
 
   const TensorFile& results() const { return right_; }
-  // One verdict for each of `results`, which are some of the oracle's, with as many elements.
+  // Runs the layer there, and gives a verdict on each of its results.
+  BackendCheck judge(const Context& context, bool compare_ops, bool tf32_allowed);
+  // The same for results that were computed elsewhere: some of the oracle's, with as many elements. Their
+  // ReLUs' decisions are not known, so gradients get a wider limit.
   std::vector<TensorError> judge(const TensorFile& results, bool tf32_allowed);
   // The norm of the difference between two versions of a result, on the scale of that result's errors.
   double distance(const std::string& name, const HostTensor& one, const HostTensor& other) const;
@@ -29,20 +32,31 @@ class Oracle {
     bool convolves = false;
   };
 
-  static Sizes measure(const Spec& spec);
-  double limit(const std::string& name, double plain_error, DType precision) const;
-  std::size_t run_budget(const HostTensor& result) const;
-  const Errors& plain_errors(DType precision, std::size_t run);
-  Errors perturbed_errors(DType precision, std::size_t run) const;
-  Errors errors_of_plain_run(DType precision, const TensorFile& inputs, const TensorFile& right) const;
-  TensorFile run_in(DType dtype, const TensorFile& inputs) const;
+  // What one set of results is held against.
+  struct Standard {
+    DType precision;
+    bool cudnn_forms = false;       // Statistics, scales and biases may be as coarse as the activations.
+    LayerDecisions decisions = {};  // That every run follows, unless there are none.
+    TensorFile right = {};
+    std::vector<Errors> plain_runs = {};
+  };
 
-  Context cpu_;
+  static Sizes measure(const Spec& spec);
+  DType precision(bool tf32_allowed) const;
+  double rounding(DType precision) const;
+  std::vector<TensorError> judge(const TensorFile& results, Standard& standard,
+                                 const std::function<double(const std::string&)>& allowance);
+  std::size_t run_budget(const HostTensor& result) const;
+  const Errors& plain_errors(Standard& standard, std::size_t run);
+  Errors perturbed_errors(const Standard& standard, std::size_t run);
+  Errors errors_of_plain_run(const Standard& standard, const TensorFile& inputs, const TensorFile& right,
+                             const layers::Executable::Tracer& tracer);
+
+  PlainRuns runs_;
   Spec spec_;
   const TensorFile& inputs_;
   Sizes sizes_;
   TensorFile right_;
-  std::map<DType, std::vector<Errors>> plain_runs_;
 };
 
 }  // namespace twinfuse::api

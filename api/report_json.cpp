@@ -67,6 +67,9 @@ std::string to_json(const CheckSummary& summary) {
                {"mismatches", summary.mismatches},
                {"skipped", summary.skipped},
                {"range_warnings", summary.range_warnings},
+               {"regions", summary.regions},
+               {"worst_region", summary.worst_region},
+               {"out_of_range", summary.out_of_range},
                {"pairs", summary.pairs},
                {"first_mismatches", summary.first_mismatches}});
 }

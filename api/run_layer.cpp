@@ -1,3 +1,5 @@
+#include "api/run_layer.hpp"
+
 #include <algorithm>
 
 #include "core/layer_spec.hpp"
@@ -5,7 +7,6 @@
 #include "core/text.hpp"
 #include "io/host_tensor.hpp"
 #include "layer_inputs.hpp"
-#include "twinfuse/verify.hpp"
 
 namespace twinfuse {
 namespace {
@@ -108,10 +109,20 @@ TensorFile api::layer_inputs(const Spec& spec, const TensorFile& inputs) {
   return used;
 }
 
+Plan api::plan_spec(const Context& context, const Spec& spec) {
+  return context.plan(spec.layer, spec.input, spec.tf32 ? PlanOptions{} : PlanOptions{.tf32 = false});
+}
+
 TensorFile run_layer(const Context& context, const Spec& spec, const TensorFile& inputs, bool check) {
+  const TensorFile given =
+      api::layer_inputs(spec, inputs);  // Bad inputs are refused before anything is planned.
+  return api::run_plan(context, api::plan_spec(context, spec), spec, given, {.check = check});
+}
+
+TensorFile api::run_plan(const Context& context, const Plan& plan, const Spec& spec, const TensorFile& inputs,
+                         const RunHooks& hooks) {
   const std::map<std::string, HostTensor> given = api::layer_inputs(spec, inputs).tensors;
-  const Plan plan =
-      context.plan(spec.layer, spec.input, spec.tf32 ? PlanOptions{} : PlanOptions{.tf32 = false});
+  const layers::Executable::Tracer* const tracer = hooks.tracer ? &hooks.tracer : nullptr;
   const Shape &in = plan.input_shape(), &out = plan.output_shape();
   const DType dtype = plan.dtype(), wide = wide_dtype(spec);
   const bool residual = given.contains("z");
@@ -125,13 +136,14 @@ TensorFile run_layer(const Context& context, const Spec& spec, const TensorFile&
     parameters.push_back(device.upload(given.at(info.name), info.shape));
   }
   const TensorView x = device.upload(given.at("x"), in), y = device.make(out, dtype);
-  plan.forward({.x = x,
-                .z = residual ? device.upload(given.at("z"), out) : TensorView{},
-                .y = y,
-                .parameters = parameters,
-                .saved = saved,
-                .workspace = workspace,
-                .check = check});
+  plan.impl().forward({.x = x,
+                       .z = residual ? device.upload(given.at("z"), out) : TensorView{},
+                       .y = y,
+                       .parameters = parameters,
+                       .saved = saved,
+                       .workspace = workspace,
+                       .check = hooks.check},
+                      tracer);
   results.tensors["y"] = device.download(y, given.at("x").shape == in ? out : squeezed(out), wide);
 
   std::vector<TensorView> gradients(parameters.size());
@@ -140,16 +152,18 @@ TensorFile run_layer(const Context& context, const Spec& spec, const TensorFile&
       if (plan.parameters()[i].trainable()) gradients[i] = device.make(parameters[i].shape, wide);
     }
     const TensorView dx = device.make(in, dtype), dz = residual ? device.make(out, dtype) : TensorView{};
-    plan.backward({.x = x,
-                   .y = y,
-                   .dy = device.upload(given.at("dy"), out),
-                   .dx = dx,
-                   .dz = dz,
-                   .parameters = parameters,
-                   .gradients = gradients,
-                   .saved = saved,
-                   .workspace = workspace,
-                   .check = check});
+    const BackwardArgs args{.x = x,
+                            .y = y,
+                            .dy = device.upload(given.at("dy"), out),
+                            .dx = dx,
+                            .dz = dz,
+                            .parameters = parameters,
+                            .gradients = gradients,
+                            .saved = saved,
+                            .workspace = workspace,
+                            .check = hooks.check};
+    if (hooks.before_backward) hooks.before_backward(args);
+    plan.impl().backward(args, tracer);
     results.tensors["dx"] = device.download(dx, given.at("x").shape, wide);
     if (residual) results.tensors["dz"] = device.download(dz, given.at("z").shape, wide);
   }

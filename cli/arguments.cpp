@@ -46,8 +46,10 @@ po::options_description check_options() {
   auto add = options.add_options();
   add("backends", takes("A,B"), "default: legacy,graph, or reference without a GPU");
   add("seed", takes("N"), "of the generated inputs (default: 0)");
+  add("data", takes("KIND"), "of the generated inputs: noise (default), flat, constant or harsh");
   add("save", takes("FILE"), "write the inputs and the first backend's results, for check to replay");
-  add("plant-fault", takes("KIND[:LAYER]"), "go wrong on purpose: border-row or biased-variance");
+  add("plant-fault", takes("KIND[:LAYER]"),
+      "go wrong on purpose: border-row, biased-variance, unrounded-statistics or wrong-wiring");
   return options;
 }
 
@@ -104,8 +106,11 @@ PlantedFault parse_fault(const std::string& word) {
                     layer = colon == std::string::npos ? "" : word.substr(colon + 1);
   if (kind == "border-row") return {PlantedFault::Kind::kBorderRow, layer};
   if (kind == "biased-variance") return {PlantedFault::Kind::kBiasedVariance, layer};
+  if (kind == "unrounded-statistics") return {PlantedFault::Kind::kUnroundedStatistics, layer};
+  if (kind == "wrong-wiring") return {PlantedFault::Kind::kWrongWiring, layer};
   reject("--plant-fault is '" + word +
-         "'; use border-row or biased-variance, with :LAYER after it if you like.");
+         "'; use border-row, biased-variance, unrounded-statistics or wrong-wiring, with :LAYER after it if "
+         "you like.");
 }
 
 Arguments parse_doctor(const std::vector<std::string>& words) {
@@ -153,6 +158,7 @@ Arguments parse_flags(Command command, const std::vector<std::string>& words) {
   if (flags.contains("plant-fault")) arguments.context.fault = parse_fault(value("plant-fault"));
   if (flags.contains("backends")) arguments.backends = parse_backends(value("backends"));
   if (flags.contains("seed")) arguments.seed = parse_seed(value("seed"));
+  if (flags.contains("data")) arguments.data = parse_input_kind(value("data"));
   if (flags.contains("save")) arguments.save = file("save");
   if (flags.contains("in")) arguments.in = file("in");
   if (flags.contains("out")) arguments.out = file("out");

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "twinfuse/context.hpp"
+#include "twinfuse/verify.hpp"
 
 namespace twinfuse::cli {
 
@@ -20,6 +20,7 @@ struct Arguments {
   // check
   std::vector<BackendChoice> backends = {};
   std::optional<std::uint64_t> seed = {};
+  std::optional<InputKind> data = {};
   std::optional<std::string> save = {};
 
   // explain

@@ -47,13 +47,15 @@ bool names_a_file(const std::string& subject) {
 Replay problem_to_check(const Arguments& arguments) {
   if (names_a_file(arguments.subject)) {
     if (arguments.seed) reject("--seed is for generated inputs, and a replay file brings its own.");
+    if (arguments.data) reject("--data is for generated inputs, and a replay file brings its own.");
     if (arguments.save && same_file(*arguments.save, arguments.subject)) {
       reject("--save is the file being checked, '" + arguments.subject + "', whose results would be lost.");
     }
     return read_replay(arguments.subject);
   }
   const Spec spec = parse_spec(arguments.subject);
-  return {spec, generate_inputs(spec, arguments.seed.value_or(0))};
+  return {spec,
+          generate_inputs(spec, arguments.seed.value_or(0), arguments.data.value_or(InputKind::kNoise))};
 }
 
 int check(const Arguments& arguments) {

@@ -4,7 +4,6 @@
 
 #include "compat/fault.hpp"
 #include "compat/out_of_memory.hpp"
-#include "compat/range.hpp"
 #include "core/text.hpp"
 
 namespace twinfuse::compat {
@@ -27,8 +26,33 @@ void count(CheckSummary& summary, const Kernel& kernel, const std::string& other
 
 }  // namespace
 
-CheckSummary Checker::summary() const {
+void Checker::launch(const Instruction& instruction, const core::Args& args, void* workspace,
+                     Stream stream) const {
+  const Kernel& kernel = *instruction.kernel;
+  if (instruction.guard.note != nullptr)
+    platform_.device->apply(core::GuardRawSums{kernel.op, args, instruction.guard}, stream);
+  kernel.plan->run(args, workspace, stream);
+  plant(options_.fault, instruction, args, platform_, stream);
+}
+
+bool Checker::has_reported(const std::string& path) const {
   const std::lock_guard lock(mutex_);
+  return ranges_.was_left(path) || std::ranges::any_of(mismatched_, [&](const std::string& layer) {
+           return core::at_or_below(layer, path);
+         });
+}
+
+void Checker::count_region(std::optional<double> share) {
+  update([&](CheckSummary& summary) {
+    ++(share ? summary.regions : summary.skipped);
+    summary.worst_region = std::max(summary.worst_region, share.value_or(0));
+  });
+}
+
+CheckSummary Checker::summary() {
+  ranges_.collect();
+  const std::lock_guard lock(mutex_);
+  summary_.range_warnings = ranges_.warnings();
   return summary_;
 }
 
@@ -57,7 +81,8 @@ Checker::Pass::Pass(Checker& checker, const std::vector<const Instruction*>& ins
 Checker::Pass::SecondRun Checker::Pass::prepare(const Kernel& live, const core::Args& args,
                                                 const Twin& twin) {
   core::Device& device = *checker_.platform_.device;
-  SecondRun second{{live.op, args, args}, scratch_.carve(twin.tensor_bytes)};
+  SecondRun second{{.op = live.op, .in = args, .out = args, .exact = live.exact},
+                   scratch_.carve(twin.tensor_bytes)};
   for (const core::PortInfo& info : twin.ports) {
     void*& own = second.addresses[static_cast<int>(info.port)];
     if (!info.writes()) own = args[info.port];
@@ -92,33 +117,29 @@ void Checker::Pass::run(const Instruction& instruction, const core::Args& args, 
   SecondRun second;
   const bool ready =
       twin != twins_.end() && unless_out_of_memory([&] { second = prepare(kernel, args, *twin->second); });
-  kernel.plan->run(args, workspace, stream_);
-  plant(checker_.options_.fault, instruction, args, checker_.platform_, stream_);
+  checker_.launch(instruction, args, workspace, stream_);
   const auto run_and_judge = [&] {
     run_twin(*twin->second, second.addresses);
     judge(instruction, second.problem, *twin->second, save);
   };
   if (!ready || !unless_out_of_memory(run_and_judge))
     checker_.update([](CheckSummary& summary) { ++summary.skipped; });
-  watch_range(instruction, args);
 }
 
-void Checker::Pass::watch_range(const Instruction& instruction, const core::Args& args) {
-  const std::string excess = out_of_range(instruction.kernel->op, args, *checker_.platform_.device, stream_);
-  if (excess.empty()) return;
-  bool first = false;
-  checker_.update([&](CheckSummary& summary) {
-    ++summary.range_warnings;
-    first = checker_.warned_of_range_.insert(instruction.layer).second;
-  });
-  if (first) checker_.warn(core::text("In ", instruction.layer, ", ", excess, ". Run this layer in f32."));
+// Whether the op works on one of cuDNN's forms, in a block where those have left their range.
+bool Checker::Pass::is_out_of_range(const Instruction& instruction) const {
+  const core::Op& op = instruction.kernel->op;
+  const std::size_t dot = instruction.layer.rfind('.');
+  return (op.half_scale || finalizes_raw_sums(op)) &&
+         checker_.ranges_.was_left(dot == std::string::npos ? "" : instruction.layer.substr(0, dot));
 }
 
 void Checker::Pass::judge(const Instruction& instruction, const core::Problem& problem, const Twin& twin,
                           const SaveReplay& save) {
   const Kernel& kernel = *instruction.kernel;
-  const std::string other = twin.lead ? twin.lead->backend : "oracle";
+  std::string other = twin.lead ? twin.lead->backend : "oracle";
   const Finding finding = comparator_.compare(problem, twin.lead ? Against::kOtherRun : Against::kDefinition);
+  if (instruction.guard.note != nullptr) checker_.ranges_.collect();
   // Kernels spread an input's NaN or Inf differently, and the step is lost to overflow either way.
   if (!finding.judged || (finding.failed() && !comparator_.inputs_are_finite(kernel.op, problem.in))) {
     checker_.update([](CheckSummary& summary) { ++summary.skipped; });
@@ -128,22 +149,30 @@ void Checker::Pass::judge(const Instruction& instruction, const core::Problem& p
   Finding live = finding, second;
   if (finding.failed() && twin.lead) {
     live = comparator_.compare(problem, Against::kDefinition, finding);
-    second = comparator_.compare({kernel.op, problem.in, problem.other}, Against::kDefinition, finding);
+    second = comparator_.compare(
+        {.op = kernel.op, .in = problem.in, .out = problem.other, .exact = twin.lead->exact},
+        Against::kDefinition, finding);
   }
+  const bool excused = second.failed() && is_out_of_range(instruction);
+  if (excused) second = {};
+  if (excused || (finding.failed() && finding.against == Against::kDefinition)) other = "oracle";
   checker_.update([&](CheckSummary& summary) {
+    summary.out_of_range += excused ? 1 : 0;
     const double share = std::max(live.tally.share(), second.tally.share());
     count(summary, kernel, other, share);
     checker_.distance_ = std::max(checker_.distance_.value_or(0), share);
   });
   if (!live.failed() && !second.failed()) return;
 
-  const core::Tally& tally = finding.tally;
+  const Finding& shown = excused ? live : finding;
+  const core::Tally& tally = shown.tally;
   const Kernel& wrong = live.failed() ? kernel : *twin.lead;
-  respond({instruction.layer, core::describe(kernel.op), finding.tensor(), finding.index(), kernel.backend,
-           kernel.name, tally.worst_value, other, tally.worst_expected.value, tally.worst_expected.tolerance,
-           tally.relative_error(), live.failed() && second.failed() ? "both" : wrong.backend},
-          wrong, save);
-  if (checker_.options_.on_mismatch != OnMismatch::kBan || !twin.lead || second.failed()) return;
+  checker_.respond(
+      {instruction.layer, core::describe(kernel.op), shown.tensor(), shown.index(), kernel.backend,
+       kernel.name, tally.worst_value, other, tally.worst_expected.value, tally.worst_expected.tolerance,
+       tally.relative_error(), live.failed() && second.failed() ? "both" : wrong.backend},
+      &wrong, save);
+  if (checker_.options_.on_mismatch != OnMismatch::kBan || !twin.lead || second.failed() || excused) return;
   for (const core::PortInfo& info : core::ports(kernel.op)) {
     if (info.writes())
       checker_.platform_.device->copy(problem.out[info.port], problem.other[info.port], info.bytes(),
@@ -151,24 +180,23 @@ void Checker::Pass::judge(const Instruction& instruction, const core::Problem& p
   }
 }
 
-void Checker::Pass::respond(Mismatch mismatch, const Kernel& wrong, const SaveReplay& save) {
+void Checker::respond(Mismatch mismatch, const Kernel* wrong, const SaveReplay& save) {
   bool first = false;
-  checker_.update(
-      [&](CheckSummary& /*summary*/) { first = checker_.replayed_.insert(mismatch.layer).second; });
+  update([&](CheckSummary& /*summary*/) { first = mismatched_.insert(mismatch.layer).second; });
   try {
-    if (first && !checker_.options_.replay_directory.empty()) mismatch.replay_file = save(mismatch);
+    if (first && !options_.replay_directory.empty()) mismatch.replay_file = save(mismatch);
   } catch (const Error& error) {
-    checker_.warn(core::text("The replay of ", mismatch.layer, " could not be saved. ", error.what()));
+    warn(core::text("The replay of ", mismatch.layer, " could not be saved. ", error.what()));
   }
-  checker_.update([&](CheckSummary& summary) {
+  update([&](CheckSummary& summary) {
     ++summary.mismatches;
     if (summary.first_mismatches.size() < kKeptMismatches) summary.first_mismatches.push_back(mismatch);
   });
-  if (checker_.options_.on_mismatch == OnMismatch::kThrow) core::fail(ErrorCode::kMismatch, mismatch);
-  const bool ban = checker_.options_.on_mismatch == OnMismatch::kBan;
-  if (ban) checker_.selector_.ban(wrong);
-  checker_.warn(core::text(
-      mismatch, ban ? core::text(" The ", wrong.backend, " plan ", wrong.name, " is now banned.") : ""));
+  if (options_.on_mismatch == OnMismatch::kThrow) core::fail(ErrorCode::kMismatch, mismatch);
+  const bool ban = options_.on_mismatch == OnMismatch::kBan && wrong != nullptr;
+  if (ban) selector_.ban(*wrong);
+  warn(core::text(mismatch,
+                  ban ? core::text(" The ", wrong->backend, " plan ", wrong->name, " is now banned.") : ""));
 }
 
 }  // namespace twinfuse::compat

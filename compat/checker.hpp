@@ -3,6 +3,7 @@
 
 #include <mutex>
 
+#include "compat/range.hpp"
 #include "compat/twins.hpp"
 
 namespace twinfuse::compat {
@@ -12,7 +13,11 @@ using SaveReplay = std::function<std::string(const Mismatch&)>;
 class Checker {
  public:
   Checker(const Platform& platform, const ContextOptions& options, Selector& selector)
-      : platform_(platform), options_(options), selector_(selector), twins_(selector) {}
+      : platform_(platform),
+        options_(options),
+        selector_(selector),
+        twins_(selector),
+        ranges_(*platform.device, options.log) {}
 
   // One checked forward or backward pass. Its scratch memory ends with it.
   class Pass {
@@ -21,8 +26,6 @@ class Checker {
     // Runs one of those instructions as an unchecked pass would, and compares its outputs.
     // `save` writes a replay of the instruction's layer, and returns the file's name.
     void run(const Instruction& instruction, const core::Args& args, void* workspace, const SaveReplay& save);
-    // Warns if an op that has run left its form's range. `run` does so by itself.
-    void watch_range(const Instruction& instruction, const core::Args& args);
 
    private:
     struct SecondRun {
@@ -34,7 +37,7 @@ class Checker {
     void run_twin(const Twin& twin, const std::vector<void*>& addresses);
     void judge(const Instruction& instruction, const core::Problem& problem, const Twin& twin,
                const SaveReplay& save);
-    void respond(Mismatch mismatch, const Kernel& wrong, const SaveReplay& save);
+    bool is_out_of_range(const Instruction& instruction) const;
 
     Checker& checker_;
     Stream stream_;
@@ -43,7 +46,20 @@ class Checker {
     Twins::ByKernel twins_;
   };
 
-  CheckSummary summary() const;
+  // Runs an instruction as every pass does, checked or not.
+  void launch(const Instruction& instruction, const core::Args& args, void* workspace, Stream stream) const;
+  RangeWatch& ranges() { return ranges_; }
+
+  // Whether something at or below `path` is already known to be wrong or out of range, so that a comparison
+  // of the whole would only say so again.
+  bool has_reported(const std::string& path) const;
+  // The outcome of comparing a region with its plain schedule: the share of the tolerance that it used, or
+  // nothing if it had to be skipped.
+  void count_region(std::optional<double> share);
+  // Acts as ContextOptions::on_mismatch says. `wrong` is null if no one kernel is to blame.
+  void respond(Mismatch mismatch, const Kernel* wrong, const SaveReplay& save);
+
+  CheckSummary summary();
   std::optional<double> take_distance();
 
  private:
@@ -58,10 +74,11 @@ class Checker {
   const ContextOptions& options_;
   Selector& selector_;
   Twins twins_;
+  RangeWatch ranges_;
   mutable std::mutex mutex_;
   CheckSummary summary_;
   std::optional<double> distance_;
-  std::set<std::string> warned_of_range_, replayed_;  // Layers.
+  std::set<std::string> mismatched_;  // Layers.
 };
 
 }  // namespace twinfuse::compat

@@ -7,6 +7,7 @@
 
 #include "core/backend.hpp"
 #include "core/program.hpp"
+#include "core/range_guard.hpp"
 #include "twinfuse/report.hpp"
 
 namespace twinfuse::compat {
@@ -33,6 +34,7 @@ struct Kernel {
   core::Tier tier = core::Tier::kFused;
   double microseconds = 0;
   bool compiles = false;
+  bool exact = true;
 
   CandidateReport report(Verdict verdict, std::string reason = {}) const;
 };
@@ -66,6 +68,7 @@ struct Instruction {
   core::Binding tensors;
   core::TensorId workspace = core::kNoTensor;
   std::string layer;
+  core::RangeGuard guard = {};  // For an op that finalizes raw sums.
 
   // `addresses` has one entry for each tensor.
   core::Args args(const std::vector<void*>& addresses) const;

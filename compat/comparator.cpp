@@ -33,13 +33,18 @@ core::Scan measure(const core::Op& op, const core::Args& inputs, const core::Por
 }
 
 // One for each output that such a comparison looks at.
-std::vector<Finding> open_findings(const core::Op& op, Against against) {
+std::vector<Finding> open_findings(const core::Problem& problem, Against against) {
+  const core::Op& op = problem.op;
   std::vector<Finding> findings;
   for (const core::PortInfo& info : core::ports(op)) {
     if (!info.writes() || (against == Against::kNonFinite && !carries_non_finite(info.port))) continue;
     if (against == Against::kItself && !core::is_floating(info.dtype)) continue;
     const core::Geometry masked = op.kind == core::OpKind::kConvForward ? op.shape.output() : op.shape;
-    findings.push_back({info.port, info.port == Port::kMask ? masked.input_shape() : info.shape});
+    findings.push_back(
+        {info.port, info.port == Port::kMask ? masked.input_shape() : info.shape, {}, false, against});
+    if (against == Against::kOtherRun && problem.exact && core::is_per_channel(info.port) &&
+        channel_sum_count(op) > 0)
+      findings.push_back({info.port, info.shape});
   }
   return findings;
 }
@@ -118,7 +123,7 @@ Finding Comparator::compare(core::Problem problem, Against against, const std::o
   const bool defined = against != Against::kItself && against != Against::kSameBits;
   const bool sampled = op.is_convolution() && defined && against != Against::kOtherRun;
   const std::int64_t samples = sampled ? sample_count(op) : 0;
-  std::vector<Finding> findings = open_findings(op, against);
+  std::vector<Finding> findings = open_findings(problem, against);
   const Room room =
       make_room(findings.size(), defined ? samples + channel_sum_count(op) + row_sum_count(op) : 0);
   if (defined) take_sums(problem, room.sums + samples);
@@ -126,7 +131,8 @@ Finding Comparator::compare(core::Problem problem, Against against, const std::o
   std::vector<core::Scan> scans;
   for (const Finding& finding : findings) {
     core::Scan& scan =
-        scans.emplace_back(core::Scan{problem, finding.port, element_count(finding.shape), against});
+        scans.emplace_back(core::Scan{problem, finding.port, element_count(finding.shape), finding.against});
+    scan.problem.exact = problem.exact && finding.against != Against::kOtherRun;
     scan.most = brief_ && against != Against::kItself ? kBriefVisits : 0;
     if (scan.is_of_sums() && against == Against::kOtherRun) measure_factors(scan, room);
     if (!scan.is_of_sums() || !sampled) continue;
@@ -146,6 +152,14 @@ Finding Comparator::compare(core::Problem problem, Against against, const std::o
     if (finding.judged && finding.tally.share() >= closest.tally.share()) closest = finding;
   }
   return closest;
+}
+
+core::Tally Comparator::compare(const core::Difference& difference) {
+  const Room room = make_room(1, 0);
+  platform_.inspector->tally(difference, room.results, room.workspace, stream_);
+  core::Tally tally;
+  platform_.device->copy(&tally, room.results, sizeof(tally), stream_);
+  return tally;
 }
 
 bool Comparator::inputs_are_finite(const core::Op& op, const core::Args& inputs) {

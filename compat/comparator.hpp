@@ -16,6 +16,7 @@ struct Finding {
   Shape shape = {};
   core::Tally tally = {};
   bool judged = false;  // False if no output had anything finite to compare.
+  core::Against against = core::Against::kDefinition;
 
   bool failed() const { return !(tally.share() <= 1); }
   std::string tensor() const;
@@ -30,11 +31,14 @@ class Comparator {
       : platform_(platform), stream_(stream), scratch_(platform.device) {}
 
   // Waits for the stream, once. A convolution is held against its definition at samples, which include the
-  // element that `focus` names.
+  // element that `focus` names. Two runs may round the values that they sum differently, so an exact run's
+  // sums are held against the definition too.
   Finding compare(core::Problem problem, core::Against against, const std::optional<Finding>& focus = {});
   // Brief comparisons look at fewer samples, and at samples only of any large tensor. Against::kItself still
   // sees all.
   void set_brief(bool brief) { brief_ = brief; }
+  // Waits for the stream.
+  core::Tally compare(const core::Difference& difference);
   bool inputs_are_finite(const core::Op& op, const core::Args& inputs);
 
  private:

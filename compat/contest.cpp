@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "compat/selector.hpp"
+#include "core/op_name.hpp"
 #include "core/text.hpp"
 
 namespace twinfuse::compat {
@@ -11,7 +12,6 @@ using core::Op;
 
 // A workspace beyond this and twice the op's own tensors is not worth any speed.
 constexpr std::size_t kFreeWorkspace = std::size_t{256} << 20;
-constexpr const char* kFatal = "fatal: ";
 
 // A candidate's name up to the first comma, after which come its settings.
 std::string_view engine_of(std::string_view name) { return name.substr(0, name.find(',')); }
@@ -22,23 +22,30 @@ Scrutiny scrutiny_of(const Entry& entry, const Kernel* precedent) {
                                                                        : Scrutiny::kBrief;
 }
 
+// An engine that has crashed is ruled out with all its settings, and at every shape.
+std::string fatal_key(const Kernel& kernel) {
+  return core::text("fatal: ", core::short_name(core::describe(kernel.op)), " on ", kernel.backend, " ",
+                    engine_of(kernel.name));
+}
+
 bool known_bad(const Entry& entry) {
   return (entry.built && !entry.built->plan) || !entry.fault.value_or("").empty();
 }
 
 }  // namespace
 
-// Among all backends, an elementwise op is not worth compiling: ours already runs at the speed of memory.
 bool Selector::Session::may_try(const Entry& entry, const Op& op, const Policy& policy) {
+  if (policy.own.empty() && !entry.candidate.exact) return false;
   // Our direct convolution is far slower than compiling one of cuDNN's.
   if (!policy.compile && entry.backend->name() == kHelper && entry.candidate.tier == core::Tier::kLastResort)
     return false;
+  // Among all backends, an elementwise op is not worth compiling: ours already runs at the speed of memory.
   return !entry.candidate.compiles || (policy.compile && !(policy.own.empty() && op.is_elementwise()));
 }
 
 std::string Selector::Session::prohibition(const Kernel& kernel) const {
   if (selector_.is_banned(kernel)) return "a check found it wrong";
-  return selector_.store_.load(kFatal + kernel_key(kernel)) ? "it once left the GPU unusable" : "";
+  return selector_.store_.load(fatal_key(kernel)) ? "its engine once left the GPU unusable" : "";
 }
 
 bool Selector::Session::compete(Choice& choice, const Backends& from, Tiers tiers, const Policy& policy) {
@@ -93,7 +100,8 @@ bool Selector::Session::contend(Choice& choice, std::vector<Entry*> entries, boo
     if (!tune && choice.kernel) break;
     if (!tune && prohibited(entry)) continue;
     const bool runs = attempt(*entry, op, [&](const core::Plan& plan) {
-      if (!choice.kernel && !entry->fault) entry->fault = trial.admit(plan, scrutiny_of(*entry, precedent));
+      if (!choice.kernel && !entry->fault)
+        entry->fault = trial.admit(plan, entry->candidate.exact, scrutiny_of(*entry, precedent));
     });
     if (!runs) {
       reject(entry, Verdict::kRefused, entry->built.value_or(core::Built{}).refusal);
@@ -136,10 +144,10 @@ bool Selector::Session::attempt(Entry& entry, const Op& op,
     device.synchronize(device.own_stream());
   } catch (const Error& error) {
     const PlanStore& store = selector_.store_;
-    const bool noted = !store.directory().empty() && store.save(kFatal + kernel_key(entry.kernel(op)), {});
+    const bool noted = !store.directory().empty() && store.save(fatal_key(entry.kernel(op)), {});
     core::fail(ErrorCode::kDevice, "The ", entry.backend->name(), " plan ", entry.candidate.name, " for ",
                core::describe(op), " left the GPU unusable. ", error.what(),
-               noted ? " Start again: the plan cache now rules it out."
+               noted ? " Start again: the plan cache now rules out its engine for this kind of op."
                      : " With a plan cache on disk, the next start would avoid it.");
   }
   return false;

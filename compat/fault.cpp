@@ -9,9 +9,23 @@ using core::OpKind;
 bool targets(const PlantedFault& fault, const Instruction& instruction) {
   if (fault.kind == PlantedFault::Kind::kNone || !core::at_or_below(instruction.layer, fault.layer))
     return false;
-  const OpKind kind = instruction.kernel->op.kind;
-  if (fault.kind == PlantedFault::Kind::kBorderRow) return kind == OpKind::kConvForward;
-  return kind == OpKind::kFinalize || kind == OpKind::kNorm;
+  const core::Op& op = instruction.kernel->op;
+  if (fault.kind == PlantedFault::Kind::kBorderRow) return op.kind == OpKind::kConvForward;
+  if (fault.kind == PlantedFault::Kind::kUnroundedStatistics)
+    return core::is_16_bit(op.dtype) && instruction.kernel->exact && core::takes_statistics(op) &&
+           op.shape.n > 0;
+  return op.kind == OpKind::kFinalize || op.kind == OpKind::kNorm;
+}
+
+std::string_view target_of(PlantedFault::Kind kind) {
+  if (kind == PlantedFault::Kind::kBorderRow) return "a convolution";
+  if (kind != PlantedFault::Kind::kUnroundedStatistics) return "a batch norm that is not synchronized";
+  return "a batch norm that trains in f16 or bf16, with statistics that do not come from a cuDNN convolution";
+}
+
+void miswire(const PlantedFault& fault, Instruction& instruction) {
+  if (fault.kind == PlantedFault::Kind::kWrongWiring && targets(fault, instruction))
+    std::swap(instruction.tensors[core::Port::kGamma], instruction.tensors[core::Port::kBeta]);
 }
 
 void plant(const PlantedFault& fault, const Instruction& instruction, const core::Args& args,
@@ -22,7 +36,9 @@ void plant(const PlantedFault& fault, const Instruction& instruction, const core
     const std::size_t row_bytes = op.shape.q() * op.shape.k * size_of(op.dtype);
     platform.device->fill(core::advance(args[core::Port::kY], (op.shape.p() - 1) * row_bytes), 0, row_bytes,
                           stream);
-  } else if (op.mode == Mode::kTrain) {
+  } else if (fault.kind == PlantedFault::Kind::kUnroundedStatistics) {
+    platform.inspector->apply(core::UnroundMean{op, args}, stream);
+  } else if (fault.kind == PlantedFault::Kind::kBiasedVariance && op.mode == Mode::kTrain) {
     platform.inspector->apply(core::BiasVariance{op, args}, stream);
   }
 }

@@ -25,7 +25,9 @@ void pair_kernels(const Op& op, const Choice& precedent, std::vector<std::pair<O
 std::vector<Entry*> Selector::Session::successors(const Op& op, const Kernel& precedent) {
   std::vector<Entry*> entries;
   for (Entry& entry : offers_.answer(*backends(precedent.backend).at(0), op).entries) {
-    if (entry.candidate.tier == precedent.tier && (precedent.compiles || !entry.candidate.compiles))
+    const core::Candidate& each = entry.candidate;
+    if (each.tier == precedent.tier && (precedent.compiles || !each.compiles) &&
+        (each.exact || !precedent.exact))
       entries.push_back(&entry);
   }
   std::stable_partition(entries.begin(), entries.end(),

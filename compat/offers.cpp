@@ -13,7 +13,8 @@ Kernel Entry::kernel(const core::Op& op) const {
           candidate.name,
           candidate.tier,
           microseconds,
-          candidate.compiles};
+          candidate.compiles,
+          candidate.exact};
 }
 
 void Offers::ask(const std::vector<Question>& questions) {

@@ -3,6 +3,13 @@
 namespace twinfuse::compat {
 
 using core::Against;
+using core::TrialKind;
+
+bool minds_flat_data(const core::Op& op) {
+  if (op.kind == core::OpKind::kFinalize) return op.moments == core::Moments::kCentred;
+  return !op.is_layer_norm() &&
+         (core::takes_statistics(op) || core::takes_gradient_sums(op) || core::sums_over_rows(op));
+}
 
 Trial::Trial(const Platform& platform, TrialMemory& memory, const core::Op& op, bool repeatable)
     : platform_(platform),
@@ -27,18 +34,20 @@ Trial::Trial(const Platform& platform, TrialMemory& memory, const core::Op& op, 
   }
 }
 
-void Trial::generate(const core::PortInfo& info, void* data, bool non_finite, bool ends_only) {
-  platform_.inspector->apply(
-      core::TrialData{problem_.op, info.port, data, element_count(info.shape), non_finite, ends_only},
-      stream_);
+void Trial::generate(const core::PortInfo& info, void* data, bool ends_only) {
+  platform_.inspector->apply(core::TrialData{problem_.op, info.port, data, element_count(info.shape),
+                                             inputs_.value_or(TrialKind::kNoise), ends_only},
+                             stream_);
 }
 
-void Trial::prepare_inputs(bool non_finite) {
-  if (inputs_non_finite_ == non_finite) return;
+void Trial::prepare_inputs(TrialKind kind) {
+  if (inputs_ == kind) return;
+  const bool ends_only = inputs_ && inputs_ != TrialKind::kFlat && kind != TrialKind::kFlat;
+  inputs_ = kind;
+  problem_.noisy = kind != TrialKind::kFlat;
   for (const core::PortInfo& info : ports_) {
-    if (info.reads()) generate(info, problem_.in[info.port], non_finite, inputs_non_finite_.has_value());
+    if (info.reads()) generate(info, problem_.in[info.port], ends_only);
   }
-  inputs_non_finite_ = non_finite;
 }
 
 void Trial::run(const core::Plan& plan, const core::Args& outputs) {
@@ -47,19 +56,19 @@ void Trial::run(const core::Plan& plan, const core::Args& outputs) {
   poison(device, workspace, plan.workspace_bytes(), stream_);
   for (const core::PortInfo& info : ports_) {
     if (info.access == core::Access::kWrite) poison(device, outputs[info.port], info.bytes(), stream_);
-    if (info.access == core::Access::kUpdate)
-      generate(info, outputs[info.port], inputs_non_finite_ == true, false);
+    if (info.access == core::Access::kUpdate) generate(info, outputs[info.port], false);
   }
   plan.run(outputs, workspace, stream_);
 }
 
-std::string Trial::admit(const core::Plan& plan, Scrutiny scrutiny) {
+std::string Trial::admit(const core::Plan& plan, bool exact, Scrutiny scrutiny) {
+  problem_.exact = exact;
   memory_.comparator.set_brief(scrutiny != Scrutiny::kFull);
   const auto fault = [&](Against against) {
     const Finding finding = memory_.comparator.compare(problem_, against);
     return finding.failed() ? finding.sentence() : "";
   };
-  prepare_inputs(false);
+  prepare_inputs(TrialKind::kNoise);
   run(plan, problem_.out);
   if (std::string found = fault(Against::kDefinition); !found.empty()) return found;
   // Samples could miss an element that was left unwritten.
@@ -72,14 +81,20 @@ std::string Trial::admit(const core::Plan& plan, Scrutiny scrutiny) {
     if (std::string found = fault(Against::kSameBits); !found.empty()) return "two runs differ: " + found;
   }
   if (scrutiny == Scrutiny::kFamiliar) return {};
-  prepare_inputs(true);
+  prepare_inputs(TrialKind::kNonFinite);
   run(plan, problem_.out);
-  const std::string found = fault(Against::kNonFinite);
-  return found.empty() ? "" : "it hides a NaN or Inf: " + found;
+  if (std::string found = fault(Against::kNonFinite); !found.empty())
+    return "it hides a NaN or Inf: " + found;
+  if (!minds_flat_data(problem_.op)) return {};
+  memory_.comparator.set_brief(true);
+  prepare_inputs(TrialKind::kFlat);
+  run(plan, problem_.out);
+  const std::string found = fault(Against::kDefinition);
+  return found.empty() ? "" : "on flat data, " + found;
 }
 
 double Trial::microseconds(const core::Plan& plan) {
-  prepare_inputs(false);
+  prepare_inputs(TrialKind::kNoise);
   run(plan, problem_.out);
   platform_.device->synchronize(stream_);
   void* workspace = memory_.workspace.take(plan.workspace_bytes());

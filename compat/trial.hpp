@@ -19,8 +19,11 @@ struct TrialMemory {
 enum class Scrutiny {
   kFull,
   kBrief,     // Fewer samples.
-  kFamiliar,  // Likewise, and no NaN or Inf: this engine has passed with them at another size.
+  kFamiliar,  // Likewise, and on noise alone: this engine has passed the rest at another size.
 };
+
+// Whether the op sums over rows, or divides by their spread, so that admission also tries it on flat data.
+bool minds_flat_data(const core::Op& op);
 
 // Only one may use a TrialMemory at a time. Its calls throw what the plan throws, and
 // ErrorCode::kOutOfMemory.
@@ -29,13 +32,13 @@ class Trial {
   // With `repeatable`, a plan must also give the same bits twice.
   Trial(const Platform& platform, TrialMemory& memory, const core::Op& op, bool repeatable);
 
-  // Empty if the plan is right; otherwise what is wrong.
-  std::string admit(const core::Plan& plan, Scrutiny scrutiny);
+  // Empty if the plan is right; otherwise what is wrong. `exact` is what its candidate claims.
+  std::string admit(const core::Plan& plan, bool exact, Scrutiny scrutiny);
   double microseconds(const core::Plan& plan);
 
  private:
-  void generate(const core::PortInfo& info, void* data, bool non_finite, bool ends_only);
-  void prepare_inputs(bool non_finite);
+  void generate(const core::PortInfo& info, void* data, bool ends_only);
+  void prepare_inputs(core::TrialKind kind);
   void run(const core::Plan& plan, const core::Args& outputs);
 
   const Platform& platform_;
@@ -44,7 +47,7 @@ class Trial {
   std::vector<core::PortInfo> ports_;
   core::Problem problem_;
   bool repeatable_;
-  std::optional<bool> inputs_non_finite_;  // Unset until there are inputs.
+  std::optional<core::TrialKind> inputs_;  // Unset until there are inputs.
 };
 
 }  // namespace twinfuse::compat

@@ -38,6 +38,9 @@ struct Candidate {
   std::function<Built()> build;  // May compile, and may run on any thread.
   Tier tier = Tier::kFused;
   bool compiles = false;  // Building it compiles a kernel for this very shape, which takes about a second.
+  // False if it may sum values before it rounds them, or take a mean off only after it has summed. Flat data
+  // makes that error large, so only a backend that is asked for by name runs such a plan.
+  bool exact = true;
 };
 
 struct Offer {

@@ -12,6 +12,15 @@ void Device::apply(const ExchangeHalf& half, Stream /*stream*/) {
   for (std::int64_t c = 0; c < half.count(); ++c) half.apply(c);
 }
 
+void Device::apply(const GuardRawSums& guard, Stream /*stream*/) {
+  for (std::int64_t c = 0; c < guard.count(); ++c) guard.apply(c);
+}
+
+std::shared_ptr<std::uint64_t> Device::shared_with_host(std::size_t words) {
+  const auto memory = std::make_shared<std::vector<std::uint64_t>>(words);
+  return {memory, memory->data()};
+}
+
 void Device::use_allocator(Allocator allocator) {
   require(!allocator.allocate == !allocator.release, "An allocator needs both allocate and release.");
   allocator_ = std::move(allocator);

@@ -14,6 +14,7 @@
 namespace twinfuse::core {
 
 struct ExchangeHalf;
+struct GuardRawSums;
 
 // to = [to +] from + offset, element by element, between floating types and layouts of one shape.
 struct Conversion {
@@ -75,6 +76,8 @@ class Device : public std::enable_shared_from_this<Device> {
 
   // Uninitialized and aligned to kAlignment. Throws ErrorCode::kOutOfMemory.
   Buffer allocate(std::size_t bytes);
+  // Zeroed host memory that kernels can write.
+  virtual std::shared_ptr<std::uint64_t> shared_with_host(std::size_t words);
   // Replaces acquire and release. Call it before anything is allocated.
   void use_allocator(Allocator allocator);
   MemoryUse memory_use() const { return {bytes_, peak_bytes_}; }
@@ -89,6 +92,7 @@ class Device : public std::enable_shared_from_this<Device> {
   virtual void convert(const Conversion& conversion, Stream stream) = 0;
   // By default on the host, at once.
   virtual void apply(const ExchangeHalf& half, Stream stream);
+  virtual void apply(const GuardRawSums& guard, Stream stream);
   virtual void synchronize(Stream stream) = 0;
   // Microseconds for one call of `work`, which queues its work on `stream`.
   virtual double time(const std::function<void()>& work, Stream stream) = 0;

@@ -2,8 +2,7 @@
 // whichever backend runs the ops around it, so equal sums give equal bits on all ranks.
 #pragma once
 
-#include "core/numeric.hpp"
-#include "core/op.hpp"
+#include "core/range_guard.hpp"
 
 namespace twinfuse::core {
 
@@ -15,6 +14,7 @@ struct ExchangeHalf {
   Args args;
   double* values;
   bool summed;  // False writes this rank's share into `values`. True writes the op's outputs from them.
+  RangeGuard guard = {};
 
   TWINFUSE_PORTABLE std::int64_t count() const { return op.shape.c; }
 
@@ -52,15 +52,16 @@ struct ExchangeHalf {
   }
 
   TWINFUSE_PORTABLE void finalize(std::int64_t c, double sum, double squares, double rows) const {
-    const double mean = sum / fmax(rows, 1.0), variance = relu(squares / fmax(rows, 1.0) - mean * mean);
+    const double mean = sum / fmax(rows, 1.0), gamma = read(Port::kGamma, c);
+    const double variance = guard(op, c, mean, relu(squares / fmax(rows, 1.0) - mean * mean), gamma);
     if (rows > 1) {
       blend(Port::kRunningMean, c, mean + (op.add ? read(Port::kShift, c) : 0));
       blend(Port::kRunningVar, c, variance * rows / (rows - 1));
     }
-    // Backward folds the stored values again, and its ReLU has to decide as the forward one did.
+    // Backward recomputes the ReLU from the stored values.
     const double stored_mean = write(Port::kMean, c, mean);
     const double invstd = write(Port::kInvStd, c, 1 / sqrt(variance + op.eps));
-    const double scale = round_to(op.stat_dtype(), read(Port::kGamma, c) * invstd);
+    const double scale = round_to(op.stat_dtype(), gamma * (is_constant(op, variance) ? 0 : invstd));
     store(args[Port::kScale], op.scale_dtype(), c, scale);
     store(args[Port::kBias], op.scale_dtype(), c, read(Port::kBeta, c) - stored_mean * scale);
   }

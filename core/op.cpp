@@ -105,7 +105,7 @@ void add_tail_ports(const Op& op, PortList& list) {
   if (op.kind == OpKind::kTail) {
     list.read(each, {kScale, kBias});
     if (op.centred) {
-      list.read(each, {kGamma, kBeta});
+      list.read(each, {kBeta});
       list.write(each, {kPivot});
     }
   } else {

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/portable.hpp"
+#include "core/numeric.hpp"
 #include "twinfuse/layer.hpp"
 
 namespace twinfuse::core {
@@ -50,7 +50,8 @@ enum class OpKind {
   kLayerNormGrad,  // dx, dgamma and dbeta of that
 };
 
-// What the ports moment1 and moment2 hold for each channel. The count is part of the op's shape.
+// What the ports moment1 and moment2 hold for each channel, of the tensor as it is stored. The count is part
+// of the op's shape.
 enum class Moments {
   kNone,
   kCentred,  // mean, and sum of (x - mean)^2
@@ -205,11 +206,13 @@ TWINFUSE_PORTABLE DType port_dtype(const Op& op, Port port) {
   return port <= Port::kWCov ? op.stat_dtype() : DType::kU8;
 }
 
-// What a centred tail takes off a channel: about its mean if that is large beside its spread, and else
-// nothing.
-template <class T>
-TWINFUSE_PORTABLE T pivot_of(T gamma, T beta) {
-  return beta > 2 * gamma && beta > -2 * gamma ? beta : T{0};
+// What a centred tail takes off a channel: its result where x is the mean. The type holds it exactly.
+TWINFUSE_PORTABLE double pivot_of(DType dtype, double beta) { return round_to(dtype, relu(beta)); }
+
+// Whether a finalizing op's batch is the same value in every row. Its scale is then zero and its bias is
+// beta, which is exact where x * scale and mean * scale would only nearly cancel.
+TWINFUSE_PORTABLE bool is_constant(const Op& op, double variance) {
+  return op.moments == Moments::kCentred && variance == 0;
 }
 
 enum class Access { kRead, kWrite, kUpdate };

@@ -90,8 +90,9 @@ std::ostream& operator<<(std::ostream& out, const Mismatch& mismatch) {
                      mismatch.backend, " (", mismatch.plan, ") but ", mismatch.other_value, " on ",
                      mismatch.other_backend, std::setprecision(2), "; the tolerance there is ",
                      mismatch.tolerance, ", and the whole tensor differs by ", mismatch.relative_error,
-                     ". By the f64 definition, ", mismatch.culprit,
-                     mismatch.culprit == "both" ? " are" : " is", " wrong.",
+                     mismatch.culprit.empty() ? ". Each op is right by itself, so they do not fit together."
+                                              : text(". By the f64 definition, ", mismatch.culprit,
+                                                     mismatch.culprit == "both" ? " are" : " is", " wrong."),
                      mismatch.replay_file.empty()
                          ? ""
                          : " The layer and its inputs are saved in " + mismatch.replay_file + ".");
@@ -105,6 +106,14 @@ std::ostream& operator<<(std::ostream& out, const CheckSummary& summary) {
                 pair.other_backend == "oracle" ? "the f64 oracle" : pair.other_backend, ": ",
                 pair.comparisons, " (", pair.convolutions, " convolutions), at worst ", std::setprecision(2),
                 pair.worst, " of the tolerance\n");
+  }
+  if (summary.regions > 0) {
+    out << text("  blocks against their plain schedules: ", summary.regions, ", at worst ",
+                std::setprecision(2), summary.worst_region, " of the tolerance\n");
+  }
+  if (summary.out_of_range > 0) {
+    out << "  judged by the f64 oracle, as the second run was out of its range: " << summary.out_of_range
+        << '\n';
   }
   return out;
 }

@@ -95,6 +95,14 @@ class CudaDevice final : public core::Device {
     launch_conversion(conversion, stream);
   }
   void apply(const core::ExchangeHalf& half, Stream stream) override { launch_exchange_half(half, stream); }
+  void apply(const core::GuardRawSums& guard, Stream stream) override { launch_range_guard(guard, stream); }
+  std::shared_ptr<std::uint64_t> shared_with_host(std::size_t words) override {
+    const Scope scope(*this);
+    void* data = nullptr;
+    check(cudaHostAlloc(&data, words * sizeof(std::uint64_t), cudaHostAllocMapped), "cudaHostAlloc");
+    std::fill_n(static_cast<std::uint64_t*>(data), words, 0);
+    return {static_cast<std::uint64_t*>(data), cudaFreeHost};
+  }
   void synchronize(Stream stream) override {
     check(cudaStreamSynchronize(cuda_stream(stream)), "Work on the GPU");
   }

@@ -5,5 +5,6 @@
 namespace twinfuse::gpu {
 
 void launch_exchange_half(const core::ExchangeHalf& half, Stream stream);
+void launch_range_guard(const core::GuardRawSums& guard, Stream stream);
 
 }  // namespace twinfuse::gpu

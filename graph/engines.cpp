@@ -66,6 +66,15 @@ bool fits(const Descriptor& engine, const Op& op, bool deterministic) {
   });
 }
 
+// Admission drops a plan that is wrong, but cannot outlive one that ends the CUDA context. The data gradient
+// with batch norm sums has an engine that meets an illegal instruction where an axis has both a stride and a
+// dilation.
+bool crashes(const Descriptor& engine, const Op& op) {
+  const core::Geometry& g = op.shape;
+  const bool both = std::max(g.stride_h, g.stride_w) > 2 && std::max(g.dilation_h, g.dilation_w) > 1;
+  return op.bn_sums && both && engine.value<std::int64_t>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX) == 1;
+}
+
 bool compiles(const Descriptor& engine) {
   const auto notes = engine.values<cudnnBackendBehaviorNote_t>(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE,
                                                                CUDNN_BEHAVIOR_NOTE_TYPE_COUNT);
@@ -111,7 +120,7 @@ core::Offer offer_engines(const std::shared_ptr<const Pattern>& pattern, bool de
       const Descriptor engine =
           config.descriptors(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
       const bool compiled = compiles(engine);
-      if (!fits(engine, op, deterministic)) continue;
+      if (!fits(engine, op, deterministic) || crashes(engine, op)) continue;
       if (compiled && !gpu::nvrtc_problem().empty()) {
         continue;
       }
@@ -121,7 +130,8 @@ core::Offer offer_engines(const std::shared_ptr<const Pattern>& pattern, bool de
           core::text("cudnnBackendExecute(", pattern->name(), "; ", config_name(config, engine), ")");
       if (std::ranges::count(offer.candidates, name, &core::Candidate::name) > 0) continue;
       const auto build = [=] { return core::Built{std::make_shared<GraphPlan>(pattern, graph, config)}; };
-      offer.candidates.push_back({name, [op, build] { return gpu::or_refusal(op, build); }, tier, compiled});
+      offer.candidates.push_back({name, [op, build] { return gpu::or_refusal(op, build); }, tier, compiled,
+                                  !op.convolves_and_sums()});
     }
   };
   for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {

@@ -48,20 +48,21 @@ class BlockWriter {
       if (stage.form == Form::kFolded) {
         input = {stage.bn, shape, true, stage.half_scale};
       } else {
-        const TensorId activated =
-            finish(stage, {.relu = true, .centred = schedule_.form(i + 1) == Form::kGram}, {});
+        const Op tail{
+            .relu = true, .gate = saved(inner_gate()), .centred = schedule_.form(i + 1) == Form::kGram};
+        const TensorId activated = finish(stage, tail, {});
         input = {{{kX, activated}, {kPivot, stage.bn[kPivot]}}, shape};
       }
+      add_decider(stage, inner_gate());
     }
 
     Stage& last = stages_.back();
-    Op tail{.relu = layer.relu, .gate = schedule_.last_gate()};
-    if (!tail.has_mask()) tail.gate = Gate::kNone;
+    Op tail{.relu = layer.relu, .gate = saved(last_gate())};
     if (layer.identity || layer.residual || layer.projection) tail.residual = Residual::kPlain;
     Binding ends{{kZ, layer.identity ? x : z}, {kY, y}};
     if (layer.projection) {
       Stage& projection = projection_.emplace(
-          begin(*layer.projection, last.form == Form::kGram ? Form::kRawSums : last.form, block_input));
+          begin(*layer.projection, last.form == Form::kGram ? Form::kCentred : last.form, block_input));
       if (last.form == Form::kNorm || last.form == Form::kEpilogue) {
         ends[kZ] = finish(projection, {}, {});
       } else {
@@ -71,6 +72,7 @@ class BlockWriter {
       }
     }
     finish(last, tail, ends);
+    if (layer.relu) add_decider(last, last_gate());
     for (const Stage& stage : stages_) add_conv_bias_to_running_mean(stage);
     if (projection_) add_conv_bias_to_running_mean(*projection_);
   }
@@ -83,7 +85,7 @@ class BlockWriter {
     const Binding ends{{kDy, g.dy}, {kDz, layer.identity ? g.dx : g.dz}, {kDx, alone ? g.dx : kNoTensor}};
     const Binding last = stages_.back().form == Form::kGram
                              ? gate_only(stages_.back(), ends)
-                             : bn_backward(stages_.back(), schedule_.last_gate(), fork, ends);
+                             : bn_backward(stages_.back(), last_gate(), fork, ends);
     if (alone) return;
 
     TensorId dy = last[kDx];
@@ -103,6 +105,23 @@ class BlockWriter {
   }
 
  private:
+  Gate inner_gate() const {
+    return site_.settings.plain && site_.settings.backward ? Gate::kBits : Gate::kRecompute;
+  }
+  Gate last_gate() const {
+    return schedule_.last_gate() == Gate::kRecompute ? inner_gate() : schedule_.last_gate();
+  }
+  // What a tail writes for that gate.
+  static Gate saved(Gate gate) { return gate == Gate::kRecompute ? Gate::kNone : gate; }
+
+  void add_decider(const Stage& stage, Gate gate) const {
+    site_.deciders.push_back({{.kind = OpKind::kReluGrad,
+                               .shape = stage.conv.shape.output(),
+                               .dtype = stage.conv.dtype,
+                               .gate = stage.form == Form::kEpilogue ? Gate::kNone : gate},
+                              stage.bn});
+  }
+
   bool synchronizes(const Stage& stage) const {
     return site_.settings.synchronized && stage.unit->bn.mode == Mode::kTrain;
   }
@@ -156,8 +175,8 @@ class BlockWriter {
   Stage begin(const core::Unit& unit, Form form, const Input& input) const {
     const DType dtype = site_.settings.dtype;
     const bool training = unit.bn.mode == Mode::kTrain;
-    Moments moments = core::is_16_bit(dtype) && form != Form::kCentred ? Moments::kRaw : Moments::kCentred;
-    if (form == Form::kGram) moments = Moments::kCentred;
+    const bool raw = core::is_16_bit(dtype) && form != Form::kCentred && !site_.settings.mixed;
+    Moments moments = raw ? Moments::kRaw : Moments::kCentred;
     if (!training || form == Form::kNorm) moments = Moments::kNone;
 
     Stage stage{&unit,
@@ -165,7 +184,7 @@ class BlockWriter {
                 {OpKind::kConvForward, core::place(unit.conv, input.shape, site_.path), dtype,
                  site_.settings.tf32, input.folded, input.half_scale}};
     stage.half_scale =
-        training && dtype == DType::kF16 && (form == Form::kHalfScale || form == Form::kFolded);
+        training && raw && dtype == DType::kF16 && (form == Form::kHalfScale || form == Form::kFolded);
     const auto bn = [&](const char* name) { return site_.parameter(core::join_path(unit.bn_name, name)); };
     stage.bn = {{kGamma, bn("weight")},
                 {kBeta, bn("bias")},
@@ -353,7 +372,7 @@ class BlockWriter {
     Binding tensors = with_bn_gradients(before);
     for (const core::Port port : {kW, kDy, kZ, kCorrection, kScale, kBias}) tensors[port] = sources[port];
     const Binding made = add_conv(stage, op, tensors);
-    if (!fused) return bn_backward(before, Gate::kRecompute, false, {{kDy, made[kDx]}})[kDx];
+    if (!fused) return bn_backward(before, inner_gate(), false, {{kDy, made[kDx]}})[kDx];
     return apply_sums(before, made.with({{kDy, made[kDx]}, {kDx, kNoTensor}}))[kDx];
   }
 

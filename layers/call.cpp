@@ -3,10 +3,9 @@
 #include <array>
 #include <deque>
 
-#include "compat/fault.hpp"
 #include "core/text.hpp"
+#include "layers/audit.hpp"
 #include "layers/exchange.hpp"
-#include "layers/executable.hpp"
 
 namespace twinfuse::layers {
 namespace {
@@ -44,6 +43,8 @@ struct Request {
   const std::function<void(std::size_t)>* on_gradient = nullptr;
   const AllReduce* all_reduce = nullptr;
   const Executable::Tracer* tracer = nullptr;
+  const ForwardArgs* forward = nullptr;  // The one that this stands for.
+  const BackwardArgs* backward = nullptr;
 };
 
 class Executable::Call {
@@ -73,6 +74,7 @@ class Executable::Call {
 
   void run() {
     if (plan_.planned_.instructions.empty()) return clear_gradients();
+    engine_.checker.ranges().collect();
     if (request_.check) begin_check();
     const std::vector<bool> forks = choose_forks();
     const std::unique_ptr<core::SideStream> side =
@@ -211,6 +213,19 @@ class Executable::Call {
       if (live_[i] && needs_backend(op_of(i))) live.push_back(&plan_.planned_.instructions[i]);
     }
     check_.emplace(engine_.checker, live, request_.stream);
+    // The wiring never changes, so after the first call, which audits all the regions, one at a time will do.
+    const std::size_t number =
+        (request_.forward != nullptr ? plan_.checked_forwards_ : plan_.checked_backwards_)++;
+    for (std::size_t i = 0; i < plan_.regions_.size(); ++i) {
+      if (number > 0 && number % plan_.regions_.size() != i) continue;
+      audits_.emplace_back(plan_, plan_.regions_[i],
+                           Audit::Live{request_.forward, request_.backward, &addresses_, &live_, &needed_});
+    }
+  }
+
+  void audit_after(std::size_t i, const compat::SaveReplay& save) {
+    for (Audit& audit : audits_) audit.after(i, save);
+    audits_.remove_if([&](const Audit& audit) { return audit.is_over(i); });
   }
 
   // What the ops see of a staged external.
@@ -237,18 +252,17 @@ class Executable::Call {
       const core::Args args = instruction.args(addresses_);
       if (op_of(i).is_exchange()) {
         run_exchange(op_of(i), args, instruction.workspace_in(addresses_), *request_.all_reduce, device_,
-                     stream);
-        if (check_) check_->watch_range(instruction, args);
-      } else if (!needs_backend(op_of(i))) {
-        instruction.kernel->plan->run(args, nullptr, stream);
-      } else if (check_) {
-        check_->run(instruction, args, instruction.workspace_in(addresses_),
-                    [&](const Mismatch& mismatch) { return save_replay(i, mismatch); });
-      } else {
+                     stream, instruction.guard);
+      } else if (!needs_backend(op_of(i)) || plan_.settings_.plain) {
         instruction.kernel->plan->run(args, instruction.workspace_in(addresses_), stream);
-        compat::plant(engine_.options.fault, instruction, args, engine_.platform, stream);
+      } else if (check_) {
+        const compat::SaveReplay save = [&](const Mismatch& mismatch) { return save_replay(i, mismatch); };
+        check_->run(instruction, args, instruction.workspace_in(addresses_), save);
+        audit_after(i, save);
+      } else {
+        engine_.checker.launch(instruction, args, instruction.workspace_in(addresses_), stream);
       }
-      trace({i});
+      trace({.instruction = i, .op = &op_of(i), .args = &args});
     }
     for (const std::size_t external : pass_.leaving[i]) {
       const Bound& bound = bound_[external];
@@ -308,6 +322,7 @@ class Executable::Call {
   std::vector<bool> live_;        // For each instruction.
   std::vector<Bound> bound_;      // For each external.
   std::optional<compat::Checker::Pass> check_;
+  std::list<Audit> audits_;
 };
 
 void Executable::forward(const ForwardArgs& args, const AllReduce& all_reduce, const Tracer* tracer) const {
@@ -322,7 +337,8 @@ void Executable::forward(const ForwardArgs& args, const AllReduce& all_reduce, c
         .check = args.check,
         .keep_running_statistics = !args.update_running_statistics,
         .all_reduce = &all_reduce,
-        .tracer = tracer})
+        .tracer = tracer,
+        .forward = &args})
       .run();
 }
 
@@ -347,7 +363,8 @@ void Executable::backward(const BackwardArgs& args, const AllReduce& all_reduce,
         .accumulate = args.accumulate,
         .on_gradient = args.on_gradient ? &args.on_gradient : nullptr,
         .all_reduce = &all_reduce,
-        .tracer = tracer})
+        .tracer = tracer,
+        .backward = &args})
       .run();
 }
 

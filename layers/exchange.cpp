@@ -33,11 +33,11 @@ compat::ChoicePtr built_in_choice(const core::Op& op, const std::shared_ptr<core
 }
 
 void run_exchange(const core::Op& op, const core::Args& args, void* workspace, const AllReduce& all_reduce,
-                  core::Device& device, Stream stream) {
+                  core::Device& device, Stream stream, const core::RangeGuard& guard) {
   auto* const values = static_cast<double*>(workspace);
   device.apply({.op = op, .args = args, .values = values, .summed = false}, stream);
   if (all_reduce) all_reduce(values, core::exchanged_values(op), stream);
-  device.apply({.op = op, .args = args, .values = values, .summed = true}, stream);
+  device.apply({.op = op, .args = args, .values = values, .summed = true, .guard = guard}, stream);
 }
 
 }  // namespace twinfuse::layers

@@ -13,6 +13,6 @@ compat::ChoicePtr built_in_choice(const core::Op& op, const std::shared_ptr<core
 
 // `workspace` is that of the op's built-in choice. An empty `all_reduce` stands for the only rank.
 void run_exchange(const core::Op& op, const core::Args& args, void* workspace, const AllReduce& all_reduce,
-                  core::Device& device, Stream stream);
+                  core::Device& device, Stream stream, const core::RangeGuard& guard = {});
 
 }  // namespace twinfuse::layers

@@ -13,22 +13,18 @@
 namespace twinfuse::layers {
 namespace {
 
-void require_fault_target(const PlantedFault& fault, const std::vector<compat::Instruction>& instructions,
-                          bool synchronized) {
+void prepare_fault(const PlantedFault& fault, std::vector<compat::Instruction>& instructions) {
   const auto hit = [&](const compat::Instruction& each) { return compat::targets(fault, each); };
-  core::require(
-      fault.kind == PlantedFault::Kind::kNone || std::ranges::any_of(instructions, hit),
-      "The planted fault needs a ",
-      fault.kind == PlantedFault::Kind::kBorderRow ? "convolution" : "batch norm",
-      fault.kind == PlantedFault::Kind::kBiasedVariance && synchronized ? " that is not synchronized" : "",
-      ", and the layer has none", fault.layer.empty() ? "" : core::text(" at or below '", fault.layer, "'"),
-      ".");
+  core::require(fault.kind == PlantedFault::Kind::kNone || std::ranges::any_of(instructions, hit),
+                "The planted fault needs ", compat::target_of(fault.kind), ", and the layer has none",
+                fault.layer.empty() ? "" : core::text(" at or below '", fault.layer, "'"), ".");
+  for (compat::Instruction& each : instructions) compat::miswire(fault, each);
 }
 
 }  // namespace
 
 Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& layer, const InputShape& input,
-                       const PlanOptions& options)
+                       const PlanOptions& options, bool plain)
     : engine_(std::move(engine)),
       all_reduce_(options.all_reduce),
       input_shape_(core::input_shape(layer.spec(), input)),
@@ -44,10 +40,10 @@ Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& laye
                options.input_gradient,
                options.frozen_bn_gradients,
                platform.choice == BackendChoice::kAuto,
-               all_reduce_ != nullptr};
+               all_reduce_ != nullptr,
+               plain};
   planned_ = plan_layer(*engine_, layer, input_shape_, settings_, options.retune);
-  if (input.n > 0)
-    require_fault_target(engine_->options.fault, planned_.instructions, settings_.synchronized);
+  if (input.n > 0 && !plain) prepare_fault(engine_->options.fault, planned_.instructions);
   planned_.report.spec = to_string(Spec{layer, input, tf32});
   planned_.report.backend = to_string(platform.choice);
   planned_.report.device = platform.description();
@@ -55,6 +51,8 @@ Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& laye
     for (const CandidateReport& run : op.runs)
       range_names_.push_back(op.layer + ": " + core::short_name(run.op));
   }
+  guard_raw_sums();
+  find_regions();
   list_reads_and_writes();
   describe_passes();
   choose_joins(options.overlap_weight_gradients && platform.device->has_side_streams());
@@ -65,6 +63,29 @@ bool Executable::outdated() const {
   return std::ranges::any_of(planned_.instructions, [&](const compat::Instruction& each) {
     return engine_->selector.is_banned(*each.kernel);
   });
+}
+
+void Executable::guard_raw_sums() {
+  std::map<TensorId, bool> exact;  // By the tensor of the sums.
+  for (compat::Instruction& each : planned_.instructions) {
+    const bool summed_exactly =
+        exact.try_emplace(each.tensors[core::Port::kMoment1], each.kernel->exact).first->second;
+    if (compat::finalizes_raw_sums(each.kernel->op))
+      each.guard = engine_->checker.ranges().guard_for(each, summed_exactly);
+  }
+}
+
+// A plain run of a synchronized layer would need exchanges of its own, which the other ranks do not make.
+void Executable::find_regions() {
+  const std::vector<Member>& members = planned_.lowered.members;
+  if (settings_.plain || settings_.synchronized || planned_.instructions.empty()) return;
+  for (std::size_t i = 0; i < members.size(); ++i) {
+    if (members[i].joined) {
+      regions_.back().end = i + 1;
+    } else if (!members[i].spec.units.empty()) {
+      regions_.push_back({i, i + 1, members[i].path});
+    }
+  }
 }
 
 void Executable::list_reads_and_writes() {

@@ -46,6 +46,7 @@ class Fuser {
     fused.prologue = true;
     fused.half_scale = tail.op.half_scale;
     if (!fuse_({{tail.op, pool.op}, {fused}})) return;
+    member_at(next[0]).joined = true;
     rewrite(at, fused, tail.tensors.with({{kY, pool.tensors[kY]}, {kArgmax, pool.tensors[kArgmax]}}));
     erase(next[0]);
   }
@@ -62,11 +63,14 @@ class Fuser {
     fused.pooled = true;
     fused.shape = pool.op.shape;
     if (!fuse_({{pool.op, tail.op}, {fused}})) return;
+    member_at(at).joined = true;
     rewrite(next[0], fused, tail.tensors.with({{kDy, pool.tensors[kDy]}, {kArgmax, pool.tensors[kArgmax]}}));
     erase(at);
   }
 
  private:
+  Member& member_at(std::size_t step) { return lowered_.members[lowered_.member_of_step[step]]; }
+
   static bool has_sums_to_give(const Op& op) {
     return op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain && !op.pooled;
   }
@@ -98,6 +102,7 @@ class Fuser {
     fused.gate = gate.op.gate;
     fused.bn_sums = gate.op.bn_sums;
     if (!fuse_({{steps_[at].op, gate.op}, {fused}})) return;
+    member_at(from).dy_gated = true;
     const Binding conv = steps_[at].tensors;
     rewrite(at, fused, gate.tensors.with({{kW, conv[kW]}, {kDy, conv[kDy]}, {kDx, conv[kDx]}}));
     erase(from);
@@ -119,6 +124,7 @@ class Fuser {
     if (fused.gate == Gate::kNone) fused.gate = tail.op.gate;
     const Op apply{OpKind::kBnApply, tail.op.shape, tail.op.dtype};
     if (!fuse_({{conv.op, tail.op}, {fused, apply}})) return;
+    member_at(from).dy_gated = true;
     const TensorId mask = conv.op.has_mask() ? conv.tensors[kMask] : tail.tensors[kMask];
     const Binding made = rewrite(
         at, fused,
@@ -144,6 +150,7 @@ class Fuser {
 
   void rename(TensorId from, TensorId to) {
     for (Step& step : steps_) step.tensors.replace(from, to);
+    for (Member& member : lowered_.members) member.dy = member.dy == from ? to : member.dy;
   }
 
   Lowered& lowered_;
@@ -157,7 +164,6 @@ void fuse_junctions(Lowered& lowered, const std::function<bool(const Junction&)>
   Fuser fuser(lowered, fuse);
   for (std::size_t at = 0; at < lowered.program.steps.size(); ++at) {
     fuser.into_data_gradient(at);
-
     fuser.into_max_pool(at);
     fuser.from_max_pool(at);
   }

@@ -11,7 +11,7 @@ struct Junction {
 };
 
 // Asks `fuse` about each junction, in an order that depends on the layer and the earlier answers but not on
-// sizes. A member's x and dy may no longer exist afterwards.
+// sizes. It notes in each Member what became of its x and dy.
 void fuse_junctions(Lowered& lowered, const std::function<bool(const Junction&)>& fuse);
 
 }  // namespace twinfuse::layers

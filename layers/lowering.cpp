@@ -41,22 +41,27 @@ Lowered lower(const core::LayerSpec& spec, const Shape& input, const Settings& s
   Shape shape = input;
   out.y = out.x = activation(input);
   auto schedule = schedules.begin();
-  std::size_t parameters_before = 0;
+  std::size_t parameters_before = 0, deciders_before = 0;
   for (const core::PlacedLayer& placed : core::flatten(spec)) {
     const core::LayerSpec& layer = *placed.spec;
-    const Site site{program, settings, layer, placed.path, shape, parameters, gradients};
+    const Site site{program, out.deciders, settings, layer, placed.path, shape, parameters, gradients};
     shape = core::output_shape(layer, shape, placed.path, settings.synchronized);
     const TensorId x = std::exchange(out.y, activation(shape));
     if (layer.residual) out.z = activation(shape);
     backwards.push_back(layer.units.empty() ? write_simple(site, x, out.z, out.y)
                                             : write_block(site, *schedule++, x, out.z, out.y));
     out.member_of_step.resize(program.steps.size(), out.members.size());
+    for (; deciders_before < out.deciders.size(); ++deciders_before)
+      out.deciders[deciders_before].member = out.members.size();
     out.members.push_back(
-        {layer, site.input, x, kNoTensor, parameters_before, core::parameters(layer).size()});
+        {layer, placed.path, site.input, x, kNoTensor, parameters_before, core::parameters(layer).size()});
     parameters_before += out.members.back().parameter_count;
   }
   out.forward_steps = program.steps.size();
-  if (!settings.backward) return out;
+  if (!settings.backward) {
+    out.deciders.clear();
+    return out;
+  }
 
   out.dx = out.dy = activation(shape);
   if (out.z != kNoTensor) out.dz = activation(shape);

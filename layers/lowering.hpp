@@ -21,14 +21,28 @@ struct Settings {
   bool frozen_bn_gradients = true;
   bool mixed = false;  // The backends may be mixed, which opens the schedules and junctions that cuDNN lacks.
   bool synchronized = false;  // Batch norms in train mode exchange their sums with other ranks.
+  // For a run that others are compared with: nothing is fused, and every decision is saved as a mask or an
+  // argmax, where another run's can replace it.
+  bool plain = false;
+};
+
+// Where the backward pass finds the decisions of one ReLU or max pool. Every schedule has the same ones, in
+// order.
+struct Decider {
+  core::Op op;  // kMaxPool; or kReluGrad, whose gate is Gate::kNone if the signs of y decide.
+  core::Binding tensors;
+  std::size_t member = 0;
 };
 
 // One layer of core::flatten, within the program.
 struct Member {
   core::LayerSpec spec;
+  std::string path;
   Shape input;
   TensorId x = kNoTensor, dy = kNoTensor;
   std::size_t first_parameter = 0, parameter_count = 0;
+  bool joined = false;    // A junction has done away with x or with its gradient.
+  bool dy_gated = false;  // A junction has passed dy through the member's last ReLU already.
 };
 
 // A layer as one program, with the tensors that the caller owns. Those that it lacks are kNoTensor.
@@ -40,6 +54,7 @@ struct Lowered {
   std::vector<TensorId> gradients;
   std::vector<Member> members;
   std::vector<std::size_t> member_of_step;
+  std::vector<Decider> deciders;  // None without a backward pass.
 };
 
 // The type in which ops take a parameter, and give its gradient.
@@ -54,6 +69,7 @@ std::vector<Schedule> plain_schedules(const core::LayerSpec& spec, const Setting
 // What writing one layer needs.
 struct Site {
   core::Program& program;
+  std::vector<Decider>& deciders;
   const Settings& settings;
   const core::LayerSpec& layer;
   std::string path;

@@ -204,15 +204,16 @@ Planned plan_once(compat::Engine& engine, Session& session, const PlanRequest& r
   return planned;
 }
 
-// Other ranks count on its exchanges, so a synchronized plan keeps its steps.
-Planned plan_empty_batch(compat::Engine& engine, const core::LayerSpec& spec, const Shape& input,
-                         const Settings& settings) {
+// An empty batch needs no steps; but other ranks count on its exchanges, so a synchronized plan keeps them.
+Planned plan_plainly(compat::Engine& engine, const core::LayerSpec& spec, const Shape& input,
+                     const Settings& settings) {
   Planned planned{.lowered = lower(spec, input, settings, plain_schedules(spec, settings))};
-  if (!settings.synchronized) return planned;
+  if (input[0] == 0 && !settings.synchronized) return planned;
+  const compat::Policy policy = settings.plain ? compat::Policy{.compile = false} : engine.policy();
   Session session(engine.selector);
   std::vector<ChoicePtr> choices;
   for (const core::Op& op : backend_ops(planned.lowered.program))
-    choices.push_back(session.resolve(op, engine.policy()));
+    choices.push_back(session.resolve(op, policy));
   add_instructions(planned, choices, engine.platform);
   return planned;
 }
@@ -221,7 +222,7 @@ Planned plan_empty_batch(compat::Engine& engine, const core::LayerSpec& spec, co
 
 Planned plan_layer(compat::Engine& engine, const Layer& layer, const Shape& input, const Settings& settings,
                    bool retune) {
-  if (input[0] == 0) return plan_empty_batch(engine, layer.spec(), input, settings);
+  if (input[0] == 0 || settings.plain) return plan_plainly(engine, layer.spec(), input, settings);
   Session session(engine.selector);
   const PlanRequest request{layer.spec(), settings, family_of(layer, settings), input};
   try {

@@ -19,10 +19,10 @@ std::vector<int> numbers(const std::vector<Enum>& options) {
   return result;
 }
 
-std::vector<Form> forms(bool training, bool epilogue, bool last, DType dtype, bool synchronized) {
+std::vector<Form> forms(bool training, bool epilogue, bool last, DType dtype, bool mixed, bool synchronized) {
   std::vector<Form> result{Form::kCentred};
-  if (training && core::is_16_bit(dtype)) result.push_back(Form::kRawSums);
-  if (training && dtype == DType::kF16) result.push_back(Form::kHalfScale);
+  if (training && !mixed && core::is_16_bit(dtype)) result.push_back(Form::kRawSums);
+  if (training && !mixed && dtype == DType::kF16) result.push_back(Form::kHalfScale);
   if (!last) result.push_back(Form::kFolded);
   if (training && !synchronized) result.push_back(Form::kNorm);
   if (epilogue) result.push_back(Form::kEpilogue);
@@ -31,7 +31,7 @@ std::vector<Form> forms(bool training, bool epilogue, bool last, DType dtype, bo
 
 bool trains(const core::Unit& unit) { return unit.bn.mode == Mode::kTrain; }
 
-// The batch norm before the last convolution has to train too, since its weight and bias give the pivots.
+// The batch norm before the last convolution has to train too, since its bias gives the pivots.
 bool suits_gram(const core::LayerSpec& layer, DType dtype) {
   return layer.kind == core::LayerKind::kBottleneck && dtype != DType::kF32 &&
          std::ranges::all_of(layer.units, trains) && (!layer.projection || trains(*layer.projection));
@@ -55,7 +55,8 @@ Schedule::Schedule(const core::LayerSpec& layer, DType dtype, bool backward, boo
     // A projection shares the last unit's tail, and so its form.
     const core::Unit &unit = layer.units[i], &partner = last && layer.projection ? *layer.projection : unit;
     const bool epilogue = unit.has_conv() && !trains(unit) && !trains(partner);
-    options_.push_back(numbers(forms(trains(unit) && trains(partner), epilogue, last, dtype, synchronized)));
+    options_.push_back(
+        numbers(forms(trains(unit) && trains(partner), epilogue, last, dtype, mixed, synchronized)));
   }
   if (mixed && !synchronized && suits_gram(layer, dtype))
     options_.back().push_back(static_cast<int>(Form::kGram));
@@ -70,8 +71,7 @@ Form Schedule::form(std::size_t unit) const {
   const auto chosen = static_cast<Form>(values_[unit]);
   if (unit + 1 == units_) return chosen;
   const auto next = static_cast<Form>(values_[unit + 1]);
-  // The Gram form's input comes from a centred tail, which takes an f32 scale.
-  if (next == Form::kGram) return chosen == Form::kCentred ? chosen : Form::kRawSums;
+  if (next == Form::kGram) return Form::kCentred;  // Its input comes from a centred tail.
   // No convolution has both a prologue and an epilogue.
   return chosen == Form::kFolded && next == Form::kEpilogue ? Form::kCentred : chosen;
 }

@@ -11,7 +11,7 @@ namespace twinfuse::layers {
 // How one batch norm runs forward.
 enum class Form {
   kCentred,    // Centred statistics, an f32 scale, and a tail op.
-  kRawSums,    // The same from cuDNN's raw sums, which a convolution can give.
+  kRawSums,    // The same from cuDNN's raw sums, which its convolutions can give.
   kHalfScale,  // Raw sums and an f16 scale, as fused op 5 needs in f16.
   kFolded,     // Applied, with its ReLU, on the next convolution's input, and never written out.
   kNorm,       // One norm op.
@@ -22,8 +22,8 @@ enum class Form {
 // One setting for each knob. The first option of every knob makes the plain, unfused schedule.
 class Schedule {
  public:
-  // Without `mixed` it leaves out the forms that only our own kernels can run, and if `synchronized` those
-  // that have no place for an exchange.
+  // With `mixed` it leaves out cuDNN's raw sums and f16 scale, which have a range, and without it the forms
+  // that only our own kernels can run. If `synchronized`, also those that have no place for an exchange.
   Schedule(const core::LayerSpec& layer, DType dtype, bool backward, bool mixed, bool synchronized = false);
 
   Form form(std::size_t unit) const;

@@ -19,6 +19,7 @@ Backward write_pool(const Site& site, TensorId x, TensorId y) {
         site.settings.dtype};
   const std::string label = site.label(max ? "maxpool" : "avgpool");
   const Binding forward = site.program.add(op, {{kX, x}, {kY, y}}, label);
+  if (max) site.deciders.push_back({op, forward});
   op.kind = max ? OpKind::kMaxPoolGrad : OpKind::kAvgPoolGrad;
   return [=](const Gradients& g) {
     if (g.dx != kNoTensor) site.program.add(op, forward.with({{kDy, g.dy}, {kDx, g.dx}}), label);
@@ -57,6 +58,17 @@ Backward write_affine(const Site& site, TensorId x, TensorId z, TensorId y) {
   } else {
     on_output({.kind = OpKind::kBias, .relu = layer.relu}, forward);
   }
+  const auto take_mask = [=] {
+    return on_output({.kind = OpKind::kReluMask, .gate = core::Gate::kBits}, {{kY, y}});
+  };
+  const bool saves_mask = layer.relu && site.settings.plain && site.settings.backward;
+  const Binding decided = saves_mask ? take_mask() : Binding{{kY, y}};
+  if (layer.relu) {
+    const core::Gate gate = saves_mask ? core::Gate::kBits : core::Gate::kNone;
+    site.deciders.push_back(
+        {{.kind = OpKind::kReluGrad, .shape = conv.shape.output(), .dtype = conv.dtype, .gate = gate},
+         decided});
+  }
 
   return [=](const Gradients& g) {
     const auto scaled = [&](TensorId from, double alpha, TensorId into) {
@@ -67,7 +79,7 @@ Backward write_affine(const Site& site, TensorId x, TensorId z, TensorId y) {
         !convolves ? g.dx : (site.layer.residual && site.layer.alpha2 == 1 ? g.dz : kNoTensor);
     TensorId gated = g.dy;
     if (site.layer.relu) {
-      const Binding mask = on_output({.kind = OpKind::kReluMask, .gate = core::Gate::kBits}, {{kY, y}});
+      const Binding mask = saves_mask ? decided : take_mask();
       gated = on_output({.kind = OpKind::kReluGrad, .gate = core::Gate::kBits},
                         mask.with({{kDy, g.dy}, {kDx, same}}))[kDx];
     } else if (same != kNoTensor) {

@@ -1,6 +1,6 @@
 twinfuse_library(native
   SOURCES backend.cpp direct_convolution.cu gemm.cpp gradient.cu inspector.cpp inspector_kernels.cu
-          inspector_columns.cu inspector_pairs.cu inspector_sums.cu
+          inspector_columns.cu inspector_pairs.cu inspector_sums.cu inspector_tasks.cu
           layer_norm.cu legacy_tail.cu pooling.cu statistics.cu tail.cu
           stem_forward.cu stem_offer.cpp stem_pooling.cu stem_weight_gradient.cu
   USES core gpu)

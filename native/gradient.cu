@@ -22,9 +22,11 @@ class GatedReader {
 #pragma unroll
       for (int i = 0; i < P::kSize; ++i) {
         scale_[i] = channel_value(Port::kGamma, i) * channel_value(Port::kInvStd, i);
-        bias_[i] = fmaf(-channel_value(Port::kMean, i), scale_[i], channel_value(Port::kBeta, i));
+        beta_[i] = channel_value(Port::kBeta, i);
       }
     }
+#pragma unroll
+    for (int i = 0; i < P::kSize; ++i) mean_[i] = channel_value(Port::kMean, i);
   }
 
   // Zero if the op has no such port.
@@ -49,11 +51,13 @@ class GatedReader {
     return loaded;
   }
 
+  __device__ float centred(const Loaded& loaded, int i) const { return loaded.x[i] - mean_[i]; }
+
   __device__ float gradient(const Loaded& loaded, int i) const {
     if constexpr (kGate == Gate::kNone) {
       return loaded.dy[i];
     } else if constexpr (kGate == Gate::kRecompute) {
-      return fmaf(loaded.x[i], scale_[i], bias_[i]) <= 0 ? 0 : loaded.dy[i];
+      return fmaf(centred(loaded, i), scale_[i], beta_[i]) <= 0 ? 0 : loaded.dy[i];
     } else {
       return ((loaded.mask >> i) & 1U) != 0 ? loaded.dy[i] : 0;
     }
@@ -62,7 +66,7 @@ class GatedReader {
  private:
   const Sweep& sweep_;
   const core::Args& args_;
-  float scale_[P::kSize], bias_[P::kSize];
+  float mean_[P::kSize], scale_[P::kSize], beta_[P::kSize];
 };
 
 template <class P, Gate kGate>
@@ -70,16 +74,13 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(Sweep sweep, Lau
   float first[P::kSize] = {}, second[P::kSize] = {};
   if (sweep.active()) {
     const GatedReader<P, kGate> reader(sweep, launch);
-    float mean[P::kSize];
-#pragma unroll
-    for (int i = 0; i < P::kSize; ++i) mean[i] = reader.channel_value(Port::kMean, i);
     sweep.run([&](unsigned index) { return reader.load(index); },
               [&](const auto& loaded, unsigned /*index*/) {
 #pragma unroll
                 for (int i = 0; i < P::kSize; ++i) {
                   const float g = reader.gradient(loaded, i);
                   first[i] += g;
-                  second[i] = fmaf(g, loaded.x[i] - mean[i], second[i]);
+                  second[i] = fmaf(g, reader.centred(loaded, i), second[i]);
                 }
               });
   }
@@ -99,9 +100,6 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) epilogue_kernel(Sweep sweep,
   if (sweep.active()) {
     const GatedReader<P, kGate> reader(sweep, launch);
     void* const dx = launch.args[Port::kDx];
-    float mean[P::kSize];
-#pragma unroll
-    for (int i = 0; i < P::kSize; ++i) mean[i] = reader.channel_value(Port::kMean, i);
     sweep.run(
         [&](unsigned index) {
           return EpilogueInputs<P, kGate>{reader.load(index), launch.op.add ? P::load(dx, index) : P{}};
@@ -114,7 +112,7 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) epilogue_kernel(Sweep sweep,
             const float g = reader.gradient(in.loaded, i);
             gated.set(i, g);
             first[i] += g;
-            second[i] = fmaf(g, in.loaded.x[i] - mean[i], second[i]);
+            second[i] = fmaf(g, reader.centred(in.loaded, i), second[i]);
           }
           gated.store(dx, index);
         });

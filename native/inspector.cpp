@@ -12,8 +12,7 @@ class GpuInspector final : public core::Inspector {
   std::int64_t term_budget() const override { return std::int64_t{1} << 27; }
   std::size_t tallies_per_scan() const override { return kMostTallies; }
 
-  void apply(const core::TrialData& task, Stream stream) override { launch_task(task, stream); }
-  void apply(const core::BiasVariance& task, Stream stream) override { launch_task(task, stream); }
+  void apply(const core::ElementTask& task, Stream stream) override { launch_task(task, stream); }
   void sum_channels(const core::Problem& problem, ChannelSums* sums, Stream stream) override {
     launch_channel_sums(problem, sums, stream);
   }
@@ -41,6 +40,10 @@ class GpuInspector final : public core::Inspector {
       if (visits.count > 0) launch_visits(visits, stream);
       launch_merge(parts, results + first, stream);
     }
+  }
+
+  void tally(const core::Difference& difference, Tally* result, Tally* workspace, Stream stream) override {
+    launch_merge({workspace, 1, {launch_difference(difference, workspace, stream)}}, result, stream);
   }
 };
 

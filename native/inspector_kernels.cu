@@ -41,14 +41,6 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_task(const core::TrialData& task, Stream stream) {
-  gpu::for_each(task, "The trial data kernel", stream);
-}
-
-void launch_task(const core::BiasVariance& task, Stream stream) {
-  gpu::for_each(task, "The planted fault's kernel", stream);
-}
-
 int add_scan(Visits& visits, const Scan& scan, Tally* tallies) {
   visits.tallies[visits.count] = tallies;
   visits.scans[visits.count++] = scan;

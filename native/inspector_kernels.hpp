@@ -27,13 +27,13 @@ struct Visits {
   core::Tally* tallies[kMostScans] = {};
 };
 
-void launch_task(const core::TrialData& task, Stream stream);
-void launch_task(const core::BiasVariance& task, Stream stream);
+void launch_task(const core::ElementTask& task, Stream stream);
 void launch_channel_sums(const core::Problem& problem, core::ChannelSums* sums, Stream stream);
 void launch_row_sums(const core::Problem& problem, core::ChannelSums* sums, Stream stream);
 void launch_sample_sums(const core::Scan& scan, core::ChannelSums* sums, Stream stream);
 // Each block writes one tally. They return how many there are.
 int launch_column_scan(const core::Scan& scan, core::Tally* tallies, Stream stream);
+int launch_difference(const core::Difference& difference, core::Tally* tallies, Stream stream);
 bool suits_pair_scan(const core::Scan& scan);
 int launch_pair_scan(const core::Scan& scan, core::Tally* tallies, Stream stream);
 int add_scan(Visits& visits, const core::Scan& scan, core::Tally* tallies);

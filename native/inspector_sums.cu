@@ -103,7 +103,7 @@ void launch_sample_sums(const core::Scan& scan, ChannelSums* sums, Stream stream
   // All samples go down the rows together, so that a row is read from memory once.
   if (core::RowProductTerms::suits(op))
     return launch_typed<core::RowProductTerms>(op.dtype, scan, terms, scan.samples, sums, stream);
-  if (core::sums_over_rows(op)) return launch<core::SampleTerms>(scan, terms, scan.samples, sums, stream);
+  if (core::sums_over_rows(op)) return launch<core::RowSampleTerms>(scan, terms, scan.samples, sums, stream);
   const Columns columns{static_cast<std::uint32_t>(terms), static_cast<std::uint32_t>(scan.samples), kWarp};
   const unsigned blocks = (columns.workers() + kThreads - 1) / kThreads;
   gpu::launch_kernel(warp_samples_kernel, blocks, "The sampling kernel", stream, scan, columns, sums);

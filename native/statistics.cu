@@ -1,5 +1,6 @@
 // Batch statistics, and folding them into a scale and a bias.
 #include "native/channel_sums.cuh"
+#include "native/pivoted_sums.cuh"
 
 namespace twinfuse::native {
 namespace {
@@ -24,10 +25,7 @@ __global__ void __launch_bounds__(gpu::kThreads) statistics_kernel(Sweep sweep, 
                 }
               });
 #pragma unroll
-    for (int i = 0; i < P::kSize; ++i) {
-      const double centre = pivot[i];
-      sums[i] = {first[i] + count * centre, second[i] + centre * (2.0 * first[i] + count * centre)};
-    }
+    for (int i = 0; i < P::kSize; ++i) sums[i] = raw_sums({first[i], second[i]}, pivot[i], count);
   }
   store_block_sums(sweep, sums, launch.workspace);
 }
@@ -71,8 +69,7 @@ struct Finalize {
       args.as<float>(Port::kMean)[c] = saved_mean;
       args.as<float>(Port::kInvStd)[c] = invstd;
     }
-    // gradient.cu repeats these two lines, so that its ReLU decides as the forward one did.
-    const float scale = gamma * invstd;
+    const float scale = core::is_constant(op, variance) ? 0 * gamma : gamma * invstd;
     const float bias = fmaf(-saved_mean, scale, beta);
     core::store(args[Port::kScale], op.scale_dtype(), c, scale);
     core::store(args[Port::kBias], op.scale_dtype(), c, bias);

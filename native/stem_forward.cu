@@ -1,5 +1,6 @@
 // The convolution of an image of at most four channels, as y[pixels, k] = x[pixels, taps * 4] w^T.
 // One step of the product takes four taps. Lane t of a quad holds half of tap t / 2 and of tap t / 2 + 2.
+#include "native/pivoted_sums.cuh"
 #include "native/stem_tiles.cuh"
 
 namespace twinfuse::native {
@@ -140,34 +141,49 @@ __device__ void store(const Tiling& tiling, const Tile& tile, const Results& res
   });
 }
 
-// Adds up two lanes' first 2 * kDistance values. The lower lane keeps the first half, the upper the second.
+// Leaves each lane with kDistance of its first 2 * kDistance values, added to those of another lane.
 template <int kDistance>
-__device__ void fold(float (&values)[4 * kFragments]) {
-  const bool upper = (threadIdx.x & kDistance) != 0;
+__device__ void fold_all(float (&values)[4 * kFragments]) {
 #pragma unroll
-  for (int i = 0; i < kDistance; ++i) {
-    const float low = values[i], high = values[kDistance + i];
-    values[i] = (upper ? high : low) + __shfl_xor_sync(~0U, upper ? low : high, kDistance);
-  }
+  for (int i = 0; i < kDistance; ++i) values[i] = fold(values[i], values[kDistance + i], kDistance);
 }
 
-// Quad g totals fragment g. Few values meet in f32, so a large mean costs the variance little.
+// Of y as it is stored, about the warp's first pixel of the tile. Quad g totals fragment g.
+template <class T>
 __device__ void add_moments(const Tiling& tiling, const Tile& tile, const Results& results,
                             double2 (&totals)[2]) {
-  float sums[4 * kFragments] = {};  // y and y^2 of each channel.
+  const int lane = threadIdx.x % 32;
+  float2 pivots[kFragments];
+  unsigned own = 0;
+#pragma unroll
+  for (int j = 0; j < kFragments; ++j) {
+    const unsigned pair = __shfl_sync(~0U, narrow<T>(results[0][j][0], results[0][j][1]), lane % 4);
+    pivots[j] = widen<T>(pair);
+    if (j == lane / 4) own = pair;
+  }
+  float sums[4 * kFragments] = {};  // Of each channel's offsets, and of their squares.
   for_each_pixel(tiling, tile, [&](int row, int half, unsigned /*pixel*/) {
 #pragma unroll
-    for (int i = 0; i < 2 * kFragments; ++i) {
-      const float value = results[row][i / 2][2 * half + i % 2];
-      sums[2 * i] += value;
-      sums[2 * i + 1] = fmaf(value, value, sums[2 * i + 1]);
+    for (int j = 0; j < kFragments; ++j) {
+      const float2 y = widen<T>(narrow<T>(results[row][j][2 * half], results[row][j][2 * half + 1]));
+      const float low = y.x - pivots[j].x, high = y.y - pivots[j].y;
+      sums[4 * j] += low;
+      sums[4 * j + 1] = fmaf(low, low, sums[4 * j + 1]);
+      sums[4 * j + 2] += high;
+      sums[4 * j + 3] = fmaf(high, high, sums[4 * j + 3]);
     }
   });
-  fold<16>(sums);
-  fold<8>(sums);
-  fold<4>(sums);
-  totals[0] = {totals[0].x + sums[0], totals[0].y + sums[1]};
-  totals[1] = {totals[1].x + sums[2], totals[1].y + sums[3]};
+  fold_all<16>(sums);
+  fold_all<8>(sums);
+  fold_all<4>(sums);
+  const int top = tile.row + threadIdx.x / 32 * kWarpRows;
+  const int count = min(tiling.p - top, kWarpRows) * min(tiling.q - tile.column, kTileSide);
+  if (count <= 0) return;
+  const float2 pivot = widen<T>(own);
+  const double2 low = raw_sums({sums[0], sums[1]}, pivot.x, count),
+                high = raw_sums({sums[2], sums[3]}, pivot.y, count);
+  totals[0] = {totals[0].x + low.x, totals[0].y + low.y};
+  totals[1] = {totals[1].x + high.x, totals[1].y + high.y};
 }
 
 // With moments, the workspace becomes [blocks * kWarps, k] of double2.
@@ -192,7 +208,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     convolve<T>(tiling, shared, results);
     if (launch.op.epilogue == core::Epilogue::kScaleBias) scale_and_activate(tiling, launch, results);
     store<T>(tiling, tile, results, launch.args[Port::kY]);
-    if (moments) add_moments(tiling, tile, results, totals);
+    if (moments) add_moments<T>(tiling, tile, results, totals);
   }
   const int channel = channel_of(threadIdx.x % 32 / 4, threadIdx.x % 4);
   if (!moments || channel >= tiling.k) return;

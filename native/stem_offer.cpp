@@ -21,8 +21,7 @@ bool is_stem_convolution(const Op& op) {
 }
 
 bool has_stem_epilogue(const Op& op) {
-  return op.epilogue != core::Epilogue::kBias && op.residual == core::Residual::kNone && !op.has_mask() &&
-         op.moments != core::Moments::kCentred;
+  return op.epilogue != core::Epilogue::kBias && op.residual == core::Residual::kNone && !op.has_mask();
 }
 
 bool is_stem_pool(const Op& op) {

@@ -177,16 +177,17 @@ class Quad {
   bool inside_[4];
 };
 
-// One channel's batch norm, with the scale and bias that kFinalize made of it.
+// One channel's batch norm.
 struct Norm {
-  float mean, scale, bias;
+  float mean, scale, beta;
 
   __device__ static Norm of(const core::Args& args, unsigned c) {
-    const float mean = args.as<float>(Port::kMean)[c];
-    const float scale = args.as<float>(Port::kGamma)[c] * args.as<float>(Port::kInvStd)[c];
-    return {mean, scale, fmaf(-mean, scale, args.as<float>(Port::kBeta)[c])};
+    const auto value = [&](Port port) { return args.as<float>(port)[c]; };
+    return {value(Port::kMean), value(Port::kGamma) * value(Port::kInvStd), value(Port::kBeta)};
   }
-  __device__ float gated(float gradient, float x) const { return fmaf(x, scale, bias) <= 0 ? 0 : gradient; }
+  __device__ float gated(float gradient, float x) const {
+    return fmaf(x - mean, scale, beta) <= 0 ? 0 : gradient;
+  }
 };
 
 template <class T>

@@ -32,7 +32,7 @@ bool suits(const Op& op) {
   if (!core::is_16_bit(op.dtype) || op.prologue || g.groups != 1 || g.c % kVector != 0 || g.k % kVector != 0)
     return false;
   if (op.has_mask() && (op.gate != core::Gate::kBits || (forward ? g.k : g.c) % 32 != 0)) return false;
-  if (forward) return op.moments != core::Moments::kCentred && can_map_windows(g);
+  if (forward) return can_map_windows(g);
   return op.kind == OpKind::kDataGrad && g.stride_h == 1 && g.stride_w == 1 && can_map_windows(transposed(g));
 }
 

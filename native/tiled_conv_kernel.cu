@@ -136,7 +136,7 @@ __device__ void load_tile(Address to, const CUtensorMap& map, Barrier done, int 
 // The workspace becomes [groups, columns] of double2.
 template <int kColumns, class Epilogue>
 __device__ __forceinline__ void store_block_sums(const Share<kColumns>& share, Epilogue& epilogue,
-                                                 float2* warps) {
+                                                 double2* warps) {
   meet(kAllDone, kConsumers);
   epilogue.store_sums(warps + threadIdx.x / 32 * kColumns);
   meet(kAllDone, kConsumers);
@@ -145,10 +145,9 @@ __device__ __forceinline__ void store_block_sums(const Share<kColumns>& share, E
   if (threadIdx.x >= kColumns || column >= share.conv.columns) return;
   double2 total{0, 0};
   for (int warp = 0; warp < kConsumers / 32; ++warp) {
-    const float2 part = warps[warp * kColumns + threadIdx.x];
+    const double2 part = warps[warp * kColumns + threadIdx.x];
     total = {total.x + part.x, total.y + part.y};
   }
-  if (!Epilogue::kForward) total.y -= total.x * launch.args.as<float>(core::Port::kMean)[column];
   static_cast<double2*>(launch.workspace)[share.group * share.conv.columns + column] = total;
 }
 
@@ -208,7 +207,7 @@ __device__ __forceinline__ void consume(const Share<kColumns>& share, Ring ring,
   }
   if (leader) wait_for_stores();
   __syncwarp();
-  if constexpr (Epilogue::kSums) store_block_sums(share, epilogue, reinterpret_cast<float2*>(shared.tiles));
+  if constexpr (Epilogue::kSums) store_block_sums(share, epilogue, reinterpret_cast<double2*>(shared.tiles));
 }
 
 template <class T, int kColumns, TileKind kKind>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "native/hopper.cuh"
+#include "native/pivoted_sums.cuh"
 #include "native/tiled_conv.hpp"
 
 namespace twinfuse::native {
@@ -18,6 +19,7 @@ template <int kColumns>
 struct ColumnTables {
   ColumnPair main[kColumns / 2];   // Forward, the epilogue's; backward, those that recompute the ReLU.
   ColumnPair other[kColumns / 2];  // Forward, the residual's scale; backward, the correction's.
+  float2 means[kColumns / 2];      // Backward, the batch norm's.
 
   __device__ void fill(const TiledConv& conv, int first_column, int i) {
     using enum core::Port;
@@ -36,11 +38,9 @@ struct ColumnTables {
       set(other, value(kZScale, static_cast<float>(op.alpha2)), 0);
       return;
     }
-    // As statistics.cu folds them, so that the ReLU decides as the forward one did.
-    const float scale = value(kGamma, 0) * value(kInvStd, 0),
-                bias = fmaf(-value(kMean, 0), scale, value(kBeta, 0));
     const bool recomputes = op.gate == core::Gate::kRecompute;
-    set(main, recomputes ? scale : 0, recomputes ? bias : 1);
+    set(main, recomputes ? value(kGamma, 0) * value(kInvStd, 0) : 0, recomputes ? value(kBeta, 0) : 1);
+    (&means[i / 2].x)[i % 2] = value(kMean, 0);
     set(other, value(kScale, 0), value(kBias, 0));
   }
 };
@@ -84,6 +84,7 @@ class TileEpilogue {
                                          int first_row) {
 #pragma unroll
     for (std::uint32_t& bits : bits_) bits = kForward ? 0 : exchange(bits);
+    if constexpr (kKind == TileKind::kStatistics) count_rows(tile, first_row);
     const int lane = threadIdx.x % 32;
     const int row_offset = (threadIdx.x % hopper::kWarpgroup / 32 * 16 + lane % 16) * kPanelRowBytes;
 #pragma unroll
@@ -100,7 +101,7 @@ class TileEpilogue {
           const float* const sums = &tile[half][8 * block + 2 * i];
           values.pairs[i] =
               finish_pair({sums[0], sums[1]}, hopper::unpack<T>(values.pairs[i]),
-                          hopper::unpack<T>(inputs.pairs[i]), 2 * block + i / 2, bits_[2 * half + i % 2]);
+                          hopper::unpack<T>(inputs.pairs[i]), 2 * block + i / 2, 2 * half + i % 2);
         }
         values.store(result + offset);
       }
@@ -108,15 +109,22 @@ class TileEpilogue {
     if (kKind == TileKind::kAffine && conv_.launch.op.has_mask()) store_mask(first_row);
   }
 
-  // This warp's sums over all its tiles, for each column: of y and y^2, or of g and g * x.
-  __device__ __forceinline__ void store_sums(float2* columns) {
+  // This warp's sums over all its tiles, for each column: of y and y^2, or of g and g * (x - mean).
+  __device__ __forceinline__ void store_sums(double2* columns) const {
 #pragma unroll
-    for (int i = 0; i < kColumns / 4; ++i) {
-      for (int distance = 4; distance < 32; distance *= 2) {
-        sums_[i].x += __shfl_xor_sync(~0U, sums_[i].x, distance);
-        sums_[i].y += __shfl_xor_sync(~0U, sums_[i].y, distance);
+    for (int j = 0; j < kColumns / 8; ++j) {
+      double2 low{sums_[2 * j].x, sums_[2 * j].y}, high{sums_[2 * j + 1].x, sums_[2 * j + 1].y};
+      if constexpr (kForward) {
+        const float2 pivot = hopper::unpack<T>(pivots_[j]);
+        low = raw_sums(sums_[2 * j], pivot.x, count_);
+        high = raw_sums(sums_[2 * j + 1], pivot.y, count_);
       }
-      if (threadIdx.x % 32 < 4) columns[i / 2 * 8 + 2 * quad_lane() + i % 2] = sums_[i];
+      // Each step halves what a lane holds, so that four numbers take four shuffles.
+      const double2 column{fold(low.x, high.x, 4), fold(low.y, high.y, 4)};
+      double total = fold(column.x, column.y, 8);
+      total += __shfl_xor_sync(~0U, total, 16);
+      if (const int lane = threadIdx.x % 32; lane < 16)
+        (&columns[8 * j + 2 * quad_lane() + lane / 4 % 2].x)[lane / 8] = total;
     }
   }
 
@@ -154,17 +162,37 @@ class TileEpilogue {
     }
   }
 
+  // A thread sums about its first row, so that a large mean cancels before anything is rounded.
+  __device__ __forceinline__ void count_rows(const Tile& tile, int first_row) {
+    if (count_ == 0) {
+#pragma unroll
+      for (int j = 0; j < kColumns / 8; ++j) pivots_[j] = hopper::pack<T>(tile[0][4 * j], tile[0][4 * j + 1]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      inside_[i] = first_row + own_row(i) < conv_.rows ? 1 : 0;
+      count_ += inside_[i];
+    }
+  }
+
   __device__ __forceinline__ void add_to_sums(int j, float2 value, float2 factor) {
     sums_[2 * j] = {sums_[2 * j].x + value.x, fmaf(value.x, factor.x, sums_[2 * j].y)};
     sums_[2 * j + 1] = {sums_[2 * j + 1].x + value.y, fmaf(value.y, factor.y, sums_[2 * j + 1].y)};
   }
 
-  // This thread's two columns among the j-th eight, in one row.
+  // This thread's two columns among the j-th eight, in one of its four rows. Sums are of the values as
+  // stored.
   __device__ __forceinline__ std::uint32_t finish_pair(float2 value, float2 addend, float2 x, int j,
-                                                       std::uint32_t& bits) {
+                                                       int row) {
     const ColumnPair& pair = tables_.main[4 * j + quad_lane()];
+    std::uint32_t& bits = bits_[row];
     if constexpr (kKind == TileKind::kStatistics) {
-      add_to_sums(j, value, value);  // Rows beyond the last are zero.
+      const std::uint32_t stored = hopper::pack<T>(value.x, value.y);
+      const float2 y = hopper::unpack<T>(stored), pivot = hopper::unpack<T>(pivots_[j]);
+      // Rows beyond the last are zero, and stay so.
+      const float2 offset{fmaf(-pivot.x, inside_[row], y.x), fmaf(-pivot.y, inside_[row], y.y)};
+      add_to_sums(j, offset, offset);
+      return stored;
     } else if constexpr (kKind == TileKind::kAffine) {
       const float2 z_scale = tables_.other[4 * j + quad_lane()].scale;
       value = {activate(fmaf(addend.x, z_scale.x, fmaf(value.x, pair.scale.x, pair.bias.x))),
@@ -174,12 +202,15 @@ class TileEpilogue {
       if ((stored & 0x7fff0000U) != 0) bits |= 2 * bit_of(j);
       return stored;
     } else {
-      const bool low = (bits & bit_of(j)) != 0 && !(kSums && fmaf(x.x, pair.scale.x, pair.bias.x) <= 0);
-      const bool high = (bits & 2 * bit_of(j)) != 0 && !(kSums && fmaf(x.y, pair.scale.y, pair.bias.y) <= 0);
-      value = {low ? value.x + addend.x : 0, high ? value.y + addend.y : 0};
-      if constexpr (kSums) add_to_sums(j, value, x);
+      const float2 mean = tables_.means[4 * j + quad_lane()], offset{x.x - mean.x, x.y - mean.y};
+      const bool low = (bits & bit_of(j)) != 0 && !(kSums && fmaf(offset.x, pair.scale.x, pair.bias.x) <= 0);
+      const bool high =
+          (bits & 2 * bit_of(j)) != 0 && !(kSums && fmaf(offset.y, pair.scale.y, pair.bias.y) <= 0);
+      const std::uint32_t stored =
+          hopper::pack<T>(low ? value.x + addend.x : 0, high ? value.y + addend.y : 0);
+      if constexpr (kSums) add_to_sums(j, hopper::unpack<T>(stored), offset);
+      return stored;
     }
-    return hopper::pack<T>(value.x, value.y);
   }
 
   __device__ float activate(float value) const {
@@ -192,6 +223,8 @@ class TileEpilogue {
   int first_column_;
   std::uint32_t bits_[4] = {};
   float2 sums_[kColumns / 4] = {};
+  std::uint32_t pivots_[kColumns / 8] = {};  // Pairs of T.
+  float inside_[4] = {}, count_ = 0;  // 1 for each of this tile's rows that exists; their total so far.
 };
 
 }  // namespace twinfuse::native

@@ -27,11 +27,13 @@ std::vector<double> sum_squares(const core::Geometry& shape, const T* x, const s
   });
 }
 
-// Two passes, so that a large mean cancels nothing.
+// Two passes, so that a large mean cancels nothing. The first is about the first row, so a constant comes out
+// exactly.
 template <class T>
 Statistics measure(const core::Geometry& shape, const T* x) {
-  std::vector<double> mean = sum_values(shape, x);
-  for (double& value : mean) value /= static_cast<double>(shape.rows());
+  std::vector<double> mean =
+      sum_by_channel(shape, [=](std::int64_t i, std::int64_t c) { return double{x[i]} - x[c]; });
+  for (std::int64_t c = 0; c < shape.c; ++c) mean[c] = x[c] + mean[c] / static_cast<double>(shape.rows());
   return {mean, sum_squares(shape, x, mean)};
 }
 
@@ -54,6 +56,24 @@ T inverse_std(const core::Op& op, double variance) {
   return static_cast<T>(core::round_to(op.stat_dtype(), 1 / std::sqrt(variance + op.eps)));
 }
 
+template <class T>
+struct Folded {
+  std::vector<T> scale, bias;
+};
+
+template <class T>
+Folded<T> fold(const Call<T>& call, const T* mean, const T* invstd) {
+  const core::Op& op = call.op();
+  Folded<T> folded{std::vector<T>(op.shape.c), std::vector<T>(op.shape.c)};
+  for (std::int64_t c = 0; c < op.shape.c; ++c) {
+    // The bias is made for the scale as stored, or a large mean would magnify that rounding.
+    const double scale = core::round_to(op.stat_dtype(), double{call[kGamma][c]} * invstd[c]);
+    folded.scale[c] = static_cast<T>(core::round_to(op.scale_dtype(), scale));
+    folded.bias[c] = static_cast<T>(core::round_to(op.scale_dtype(), call[kBeta][c] - mean[c] * scale));
+  }
+  return folded;
+}
+
 // Writes mean and invstd, and moves the running values.
 template <class T>
 Folded<T> fold_batch(const Call<T>& call, const Statistics& batch) {
@@ -68,7 +88,11 @@ Folded<T> fold_batch(const Call<T>& call, const Statistics& batch) {
     blend(call[kRunningMean][c], batch.mean[c] + (op.centred ? call[kShift][c] : 0));
     blend(call[kRunningVar][c], batch.centred_squares[c] / std::max(count - 1, 1.0));
   }
-  return fold(call, call[kMean], call[kInvStd]);
+  std::vector<T> invstd(call[kInvStd], call[kInvStd] + op.shape.c);
+  for (std::int64_t c = 0; c < op.shape.c; ++c) {
+    if (core::is_constant(op, batch.centred_squares[c])) invstd[c] = 0;
+  }
+  return fold(call, call[kMean], invstd.data());
 }
 
 template <class T>
@@ -123,19 +147,6 @@ void apply_tail(const Call<T>& call, const T* scale, const T* bias) {
 }  // namespace
 
 template <class T>
-Folded<T> fold(const Call<T>& call, const T* mean, const T* invstd) {
-  const core::Op& op = call.op();
-  Folded<T> folded{std::vector<T>(op.shape.c), std::vector<T>(op.shape.c)};
-  for (std::int64_t c = 0; c < op.shape.c; ++c) {
-    // The bias is made for the scale as stored, or a large mean would magnify that rounding.
-    const double scale = core::round_to(op.stat_dtype(), double{call[kGamma][c]} * invstd[c]);
-    folded.scale[c] = static_cast<T>(core::round_to(op.scale_dtype(), scale));
-    folded.bias[c] = static_cast<T>(core::round_to(op.scale_dtype(), call[kBeta][c] - mean[c] * scale));
-  }
-  return folded;
-}
-
-template <class T>
 void write_moments(const Call<T>& call, const core::Geometry& shape, const T* values) {
   const auto write = [&](const std::vector<double>& first, const std::vector<double>& second) {
     std::ranges::copy(first, call[kMoment1]);
@@ -168,7 +179,7 @@ void tail(const Call<T>& call) {
   if (!call.op().centred) return;
   T* const pivot = call[kPivot];
   for (std::int64_t c = 0; c < call.op().shape.c; ++c)
-    pivot[c] = core::pivot_of(call[kGamma][c], call[kBeta][c]);
+    pivot[c] = static_cast<T>(core::pivot_of(call.op().dtype, call[kBeta][c]));
   for_each_element(call.op().shape,
                    [pivot, y = call[kY]](std::int64_t i, std::int64_t c) { y[i] -= pivot[c]; });
 }
@@ -179,8 +190,6 @@ void norm(const Call<T>& call) {
   apply_tail(call, folded.scale.data(), folded.bias.data());
 }
 
-template Folded<float> fold(const Call<float>&, const float*, const float*);
-template Folded<double> fold(const Call<double>&, const double*, const double*);
 template void write_moments(const Call<float>&, const core::Geometry&, const float*);
 template void write_moments(const Call<double>&, const core::Geometry&, const double*);
 TWINFUSE_INSTANTIATE(stats);

@@ -80,12 +80,12 @@ double largest_zero(DType dtype) {
 
 template <class T>
 void gate_by_recomputing(const Call<T>& call, const T* dy, T* gated) {
-  const Folded<T> folded = fold(call, call[kMean], call[kInvStd]);
-  const T *x = call[kX], *scale = folded.scale.data(), *bias = folded.bias.data();
+  const T *x = call[kX], *mean = call[kMean], *invstd = call[kInvStd], *gamma = call[kGamma],
+          *beta = call[kBeta];
   const auto zero = static_cast<T>(largest_zero(call.op().dtype));
   for_each_element(call.op().shape, [=](std::int64_t i, std::int64_t c) {
     const T value = dy[i];
-    gated[i] = x[i] * scale[c] + bias[c] <= zero ? T{0} : value;
+    gated[i] = (x[i] - mean[c]) * (gamma[c] * invstd[c]) + beta[c] <= zero ? T{0} : value;
   });
 }
 

@@ -31,8 +31,9 @@ class HostInspector final : public core::Inspector {
   std::int64_t term_budget() const override { return std::int64_t{1} << 19; }
   std::size_t tallies_per_scan() const override { return 0; }
 
-  void apply(const core::TrialData& task, Stream /*stream*/) override { for_each(task); }
-  void apply(const core::BiasVariance& task, Stream /*stream*/) override { for_each(task); }
+  void apply(const core::ElementTask& task, Stream /*stream*/) override {
+    std::visit([](const auto& each) { for_each(each); }, task);
+  }
 
   void sum_channels(const core::Problem& problem, ChannelSums* sums, Stream /*stream*/) override {
     const Columns all = columns(core::summed_rows(problem.op), core::summed_channels(problem.op));
@@ -47,12 +48,19 @@ class HostInspector final : public core::Inspector {
   void sum_samples(const core::Scan& scan, ChannelSums* sums, Stream /*stream*/) override {
     const Columns all = columns(core::term_count(scan.problem.op), scan.samples);
     if (core::RowProductTerms::suits(scan.problem.op)) return sum<core::RowProductTerms>(scan, all, sums);
+    if (core::sums_over_rows(scan.problem.op)) return sum<core::RowSampleTerms>(scan, all, sums);
     sum<core::SampleTerms>(scan, all, sums);
   }
 
   void tally(std::span<const core::Scan> scans, Tally* results, Tally* /*workspace*/,
              Stream /*stream*/) override {
     std::ranges::transform(scans, results, tally_of);
+  }
+
+  void tally(const core::Difference& difference, Tally* result, Tally* /*workspace*/,
+             Stream /*stream*/) override {
+    *result = tally_over(difference.elements, kChunk,
+                         [&](std::int64_t i, Tally& tally) { difference.add(i, tally); });
   }
 
  private:

@@ -55,15 +55,6 @@ template <class T> void avg_pool(const Call<T>& call);
 template <class T> void avg_pool_grad(const Call<T>& call);
 // clang-format on
 
-template <class T>
-struct Folded {
-  std::vector<T> scale, bias;
-};
-
-// Batch norm as x * scale + bias. Forward and backward both fold here, so that their ReLUs decide alike.
-template <class T>
-Folded<T> fold(const Call<T>& call, const T* mean, const T* invstd);
-
 // x, or the prologue's result, which is then kept in `storage`.
 template <class T>
 const T* activated_input(const Call<T>& call, Scratch<T>& storage);

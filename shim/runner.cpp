@@ -190,6 +190,9 @@ void Runner::run(const VariantPack& variants, Stream stream, bool check) const {
   Instructions instructions = instructions_;
   for (compat::Instruction& each : instructions) {
     if (each.kernel->op.kind == OpKind::kFinalize) each.kernel = with_scalars(*each.kernel, variants);
+    if (!check || !compat::finalizes_raw_sums(each.kernel->op)) continue;
+    each.guard = engine_.checker.ranges().guard_for(each, true);
+    each.guard.repairs = false;  // The sums are the caller's.
   }
   launch(instructions, addresses, stream, check);
   for (const core::Conversion& result : results) device.convert(result, stream);

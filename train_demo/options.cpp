@@ -81,8 +81,8 @@ struct FlagGroups {
         ("on-mismatch", takes("WHAT"), "stop (default), log, or ban the wrong plan and go on")
         ("replay-dir", takes("DIR"), "on a mismatch, save the layer and its inputs there, for twinfuse check")
         ("plant-fault", takes("KIND[:LAYER]"),
-         "make results wrong on purpose, to watch the check catch it: border-row or biased-variance, "
-         "everywhere or in a layer such as layer2.0; turns checking on");
+         "make results wrong on purpose, to watch the check catch it: border-row, biased-variance, "
+         "unrounded-statistics or wrong-wiring, everywhere or in a layer such as layer2.0; turns checking on");
     benchmark.add_options()
         ("benchmark", "time the training step on a random batch")
         ("classes", takes("N"), text("outputs of the last layer (default ", Options().classes, ")").c_str());
@@ -113,8 +113,13 @@ twinfuse::PlantedFault parse_fault(const std::string& value) {
   if (!value.ends_with(':')) {
     if (kind == "border-row") return {twinfuse::PlantedFault::Kind::kBorderRow, layer};
     if (kind == "biased-variance") return {twinfuse::PlantedFault::Kind::kBiasedVariance, layer};
+    if (kind == "unrounded-statistics") return {twinfuse::PlantedFault::Kind::kUnroundedStatistics, layer};
+    if (kind == "wrong-wiring") return {twinfuse::PlantedFault::Kind::kWrongWiring, layer};
   }
-  refuse("--plant-fault must be border-row or biased-variance, with an optional :LAYER, not '", value, "'.");
+  refuse(
+      "--plant-fault must be border-row, biased-variance, unrounded-statistics or wrong-wiring, with an "
+      "optional :LAYER, not '",
+      value, "'.");
 }
 
 void read_checking(const Flags& flags, twinfuse::ContextOptions& context) {

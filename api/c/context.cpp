@@ -16,7 +16,7 @@ ContextOptions options_of(const twinfuse_context_options& from) {
       .check_every = from.check_every,
       .on_mismatch = enumerator(from.on_mismatch, OnMismatch::kBan, "response to a mismatch"),
       .replay_directory = text_or(from.replay_directory, ""),
-      .fault = {enumerator(from.fault, PlantedFault::Kind::kBiasedVariance, "fault"),
+      .fault = {enumerator(from.fault, PlantedFault::Kind::kWrongWiring, "fault"),
                 text_or(from.fault_layer, "")}};
   if (from.cache_directory != nullptr) options.cache_directory = from.cache_directory;
   if (from.log != nullptr) {

@@ -126,9 +126,7 @@ struct Channel {
   TWINFUSE_PORTABLE Decision gate(const Element& at) const {
     if (op.gate == Gate::kNone) return {};
     if (op.has_mask()) return {at.mask_passes};
-    const double factor = gamma * invstd;
-    return decide((at.x - mean) * factor + beta, (fabs(at.x) + fabs(mean)) * fabs(factor) + fabs(beta),
-                  problem.math_unit(), op);
+    return recomputed(at.x, mean, gamma * invstd, beta, op);
   }
 
  private:

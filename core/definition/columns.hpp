@@ -8,7 +8,8 @@
 
 namespace twinfuse::core {
 
-// Worker i has column i % columns, and every lanes-th row from i / columns on.
+// Worker i has column i % columns, and every lanes-th row from i / columns on; or, for a Body with an
+// end_stretch, that share of the rows in one stretch.
 struct Columns {
   std::uint32_t rows = 0, columns = 0, lanes = 1;
 
@@ -25,24 +26,29 @@ struct Columns {
   // time that memory takes.
   template <class Body, int kBatch = Body::kBatch, class Total>
   TWINFUSE_PORTABLE void walk(const typename Body::Task& task, std::uint32_t worker, Total& total) const {
+    constexpr bool kStretches = requires { &Body::end_stretch; };
+    const std::uint32_t stretch = kStretches ? (rows + lanes - 1) / lanes : 1, step = kStretches ? 1 : lanes;
+    const std::uint32_t begin = worker / columns * stretch;
+    const std::uint32_t end = kStretches && begin + stretch < rows ? begin + stretch : rows;
     const Body body(task, worker % columns);
     typename Body::Fetched now[kBatch], next[kBatch];
     const auto fetch_from = [&](std::uint32_t first) {
       TWINFUSE_UNROLL(kBatch)
       for (int i = 0; i < kBatch; ++i)
-        next[i] = body.fetch(first + i * lanes < rows ? first + i * lanes : rows - 1);
+        next[i] = body.fetch(first + i * step < end ? first + i * step : end - 1);
     };
-    fetch_from(worker / columns);
+    fetch_from(begin);
     TWINFUSE_UNROLL(1)
-    for (std::uint32_t first = worker / columns; first < rows; first += kBatch * lanes) {
+    for (std::uint32_t first = begin; first < end; first += kBatch * step) {
       TWINFUSE_UNROLL(kBatch)
       for (int i = 0; i < kBatch; ++i) now[i] = next[i];
-      fetch_from(first + kBatch * lanes);
+      fetch_from(first + kBatch * step);
       TWINFUSE_UNROLL(kBatch)
       for (int i = 0; i < kBatch; ++i) {
-        if (first + i * lanes < rows) body.add(first + i * lanes, now[i], total);
+        if (first + i * step < end) body.add(first + i * step, now[i], total);
       }
     }
+    if constexpr (kStretches) Body::end_stretch(total);
   }
 };
 

@@ -125,8 +125,17 @@ struct SumRounding {
     least = 16 * problem.math_unit() * root_terms * size;
   }
 
-  double size, unit, lost, least;
+  double size, unit, lost, least, one_way = 0;
 };
+
+// What roundings that all go one way add to that. They follow the partial sums, which where images differ can
+// be far larger than the total.
+TWINFUSE_PORTABLE double one_way_rounding(const Problem& problem, const ChannelSums& terms) {
+  const double partial = relu(terms.slots[ChannelSums::kFirstSize]);
+  const bool rounds_inputs = !problem.noisy && (problem.op.tf32 || problem.op.prologue);
+  return drift(problem, term_count(problem.op)) * (fabs(terms.slots[ChannelSums::kFirst]) + partial) +
+         (rounds_inputs ? 4 * problem.unit() * partial : 0);
+}
 
 // `sum` is that of the element's terms.
 TWINFUSE_PORTABLE Expected convolution_result(const Channel& channel, const Element& at, double sum,
@@ -137,6 +146,7 @@ TWINFUSE_PORTABLE Expected convolution_result(const Channel& channel, const Elem
   const double magnitude = fabs(sum) + fabs(old);
   Expected result{sum + old, 4 * (rounding.unit * (magnitude + rounding.size) + rounding.lost)};
   if (result.tolerance < rounding.least) result.tolerance = rounding.least;
+  result.tolerance += rounding.one_way;
   if (forward) return op.epilogue == Epilogue::kNone ? result : after_epilogue(channel, at, result);
   const Decision gate = channel.gate(at);
   if (gate.doubtful) result.tolerance += 4 * (magnitude + 8 * rounding.size);

@@ -51,7 +51,7 @@ TWINFUSE_PORTABLE Expected tail_output(const Channel& channel, Port port, const 
 TWINFUSE_PORTABLE Expected channel_output(const Problem& problem, Port port, std::int64_t c) {
   if (port == Port::kMoment1) return batch_statistics(problem, c).mean;
   if (port == Port::kMoment2) return batch_statistics(problem, c).variance;
-  if (port == Port::kPivot) return {pivot_of(problem.input(Port::kGamma, c), problem.input(Port::kBeta, c))};
+  if (port == Port::kPivot) return {pivot_of(problem.op.dtype, problem.input(Port::kBeta, c))};
   if (port == Port::kDGamma || port == Port::kDBeta || port == Port::kSums)
     return gradient_sum(problem, port, c);
   return port >= Port::kCoefDy ? gradient_coefficient(problem, port, c) : finalized(problem, port, c);

@@ -54,7 +54,7 @@ class GradientTerms {
     sums.slots[ChannelSums::kFirstSquares] += g * g;
     sums.slots[ChannelSums::kSecondSquares] += weighted * weighted;
     sums.slots[ChannelSums::kFirstSize] += fabs(g);
-    sums.slots[ChannelSums::kSecondSize] += fabs(g) * xhat.size;
+    sums.slots[ChannelSums::kSecondSize] += problem.op.is_layer_norm() ? fabs(g) * xhat.size : fabs(weighted);
     if (gate.doubtful) {
       sums.slots[ChannelSums::kFirstDoubt] += fabs(ungated);
       sums.slots[ChannelSums::kSecondDoubt] += fabs(ungated * xhat.value);
@@ -78,12 +78,22 @@ class GradientTerms {
 TWINFUSE_PORTABLE Expected gradient_sum(const Problem& problem, Port port, std::int64_t c) {
   // Each slot of dgamma follows the matching one of dbeta.
   const double* slots = problem.sums[c].slots + (port == Port::kDGamma ? 1 : 0);
-  const double sum = slots[ChannelSums::kFirst];
-  double tolerance = 64 * problem.math_unit() * slots[ChannelSums::kFirstSize] +
-                     4 * slots[ChannelSums::kFirstDoubt] + smallest(DType::kF32);
-  if (problem.op.bn_sums) {  // An epilogue sums dx before it rounds it.
-    tolerance += 4 * problem.unit() * (fabs(sum) + sqrt(slots[ChannelSums::kFirstSquares])) +
-                 4 * smallest(problem.op.dtype) * sqrt(static_cast<double>(problem.op.shape.rows()));
+  const Op& op = problem.op;
+  const double sum = slots[ChannelSums::kFirst], size = slots[ChannelSums::kFirstSize];
+  const double adding = op.kind == OpKind::kProducts ? drift(problem, op.shape.rows())
+                                                     : chain_length(problem) * problem.math_unit();
+  double tolerance = (64 * problem.math_unit() + adding) * size + 4 * slots[ChannelSums::kFirstDoubt] +
+                     smallest(DType::kF32);
+  if (problem.exact) return {sum, tolerance};
+  if (port == Port::kDGamma && !op.is_layer_norm()) {  // The mean may come off after the sum.
+    tolerance += 128 * problem.math_unit() * problem.sums[c].slots[ChannelSums::kFirstSize] *
+                 fabs(problem.input(Port::kMean, c) * problem.input(Port::kInvStd, c));
+  }
+  if (op.bn_sums) {  // Of dx before it is rounded. On a flat area those roundings all go one way.
+    const auto rows = static_cast<double>(op.shape.rows());
+    tolerance +=
+        4 * problem.unit() * (problem.noisy ? fabs(sum) + sqrt(slots[ChannelSums::kFirstSquares]) : size) +
+        4 * smallest(op.dtype) * (problem.noisy ? sqrt(rows) : rows);
   }
   return {sum, tolerance};
 }

@@ -16,11 +16,11 @@ struct Expected {
 // f64 sums over the rows of one channel.
 struct ChannelSums {
   enum Slot {
-    kFirst,         // Statistics: x - x[0].    Gradients: g.
-    kSecond,        // Statistics: its square.  Gradients: g * xhat.
+    kFirst,         // Statistics: x - x[0].    Gradients: g.         A sample: its terms.
+    kSecond,        // Statistics: its square.  Gradients: g * xhat.  A sample: their squares.
     kFirstSquares,  // The rest size the gradient sums' tolerances.
     kSecondSquares,
-    kFirstSize,
+    kFirstSize,  // A sample: how far the sums of its stretches of rows exceed what noise would give.
     kSecondSize,
     kFirstDoubt,  // Terms whose ReLU input is within rounding of zero, which may fall either way.
     kSecondDoubt,
@@ -28,6 +28,9 @@ struct ChannelSums {
   };
   double slots[kSlots] = {};
 };
+
+// Of the arithmetic inside a kernel. For f64 it leaves room for the definition's own.
+TWINFUSE_PORTABLE double math_roundoff(const Op& op) { return op.dtype == DType::kF64 ? 1e-14 : 0x1p-24; }
 
 // One run of an op, to be judged.
 struct Problem {
@@ -37,6 +40,8 @@ struct Problem {
   Args other = {};  // The outputs of a second run on the same inputs, if there was one.
   const ChannelSums* sums = nullptr;
   const ChannelSums* row_sums = nullptr;  // A layer norm's, one for each row.
+  bool exact = true;                      // See Candidate::exact.
+  bool noisy = false;  // The inputs are known to be noise, whose roundings do not all go one way.
 
   TWINFUSE_PORTABLE double read(const Args& args, Port port, std::int64_t i) const {
     const DType dtype = port_dtype(op, port);
@@ -44,8 +49,7 @@ struct Problem {
   }
   TWINFUSE_PORTABLE double input(Port port, std::int64_t i) const { return read(in, port, i); }
   TWINFUSE_PORTABLE double output(Port port, std::int64_t i) const { return read(out, port, i); }
-  // The roundoff of the arithmetic inside a kernel. For f64 it leaves room for the definition's own.
-  TWINFUSE_PORTABLE double math_unit() const { return op.dtype == DType::kF64 ? 1e-14 : 0x1p-24; }
+  TWINFUSE_PORTABLE double math_unit() const { return math_roundoff(op); }
   // The roundoff of an activation, or of a convolution's inputs. TF32 may truncate them.
   TWINFUSE_PORTABLE double unit() const {
     return op.tf32 ? 0x1p-10 : fmax(unit_roundoff(op.dtype), math_unit());
@@ -73,6 +77,22 @@ TWINFUSE_PORTABLE std::int64_t summed_channels(const Op& op) {
   return op.kind <= OpKind::kProducts ? op.shape.k : op.shape.c;
 }
 
+// How many terms of a sum over rows one f32 accumulator may take in turn. Equal terms round the same way, so
+// its error grows with that number, and not with its root. cuDNN's convolutions add every tile's sum into
+// one.
+TWINFUSE_PORTABLE double chain_length(const Problem& problem) {
+  if (problem.noisy) return 0;
+  const auto rows = static_cast<double>(summed_rows(problem.op));
+  return problem.exact ? rows * static_cast<double>(summed_channels(problem.op)) * 0x1p-19 : rows / 128;
+}
+
+// Tensor cores cut off, rather than round, what they add to an accumulator. This much of a sum can be lost
+// that way, or by equal terms in f32. A long sum is split, the more finely where its result stays in f32.
+TWINFUSE_PORTABLE double drift(const Problem& problem, std::int64_t terms) {
+  const double longest = problem.op.kind == OpKind::kProducts ? 0x1p12 : 0x1p15;
+  return problem.noisy ? 0 : 1.25 * problem.math_unit() * fmin(static_cast<double>(terms), longest);
+}
+
 // A ReLU's decision at one element.
 struct Decision {
   bool passes = true;
@@ -83,6 +103,12 @@ struct Decision {
 TWINFUSE_PORTABLE Decision decide(double input, double size, double unit, const Op& op) {
   return {!(op.passes_zero ? input < 0 : input <= 0),
           size != 0 && !(fabs(input) > 8 * unit * size + 4 * smallest(op.dtype))};
+}
+
+// Gate::kRecompute, where `scale` is gamma * invstd.
+TWINFUSE_PORTABLE Decision recomputed(double x, double mean, double scale, double beta, const Op& op) {
+  return decide((x - mean) * scale + beta, (fabs(x) + fabs(mean)) * fabs(scale) + fabs(beta),
+                math_roundoff(op), op);
 }
 
 }  // namespace twinfuse::core

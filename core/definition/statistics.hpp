@@ -50,15 +50,18 @@ TWINFUSE_PORTABLE Statistics batch_statistics(const Problem& problem, std::int64
   const double mean = summed_value(problem, c) + offset;
   const double variance = relu(problem.sums[c].slots[ChannelSums::kSecond] / rows - offset * offset);
   const double deviation = sqrt(variance), rms = sqrt(variance + mean * mean);
-  // Equal values round the same way, so a flat background adds up to some hundred roundings in a row.
-  const double adding = 512 * problem.math_unit();
-  // How far each value may be from the one summed: an epilogue sums before it rounds.
-  const double moved =
-      op.kind == OpKind::kConvForward ? problem.storage(rms) : 16 * problem.math_unit() * rms;
+  const double chain = chain_length(problem), adding = (512 + chain) * problem.math_unit();
+  // A pivot that is an outlier makes every term of its chain as large as its own.
+  const double squaring = adding + (problem.exact ? chain * chain / 4 * problem.math_unit() : 0);
+  // How far each value may be from the one summed.
+  const bool unrounded = op.kind == OpKind::kConvForward && !problem.exact;
+  const double moved = unrounded ? problem.storage(rms) : 16 * problem.math_unit() * rms;
   const double cancelled = op.moments == Moments::kRaw ? rms : deviation;
-  return {
-      {mean, moved + adding * cancelled + smallest(DType::kF32)},
-      {variance, moved * (2 * deviation + moved) + adding * cancelled * cancelled + smallest(DType::kF32)}};
+  // The definition's own sums are about the first value, which may be an outlier.
+  const double own = 0x1p-40 * fabs(offset), floor = smallest(DType::kF32);
+  return {{mean, moved + adding * cancelled + own + floor},
+          {variance,
+           moved * (2 * deviation + moved) + squaring * cancelled * cancelled + own * fabs(offset) + floor}};
 }
 
 // The statistics that the ports moment1 and moment2 of `args` stand for.
@@ -99,7 +102,8 @@ TWINFUSE_PORTABLE Expected finalized(const Problem& problem, Port port, std::int
 
   const double narrow = op.half_scale ? 4 * unit_roundoff(DType::kF16) : math;
   const double lost = 4 * smallest(op.scale_dtype());
-  const double scale = problem.input(Port::kGamma, c) * invstd, shift = stats.mean.value * scale;
+  const double scale = problem.input(Port::kGamma, c) * (is_constant(op, stats.variance.value) ? 0 : invstd);
+  const double shift = stats.mean.value * scale;
   if (port == Port::kScale) return {scale, (relative + narrow) * fabs(scale) + lost};
   const double beta = problem.input(Port::kBeta, c);
   return {beta - shift, (relative + narrow) * fabs(shift) + narrow * fabs(beta) + lost};

@@ -55,9 +55,10 @@ class ChannelJudge {
   // For an element of a convolution whose terms have been summed.
   TWINFUSE_PORTABLE void add_sample(std::uint32_t row, const ChannelSums& sums, Tally& tally) const {
     const Fetched fetched = fetch(row);
-    const Expected wanted =
-        convolution_result(channel_, channel_.element(row, fetched.operands), sums.slots[ChannelSums::kFirst],
-                           SumRounding(scan_.problem, sqrt(sums.slots[ChannelSums::kSecond])));
+    SumRounding rounding(scan_.problem, sqrt(sums.slots[ChannelSums::kSecond]));
+    rounding.one_way = one_way_rounding(scan_.problem, sums);
+    const Expected wanted = convolution_result(channel_, channel_.element(row, fetched.operands),
+                                               sums.slots[ChannelSums::kFirst], rounding);
     scan_.judge(channel_.index(row), widen(fetched.value, dtype()), 0, wanted, tally);
   }
 
@@ -130,8 +131,21 @@ class SampleTerms {
   ConvolutionTerms terms_;
 };
 
+// For terms that each come from another row. A worker takes a stretch of rows, as a kernel's partial sum
+// does.
+struct InStretches {
+  TWINFUSE_PORTABLE static void end_stretch(ChannelSums& sums) {
+    sums.slots[ChannelSums::kFirstSize] =
+        fabs(sums.slots[ChannelSums::kFirst]) - sqrt(sums.slots[ChannelSums::kSecond]);
+  }
+};
+
+struct RowSampleTerms : SampleTerms, InStretches {
+  TWINFUSE_PORTABLE RowSampleTerms(const Scan& scan, std::uint32_t sample) : SampleTerms(scan, sample) {}
+};
+
 // The same where each term multiplies two elements of one row.
-class RowProductTerms {
+class RowProductTerms : public InStretches {
  public:
   using Task = Scan;
   struct Fetched {
@@ -161,20 +175,6 @@ class RowProductTerms {
   const Op& op_;
   const void *x_, *dy_;
   std::uint32_t c_, k_;
-};
-
-// The planted fault: takes the unbiasing back out of a running variance that kFinalize or kNorm just updated.
-struct BiasVariance {
-  Op op = {};
-  Args args = {};
-
-  TWINFUSE_PORTABLE std::int64_t count() const { return op.shape.c; }
-  TWINFUSE_PORTABLE void apply(std::int64_t c) const {
-    const DType dtype = op.stat_dtype();
-    const double invstd = load(args[Port::kInvStd], dtype, c);
-    const double excess = (1 / (invstd * invstd) - op.eps) / static_cast<double>(op.shape.rows() - 1);
-    store(args[Port::kRunningVar], dtype, c, load(args[Port::kRunningVar], dtype, c) - op.momentum * excess);
-  }
 };
 
 }  // namespace twinfuse::core

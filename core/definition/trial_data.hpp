@@ -1,10 +1,16 @@
 // Inputs for admission. They hold what has tripped fused kernels: shifted channels, exact zeros, channels
-// whose scale and bias are zero, long sums that swing, and on request NaN and Inf.
+// whose scale and bias are zero, and long sums that swing; or flat areas; or NaN and Inf.
 #pragma once
 
 #include "core/definition/problem.hpp"
 
 namespace twinfuse::core {
+
+enum class TrialKind {
+  kNoise,
+  kNonFinite,  // The same, but for a few elements at the ends.
+  kFlat,       // Constant, nearly constant and flat channels, and gradients with a large mean.
+};
 
 // Fills one input port.
 struct TrialData {
@@ -12,8 +18,9 @@ struct TrialData {
   Port port = Port::kX;
   void* data = nullptr;
   std::int64_t elements = 0;
-  bool non_finite = false;
-  bool ends_only = false;  // The port is filled already, so only the places for a NaN or Inf need writing.
+  TrialKind kind = TrialKind::kNoise;
+  bool ends_only =
+      false;  // The port has its noise already, so only the places for a NaN or Inf need writing.
 
   TWINFUSE_PORTABLE std::int64_t count() const {
     return ends_only && last_pixel() < elements ? last_pixel() + 1 : elements;
@@ -21,7 +28,10 @@ struct TrialData {
 
   TWINFUSE_PORTABLE void apply(std::int64_t item) const {
     const std::int64_t i = ends_only && item > 0 ? elements - item : item;
-    store(data, port_dtype(op, port), i, non_finite ? spoiled(i) : value(i));
+    store(data, port_dtype(op, port), i,
+          kind == TrialKind::kNoise  ? value(i)
+          : kind == TrialKind::kFlat ? flat(i)
+                                     : spoiled(i));
   }
 
  private:
@@ -119,6 +129,46 @@ struct TrialData {
         return static_cast<double>(random % static_cast<std::uint64_t>(g.r * g.s));
       default:
         return noise;
+    }
+  }
+
+  TWINFUSE_PORTABLE static double level(Port of, std::int64_t c) {
+    return (c % 3 == 2 ? -2 : 2) * (0.5 + uniform(bits(of, c)));
+  }
+
+  // A channel is at its level everywhere, but for a patch in the first rows, or for its last bit. A
+  // convolution mixes its channels, so there none has the last bit vary.
+  TWINFUSE_PORTABLE double flat_activation(std::int64_t i, std::int64_t channels) const {
+    const std::int64_t row = i / channels, c = i % channels;
+    const double noise = bell(bits(port, i));
+    if (c % 4 == 1 && row < 16 && row % 2 == 0) return level(port, c) + noise;
+    const bool mixed = port == Port::kX ? op.kind == OpKind::kConvForward : op.kind == OpKind::kDataGrad;
+    return level(port, c) * (c % 4 >= 2 && !mixed ? 1 + 2 * unit_roundoff(op.dtype) * noise : 1);
+  }
+
+  TWINFUSE_PORTABLE double flat(std::int64_t i) const {
+    const Geometry& g = op.shape;
+    switch (port) {
+      case Port::kX:
+      case Port::kDx:
+        return flat_activation(i, g.c);
+      case Port::kDy: {
+        if (op.kind == OpKind::kDataGrad) return flat_activation(i, g.k);
+        const std::int64_t channels = op.is_convolution() ? g.k : g.c;
+        const double dy =
+            flat_activation(i, channels) + (i % channels % 8 >= 4 ? 0.125 * bell(bits(port, i)) : 0);
+        return op.kind == OpKind::kWeightGrad ? dy * fmin(1.0, 1024 / static_cast<double>(g.output_rows()))
+                                              : dy;
+      }
+      case Port::kMean:
+      case Port::kMoment1:
+        return round_to(op.dtype, level(Port::kX, i)) + (i % 4 == 0 ? 0 : 1e-3 * bell(bits(port, i)));
+      case Port::kInvStd:
+        return 30 * channel_value(i);
+      case Port::kMoment2:
+        return i % 4 == 0 ? 0 : 1e-3 * channel_value(i);
+      default:
+        return value(i);
     }
   }
 

@@ -38,8 +38,11 @@ using LogHook = std::function<void(LogLevel, const std::string&)>;
 struct PlantedFault {
   enum class Kind {
     kNone,
-    kBorderRow,       // Zeroes the last row of the first image in a convolution's output.
-    kBiasedVariance,  // Updates the running variance with the biased estimate.
+    kBorderRow,            // Zeroes the last row of the first image in a convolution's output.
+    kBiasedVariance,       // Updates the running variance with the biased estimate.
+    kUnroundedStatistics,  // Moves a batch's mean as if it were taken before the values were rounded.
+    kWrongWiring,  // Hands a batch norm its weight as its bias, and its bias as its weight. Each op stays
+                   // right.
   };
   Kind kind = Kind::kNone;
   std::string layer = {};  // At or below this path, such as "layer2.0.conv1". Empty means everywhere.

@@ -17,7 +17,7 @@ enum class Verdict {
   kSlower,
   kRefused,  // The backend cannot do it.
   kWrong,    // It ran, and its numbers failed admission.
-  kBanned,   // A check during training found it wrong, or it once left the GPU unusable.
+  kBanned,   // A check during training found it wrong, or its engine once left the GPU unusable.
 };
 
 std::string_view to_string(Verdict verdict);
@@ -54,7 +54,7 @@ struct PlanReport {
   std::vector<OpReport> ops;
 };
 
-// Two runs of one op on the same inputs that differ by more than rounding.
+// Two runs of one op, or of one block, on the same inputs that differ by more than rounding.
 struct Mismatch {
   std::string layer;
   std::string op;
@@ -65,9 +65,10 @@ struct Mismatch {
   double value = 0;
   std::string other_backend;
   double other_value = 0;
-  double tolerance = 0;          // At that element.
-  double relative_error = 0;     // Norm of the difference over the norm of the other result.
-  std::string culprit;           // The backend that the op's f64 definition puts in the wrong, or "both".
+  double tolerance = 0;       // At that element.
+  double relative_error = 0;  // Norm of the difference over the norm of the other result.
+  std::string
+      culprit;  // The backend that the op's f64 definition puts in the wrong, or "both". Empty for a block.
   std::string replay_file = {};  // See ContextOptions::replay_directory.
 };
 
@@ -85,9 +86,13 @@ struct CheckSummary {
   std::int64_t comparisons = 0;
   std::int64_t mismatches = 0;
   std::int64_t skipped = 0;         // No memory for the scratch copies, or nothing finite to compare.
-  std::int64_t range_warnings = 0;  // Live statistics outside the range of cuDNN's raw sums or f16 scale.
+  std::int64_t range_warnings = 0;  // Statistics outside the range of cuDNN's forms, in unchecked calls too.
   std::vector<PairCount> pairs;
   std::vector<Mismatch> first_mismatches;  // At most 100.
+  std::int64_t regions = 0;  // Passes through a block that were compared with its plain schedule.
+  double worst_region = 0;   // The largest share of its tolerance that one of those used.
+  // Second runs that failed outside their form's range, so that the definition judged the live op instead.
+  std::int64_t out_of_range = 0;
 };
 
 std::ostream& operator<<(std::ostream& out, const PlanReport& report);

@@ -69,7 +69,13 @@ enum {
 };
 enum { TWINFUSE_MISMATCH_FAILS = 0, TWINFUSE_MISMATCH_LOGS = 1, TWINFUSE_MISMATCH_BANS = 2 };
 enum { TWINFUSE_LOG_INFO = 0, TWINFUSE_LOG_WARNING = 1 };
-enum { TWINFUSE_FAULT_NONE = 0, TWINFUSE_FAULT_BORDER_ROW = 1, TWINFUSE_FAULT_BIASED_VARIANCE = 2 };
+enum {
+  TWINFUSE_FAULT_NONE = 0,
+  TWINFUSE_FAULT_BORDER_ROW = 1,
+  TWINFUSE_FAULT_BIASED_VARIANCE = 2,
+  TWINFUSE_FAULT_UNROUNDED_STATISTICS = 3,
+  TWINFUSE_FAULT_WRONG_WIRING = 4
+};
 
 /* As twinfuse::ContextOptions. Strings are copied. The callbacks and `user` must stay valid until the context
  * and all its plans and buffers are destroyed, and any thread may call them. */

@@ -5,6 +5,7 @@
 #include <iosfwd>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "twinfuse/context.hpp"
@@ -16,6 +17,18 @@ namespace twinfuse {
 
 // Random x, dy, z if the layer takes one, and parameters. No dy if the layer has no backward pass.
 TensorFile generate_inputs(const Spec& spec, std::uint64_t seed = 0);
+
+// What x and dy hold. On all but noise, dy has a mean in each image.
+enum class InputKind {
+  kNoise,
+  kFlat,      // One value for each channel, but for a patch of noise.
+  kConstant,  // One value everywhere; for some seeds, zero.
+  kHarsh,     // Large means and outliers, and a dy so small that f16 barely holds it.
+};
+
+std::string_view to_string(InputKind kind);
+InputKind parse_input_kind(std::string_view text);
+TensorFile generate_inputs(const Spec& spec, std::uint64_t seed, InputKind kind);
 
 // Forward, and backward if `inputs` has dy. Gives y, dx, dz, grad.<parameter> and the updated running
 // statistics, in f32 (f64 for an f64 spec). `check` compares each op as a checked training step does.
@@ -63,7 +76,8 @@ struct LayerCheckOptions {
   ContextOptions context = {};  // Its backend and on_mismatch are not used.
   bool compare_ops = true;      // False checks the whole layer only.
   // If not empty, these run in place of new contexts for `backends`, with their own options; of `context`,
-  // only tf32 then counts, as what they may do. Of their op counts, all but `worst` are this check's alone.
+  // only tf32 then counts, as what they may do. Of their op counts, all but the worst shares are this check's
+  // alone.
   std::vector<Context> contexts = {};
 };
 

@@ -238,7 +238,7 @@ TEST_F(Cli, BadInputExitsWithTwo) {
   expect_error("check " + spec + " --backend graph", 2, "--backend");
   expect_error("check " + spec + " --backends reference,cudnn", 2, "cudnn");
   expect_error("check " + spec + " --seed=-1", 2, "--seed is '-1'");
-  expect_error("check " + spec + " --plant-fault row", 2, "border-row or biased-variance");
+  expect_error("check " + spec + " --plant-fault row", 2, "border-row, biased-variance");
   expect_error("check " + spec + " --plant-fault border-row:conv3", 2, "conv3");
   expect_error("explain " + spec + " --save file", 2, "--save");
   expect_error("run " + spec + " --in file", 2, "--out");

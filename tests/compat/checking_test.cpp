@@ -288,44 +288,10 @@ TEST_F(Check, IsSkippedWithoutMemoryForItsScratch) {
     checked_step(rig);
     unchecked.forward();
     EXPECT_GT(skipped, 0);
-    EXPECT_EQ(context.check_summary().comparisons, before.comparisons + skipped);
+    const CheckSummary after = context.check_summary();
+    EXPECT_EQ(after.comparisons + after.regions, before.comparisons + before.regions + skipped);
   }
   EXPECT_EQ(pair_of(context, "legacy", "graph").convolutions, 6);
-}
-
-TEST_F(Check, CountsValuesOutOfTheRangeOfRawSumsAndWarnsOnce) {
-  lab.script = [](const std::string& backend, const Op& op) {
-    return op.moments == core::Moments::kCentred ? Ways{} : basic_ops(backend, op);
-  };
-  const Context context = open();
-  Rig rig(context, "batchnorm n=2 c=4 h=4 w=4 dtype=f16");
-  rig.forward(true);
-  EXPECT_EQ(context.check_summary().range_warnings, 0);
-  const Values x = rig.get("x");
-  rig.set("x", [&](std::size_t i) { return x[i] + (i % 4 == 2 ? 300 : 0); });
-  rig.forward(true);
-  rig.forward(true);
-  EXPECT_EQ(context.check_summary().range_warnings, 2);
-  EXPECT_THAT(warnings, ElementsAre(AllOf(HasSubstr("bn"), HasSubstr("channel 2"), HasSubstr("f32"))));
-}
-
-TEST_F(Check, CountsValuesOutOfTheRangeOfTheGramForm) {
-  lab.script = everything;
-  const Context context =
-      lab.context({.tune = false, .log = [this](LogLevel /*level*/, const std::string& message) {
-                     warnings.push_back(message);
-                   }});
-  Rig rig(context, "bottleneck n=8 c=256 h=14 w=14 width=64 dtype=f16");
-  ASSERT_THAT(rig.plan().report().schedules.at(0).schedule, HasSubstr("Gram"));
-  rig.forward(true);
-  EXPECT_EQ(context.check_summary().range_warnings, 0);
-  // The second batch norm's bias stays too small for a pivot, and its input has no spread to normalize.
-  rig.fill("conv2.weight", 0);
-  rig.fill("bn2.weight", 1);
-  rig.fill("bn2.bias", 1);
-  rig.forward(true);
-  EXPECT_EQ(context.check_summary().range_warnings, 1);
-  EXPECT_THAT(warnings, testing::Contains(AllOf(HasSubstr("bn3"), HasSubstr("Gram form"))));
 }
 
 }  // namespace

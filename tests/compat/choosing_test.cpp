@@ -223,6 +223,18 @@ TEST(DeadDevice, NamesThePlanAndTheNextStartAvoidsIt) {
   }
 }
 
+TEST(DeadDevice, RulesOutTheWholeEngineAtEveryShape) {
+  const ScratchFolder folder;
+  const ContextOptions options{.cache_directory = folder / "cache"};
+  const Ways ways{{"engine 1, knobs 0=1", 1, Flaw::kKillsTheDevice},
+                  {"engine 1, knobs 0=2", 1, Flaw::kKillsTheDevice},
+                  {"engine 12, knobs 0=1", 9}};
+  Lab lab(with_ways(kConv, {{"graph", ways}}));
+  error_of(ErrorCode::kDevice, [&] { plan_on(lab.context(options)); });
+  EXPECT_EQ(runner(plan_on(lab.context(options)), kConv), "graph/engine 12, knobs 0=1");
+  EXPECT_EQ(runner(plan_on(lab.context(options), {3, 9, 9}), kConv), "graph/engine 12, knobs 0=1");
+}
+
 // "small" is faster below 16 images and "large" from there on. "small" is wrong for 5 images.
 Ways by_size(const std::string& backend, const Op& op) {
   const Way small{"small", op.shape.n < 16 ? 1.0 : 9.0, op.shape.n == 5 ? Flaw::kBorderRow : Flaw::kNone};

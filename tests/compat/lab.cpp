@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <list>
 #include <stdexcept>
 
 #include "api/impl.hpp"
@@ -93,12 +94,27 @@ class ScriptedPlan final : public core::Plan {
     const double old = flaw == Flaw::kUnwrittenElement ? y(args, y_count() / 2) : 0;
     if (flaw == Flaw::kRoundsPartialSums) return add_image_by_image(args, stream);
     right_->run(args, nullptr, stream);
+    if (flaw == Flaw::kSumsBeforeRounding) take_moments_in_f32(args, stream);
     spoil(flaw, args, old);
   }
 
  private:
   std::int64_t y_count() const { return element_count(op_.shape.output().input_shape()); }
   double y(const Args& args, std::int64_t i) const { return core::load(args[Port::kY], op_.dtype, i); }
+
+  void take_moments_in_f32(Args args, Stream stream) const {
+    Op wide = op_;
+    wide.dtype = DType::kF32;
+    std::list<std::vector<float>> copies;
+    for (const core::PortInfo& info : core::ports(op_)) {
+      if (core::is_per_channel(info.port)) continue;
+      std::vector<float>& copy = copies.emplace_back(element_count(info.shape));
+      for (std::int64_t i = 0; i < std::ssize(copy); ++i)
+        copy[i] = static_cast<float>(core::load(args[info.port], info.dtype, i));
+      args[info.port] = copy.data();
+    }
+    reference::make_backend()->offer(wide, false).candidates.at(0).build().plan->run(args, nullptr, stream);
+  }
 
   void add_image_by_image(const Args& args, Stream stream) const {
     Op one = op_;
@@ -177,7 +193,7 @@ class ScriptedBackend final : public core::Backend {
         if (way.flaw == Flaw::kRefusesToBuild) return {.refusal = "refused at build"};
         return {std::make_shared<ScriptedPlan>(lab_, device_, op, way, title)};
       };
-      offer.candidates.push_back({way.name, build, way.tier, way.compiles});
+      offer.candidates.push_back({way.name, build, way.tier, way.compiles, way.exact});
     }
     return offer.candidates.empty() ? core::refuse("refused at offer") : offer;
   }

@@ -32,7 +32,8 @@ enum class Flaw {
   kSpoilsDx,
   kPassesAtZero,  // For an op that recomputes its ReLU.
   kBiasedVariance,
-  kRoundsPartialSums,  // A weight gradient that adds up its images in dw's own type.
+  kRoundsPartialSums,   // A weight gradient that adds up its images in dw's own type.
+  kSumsBeforeRounding,  // A convolution's moments are those of its f32 results.
 };
 
 // One candidate.
@@ -43,6 +44,7 @@ struct Way {
   core::Tier tier = core::Tier::kFused;
   std::size_t workspace_bytes = 0;
   bool compiles = false;
+  bool exact = true;  // What it claims.
 };
 
 using Ways = std::vector<Way>;

@@ -63,8 +63,9 @@ TEST(TrialData, RewritingTheEndsEqualsFillingAgain) {
   for (const Op& op : ops_of(specs_of_every_kind(8, DType::kF16))) {
     for (const core::PortInfo& info : core::ports(op)) {
       const auto fill = [&](std::vector<std::uint8_t>& bytes, bool non_finite, bool ends_only) {
+        const auto kind = non_finite ? core::TrialKind::kNonFinite : core::TrialKind::kNoise;
         host.inspector->apply(
-            core::TrialData{op, info.port, bytes.data(), element_count(info.shape), non_finite, ends_only},
+            core::TrialData{op, info.port, bytes.data(), element_count(info.shape), kind, ends_only},
             nullptr);
       };
       std::vector<std::uint8_t> patched(info.bytes()), fresh(info.bytes());

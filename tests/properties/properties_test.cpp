@@ -143,13 +143,13 @@ TEST(SeedChecker, CatchesAPlantedFault) {
   };
   std::uint64_t seed = 0;
   while (!trains_a_convolution(random_spec(seed))) ++seed;
-  const Result result = SeedChecker(true, {.kind = PlantedFault::Kind::kBorderRow})({seed});
+  const Result result = SeedChecker({.kind = PlantedFault::Kind::kBorderRow})({seed});
   EXPECT_EQ(name_of(result.outcome), "wrong");
   EXPECT_THAT(result.detail, HasSubstr("y: error"));
 }
 
 void expect_seeds_to_pass(BackendChoice backend, std::uint64_t first) {
-  SeedChecker check(/*compare_ops=*/true);
+  SeedChecker check;
   for (std::uint64_t seed = first; seed < first + kSeedsInATest; ++seed) {
     const Result result = check({seed, backend});
     EXPECT_EQ(name_of(result.outcome), "passed") << "Seed " << seed << ": " << random_spec(seed) << "\n"

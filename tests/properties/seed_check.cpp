@@ -1,8 +1,9 @@
 #include "properties/seed_check.hpp"
 
+#include <cmath>
+
 #include "core/text.hpp"
 #include "properties/random_spec.hpp"
-#include "twinfuse/verify.hpp"
 
 namespace twinfuse::test {
 namespace {
@@ -12,7 +13,10 @@ using core::text;
 std::string findings(const BackendCheck& check) {
   std::string out;
   for (const TensorError& row : check.tensors) {
-    if (row.passed) continue;
+    // Beyond their range, cuDNN's forms promise only a warning and finite results. And a result that
+    // overflows in the plain computation too is the data's doing.
+    const bool warned = check.ops.range_warnings > 0 && std::isfinite(row.error);
+    if (row.passed || warned || !std::isfinite(row.plain_error)) continue;
     out += text(out.empty() ? "" : "\n", row.tensor, ": error ", row.error, ", plain ", row.plain_error,
                 ", limit ", row.limit);
   }
@@ -21,6 +25,10 @@ std::string findings(const BackendCheck& check) {
 }
 
 }  // namespace
+
+InputKind input_kind(std::uint64_t seed) {
+  return seed % 2 == 0 ? InputKind::kNoise : static_cast<InputKind>(1 + seed / 2 % 3);
+}
 
 const Context& SeedChecker::context_of(BackendChoice backend) {
   if (!contexts_.contains(backend)) {
@@ -41,11 +49,12 @@ Result SeedChecker::operator()(const Task& task) {
   const Context& context = context_of(task.backend);
   LayerCheckOptions options;
   options.contexts = {context};
-  options.compare_ops = compare_ops_ || !context.on_gpu();
   try {
     const Spec spec = parse_spec(random_spec(task.seed));
-    const LayerCheck check = check_layer(spec, generate_inputs(spec, task.seed), options);
-    return check.passed ? Result{} : Result{Outcome::kWrong, findings(check.backends.front())};
+    const LayerCheck check =
+        check_layer(spec, generate_inputs(spec, task.seed, input_kind(task.seed)), options);
+    const std::string found = findings(check.backends.front());
+    return found.empty() ? Result{} : Result{Outcome::kWrong, found};
   } catch (const Error& error) {
     return {error.code() == ErrorCode::kDevice ? Outcome::kCrashed : Outcome::kRefused, error.what()};
   } catch (const std::exception& error) {

@@ -1,4 +1,4 @@
-// One seed's spec on one backend, against the f64 oracle.
+// One seed's spec on one backend, op by op and as a whole against the f64 oracle.
 #pragma once
 
 #include <array>
@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "twinfuse/context.hpp"
+#include "twinfuse/verify.hpp"
 
 namespace twinfuse::test {
 
@@ -39,13 +39,13 @@ struct Result {
   std::string detail = {};  // The wrong tensors and their errors, or the reason.
 };
 
+// Half of the seeds get noise.
+InputKind input_kind(std::uint64_t seed);
+
 // Keeps one context for each backend, opened at its first task, with tuning off.
 class SeedChecker {
  public:
-  // `compare_ops` adds the op-by-op check on the GPU. The reference backend always gets it: as a whole layer
-  // it is itself the plain computation that sets the limit.
-  explicit SeedChecker(bool compare_ops, PlantedFault fault = {})
-      : compare_ops_(compare_ops), fault_(std::move(fault)) {}
+  explicit SeedChecker(PlantedFault fault = {}) : fault_(std::move(fault)) {}
 
   // Throws if the backend cannot be opened, which is no verdict on the seed.
   Result operator()(const Task& task);
@@ -53,7 +53,6 @@ class SeedChecker {
  private:
   const Context& context_of(BackendChoice backend);
 
-  bool compare_ops_;
   PlantedFault fault_;
   std::map<BackendChoice, Context> contexts_;
 };

@@ -95,7 +95,7 @@ class Sweep {
   void print_if_failed(const Task& task, const Result& result) {
     if (result.outcome == Outcome::kPassed) return;
     out_ << "Seed " << task.seed << " on " << to_string(task.backend) << ", " << name_of(result.outcome)
-         << ": " << random_spec(task.seed) << "\n"
+         << " on " << to_string(input_kind(task.seed)) << " data: " << random_spec(task.seed) << "\n"
          << result.detail << "\n\n"
          << std::flush;
   }

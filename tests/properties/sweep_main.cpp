@@ -21,9 +21,10 @@ constexpr unsigned kMaxDefaultJobs = 16;
 
 constexpr std::string_view kUsage = R"(Usage: twinfuse-sweep --log FILE [options]
 
-Compares random specs with the f64 oracle, with tuning off. What the log already has is not run again.
+Compares random specs on noisy, flat, constant and harsh data, op by op and with the f64 oracle. Tuning is
+off. What the log already has is not run again.
 The exit status is 1 for a wrong value, a refusal or a crash, and 2 for bad input.
-To look into a failure: twinfuse check 'SPEC' --seed SEED --backends BACKEND --no-tune
+To look into a failure: twinfuse check 'SPEC' --seed SEED --data DATA --backends BACKEND --no-tune
 )";
 
 std::int64_t in_range(const po::variables_map& flags, const char* name, std::int64_t low, std::int64_t high) {
@@ -62,7 +63,7 @@ int execute(int argc, char** argv) {
   add("timeout", po::value(&sweep.timeout)->value_name("S")->default_value(sweep.timeout),
       "a check that takes longer has crashed");
   add("retry-failed", po::bool_switch(&sweep.retry_failed), "run the log's failures again");
-  add("compare-ops", po::bool_switch(), "on the GPU too, compare each op with a second run of it");
+  add("compare-ops", po::bool_switch(), "accepted, but always on");
 
   const po::positional_options_description none;
   po::variables_map flags;
@@ -78,7 +79,7 @@ int execute(int argc, char** argv) {
   sweep.backends = parse_backends(flags["backends"].as<std::string>());
   require(sweep.seconds >= 0, "--seconds is ", sweep.seconds, "; it must be 0 or more.");
   require(sweep.timeout > 0, "--timeout is ", sweep.timeout, "; it must be above 0.");
-  return run_sweep(sweep, SeedChecker(flags["compare-ops"].as<bool>()), std::cout) ? kSuccess : kFailure;
+  return run_sweep(sweep, SeedChecker(), std::cout) ? kSuccess : kFailure;
 }
 
 int failed(const std::exception& error, int status) {

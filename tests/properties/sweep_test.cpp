@@ -74,7 +74,7 @@ TEST_F(SweepTest, AFailureStandsUntilItIsRetried) {
     return task.seed == 4 ? Result{Outcome::kWrong, detail} : Result{};
   }));
   EXPECT_FALSE(sweep(pass));
-  EXPECT_THAT(printed, HasSubstr("Seed 4 on legacy, wrong: " + random_spec(4) + "\n" + detail));
+  EXPECT_THAT(printed, HasSubstr("Seed 4 on legacy, wrong on noise data: " + random_spec(4) + "\n" + detail));
   options.retry_failed = true;
   EXPECT_TRUE(sweep(pass));
   EXPECT_EQ(outcomes(kLegacy), "pppppp");

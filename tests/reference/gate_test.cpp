@@ -54,7 +54,8 @@ TEST(ReferenceGate, BlocksWhereTheOutputRoundsToZero) {
   }
 }
 
-// A narrow spread around a large mean puts many values within one rounding of the ReLU's edge.
+// A narrow spread around a large mean puts many values within one rounding of the ReLU's edge. A mask follows
+// y. A gate that is recomputed takes the mean off first, so it has the sign of the exact result.
 void expect_gate_to_match_output(Gate gate, DType dtype, Engine engine) {
   const Op forward{.kind = OpKind::kNorm,
                    .shape = {.n = 3, .h = 13, .w = 13, .c = 70},
@@ -69,12 +70,18 @@ void expect_gate_to_match_output(Gate gate, DType dtype, Engine engine) {
   Tensors out = run({.kind = OpKind::kReluGrad, .shape = forward.shape, .dtype = dtype, .gate = gate},
                     run(forward, in, engine), engine);
   Values passes;
-  for (const double y : out[kY]) passes.push_back(y > 0 ? 1 : 0);
+  for (std::size_t i = 0; i < out[kY].size(); ++i) {
+    const std::size_t c = i % forward.shape.c;
+    const long double xhat =
+        (static_cast<long double>(core::round_to(dtype, out[kX][i])) - out[kMean][c]) * out[kInvStd][c];
+    passes.push_back((gate == Gate::kRecompute ? xhat * out[kGamma][c] + out[kBeta][c] : out[kY][i]) > 0 ? 1
+                                                                                                         : 0);
+  }
   EXPECT_THAT(passes, testing::AllOf(testing::Contains(0), testing::Contains(1)));
   EXPECT_EQ(out[kDx], passes);
 }
 
-TEST(ReferenceGate, PassesExactlyWhereTheForwardOutputIsPositive) {
+TEST(ReferenceGate, PassesExactlyWhereTheOutputIsPositive) {
   for (const Gate gate : {Gate::kRecompute, Gate::kBits, Gate::kLegacyWords}) {
     for (const DType dtype : {DType::kF16, DType::kBF16, DType::kF32, DType::kF64}) {
       expect_gate_to_match_output(gate, dtype, Engine::kBackend);

@@ -44,15 +44,16 @@ std::vector<layers::Schedule> gram_schedules(const core::LayerSpec& layer, const
 
 std::vector<core::Op> ops_of(const std::vector<std::string>& specs) {
   std::map<std::string, core::Op> ops;
-  for (const std::string& text : specs) {
-    const Spec spec = parse_spec(text);
+  for (std::size_t i = 0; i < 2 * specs.size(); ++i) {
+    const Spec spec = parse_spec(specs[i / 2]);
+    const bool mixed = i % 2 == 0;
     const core::LayerSpec& layer = spec.layer.spec();
     const layers::Settings settings{spec.input.dtype,
                                     spec.tf32 && spec.input.dtype == DType::kF32,
                                     core::has_backward(layer),
                                     true,
                                     true,
-                                    true};
+                                    mixed};
     std::vector<layers::Schedule> schedules = layers::plain_schedules(layer, settings);
     const Shape input = core::input_shape(layer, spec.input);
     add(layers::lower(layer, input, settings, schedules).program, ops);

@@ -6,7 +6,8 @@
 
 namespace twinfuse::test {
 
-OpRun::OpRun(const core::Op& op) : host_(compat::open_platform(BackendChoice::kReference, -1)), problem_{op} {
+OpRun::OpRun(const core::Op& op)
+    : host_(compat::open_platform(BackendChoice::kReference, -1)), problem_{.op = op, .noisy = true} {
   for (const core::PortInfo& info : core::ports(op)) {
     if (info.reads()) {
       problem_.in[info.port] = allocate(info.bytes());
@@ -25,6 +26,7 @@ void* OpRun::allocate(std::size_t bytes) {
 
 void OpRun::run(const compat::Platform& platform, const compat::Choice& choice) {
   core::Device& device = *platform.device;
+  problem_.exact = std::ranges::all_of(choice.kernels(), &compat::Kernel::exact);
   const std::vector<core::PortInfo> ports = core::ports(problem_.op);
   std::vector<std::size_t> sizes;
   core::Step step{problem_.op, {}, ""};

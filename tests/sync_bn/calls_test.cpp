@@ -77,8 +77,13 @@ TEST_F(Schedules, AgreeOnAnyPairOfMembers) {
 }
 
 TEST_F(Schedules, AgreeOnRawAndCentredSums) {
-  Ranks ranks(members(), "basic n=7 c=8 h=8 w=8 dtype=f16");
-  ASSERT_THAT(report_of(ranks.rig(0)), HasSubstr("scale=f16 moments=raw"));
+  Lab raw([](const std::string& /*backend*/, const core::Op& op) {
+    return op.moments == core::Moments::kCentred ? Ways{} : Ways{Way{}};
+  });
+  std::vector<Ranks::Member> all = members();
+  all[1].context = raw.context({.backend = BackendChoice::kLegacy, .tune = false});
+  Ranks ranks(all, "basic n=7 c=8 h=8 w=8 dtype=f16");
+  ASSERT_THAT(report_of(ranks.rig(1)), HasSubstr("scale=f16 moments=raw"));
   ASSERT_THAT(report_of(ranks.rig(3)), Not(HasSubstr("moments=raw")));
   ranks.step();
   ranks.expect_as_joined(1e-2, 1e-1);

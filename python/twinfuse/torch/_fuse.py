@@ -49,7 +49,8 @@ def fuse(
         on_mismatch: `stop` raises MismatchError. `log` warns. `ban` also plans without the wrong candidate.
         replay_dir: where a mismatch saves its layer and inputs, for `twinfuse check`.
         tune: False takes the first admitted plan instead of the fastest.
-        plant_fault: `border-row` or `biased-variance`, and optionally `:` and a module's path.
+        plant_fault: `border-row`, `biased-variance`, `unrounded-statistics` or `wrong-wiring`, and
+            optionally `:` and a module's path.
     """
     require_module(model)
     folder = None if replay_dir is None else os.fspath(replay_dir)

@@ -13,7 +13,12 @@ BACKENDS = {
     "reference": _abi.BACKEND_REFERENCE,
 }
 _RESPONSES = {"stop": _abi.MISMATCH_FAILS, "log": _abi.MISMATCH_LOGS, "ban": _abi.MISMATCH_BANS}
-_FAULTS = {"border-row": _abi.FAULT_BORDER_ROW, "biased-variance": _abi.FAULT_BIASED_VARIANCE}
+_FAULTS = {
+    "border-row": _abi.FAULT_BORDER_ROW,
+    "biased-variance": _abi.FAULT_BIASED_VARIANCE,
+    "unrounded-statistics": _abi.FAULT_UNROUNDED_STATISTICS,
+    "wrong-wiring": _abi.FAULT_WRONG_WIRING,
+}
 
 
 def _require_one_of(name: str, value: object, choices: dict[str, int]) -> None:

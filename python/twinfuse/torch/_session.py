@@ -148,10 +148,10 @@ class Session:
         """A context with a planted fault refuses the layers that it does not lie in."""
         if self.options.plant_fault is None:
             return False
-        if self.options.plant_fault.startswith("biased-variance"):
-            targets = [path for path, _ in layer.norms()]
-        else:
+        if self.options.plant_fault.startswith("border-row"):
             targets = layer.convolutions()
+        else:
+            targets = [path for path, _ in layer.norms()]
         return any(at_or_below(path, self.options.fault_path) for path in targets)
 
     def _context(self, device: torch.device, deterministic: bool, faulty: bool) -> Context:

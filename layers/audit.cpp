@@ -1,0 +1,321 @@
+#include "layers/audit.hpp"
+
+#include <algorithm>
+
+#include "core/text.hpp"
+#include "layers/jitter.hpp"
+
+namespace twinfuse::layers {
+namespace {
+
+// A result passes within this many roundings. Beyond that, what jittered runs show is added twice over.
+constexpr double kAuditRoundings = 16, kNoiseFactor = 2;
+constexpr std::uint64_t kJitteredRuns = 8;
+
+// Sums in another order and TF32 move even an f32 result, and a fault in the wiring is far larger.
+double audit_unit(DType dtype) {
+  return std::max(core::unit_roundoff(dtype), core::unit_roundoff(DType::kF16));
+}
+
+std::size_t bytes_of(const TensorView& dense) { return element_count(dense.shape) * size_of(dense.dtype); }
+
+TensorView placed_at(TensorView dense, void* data) {
+  dense.data = data;
+  return dense;
+}
+
+Layer layer_of(std::span<const Member> members) {
+  core::LayerSpec spec = members.front().spec;
+  if (members.size() > 1) {
+    spec = {};
+    for (const Member& member : members) {
+      spec.members.push_back(member.spec);
+      spec.members.back().name = core::text(spec.members.size() - 1);
+    }
+  }
+  spec.in_channels = members.front().input[3];
+  return Layer(std::make_shared<core::LayerSpec>(std::move(spec)));
+}
+
+}  // namespace
+
+Executable::Audit::Audit(const Executable& plan, const AuditedRegion& region, const Live& live)
+    : plan_(plan),
+      region_(region),
+      live_(live),
+      pass_(live.forward != nullptr ? plan.forward_ : plan.backward_),
+      device_(*plan.engine_->platform.device),
+      stream_(live.forward != nullptr ? live.forward->stream : live.backward->stream),
+      comparator_(plan.engine_->platform, stream_),
+      scratch_(plan.engine_->platform.device) {
+  for (std::size_t i = pass_.begin; i < pass_.end; ++i) {
+    if (!in_region(i) || !(*live.runs)[i]) continue;
+    first_ = first_.value_or(i);
+    last_ = i;
+  }
+  // A backward pass that does not need x may not have it.
+  const bool has_x = live.forward != nullptr || (*live.needed)[plan.planned_.lowered.members[region.first].x];
+  active_ = first_ && has_x && !plan.engine_->checker.has_reported(region.path);
+  attempt([&] { prepare(); });
+}
+
+bool Executable::Audit::in_region(std::size_t instruction) const {
+  const std::size_t member = plan_.planned_.member_of_instruction[instruction];
+  return member >= region_.first && member < region_.end;
+}
+
+// A junction can put several members' gradients into one tensor, in turn, so earlier members do not count.
+std::optional<std::size_t> Executable::Audit::last_writer(TensorId tensor, std::size_t from_member) const {
+  for (std::size_t i = pass_.end; i-- > pass_.begin;) {
+    if (plan_.planned_.member_of_instruction[i] >= from_member &&
+        std::ranges::count(plan_.writes_[i], tensor) > 0)
+      return (*live_.runs)[i] ? std::optional(i) : std::nullopt;
+  }
+  return std::nullopt;
+}
+
+// A view that the live call has no use for may be absent or wrong, which is no reason to fail it.
+void Executable::Audit::attempt(const std::function<void()>& action) {
+  try {
+    if (active_) action();
+  } catch (const Error& error) {
+    const ErrorCode code = error.code();
+    if (code != ErrorCode::kOutOfMemory && code != ErrorCode::kUnsupported &&
+        code != ErrorCode::kInvalidArgument)
+      throw;
+    active_ = false;
+    plan_.engine_->checker.count_region(std::nullopt);
+  }
+}
+
+void Executable::Audit::find_plain() {
+  const std::lock_guard lock(plan_.auditing_);
+  if (!region_.plain || region_.plain->outdated()) {
+    const Settings& settings = plan_.settings_;
+    const auto members =
+        std::span(plan_.planned_.lowered.members).subspan(region_.first, region_.end - region_.first);
+    const Shape& input = members.front().input;
+    PlanOptions options;
+    options.tf32 = settings.tf32;
+    options.input_gradient = settings.input_gradient || members.front().first_parameter > 0;
+    options.frozen_bn_gradients = settings.frozen_bn_gradients;
+    options.overlap_weight_gradients = false;
+    options.single_backward = true;
+    region_.plain = std::make_shared<const Executable>(
+        plan_.engine_, layer_of(members), InputShape{input[0], input[1], input[2], settings.dtype}, options,
+        true);
+  }
+  plain_ = region_.plain;
+}
+
+// The live pass updates the running statistics, and a gradient hook may update anything.
+void Executable::Audit::copy_parameters() {
+  const Lowered& lowered = plan_.planned_.lowered;
+  const auto given = live_.forward != nullptr ? live_.forward->parameters : live_.backward->parameters;
+  std::size_t index = lowered.members[region_.first].first_parameter;
+  for (std::size_t i = 0; i < plain_->parameters_.size(); ++i, ++index) {
+    const ParameterInfo& info = plan_.parameters_[index];
+    const Slot slot{info.name, info.view(nullptr, working_dtype(info, plan_.dtype())), false};
+    const TensorView view = checked_view(slot, given[index], false, device_);
+    device_.convert(
+        conversion(view,
+                   placed_at(slot.dense, parameters_.emplace_back(device_.allocate(slot.bytes())).data())),
+        stream_);
+    if (live_.forward != nullptr && !info.trainable())
+      add_result(info.name, slot.dense, lowered.parameters[index], region_.first);
+    if (live_.backward != nullptr && info.trainable() && (*live_.needed)[lowered.gradients[index]])
+      add_result("grad." + info.name, slot.dense, lowered.gradients[index], region_.first);
+  }
+}
+
+void Executable::Audit::add_result(const std::string& name, const TensorView& dense, TensorId tensor,
+                                   std::size_t from_member) {
+  if (const auto writer = last_writer(tensor, from_member))
+    taps_.push_back({tensor, *writer, &results_.emplace_back(Result{name, dense}).live, bytes_of(dense)});
+}
+
+void Executable::Audit::prepare() {
+  find_plain();
+  copy_parameters();
+  if (live_.backward != nullptr) return prepare_backward();
+  const Lowered& lowered = plan_.planned_.lowered;
+  const TensorId y = region_.end == lowered.members.size() ? lowered.y : lowered.members[region_.end].x;
+  add_result("y", {nullptr, plan_.dtype(), plain_->output_shape_}, y, region_.first);
+  const TensorId x = lowered.members[region_.first].x;
+  if (const auto writer = last_writer(x, 0))
+    taps_.push_back({x, *writer, &x_, lowered.program.tensor_bytes[x]});
+}
+
+void Executable::Audit::prepare_backward() {
+  const Lowered& lowered = plan_.planned_.lowered;
+  const TensorId x = lowered.members[region_.first].x, dy = lowered.members[region_.end - 1].dy;
+  // It is saved, and so intact until the region's own instructions have read it.
+  if (region_.first > 0) taps_.push_back({x, first_.value_or(0), &x_, lowered.program.tensor_bytes[x]});
+  if (const auto writer = last_writer(dy, region_.end))
+    taps_.push_back({dy, *writer, &dy_, lowered.program.tensor_bytes[dy]});
+  const Member* before = region_.first > 0 ? &lowered.members[region_.first - 1] : nullptr;
+  add_result("dx", {nullptr, plan_.dtype(), plain_->input_shape_},
+             before != nullptr ? before->dy : lowered.dx, region_.first);
+  if (plain_->planned_.lowered.dz != kNoTensor && (*live_.needed)[lowered.dz])
+    add_result("dz", {nullptr, plan_.dtype(), plain_->output_shape_}, lowered.dz, region_.first);
+
+  for (std::size_t i = 0; i < lowered.deciders.size(); ++i) {
+    const std::size_t member = lowered.deciders[i].member;
+    if (member >= region_.first && member < region_.end)
+      decisions_.push_back(plan_.decisions(i, *live_.backward));
+    const bool last_of_member = i + 1 == lowered.deciders.size() || lowered.deciders[i + 1].member != member;
+    if (member + 1 == region_.first && last_of_member && before->dy_gated)
+      dx_gate_ = plan_.decisions(i, *live_.backward);
+  }
+}
+
+void Executable::Audit::run_plain(std::optional<std::uint64_t> jitter) {
+  const Executable& plain = *plain_;
+  const TensorView input{nullptr, plan_.dtype(), plain.input_shape_},
+      output{nullptr, plan_.dtype(), plain.output_shape_};
+  const bool forward = live_.forward != nullptr, takes_z = plain.planned_.lowered.z != kNoTensor;
+  const bool whole_input = region_.first == 0,
+             whole_output = region_.end == plan_.planned_.lowered.members.size();
+  const std::size_t workspace_bytes =
+      plain.workspace_bytes(whole_input || whole_output ? Layouts::kAny : Layouts::kDense);
+  const std::vector<void*> memory =
+      scratch_.carve({plain.saved_bytes_, workspace_bytes, forward ? 0 : bytes_of(output),
+                      !forward && takes_z ? bytes_of(output) : 0});
+  const BufferView saved{memory[0], plain.saved_bytes_}, workspace{memory[1], workspace_bytes};
+  const auto place_of = [&](const std::string& name) -> TensorView {
+    const auto result = std::ranges::find(results_, name, &Result::name);
+    if (result == results_.end()) return {};
+    Buffer& buffer = jitter ? result->jittered : result->plain;
+    if (buffer.data() == nullptr) buffer = device_.allocate(bytes_of(result->dense));
+    return placed_at(result->dense, buffer.data());
+  };
+
+  std::vector<TensorView> parameters, gradients;
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    const ParameterInfo& info =
+        plan_.parameters_[plan_.planned_.lowered.members[region_.first].first_parameter + i];
+    const TensorView updated = place_of(info.name);
+    if (updated.data != nullptr)
+      device_.queue_copy(updated.data, parameters_[i].data(), parameters_[i].bytes(), stream_);
+    parameters.push_back(updated.data != nullptr
+                             ? updated
+                             : info.view(parameters_[i].data(), working_dtype(info, plan_.dtype())));
+    gradients.push_back(place_of("grad." + info.name));
+  }
+  const TensorView x = !whole_input ? placed_at(input, x_.data())
+                       : forward    ? live_.forward->x
+                                    : live_.backward->x;
+  const TensorView y = forward ? place_of("y") : placed_at(output, memory[2]);
+  TensorView z = forward && takes_z ? live_.forward->z : TensorView{};
+  if (!forward && takes_z) {  // It reaches the gradients through the decisions alone.
+    z = placed_at(output, memory[3]);
+    device_.fill(z.data, 0, bytes_of(output), stream_);
+  }
+
+  const Tracer shake = jittering(*plan_.engine_->platform.inspector, 2 * audit_unit(plan_.dtype()),
+                                 jitter.value_or(0), false, stream_);
+  const Tracer* const tracer = jitter ? &shake : nullptr;
+  plain.forward({.x = x,
+                 .z = z,
+                 .y = y,
+                 .parameters = parameters,
+                 .saved = saved,
+                 .workspace = workspace,
+                 .stream = stream_},
+                tracer);
+  if (forward) return;
+  for (std::size_t i = 0; i < decisions_.size(); ++i) {
+    if (const auto& each = decisions_[i])
+      plain.impose(i, jitter ? each->reversed : each->taken, saved, stream_);
+  }
+  plain.backward({.x = x,
+                  .y = y,
+                  .dy = whole_output ? live_.backward->dy : placed_at(output, dy_.data()),
+                  .dx = place_of("dx"),
+                  .dz = place_of("dz"),
+                  .parameters = parameters,
+                  .gradients = gradients,
+                  .saved = saved,
+                  .workspace = workspace,
+                  .stream = stream_},
+                 tracer);
+}
+
+double Executable::Audit::limit(const Result& result) const {
+  return kAuditRoundings * audit_unit(plan_.dtype()) * std::sqrt(result.tally.expected_squares) +
+         kNoiseFactor * result.noise;
+}
+
+// Returns the result that fails, if any. A NaN or Inf spreads differently in each schedule, and hides from
+// nobody.
+const Executable::Audit::Result* Executable::Audit::judge() {
+  const auto compare = [&](const Result& result, const Buffer& values, const std::uint8_t* gate) {
+    const std::int64_t count = element_count(result.dense.shape);
+    core::Tally tally =
+        comparator_.compare({values.data(), result.plain.data(), result.dense.dtype, count, gate});
+    active_ =
+        active_ && tally.count == static_cast<double>(count) && tally.worst_ratio < core::Tally::kFarOff;
+    return tally;
+  };
+  const auto gate_of = [&](const Result& result) {
+    return static_cast<const std::uint8_t*>(dx_gate_ && result.name == "dx" ? dx_gate_->taken.data()
+                                                                            : nullptr);
+  };
+  const auto share = [&](const Result& result) {
+    return result.tally.difference_squares == 0 ? 0
+                                                : std::sqrt(result.tally.difference_squares) / limit(result);
+  };
+  const auto worst = [&]() -> const Result& { return *std::ranges::max_element(results_, {}, share); };
+
+  run_plain(std::nullopt);
+  for (Result& each : results_) each.tally = compare(each, each.live, gate_of(each));
+  for (std::uint64_t run = 0; run < kJitteredRuns && active_ && share(worst()) > 1; ++run) {
+    run_plain(run);
+    for (Result& each : results_)
+      each.noise = std::max(each.noise, std::sqrt(compare(each, each.jittered, nullptr).difference_squares));
+  }
+  plan_.engine_->checker.count_region(active_ ? std::optional(share(worst())) : std::nullopt);
+  return active_ && share(worst()) > 1 ? &worst() : nullptr;
+}
+
+Mismatch Executable::Audit::describe(const Result& result) const {
+  const core::Tally& tally = result.tally;
+  Shape index;
+  for (std::size_t axis = 0; axis < result.dense.shape.size(); ++axis) {
+    const Shape& shape = result.dense.shape;
+    const std::int64_t stride =
+        result.dense.strides.empty()
+            ? element_count({shape.begin() + static_cast<std::ptrdiff_t>(axis) + 1, shape.end()})
+            : result.dense.strides[axis];
+    index.push_back(tally.worst_index / std::max<std::int64_t>(stride, 1) % shape[axis]);
+  }
+  const PlanReport& report = plan_.report();
+  const auto schedule = std::ranges::find(report.schedules, region_.path, &ScheduleReport::layer);
+  return {region_.path,
+          live_.forward != nullptr ? "whole forward pass" : "whole backward pass",
+          result.name,
+          index,
+          report.backend,
+          schedule->schedule,
+          tally.worst_value,
+          "the plain schedule",
+          tally.worst_expected.value,
+          limit(result) / std::sqrt(tally.count),
+          tally.relative_error()};
+}
+
+void Executable::Audit::after(std::size_t instruction, const compat::SaveReplay& save) {
+  const Result* failed = nullptr;
+  attempt([&] {
+    for (const Tap& tap : taps_) {
+      if (tap.instruction != instruction) continue;
+      *tap.copy = device_.allocate(tap.bytes);
+      device_.queue_copy(tap.copy->data(), (*live_.addresses)[tap.tensor], tap.bytes, stream_);
+    }
+    if (instruction == last_ && !results_.empty() && !plan_.engine_->checker.has_reported(region_.path))
+      failed = judge();
+  });
+  if (failed != nullptr) plan_.engine_->checker.respond(describe(*failed), nullptr, save);
+}
+
+}  // namespace twinfuse::layers

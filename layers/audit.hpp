@@ -1,0 +1,80 @@
+// The part of a checked call that proves that the ops fit together. A region runs a second time, in its plain
+// schedule and from copies of the live inputs, and has to give the same results.
+#pragma once
+
+#include <list>
+
+#include "layers/executable.hpp"
+
+namespace twinfuse::layers {
+
+class Executable::Audit {
+ public:
+  // What a call knows of its tensors. It all outlives the audit.
+  struct Live {
+    const ForwardArgs* forward = nullptr;  // One of the two.
+    const BackwardArgs* backward = nullptr;
+    const std::vector<void*>* addresses = nullptr;
+    const std::vector<bool>* runs = nullptr;    // For each instruction.
+    const std::vector<bool>* needed = nullptr;  // For each tensor.
+  };
+
+  // Before the call's first instruction. A lack of memory or of plans skips the audit, and counts as that.
+  Audit(const Executable& plan, const AuditedRegion& region, const Live& live);
+  Audit(const Audit&) = delete;
+  Audit& operator=(const Audit&) = delete;
+  // After each instruction, while its tensors are intact. The region's last one brings the verdict.
+  void after(std::size_t instruction, const compat::SaveReplay& save);
+  bool is_over(std::size_t instruction) const { return !active_ || instruction == last_; }
+
+ private:
+  // A live tensor, as one instruction left it.
+  struct Tap {
+    TensorId tensor;
+    std::size_t instruction;
+    Buffer* copy;
+    std::size_t bytes;
+  };
+
+  struct Result {
+    std::string name;
+    TensorView dense;  // Without data.
+    Buffer live = {}, plain = {}, jittered = {};
+    core::Tally tally = {};
+    double noise = 0;
+  };
+
+  bool in_region(std::size_t instruction) const;
+  std::optional<std::size_t> last_writer(TensorId tensor, std::size_t from_member) const;
+  void attempt(const std::function<void()>& action);
+  void prepare();
+  void prepare_backward();
+  void find_plain();
+  void copy_parameters();
+  void add_result(const std::string& name, const TensorView& dense, TensorId tensor, std::size_t from_member);
+  void run_plain(std::optional<std::uint64_t> jitter);
+  double limit(const Result& result) const;
+  const Result* judge();
+  Mismatch describe(const Result& result) const;
+
+  const Executable& plan_;
+  const AuditedRegion& region_;
+  Live live_;
+  const Pass& pass_;
+  core::Device& device_;
+  Stream stream_;
+  compat::Comparator comparator_;
+  bool active_ = true;
+  std::optional<std::size_t> first_, last_;  // Of the region's instructions that run.
+
+  std::shared_ptr<const Executable> plain_;
+  std::vector<Buffer> parameters_;
+  Buffer x_, dy_;  // Empty where the caller has them.
+  std::vector<std::optional<Decisions>> decisions_;
+  std::optional<Decisions> dx_gate_;
+  std::list<Result> results_;
+  std::vector<Tap> taps_;
+  compat::Scratch scratch_;
+};
+
+}  // namespace twinfuse::layers

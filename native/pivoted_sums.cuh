@@ -1,0 +1,18 @@
+// Statistics are summed in f32 about a pivot, which is one of the values, and meet in f64.
+#pragma once
+
+namespace twinfuse::native {
+
+// The sums of x and x^2 over `count` values, from those of x - pivot and its square.
+__device__ __forceinline__ double2 raw_sums(float2 sums, double pivot, double count) {
+  return {sums.x + count * pivot, sums.y + pivot * (2.0 * sums.x + count * pivot)};
+}
+
+// Adds up two lanes that are `distance` apart. The lower one gets their `low`, and the upper their `high`.
+template <class T>
+__device__ __forceinline__ T fold(T low, T high, int distance) {
+  const bool upper = (threadIdx.x & distance) != 0;
+  return (upper ? high : low) + __shfl_xor_sync(~0U, upper ? low : high, distance);
+}
+
+}  // namespace twinfuse::native

@@ -1,0 +1,98 @@
+// A checked call compares each block with its plain schedule, whatever the data, and sees faults that leave
+// every op right.
+#include "compat/lab.hpp"
+#include "conformance/backends.hpp"
+#include "core/text.hpp"
+
+namespace twinfuse::test {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using FaultKind = PlantedFault::Kind;
+
+// Under auto it has every junction, and the Gram form.
+constexpr const char* kAuditedNetwork =
+    "convbn n=4 c=3 h=24 w=24 k=32 r=3 pad=1 act=relu dtype={}; maxpool r=3 stride=2 pad=1; bottleneck "
+    "width=8 k=32; "
+    "bottleneck width=16 k=64 stride=2; basic; avgpool; linear k=8";
+constexpr int kAuditedRegions = 4;
+
+Spec audited_network(DType dtype) {
+  std::string text = kAuditedNetwork;
+  return parse_spec(text.replace(text.find("{}"), 2, to_string(dtype)));
+}
+
+// The reference backend fuses nothing, so the lab's CPU backends stand in for auto.
+class Audit : public OnBackend {
+ protected:
+  Context open(const PlantedFault& fault = {}) {
+    const bool on_cpu = GetParam() == BackendChoice::kReference;
+    const ContextOptions options{
+        .backend = on_cpu ? BackendChoice::kAuto : GetParam(), .tune = false, .fault = fault};
+    return on_cpu ? lab_.context(options) : Context(options);
+  }
+
+ private:
+  Lab lab_{everything};
+};
+
+TEST_P(Audit, TakesAllRegionsAtFirstAndThenOneInTurn) {
+  const Context context = open();
+  const Rig rig(context, audited_network(DType::kF16), {});
+  const Rig unchecked(context, audited_network(DType::kF16), {});
+  for (int step = 0; step < 3; ++step) {
+    rig.forward(true);
+    rig.backward(true);
+    unchecked.forward();
+    EXPECT_EQ(context.check_summary().regions, 2 * (kAuditedRegions + step));
+  }
+  EXPECT_EQ(context.check_summary().skipped, 0);
+  EXPECT_LT(relative_error(rig.get("0.bn.running_var"), unchecked.get("0.bn.running_var")), 1e-5);
+}
+
+TEST_P(Audit, RaisesNoAlarmOnAnyKindOfData) {
+  for (const DType dtype : {DType::kF16, DType::kBF16, DType::kF32}) {
+    const Context context = open();
+    const Spec spec = audited_network(dtype);
+    for (const InputKind kind :
+         {InputKind::kNoise, InputKind::kHarsh, InputKind::kFlat, InputKind::kConstant}) {
+      SCOPED_TRACE(core::text(to_string(dtype), " on ", to_string(kind)));
+      EXPECT_NO_THROW(run_layer(context, spec, generate_inputs(spec, 1, kind), true));
+    }
+    EXPECT_GT(context.check_summary().regions, 2 * kAuditedRegions);
+  }
+}
+
+TEST_P(Audit, CatchesAWrongWiring) {
+  for (const char* layer : {"0.bn", "2.bn1", "3.bn3", "3.downsample.1", "4.bn2"}) {
+    SCOPED_TRACE(layer);
+    const Spec spec = audited_network(DType::kBF16);
+    const std::string block = core::text("layer ", layer[0], ",");
+    const Rig checked_forward(open({FaultKind::kWrongWiring, layer}), spec, {});
+    EXPECT_THAT(error_of(ErrorCode::kMismatch, [&] { checked_forward.forward(true); }),
+                AllOf(HasSubstr(block), HasSubstr("plain schedule")));
+  }
+}
+
+TEST_P(Audit, CatchesABackwardPassThatIsGivenAnotherInput) {
+  Rig rig(open(), "basic n=4 c=16 h=8 w=8 dtype=f16");
+  rig.forward();
+  const Values x = rig.get("x");
+  rig.set("x", [&](std::size_t i) { return x[x.size() - 1 - i]; });
+  EXPECT_THAT(error_of(ErrorCode::kMismatch, [&] { rig.backward(true); }), HasSubstr("whole backward pass"));
+}
+
+TEST_P(Audit, CatchesStatisticsThatAreNotThoseOfTheStoredTensor) {
+  for (const char* type : {"f16", "bf16"}) {
+    Rig rig(open({FaultKind::kUnroundedStatistics}), core::text("batchnorm n=4 c=16 h=8 w=8 dtype=", type));
+    const Values x = rig.get("x");
+    rig.set("x", [&](std::size_t i) { return 1 + (i < 64 ? x[i] : 0); });
+    EXPECT_THAT(error_of(ErrorCode::kMismatch, [&] { rig.forward(true); }), HasSubstr("mean["));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Audit, kEveryBackend, backend_name);
+
+}  // namespace
+}  // namespace twinfuse::test
