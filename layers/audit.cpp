@@ -46,8 +46,7 @@ Executable::Audit::Audit(const Executable& plan, const AuditedRegion& region, co
       pass_(live.forward != nullptr ? plan.forward_ : plan.backward_),
       device_(*plan.engine_->platform.device),
       stream_(live.forward != nullptr ? live.forward->stream : live.backward->stream),
-      comparator_(plan.engine_->platform, stream_),
-      scratch_(plan.engine_->platform.device) {
+      comparator_(plan.engine_->platform, stream_) {
   for (std::size_t i = pass_.begin; i < pass_.end; ++i) {
     if (!in_region(i) || !(*live.runs)[i]) continue;
     first_ = first_.value_or(i);
@@ -108,19 +107,30 @@ void Executable::Audit::find_plain() {
   plain_ = region_.plain;
 }
 
+// In one piece, as each allocation waits for the device.
+void Executable::Audit::allocate(const Pieces& pieces) {
+  std::vector<std::size_t> sizes;
+  sizes.reserve(pieces.size());
+  for (const auto& [place, bytes] : pieces) sizes.push_back(bytes);
+  const std::vector<void*> carved = memory_.emplace_back(plan_.engine_->platform.device).carve(sizes);
+  for (std::size_t i = 0; i < pieces.size(); ++i) *pieces[i].first = carved[i];
+}
+
 // The live pass updates the running statistics, and a gradient hook may update anything.
 void Executable::Audit::copy_parameters() {
   const Lowered& lowered = plan_.planned_.lowered;
   const auto given = live_.forward != nullptr ? live_.forward->parameters : live_.backward->parameters;
   std::size_t index = lowered.members[region_.first].first_parameter;
-  for (std::size_t i = 0; i < plain_->parameters_.size(); ++i, ++index) {
+  parameters_.resize(plain_->parameters_.size());
+  Pieces pieces;
+  for (std::size_t i = 0; i < parameters_.size(); ++i)
+    pieces.emplace_back(&parameters_[i], lowered.program.tensor_bytes[lowered.parameters[index + i]]);
+  allocate(pieces);
+  for (std::size_t i = 0; i < parameters_.size(); ++i, ++index) {
     const ParameterInfo& info = plan_.parameters_[index];
     const Slot slot{info.name, info.view(nullptr, working_dtype(info, plan_.dtype())), false};
     const TensorView view = checked_view(slot, given[index], false, device_);
-    device_.convert(
-        conversion(view,
-                   placed_at(slot.dense, parameters_.emplace_back(device_.allocate(slot.bytes())).data())),
-        stream_);
+    device_.convert(conversion(view, placed_at(slot.dense, parameters_[i])), stream_);
     if (live_.forward != nullptr && !info.trainable())
       add_result(info.name, slot.dense, lowered.parameters[index], region_.first);
     if (live_.backward != nullptr && info.trainable() && (*live_.needed)[lowered.gradients[index]])
@@ -169,6 +179,45 @@ void Executable::Audit::prepare_backward() {
   }
 }
 
+// What the region's last instruction writes is compared where it lies.
+void Executable::Audit::take_taps(std::size_t instruction) {
+  for (const Tap& tap : taps_) {
+    if (tap.instruction != instruction) continue;
+    void* const live = (*live_.addresses)[tap.tensor];
+    if (instruction == last_) {
+      *tap.copy = live;
+      continue;
+    }
+    if (*tap.copy == nullptr) {
+      Pieces pieces;
+      for (const Tap& each : taps_) {
+        if (each.instruction != last_) pieces.emplace_back(each.copy, each.bytes);
+      }
+      allocate(pieces);
+    }
+    device_.queue_copy(*tap.copy, live, tap.bytes, stream_);
+  }
+}
+
+Executable::Audit::Pieces Executable::Audit::places_for(void* Result::*version) {
+  Pieces pieces;
+  for (Result& each : results_) pieces.emplace_back(&(each.*version), bytes_of(each.dense));
+  return pieces;
+}
+
+void Executable::Audit::make_room_for_plain_runs() {
+  const bool takes_views = region_.first == 0 || region_.end == plan_.planned_.lowered.members.size();
+  saved_.bytes = plain_->saved_bytes();
+  workspace_.bytes = plain_->workspace_bytes(takes_views ? Layouts::kAny : Layouts::kDense);
+  Pieces pieces = places_for(&Result::plain);
+  pieces.insert(pieces.end(), {{&saved_.data, saved_.bytes}, {&workspace_.data, workspace_.bytes}});
+  const std::size_t output_bytes = element_count(plain_->output_shape_) * size_of(plan_.dtype());
+  if (live_.backward != nullptr) pieces.emplace_back(&y_, output_bytes);
+  if (live_.backward != nullptr && plain_->planned_.lowered.z != kNoTensor)
+    pieces.emplace_back(&z_, output_bytes);
+  allocate(pieces);
+}
+
 void Executable::Audit::run_plain(std::optional<std::uint64_t> jitter) {
   const Executable& plain = *plain_;
   const TensorView input{nullptr, plan_.dtype(), plain.input_shape_},
@@ -176,18 +225,10 @@ void Executable::Audit::run_plain(std::optional<std::uint64_t> jitter) {
   const bool forward = live_.forward != nullptr, takes_z = plain.planned_.lowered.z != kNoTensor;
   const bool whole_input = region_.first == 0,
              whole_output = region_.end == plan_.planned_.lowered.members.size();
-  const std::size_t workspace_bytes =
-      plain.workspace_bytes(whole_input || whole_output ? Layouts::kAny : Layouts::kDense);
-  const std::vector<void*> memory =
-      scratch_.carve({plain.saved_bytes_, workspace_bytes, forward ? 0 : bytes_of(output),
-                      !forward && takes_z ? bytes_of(output) : 0});
-  const BufferView saved{memory[0], plain.saved_bytes_}, workspace{memory[1], workspace_bytes};
   const auto place_of = [&](const std::string& name) -> TensorView {
     const auto result = std::ranges::find(results_, name, &Result::name);
     if (result == results_.end()) return {};
-    Buffer& buffer = jitter ? result->jittered : result->plain;
-    if (buffer.data() == nullptr) buffer = device_.allocate(bytes_of(result->dense));
-    return placed_at(result->dense, buffer.data());
+    return placed_at(result->dense, jitter ? result->jittered : result->plain);
   };
 
   std::vector<TensorView> parameters, gradients;
@@ -195,20 +236,16 @@ void Executable::Audit::run_plain(std::optional<std::uint64_t> jitter) {
     const ParameterInfo& info =
         plan_.parameters_[plan_.planned_.lowered.members[region_.first].first_parameter + i];
     const TensorView updated = place_of(info.name);
-    if (updated.data != nullptr)
-      device_.queue_copy(updated.data, parameters_[i].data(), parameters_[i].bytes(), stream_);
-    parameters.push_back(updated.data != nullptr
-                             ? updated
-                             : info.view(parameters_[i].data(), working_dtype(info, plan_.dtype())));
+    if (updated.data != nullptr) device_.queue_copy(updated.data, parameters_[i], bytes_of(updated), stream_);
+    parameters.push_back(
+        updated.data != nullptr ? updated : info.view(parameters_[i], working_dtype(info, plan_.dtype())));
     gradients.push_back(place_of("grad." + info.name));
   }
-  const TensorView x = !whole_input ? placed_at(input, x_.data())
-                       : forward    ? live_.forward->x
-                                    : live_.backward->x;
-  const TensorView y = forward ? place_of("y") : placed_at(output, memory[2]);
+  const TensorView x = !whole_input ? placed_at(input, x_) : forward ? live_.forward->x : live_.backward->x;
+  const TensorView y = forward ? place_of("y") : placed_at(output, y_);
   TensorView z = forward && takes_z ? live_.forward->z : TensorView{};
   if (!forward && takes_z) {  // It reaches the gradients through the decisions alone.
-    z = placed_at(output, memory[3]);
+    z = placed_at(output, z_);
     device_.fill(z.data, 0, bytes_of(output), stream_);
   }
 
@@ -219,24 +256,24 @@ void Executable::Audit::run_plain(std::optional<std::uint64_t> jitter) {
                  .z = z,
                  .y = y,
                  .parameters = parameters,
-                 .saved = saved,
-                 .workspace = workspace,
+                 .saved = saved_,
+                 .workspace = workspace_,
                  .stream = stream_},
                 tracer);
   if (forward) return;
   for (std::size_t i = 0; i < decisions_.size(); ++i) {
     if (const auto& each = decisions_[i])
-      plain.impose(i, jitter ? each->reversed : each->taken, saved, stream_);
+      plain.impose(i, jitter ? each->reversed : each->taken, saved_, stream_);
   }
   plain.backward({.x = x,
                   .y = y,
-                  .dy = whole_output ? live_.backward->dy : placed_at(output, dy_.data()),
+                  .dy = whole_output ? live_.backward->dy : placed_at(output, dy_),
                   .dx = place_of("dx"),
                   .dz = place_of("dz"),
                   .parameters = parameters,
                   .gradients = gradients,
-                  .saved = saved,
-                  .workspace = workspace,
+                  .saved = saved_,
+                  .workspace = workspace_,
                   .stream = stream_},
                  tracer);
 }
@@ -249,10 +286,9 @@ double Executable::Audit::limit(const Result& result) const {
 // Returns the result that fails, if any. A NaN or Inf spreads differently in each schedule, and hides from
 // nobody.
 const Executable::Audit::Result* Executable::Audit::judge() {
-  const auto compare = [&](const Result& result, const Buffer& values, const std::uint8_t* gate) {
+  const auto compare = [&](const Result& result, const void* values, const std::uint8_t* gate) {
     const std::int64_t count = element_count(result.dense.shape);
-    core::Tally tally =
-        comparator_.compare({values.data(), result.plain.data(), result.dense.dtype, count, gate});
+    core::Tally tally = comparator_.compare({values, result.plain, result.dense.dtype, count, gate});
     active_ =
         active_ && tally.count == static_cast<double>(count) && tally.worst_ratio < core::Tally::kFarOff;
     return tally;
@@ -267,9 +303,11 @@ const Executable::Audit::Result* Executable::Audit::judge() {
   };
   const auto worst = [&]() -> const Result& { return *std::ranges::max_element(results_, {}, share); };
 
+  make_room_for_plain_runs();
   run_plain(std::nullopt);
   for (Result& each : results_) each.tally = compare(each, each.live, gate_of(each));
   for (std::uint64_t run = 0; run < kJitteredRuns && active_ && share(worst()) > 1; ++run) {
+    if (run == 0) allocate(places_for(&Result::jittered));
     run_plain(run);
     for (Result& each : results_)
       each.noise = std::max(each.noise, std::sqrt(compare(each, each.jittered, nullptr).difference_squares));
@@ -307,11 +345,7 @@ Mismatch Executable::Audit::describe(const Result& result) const {
 void Executable::Audit::after(std::size_t instruction, const compat::SaveReplay& save) {
   const Result* failed = nullptr;
   attempt([&] {
-    for (const Tap& tap : taps_) {
-      if (tap.instruction != instruction) continue;
-      *tap.copy = device_.allocate(tap.bytes);
-      device_.queue_copy(tap.copy->data(), (*live_.addresses)[tap.tensor], tap.bytes, stream_);
-    }
+    take_taps(instruction);
     if (instruction == last_ && !results_.empty() && !plan_.engine_->checker.has_reported(region_.path))
       failed = judge();
   });

@@ -32,17 +32,19 @@ class Executable::Audit {
   struct Tap {
     TensorId tensor;
     std::size_t instruction;
-    Buffer* copy;
+    void** copy;
     std::size_t bytes;
   };
 
   struct Result {
     std::string name;
     TensorView dense;  // Without data.
-    Buffer live = {}, plain = {}, jittered = {};
+    void *live = nullptr, *plain = nullptr, *jittered = nullptr;
     core::Tally tally = {};
     double noise = 0;
   };
+
+  using Pieces = std::vector<std::pair<void**, std::size_t>>;  // Where an address goes, and how many bytes.
 
   bool in_region(std::size_t instruction) const;
   std::optional<std::size_t> last_writer(TensorId tensor, std::size_t from_member) const;
@@ -52,6 +54,10 @@ class Executable::Audit {
   void find_plain();
   void copy_parameters();
   void add_result(const std::string& name, const TensorView& dense, TensorId tensor, std::size_t from_member);
+  void allocate(const Pieces& pieces);
+  void take_taps(std::size_t instruction);
+  Pieces places_for(void* Result::*version);
+  void make_room_for_plain_runs();
   void run_plain(std::optional<std::uint64_t> jitter);
   double limit(const Result& result) const;
   const Result* judge();
@@ -68,13 +74,15 @@ class Executable::Audit {
   std::optional<std::size_t> first_, last_;  // Of the region's instructions that run.
 
   std::shared_ptr<const Executable> plain_;
-  std::vector<Buffer> parameters_;
-  Buffer x_, dy_;  // Empty where the caller has them.
+  std::vector<void*> parameters_;
+  void *x_ = nullptr, *dy_ = nullptr;  // Null where the caller has them.
   std::vector<std::optional<Decisions>> decisions_;
   std::optional<Decisions> dx_gate_;
   std::list<Result> results_;
   std::vector<Tap> taps_;
-  compat::Scratch scratch_;
+  BufferView saved_, workspace_;      // Of the plain runs.
+  void *y_ = nullptr, *z_ = nullptr;  // For their forward pass, where the live call is a backward one.
+  std::list<compat::Scratch> memory_;
 };
 
 }  // namespace twinfuse::layers

@@ -1,6 +1,7 @@
 // Every op that a layer can ask for, on every backend, against the Eigen oracle.
 #include "compat/selector.hpp"
 #include "conformance/backends.hpp"
+#include "conformance/hopper_pins.hpp"
 #include "core/text.hpp"
 #include "support/op_catalogue.hpp"
 #include "support/op_run.hpp"
@@ -33,14 +34,15 @@ class Ops : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
     const ContextOptions options{.cache_directory = ""};
     compat::Selector selector(platform, options);
     compat::Selector::Session session(selector);
+    const bool pinned = platform.description().find("sm_90") != std::string::npos;
     int own = 0;
     for (const core::Op& op : ops_of(specs)) {
       SCOPED_TRACE(core::describe(op));
       const compat::ChoicePtr choice = session.resolve(op, {backend()});
-      for (const CandidateReport& each : choice->rejected) {
-        EXPECT_TRUE(each.verdict != Verdict::kWrong || (wrong_plans_are_known && !ours))
-            << each.plan << ": " << each.reason;
-      }
+      const bool excused = pinned ? is_known_to_be_wrong(backend(), op) : wrong_plans_are_known && !ours;
+      for (const CandidateReport& each : choice->rejected)
+        EXPECT_TRUE(each.verdict != Verdict::kWrong || excused) << each.plan << ": " << each.reason;
+      EXPECT_EQ(pinned ? neglected_duty(backend(), *choice) : "", "") << story(*choice);
       // The Gram form has no fallback but another schedule.
       const bool optional = op.is_gram() || op.kind == core::OpKind::kProducts;
       EXPECT_TRUE(choice->found() || (optional && op.shape.c % 8 != 0)) << story(*choice);
@@ -117,6 +119,37 @@ TEST_P(Ops, WithStems) {
                              to_string(dtype())));
   expect_conformance(specs, true);
 }
+
+// The API, the stride and the dilation.
+class StridesAndDilations : public ::testing::TestWithParam<std::tuple<std::string, int, int>> {};
+
+// Tuning runs every candidate, so one that ends the CUDA context throws here.
+TEST_P(StridesAndDilations, CrashNoEngine) {
+  TWINFUSE_NEED_GPU();
+  const auto& [api, stride, dilation] = GetParam();
+  const auto platform = compat::open_platform(BackendChoice::kAuto, -1);
+  const ContextOptions options{.cache_directory = ""};
+  compat::Selector selector(platform, options);
+  compat::Selector::Session session(selector);
+  for (const char* type : {"f16", "bf16", "f32"}) {
+    const std::string spec = core::text("bottleneck n=8 c=64 h=28 w=28 width=64 stride=", stride,
+                                        " dilation=", dilation, " dtype=", type);
+    for (const core::Op& op : ops_of({spec})) {
+      if (!op.is_convolution() || (op.shape.r == 1 && (op.shape.stride_h == 1 || dilation > 1))) continue;
+      SCOPED_TRACE(core::describe(op));
+      const compat::ChoicePtr choice = session.resolve(op, {.own = api, .tune = true});
+      EXPECT_TRUE(choice->kernel_of(api)) << story(*choice);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, StridesAndDilations,
+                         ::testing::Combine(::testing::Values("legacy", "graph"), ::testing::Range(1, 5),
+                                            ::testing::Range(1, 5)),
+                         [](const auto& each) {
+                           return core::text(std::get<0>(each.param), "_", std::get<1>(each.param), "_",
+                                             std::get<2>(each.param));
+                         });
 
 INSTANTIATE_TEST_SUITE_P(On, Ops,
                          ::testing::Combine(::testing::Values("reference", "native", "legacy", "graph"),

@@ -56,6 +56,23 @@ INPUTS = {
 }
 
 
+def move_flat_areas_off_the_edge(model, x):
+    """Shifts each bias so that few of its ReLU's inputs are near zero.
+
+    A whole flat area can round to the other side of zero, in either model. That outweighs all the rounding.
+    """
+    norms = [m for name, m in model.named_modules() if isinstance(m, nn.BatchNorm2d) and "downsample" not in name]
+    shifts = torch.linspace(-0.4, 0.4, 9, device=x.device)
+    for i, norm in enumerate(norms):
+        inputs, probe = [], copy.deepcopy(model)
+        for relu in (m for m in probe.modules() if isinstance(m, nn.ReLU)):
+            relu.register_forward_pre_hook(lambda _, args, seen=inputs: seen.append(args[0].detach().clone()))
+        probe(x.float())
+        if inputs:
+            near = torch.stack([((inputs[i] + shift).abs() < 0.05).sum((0, 2, 3)) for shift in shifts])
+            norm.bias.data += shifts[near.argmin(0)]
+
+
 def results(model, x, dy):
     x = x.detach().requires_grad_()
     with torch.autocast(x.device.type, dy.dtype, enabled=x.dtype == dy.dtype):
@@ -78,6 +95,7 @@ def test_as_exact_as_pytorch(device, layer, data, dtype):
     model = model.to(dtype).float().to(device, memory_format=torch.channels_last)
     n, side = (32, 56) if device.type == "cuda" else (2, 16)
     x = INPUTS[data]((n, channels, side, side)).to(device, dtype, memory_format=torch.channels_last)
+    move_flat_areas_off_the_edge(model, x)
     shape = copy.deepcopy(model)(x.float()).shape
     # Each norm of a constant multiplies the gradient by 316, and f16 has to hold the result.
     size = 2**-14 if data in ("constant", "zeros") else 2**-6

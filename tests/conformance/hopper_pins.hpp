@@ -1,0 +1,66 @@
+// Which backend has to run each op on compute capability 9.0. Without this, a mistake in our descriptors
+// would only make admission drop cuDNN's plan, and `native` would step in unseen.
+#pragma once
+
+#include <algorithm>
+#include <string>
+
+#include "compat/choice.hpp"
+
+namespace twinfuse::test {
+
+inline bool legacy_runs_whole(const core::Op& op) {
+  using enum core::OpKind;
+  if (op.kind == kFinalize) return op.moments == core::Moments::kRaw || op.mode == Mode::kEval;
+  if (op.kind == kNorm) return !op.has_mask();
+  if (op.kind == kTail) return !op.has_mask() && (op.half_scale || op.dtype == DType::kF32);
+  if (op.kind != kTailGrad || op.mode != Mode::kTrain) return false;
+  return op.fork ? op.gate == core::Gate::kLegacyWords && op.shape.c % 8 == 0 : !op.has_mask();
+}
+
+inline bool graph_runs_whole(const core::Op& op) {
+  using enum core::OpKind;
+  const bool even = op.shape.c % 8 == 0, bare = op.gate == core::Gate::kNone && !op.fork;
+  if (op.kind == kFinalize) return op.moments == core::Moments::kRaw;
+  if (op.kind == kTail || op.kind == kReluGrad) return !op.has_mask();
+  if (op.kind == kNorm)
+    return even && op.gate != core::Gate::kLegacyWords && (op.relu || op.residual == core::Residual::kNone);
+  if (op.kind == kTailGrad)
+    return op.mode != Mode::kTrain ? bare : even && (bare || (op.fork && op.gate == core::Gate::kBits));
+  return op.kind == kBias || op.kind == kBnApply || op.is_layer_norm();
+}
+
+// On tensor cores, rather than as the direct kernel.
+inline bool native_convolves_fast(const core::Op& op) {
+  const core::Geometry& g = op.shape;
+  if (!core::is_16_bit(op.dtype) || g.groups != 1 || g.k % 8 != 0) return false;
+  if (g.c % 8 != 0)
+    return g.c <= 4 && op.kind != core::OpKind::kDataGrad && g.stride_h <= 2 && g.dilation_h == 1;
+  if (op.kind == core::OpKind::kDataGrad) return g.stride_h == 1 && g.stride_w == 1;
+  return op.kind == core::OpKind::kConvForward || g.is_pointwise();
+}
+
+// Empty if `backend` does its share of the op; otherwise what it should do.
+inline std::string neglected_duty(const std::string& backend, const compat::Choice& choice) {
+  const core::Op& op = choice.op;
+  if (op.is_convolution() && op.kind != core::OpKind::kProducts) {
+    const core::Geometry& g = op.shape;
+    if (backend == "legacy" && (g.pad_top != g.pad_bottom || g.pad_left != g.pad_right)) return {};
+    const bool fast = backend != "native" || native_convolves_fast(op);
+    const auto convolves = [&](const compat::KernelPtr& kernel) {
+      return kernel->op.kind == op.kind && kernel->backend == backend &&
+             !(fast && kernel->tier == core::Tier::kLastResort);
+    };
+    return std::ranges::any_of(choice.kernels(), convolves) ? "" : "run the convolution itself";
+  }
+  const bool whole = !op.is_beyond_cudnn() && ((backend == "legacy" && legacy_runs_whole(op)) ||
+                                               (backend == "graph" && graph_runs_whole(op)));
+  return !whole || (choice.kernel && choice.kernel->backend == backend) ? "" : "run it as one op";
+}
+
+// The one kind of plan that is known to give wrong numbers on these shapes: fused op 0 with an odd prologue.
+inline bool is_known_to_be_wrong(const std::string& backend, const core::Op& op) {
+  return backend == "legacy" && op.prologue && op.shape.c % 2 == 1;
+}
+
+}  // namespace twinfuse::test
