@@ -110,7 +110,7 @@ BackendCheck Oracle::judge(const Context& context, bool compare_ops, bool tf32_a
       run_plan(context, plan, spec_, inputs_, {.check = compare_ops, .before_backward = take_decisions});
 
   const bool one_api = check.backend == BackendChoice::kLegacy || check.backend == BackendChoice::kGraph;
-  Standard standard{precision(tf32_allowed), one_api && core::is_16_bit(spec_.input.dtype)};
+  Standard standard{precision(tf32_allowed), one_api && spec_.input.dtype == DType::kF16};
   const auto reconciled = [&](const LayerDecisions& decisions) {
     return runs_.reconcile(decisions, inputs_, standard.precision, rounding(standard.precision) / 2);
   };

@@ -24,6 +24,11 @@ void count(CheckSummary& summary, const Kernel& kernel, const std::string& other
   pair->worst = std::max(pair->worst, share);
 }
 
+std::string block_of(const std::string& layer) {
+  const std::size_t dot = layer.rfind('.');
+  return dot == std::string::npos ? "" : layer.substr(0, dot);
+}
+
 }  // namespace
 
 void Checker::launch(const Instruction& instruction, const core::Args& args, void* workspace,
@@ -33,13 +38,6 @@ void Checker::launch(const Instruction& instruction, const core::Args& args, voi
     platform_.device->apply(core::GuardRawSums{kernel.op, args, instruction.guard}, stream);
   kernel.plan->run(args, workspace, stream);
   plant(options_.fault, instruction, args, platform_, stream);
-}
-
-bool Checker::has_reported(const std::string& path) const {
-  const std::lock_guard lock(mutex_);
-  return ranges_.was_left(path) || std::ranges::any_of(mismatched_, [&](const std::string& layer) {
-           return core::at_or_below(layer, path);
-         });
 }
 
 void Checker::count_region(std::optional<double> share) {
@@ -118,6 +116,11 @@ void Checker::Pass::run(const Instruction& instruction, const core::Args& args, 
   const bool ready =
       twin != twins_.end() && unless_out_of_memory([&] { second = prepare(kernel, args, *twin->second); });
   checker_.launch(instruction, args, workspace, stream_);
+  if (instruction.guard.note != nullptr &&
+      is_out_of_range(instruction, args, *checker_.platform_.device, stream_)) {
+    beyond_range_.insert(block_of(instruction.layer));
+    checker_.ranges_.collect();
+  }
   const auto run_and_judge = [&] {
     run_twin(*twin->second, second.addresses);
     judge(instruction, second.problem, *twin->second, save);
@@ -127,11 +130,9 @@ void Checker::Pass::run(const Instruction& instruction, const core::Args& args, 
 }
 
 // Whether the op works on one of cuDNN's forms, in a block where those have left their range.
-bool Checker::Pass::is_out_of_range(const Instruction& instruction) const {
+bool Checker::Pass::is_beyond_range(const Instruction& instruction) const {
   const core::Op& op = instruction.kernel->op;
-  const std::size_t dot = instruction.layer.rfind('.');
-  return (op.half_scale || finalizes_raw_sums(op)) &&
-         checker_.ranges_.was_left(dot == std::string::npos ? "" : instruction.layer.substr(0, dot));
+  return (op.half_scale || finalizes_raw_sums(op)) && beyond_range_.contains(block_of(instruction.layer));
 }
 
 void Checker::Pass::judge(const Instruction& instruction, const core::Problem& problem, const Twin& twin,
@@ -139,7 +140,6 @@ void Checker::Pass::judge(const Instruction& instruction, const core::Problem& p
   const Kernel& kernel = *instruction.kernel;
   std::string other = twin.lead ? twin.lead->backend : "oracle";
   const Finding finding = comparator_.compare(problem, twin.lead ? Against::kOtherRun : Against::kDefinition);
-  if (instruction.guard.note != nullptr) checker_.ranges_.collect();
   // Kernels spread an input's NaN or Inf differently, and the step is lost to overflow either way.
   if (!finding.judged || (finding.failed() && !comparator_.inputs_are_finite(kernel.op, problem.in))) {
     checker_.update([](CheckSummary& summary) { ++summary.skipped; });
@@ -153,7 +153,7 @@ void Checker::Pass::judge(const Instruction& instruction, const core::Problem& p
         {.op = kernel.op, .in = problem.in, .out = problem.other, .exact = twin.lead->exact},
         Against::kDefinition, finding);
   }
-  const bool excused = second.failed() && is_out_of_range(instruction);
+  const bool excused = second.failed() && is_beyond_range(instruction);
   if (excused) second = {};
   if (excused || (finding.failed() && finding.against == Against::kDefinition)) other = "oracle";
   checker_.update([&](CheckSummary& summary) {
@@ -164,6 +164,7 @@ void Checker::Pass::judge(const Instruction& instruction, const core::Problem& p
   });
   if (!live.failed() && !second.failed()) return;
 
+  mismatched_ = true;
   const Finding& shown = excused ? live : finding;
   const core::Tally& tally = shown.tally;
   const Kernel& wrong = live.failed() ? kernel : *twin.lead;
@@ -182,7 +183,7 @@ void Checker::Pass::judge(const Instruction& instruction, const core::Problem& p
 
 void Checker::respond(Mismatch mismatch, const Kernel* wrong, const SaveReplay& save) {
   bool first = false;
-  update([&](CheckSummary& /*summary*/) { first = mismatched_.insert(mismatch.layer).second; });
+  update([&](CheckSummary& /*summary*/) { first = replayed_.insert(mismatch.layer).second; });
   try {
     if (first && !options_.replay_directory.empty()) mismatch.replay_file = save(mismatch);
   } catch (const Error& error) {

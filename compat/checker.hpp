@@ -26,6 +26,7 @@ class Checker {
     // Runs one of those instructions as an unchecked pass would, and compares its outputs.
     // `save` writes a replay of the instruction's layer, and returns the file's name.
     void run(const Instruction& instruction, const core::Args& args, void* workspace, const SaveReplay& save);
+    bool has_mismatched() const { return mismatched_; }
 
    private:
     struct SecondRun {
@@ -37,22 +38,21 @@ class Checker {
     void run_twin(const Twin& twin, const std::vector<void*>& addresses);
     void judge(const Instruction& instruction, const core::Problem& problem, const Twin& twin,
                const SaveReplay& save);
-    bool is_out_of_range(const Instruction& instruction) const;
+    bool is_beyond_range(const Instruction& instruction) const;
 
     Checker& checker_;
     Stream stream_;
     Scratch scratch_;
     Comparator comparator_;
     Twins::ByKernel twins_;
+    std::set<std::string> beyond_range_;  // The blocks in which a batch norm of this pass has left its range.
+    bool mismatched_ = false;
   };
 
   // Runs an instruction as every pass does, checked or not.
   void launch(const Instruction& instruction, const core::Args& args, void* workspace, Stream stream) const;
   RangeWatch& ranges() { return ranges_; }
 
-  // Whether something at or below `path` is already known to be wrong or out of range, so that a comparison
-  // of the whole would only say so again.
-  bool has_reported(const std::string& path) const;
   // The outcome of comparing a region with its plain schedule: the share of the tolerance that it used, or
   // nothing if it had to be skipped.
   void count_region(std::optional<double> share);
@@ -78,7 +78,7 @@ class Checker {
   mutable std::mutex mutex_;
   CheckSummary summary_;
   std::optional<double> distance_;
-  std::set<std::string> mismatched_;  // Layers.
+  std::set<std::string> replayed_;  // Layers.
 };
 
 }  // namespace twinfuse::compat

@@ -20,7 +20,8 @@ bool targets(const PlantedFault& fault, const Instruction& instruction) {
 std::string_view target_of(PlantedFault::Kind kind) {
   if (kind == PlantedFault::Kind::kBorderRow) return "a convolution";
   if (kind != PlantedFault::Kind::kUnroundedStatistics) return "a batch norm that is not synchronized";
-  return "a batch norm that trains in f16 or bf16, with statistics that do not come from a cuDNN convolution";
+  return "a batch norm that trains in f16 or bf16, with statistics that do not come from cuDNN's f16 "
+         "convolution";
 }
 
 void miswire(const PlantedFault& fault, Instruction& instruction) {

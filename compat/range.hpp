@@ -6,17 +6,19 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <tuple>
 
 #include "compat/choice.hpp"
 #include "core/device.hpp"
 
 namespace twinfuse::compat {
 
-// The largest |mean| / deviation at which each form still keeps a batch norm's output to about 1%: an f16
-// scale and bias, or sums of values that are rounded afterwards; and raw sums of the values as stored.
-inline constexpr double kRoundedRange = 16, kRawSumRange = 128;
-
 bool finalizes_raw_sums(const core::Op& op);
+
+// Whether the mean, invstd and gamma in `args` lie outside the range of that guarded instruction's form. It
+// waits for the stream.
+bool is_out_of_range(const Instruction& finalize, const core::Args& args, core::Device& device,
+                     Stream stream);
 
 class RangeWatch {
  public:
@@ -28,21 +30,26 @@ class RangeWatch {
   // device.
   void collect();
   std::int64_t warnings() const { return warnings_; }
-  // Whether a batch norm at or below `path` has ever left its range.
-  bool was_left(const std::string& path) const;
 
  private:
-  enum class Form { kHalfScale, kUnroundedSums, kRawSums };
+  struct Watched {
+    std::string layer, form;
+    double most_deviations;
 
-  static std::string sentence(const std::string& layer, Form form, core::RangeNote note);
+    bool operator<(const Watched& other) const {
+      return std::tie(layer, form, most_deviations) <
+             std::tie(other.layer, other.form, other.most_deviations);
+    }
+    std::string sentence(core::RangeNote note) const;
+  };
 
   core::Device& device_;
   LogHook log_;
   std::atomic<std::int64_t> warnings_ = 0;
-  mutable std::mutex mutex_;
+  std::mutex mutex_;
   std::vector<std::shared_ptr<std::uint64_t>> pages_;
-  std::map<std::pair<std::string, Form>, std::uint64_t*> notes_;  // By layer.
-  std::set<std::string> left_;
+  std::map<Watched, std::uint64_t*> notes_;
+  std::set<std::string> warned_;
 };
 
 }  // namespace twinfuse::compat

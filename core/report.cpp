@@ -90,9 +90,10 @@ std::ostream& operator<<(std::ostream& out, const Mismatch& mismatch) {
                      mismatch.backend, " (", mismatch.plan, ") but ", mismatch.other_value, " on ",
                      mismatch.other_backend, std::setprecision(2), "; the tolerance there is ",
                      mismatch.tolerance, ", and the whole tensor differs by ", mismatch.relative_error,
-                     mismatch.culprit.empty() ? ". Each op is right by itself, so they do not fit together."
-                                              : text(". By the f64 definition, ", mismatch.culprit,
-                                                     mismatch.culprit == "both" ? " are" : " is", " wrong."),
+                     mismatch.culprit.empty()
+                         ? ". No single op of this pass is wrong, so they do not fit together."
+                         : text(". By the f64 definition, ", mismatch.culprit,
+                                mismatch.culprit == "both" ? " are" : " is", " wrong."),
                      mismatch.replay_file.empty()
                          ? ""
                          : " The layer and its inputs are saved in " + mismatch.replay_file + ".");

@@ -107,6 +107,8 @@ core::Offer offer_engines(const std::shared_ptr<const Pattern>& pattern, bool de
 
   const Op& op = pattern->op();
   core::Offer offer;
+  // The precompiled f16 engines sum their accumulators. The others read back what they have stored.
+  const bool exact = !op.convolves_and_sums() || op.dtype != DType::kF16;
   std::string failure;
   const auto gather = [&](cudnnBackendHeurMode_t mode, std::size_t most, core::Tier tier) {
     most += offer.candidates.size();
@@ -130,8 +132,8 @@ core::Offer offer_engines(const std::shared_ptr<const Pattern>& pattern, bool de
           core::text("cudnnBackendExecute(", pattern->name(), "; ", config_name(config, engine), ")");
       if (std::ranges::count(offer.candidates, name, &core::Candidate::name) > 0) continue;
       const auto build = [=] { return core::Built{std::make_shared<GraphPlan>(pattern, graph, config)}; };
-      offer.candidates.push_back({name, [op, build] { return gpu::or_refusal(op, build); }, tier, compiled,
-                                  !op.convolves_and_sums()});
+      offer.candidates.push_back(
+          {name, [op, build] { return gpu::or_refusal(op, build); }, tier, compiled, exact});
     }
   };
   for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {

@@ -54,7 +54,7 @@ Executable::Audit::Audit(const Executable& plan, const AuditedRegion& region, co
   }
   // A backward pass that does not need x may not have it.
   const bool has_x = live.forward != nullptr || (*live.needed)[plan.planned_.lowered.members[region.first].x];
-  active_ = first_ && has_x && !plan.engine_->checker.has_reported(region.path);
+  active_ = first_ && has_x;
   attempt([&] { prepare(); });
 }
 
@@ -82,9 +82,49 @@ void Executable::Audit::attempt(const std::function<void()>& action) {
     if (code != ErrorCode::kOutOfMemory && code != ErrorCode::kUnsupported &&
         code != ErrorCode::kInvalidArgument)
       throw;
-    active_ = false;
-    plan_.engine_->checker.count_region(std::nullopt);
+    skip();
   }
+}
+
+void Executable::Audit::skip() {
+  active_ = false;
+  plan_.engine_->checker.count_region(std::nullopt);
+}
+
+// Whether the plain run cannot be expected to repeat what that instruction of the forward pass did: it left
+// its form's range, or it used running statistics that a training pass has moved since.
+bool Executable::Audit::is_unrepeatable(const compat::Instruction& instruction,
+                                        const BufferView& saved) const {
+  using core::Port;
+  const core::Op& op = instruction.kernel->op;
+  const bool frozen = op.kind == core::OpKind::kFinalize && op.mode == Mode::kFrozen;
+  if (!frozen && instruction.guard.note == nullptr) return false;
+  const Lowered& lowered = plan_.planned_.lowered;
+  const auto copy_of = [&](Port port) {
+    const auto index =
+        std::ranges::find(lowered.parameters, instruction.tensors[port]) - lowered.parameters.begin();
+    return parameters_.at(index - lowered.members[region_.first].first_parameter);
+  };
+  core::Args args;
+  for (const Port port : {Port::kMean, Port::kInvStd})
+    args[port] = plan_.saved_address(instruction.tensors[port], saved);
+  if (args[Port::kInvStd] == nullptr) return false;
+  if (!frozen) {
+    args[Port::kGamma] = copy_of(Port::kGamma);
+    return args[Port::kMean] != nullptr && compat::is_out_of_range(instruction, args, device_, stream_);
+  }
+  const auto download = [&](const void* data) {
+    std::vector<double> room(op.shape.c);
+    device_.copy(room.data(), data, op.shape.c * size_of(op.stat_dtype()), stream_);
+    return room;
+  };
+  const auto invstd = download(args[Port::kInvStd]), variance = download(copy_of(Port::kRunningVar));
+  for (std::int64_t c = 0; c < op.shape.c; ++c) {
+    const double product = core::load(invstd.data(), op.stat_dtype(), c) *
+                           std::sqrt(core::load(variance.data(), op.stat_dtype(), c) + op.eps);
+    if (std::abs(product - 1) > 1e-5) return true;
+  }
+  return false;
 }
 
 void Executable::Audit::find_plain() {
@@ -157,6 +197,9 @@ void Executable::Audit::prepare() {
 }
 
 void Executable::Audit::prepare_backward() {
+  for (std::size_t i = 0; i < plan_.forward_.end; ++i) {
+    if (in_region(i) && is_unrepeatable(plan_.planned_.instructions[i], live_.backward->saved)) return skip();
+  }
   const Lowered& lowered = plan_.planned_.lowered;
   const TensorId x = lowered.members[region_.first].x, dy = lowered.members[region_.end - 1].dy;
   // It is saved, and so intact until the region's own instructions have read it.
@@ -329,7 +372,7 @@ Mismatch Executable::Audit::describe(const Result& result) const {
   }
   const PlanReport& report = plan_.report();
   const auto schedule = std::ranges::find(report.schedules, region_.path, &ScheduleReport::layer);
-  return {region_.path,
+  return {region_.path.empty() ? "block" : region_.path,
           live_.forward != nullptr ? "whole forward pass" : "whole backward pass",
           result.name,
           index,
@@ -345,9 +388,12 @@ Mismatch Executable::Audit::describe(const Result& result) const {
 void Executable::Audit::after(std::size_t instruction, const compat::SaveReplay& save) {
   const Result* failed = nullptr;
   attempt([&] {
+    const compat::Instruction& done = plan_.planned_.instructions[instruction];
+    if (done.guard.note != nullptr && in_region(instruction) &&
+        compat::is_out_of_range(done, done.args(*live_.addresses), device_, stream_))
+      return skip();
     take_taps(instruction);
-    if (instruction == last_ && !results_.empty() && !plan_.engine_->checker.has_reported(region_.path))
-      failed = judge();
+    if (instruction == last_ && !results_.empty()) failed = judge();
   });
   if (failed != nullptr) plan_.engine_->checker.respond(describe(*failed), nullptr, save);
 }

@@ -49,6 +49,8 @@ class Executable::Audit {
   bool in_region(std::size_t instruction) const;
   std::optional<std::size_t> last_writer(TensorId tensor, std::size_t from_member) const;
   void attempt(const std::function<void()>& action);
+  void skip();
+  bool is_unrepeatable(const compat::Instruction& instruction, const BufferView& saved) const;
   void prepare();
   void prepare_backward();
   void find_plain();

@@ -213,6 +213,7 @@ class Executable::Call {
       if (live_[i] && needs_backend(op_of(i))) live.push_back(&plan_.planned_.instructions[i]);
     }
     check_.emplace(engine_.checker, live, request_.stream);
+    if (request_.forward != nullptr) plan_.mismatched_ = false;
     // The wiring never changes, so after the first call, which audits all the regions, one at a time will do.
     const std::size_t number =
         (request_.forward != nullptr ? plan_.checked_forwards_ : plan_.checked_backwards_)++;
@@ -224,6 +225,8 @@ class Executable::Call {
   }
 
   void audit_after(std::size_t i, const compat::SaveReplay& save) {
+    if (check_->has_mismatched()) plan_.mismatched_ = true;
+    if (plan_.mismatched_) audits_.clear();  // They would only say so again.
     for (Audit& audit : audits_) audit.after(i, save);
     audits_.remove_if([&](const Audit& audit) { return audit.is_over(i); });
   }

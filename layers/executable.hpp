@@ -130,6 +130,7 @@ class Executable {
   std::vector<AuditedRegion> regions_;
   mutable std::mutex auditing_;
   mutable std::atomic<std::size_t> checked_forwards_ = 0, checked_backwards_ = 0;
+  mutable std::atomic<bool> mismatched_ = false;  // An op has, since the last checked forward pass began.
 };
 
 }  // namespace twinfuse::layers

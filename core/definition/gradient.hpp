@@ -91,9 +91,9 @@ TWINFUSE_PORTABLE Expected gradient_sum(const Problem& problem, Port port, std::
   }
   if (op.bn_sums) {  // Of dx before it is rounded. On a flat area those roundings all go one way.
     const auto rows = static_cast<double>(op.shape.rows());
-    tolerance +=
-        4 * problem.unit() * (problem.noisy ? fabs(sum) + sqrt(slots[ChannelSums::kFirstSquares]) : size) +
-        4 * smallest(op.dtype) * (problem.noisy ? sqrt(rows) : rows);
+    const double rounded =
+        problem.noisy ? 4 * (fabs(sum) + sqrt(slots[ChannelSums::kFirstSquares])) : 2 * size;
+    tolerance += problem.unit() * rounded + smallest(op.dtype) * (problem.noisy ? 4 * sqrt(rows) : 2 * rows);
   }
   return {sum, tolerance};
 }

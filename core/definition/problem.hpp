@@ -83,7 +83,8 @@ TWINFUSE_PORTABLE std::int64_t summed_channels(const Op& op) {
 TWINFUSE_PORTABLE double chain_length(const Problem& problem) {
   if (problem.noisy) return 0;
   const auto rows = static_cast<double>(summed_rows(problem.op));
-  return problem.exact ? rows * static_cast<double>(summed_channels(problem.op)) * 0x1p-19 : rows / 128;
+  const bool own_kernel = problem.exact && problem.op.moments != Moments::kRaw;
+  return own_kernel ? rows * static_cast<double>(summed_channels(problem.op)) * 0x1p-19 : rows / 128;
 }
 
 // Tensor cores cut off, rather than round, what they add to an accumulator. This much of a sum can be lost

@@ -52,7 +52,8 @@ TWINFUSE_PORTABLE Statistics batch_statistics(const Problem& problem, std::int64
   const double deviation = sqrt(variance), rms = sqrt(variance + mean * mean);
   const double chain = chain_length(problem), adding = (512 + chain) * problem.math_unit();
   // A pivot that is an outlier makes every term of its chain as large as its own.
-  const double squaring = adding + (problem.exact ? chain * chain / 4 * problem.math_unit() : 0);
+  const double squaring =
+      adding + (op.moments == Moments::kRaw ? 0 : chain * chain / 4 * problem.math_unit());
   // How far each value may be from the one summed.
   const bool unrounded = op.kind == OpKind::kConvForward && !problem.exact;
   const double moved = unrounded ? problem.storage(rms) : 16 * problem.math_unit() * rms;

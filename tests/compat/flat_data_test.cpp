@@ -65,12 +65,16 @@ TEST(FlatData, OnlyItsOwnBackendRunsAPlanThatIsNotExact) {
       {.name = "early", .microseconds = 1, .flaw = Flaw::kSumsBeforeRounding, .exact = false}));
   const Rig mixed(lab.context(), kFlatSpec);
   EXPECT_EQ(lab.count(Lab::Event::kRun, "early"), 0);
+  lab.script = [either = lab.script](const std::string& backend, const Op& op) {
+    return backend == "graph" && op.moments == core::Moments::kCentred ? Ways{} : either(backend, op);
+  };
   const Context context = lab.context({.backend = BackendChoice::kGraph});
   Rig named(context, kFlatSpec);
   EXPECT_EQ(runner(named.plan(), kConv), "graph/early");
   flatten_x(named);
   named.forward(true);
   EXPECT_EQ(context.check_summary().mismatches, 0);
+  EXPECT_EQ(context.check_summary().range_warnings, 1);
 }
 
 TEST(FlatData, AutoHasNoRawSumsAndNoF16Scale) {
@@ -108,11 +112,12 @@ TEST(FlatData, TheGramFormTakesAConstantInput) {
 
 class Range : public testing::Test {
  protected:
-  Context open(bool half_scale) {
+  Context open(bool half_scale, const PlantedFault& fault = {}) {
     lab.script = raw_sums_only(half_scale);
     return lab.context(
         {.backend = BackendChoice::kLegacy,
-         .log = [this](LogLevel /*level*/, const std::string& message) { warnings.push_back(message); }});
+         .log = [this](LogLevel /*level*/, const std::string& message) { warnings.push_back(message); },
+         .fault = fault});
   }
 
   static constexpr const char* kNorm = "batchnorm n=2 c=4 h=9 w=7 dtype=f16";
@@ -180,6 +185,23 @@ TEST_F(Range, ASecondRunThatFailsBeyondItIsCountedAndIsNoMismatch) {
   rig.forward(true);
   EXPECT_EQ(context.check_summary().out_of_range, 1);
   EXPECT_EQ(context.check_summary().mismatches, 1);
+  rig.set("x", x);
+  EXPECT_THAT(error_of(ErrorCode::kMismatch, [&] { rig.forward(true); }), HasSubstr("graph is wrong"));
+}
+
+TEST_F(Range, LeavingItSuspendsTheAuditForThatStepAlone) {
+  const Context context = open(true, {PlantedFault::Kind::kWrongWiring});
+  lab.script = [](const std::string& backend, const Op& op) {
+    return backend == "legacy" ? raw_sums_only(true)("native", op) : basic_ops(backend, op);
+  };
+  Rig rig(context, kNorm);
+  const Values x = rig.get("x");
+  rig.fill("x", 5);
+  rig.forward(true);
+  rig.backward(true);
+  EXPECT_EQ(context.check_summary().skipped, 2);
+  rig.set("x", x);
+  EXPECT_THAT(error_of(ErrorCode::kMismatch, [&] { rig.forward(true); }), HasSubstr("plain schedule"));
 }
 
 }  // namespace

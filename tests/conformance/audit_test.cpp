@@ -83,6 +83,19 @@ TEST_P(Audit, CatchesABackwardPassThatIsGivenAnotherInput) {
   EXPECT_THAT(error_of(ErrorCode::kMismatch, [&] { rig.backward(true); }), HasSubstr("whole backward pass"));
 }
 
+TEST_P(Audit, LetsRunningStatisticsMoveBetweenAFrozenNormsPasses) {
+  const Context context = open();
+  Rig rig(context, "basic n=4 c=16 h=8 w=8 dtype=f16 mode=frozen");
+  rig.forward();
+  rig.backward(true);
+  EXPECT_EQ(context.check_summary().regions, 1);
+  rig.forward();
+  rig.fill("bn1.running_mean", 2);
+  rig.fill("bn1.running_var", 3);
+  rig.backward(true);
+  EXPECT_EQ(context.check_summary().skipped, 1);
+}
+
 TEST_P(Audit, CatchesStatisticsThatAreNotThoseOfTheStoredTensor) {
   for (const char* type : {"f16", "bf16"}) {
     Rig rig(open({FaultKind::kUnroundedStatistics}), core::text("batchnorm n=4 c=16 h=8 w=8 dtype=", type));

@@ -24,7 +24,7 @@ class Mismatch:
     value: float | None
     other_backend: str
     other_value: float | None
-    culprit: str  # The backend that f64 puts in the wrong, or "both".
+    culprit: str  # The backend that f64 puts in the wrong, or "both". Empty for a whole block.
     replay_file: str
 
 
@@ -38,6 +38,8 @@ class Checks:
     range_warnings: int
     pairs: dict[tuple[str, str], int]  # Comparisons, by the backend that ran and the other one.
     first_mismatches: tuple[Mismatch, ...]
+    regions: int = 0  # Passes through a block that were compared with its plain schedule.
+    out_of_range: int = 0  # Second runs that failed outside their range, for which f64 stood in.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +67,8 @@ class Report:
             f"{checks.skipped} skipped, {checks.range_warnings} range warnings"
         )
         lines += [f"  {one} against {other}: {count}" for (one, other), count in checks.pairs.items()]
+        if checks.regions:
+            lines.append(f"  blocks against their plain schedules: {checks.regions}")
         lines += [
             f"  {each.layer}, {each.op}: {each.tensor}{list(each.index)} is {each.value} on {each.backend} "
             f"but {each.other_value} on {each.other_backend}"
@@ -84,7 +88,7 @@ def _add_up(summaries: Sequence[dict[str, Any]]) -> Checks:
             mismatches.append(Mismatch(**{field.name: each[field.name] for field in fields(Mismatch)}))
     totals = {
         name: sum(summary[name] for summary in summaries)
-        for name in ("comparisons", "mismatches", "skipped", "range_warnings")
+        for name in ("comparisons", "mismatches", "skipped", "range_warnings", "regions", "out_of_range")
     }
     return Checks(**totals, pairs=dict(pairs), first_mismatches=tuple(mismatches))
 
