@@ -214,11 +214,12 @@ class Executable::Call {
     }
     check_.emplace(engine_.checker, live, request_.stream);
     if (request_.forward != nullptr) plan_.mismatched_ = false;
-    // The wiring never changes, so after the first call, which audits all the regions, one at a time will do.
-    const std::size_t number =
-        (request_.forward != nullptr ? plan_.checked_forwards_ : plan_.checked_backwards_)++;
+    // The wiring never changes, so after the first step, which audits everything, the passes of the regions
+    // take turns.
+    const bool forward = request_.forward != nullptr;
+    const std::size_t step = (forward ? plan_.checked_forwards_ : plan_.checked_backwards_)++;
     for (std::size_t i = 0; i < plan_.regions_.size(); ++i) {
-      if (number > 0 && number % plan_.regions_.size() != i) continue;
+      if (step > 0 && (step - 1) % (2 * plan_.regions_.size()) != 2 * i + (forward ? 0 : 1)) continue;
       audits_.emplace_back(plan_, plan_.regions_[i],
                            Audit::Live{request_.forward, request_.backward, &addresses_, &live_, &needed_});
     }

@@ -50,12 +50,14 @@ std::optional<Decisions> Executable::decisions(std::size_t decider, const Backwa
     device.convert(conversion(view, dense), args.stream);
   }
 
-  if (op.kind == core::OpKind::kMaxPool) {
-    const Buffer argmax = device.allocate(element_count(op.shape.output().input_shape()));
-    device.queue_copy(argmax.data(), sources[Port::kArgmax], argmax.bytes(), args.stream);
-    return Decisions{argmax, argmax};
+  const bool pools = op.kind == core::OpKind::kMaxPool;
+  const std::size_t bytes = pools ? element_count(op.shape.output().input_shape())
+                                  : core::mask_bytes(core::Gate::kBits, op.shape.rows(), op.shape.c);
+  if (pools || op.gate == core::Gate::kBits) {
+    const Buffer copy = device.allocate(bytes);
+    device.queue_copy(copy.data(), sources[deciding_ports(op).front()], bytes, args.stream);
+    return Decisions{copy, copy};
   }
-  const std::size_t bytes = core::mask_bytes(core::Gate::kBits, op.shape.rows(), op.shape.c);
   const auto both = std::make_shared<Buffer>(device.allocate(2 * bytes));
   const Decisions result{{{both, both->data()}, bytes}, {{both, core::advance(both->data(), bytes)}, bytes}};
   engine_->platform.inspector->apply(

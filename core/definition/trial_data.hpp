@@ -155,10 +155,13 @@ struct TrialData {
       case Port::kDy: {
         if (op.kind == OpKind::kDataGrad) return flat_activation(i, g.k);
         const std::int64_t channels = op.is_convolution() ? g.k : g.c;
-        const double dy =
-            flat_activation(i, channels) + (i % channels % 8 >= 4 ? 0.125 * bell(bits(port, i)) : 0);
-        return op.kind == OpKind::kWeightGrad ? dy * fmin(1.0, 1024 / static_cast<double>(g.output_rows()))
-                                              : dy;
+        const bool varies = i % channels % 8 >= 4;
+        const double dy = flat_activation(i, channels) + (varies ? 0.125 * bell(bits(port, i)) : 0);
+        if (op.kind != OpKind::kWeightGrad) return dy;
+        // Two halves that cancel give the largest partial sums that any data can, beside the size of the
+        // terms.
+        const bool negative = i % channels % 2 == 0 && 2 * (i / channels) >= g.output_rows();
+        return (negative ? -dy : dy) * fmin(1.0, 1024 / static_cast<double>(g.output_rows()));
       }
       case Port::kMean:
       case Port::kMoment1:

@@ -45,7 +45,7 @@ TEST_P(Audit, TakesAllRegionsAtFirstAndThenOneInTurn) {
     rig.forward(true);
     rig.backward(true);
     unchecked.forward();
-    EXPECT_EQ(context.check_summary().regions, 2 * (kAuditedRegions + step));
+    EXPECT_EQ(context.check_summary().regions, 2 * kAuditedRegions + step);
   }
   EXPECT_EQ(context.check_summary().skipped, 0);
   EXPECT_LT(relative_error(rig.get("0.bn.running_var"), unchecked.get("0.bn.running_var")), 1e-5);
@@ -86,8 +86,9 @@ TEST_P(Audit, CatchesABackwardPassThatIsGivenAnotherInput) {
 TEST_P(Audit, LetsRunningStatisticsMoveBetweenAFrozenNormsPasses) {
   const Context context = open();
   Rig rig(context, "basic n=4 c=16 h=8 w=8 dtype=f16 mode=frozen");
-  rig.forward();
-  rig.backward(true);
+  const Rig unmoved(context, "basic n=4 c=16 h=8 w=8 dtype=f16 mode=frozen");
+  unmoved.forward();
+  unmoved.backward(true);
   EXPECT_EQ(context.check_summary().regions, 1);
   rig.forward();
   rig.fill("bn1.running_mean", 2);

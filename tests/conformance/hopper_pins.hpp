@@ -9,6 +9,10 @@
 
 namespace twinfuse::test {
 
+inline bool pads_unequally(const core::Geometry& g) {
+  return g.pad_top != g.pad_bottom || g.pad_left != g.pad_right;
+}
+
 inline bool legacy_runs_whole(const core::Op& op) {
   using enum core::OpKind;
   if (op.kind == kFinalize) return op.moments == core::Moments::kRaw || op.mode == Mode::kEval;
@@ -44,8 +48,7 @@ inline bool native_convolves_fast(const core::Op& op) {
 inline std::string neglected_duty(const std::string& backend, const compat::Choice& choice) {
   const core::Op& op = choice.op;
   if (op.is_convolution() && op.kind != core::OpKind::kProducts) {
-    const core::Geometry& g = op.shape;
-    if (backend == "legacy" && (g.pad_top != g.pad_bottom || g.pad_left != g.pad_right)) return {};
+    if (backend == "legacy" && pads_unequally(op.shape)) return {};
     const bool fast = backend != "native" || native_convolves_fast(op);
     const auto convolves = [&](const compat::KernelPtr& kernel) {
       return kernel->op.kind == op.kind && kernel->backend == backend &&
@@ -58,9 +61,13 @@ inline std::string neglected_duty(const std::string& backend, const compat::Choi
   return !whole || (choice.kernel && choice.kernel->backend == backend) ? "" : "run it as one op";
 }
 
-// The one kind of plan that is known to give wrong numbers on these shapes: fused op 0 with an odd prologue.
+// The plans that are known to give wrong numbers on these shapes: fused op 0 with an odd prologue, and one of
+// the graph API's f32 weight gradients with unequal padding. Another plan of the same API still has to run
+// the op.
 inline bool is_known_to_be_wrong(const std::string& backend, const core::Op& op) {
-  return backend == "legacy" && op.prologue && op.shape.c % 2 == 1;
+  if (backend == "legacy") return op.prologue && op.shape.c % 2 == 1;
+  return backend == "graph" && op.kind == core::OpKind::kWeightGrad && op.dtype == DType::kF32 &&
+         pads_unequally(op.shape);
 }
 
 }  // namespace twinfuse::test

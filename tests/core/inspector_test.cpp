@@ -80,7 +80,7 @@ TEST(TrialData, RewritingTheEndsEqualsFillingAgain) {
 }
 
 core::Problem upload(const core::Problem& problem, core::Device& device, std::vector<Buffer>& buffers) {
-  core::Problem copy{problem.op};
+  core::Problem copy{.op = problem.op, .exact = problem.exact, .noisy = problem.noisy};
   for (const core::PortInfo& info : core::ports(problem.op)) {
     for (const auto side : {&core::Problem::in, &core::Problem::out, &core::Problem::other}) {
       if ((problem.*side)[info.port] == nullptr) continue;

@@ -20,6 +20,8 @@ std::string findings(const BackendCheck& check) {
     out += text(out.empty() ? "" : "\n", row.tensor, ": error ", row.error, ", plain ", row.plain_error,
                 ", limit ", row.limit);
   }
+  for (const Mismatch& each : check.ops.first_mismatches) out += text(out.empty() ? "" : "\n", each);
+  // A context keeps its first hundred only.
   if (check.ops.mismatches > 0) out += text(out.empty() ? "" : "\n", check.ops);
   return out;
 }

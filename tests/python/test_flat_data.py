@@ -1,6 +1,8 @@
 """Inputs with large flat areas, where every element rounds the same way. No check runs."""
 
 import copy
+import itertools
+import math
 
 import pytest
 import torch
@@ -73,6 +75,18 @@ def move_flat_areas_off_the_edge(model, x):
             norm.bias.data += shifts[near.argmin(0)]
 
 
+def in_f64(model, y=None):
+    """With `y`, the last ReLU decides as it did there. A single other decision can outweigh all the rounding."""
+    model = copy.deepcopy(model).double()
+    block = model[-1]
+    if y is not None and hasattr(block, "relu"):
+        calls = itertools.count(1)
+        last = 3 if isinstance(block, resnet.Bottleneck) else 2
+        block.relu.inplace = False
+        block.relu.register_forward_hook(lambda _, args, out: args[0] * (y > 0) if next(calls) == last else out)
+    return model
+
+
 def results(model, x, dy):
     x = x.detach().requires_grad_()
     with torch.autocast(x.device.type, dy.dtype, enabled=x.dtype == dy.dtype):
@@ -102,15 +116,20 @@ def test_as_exact_as_pytorch(device, layer, data, dtype):
     dy = (size * (torch.randn(*shape[:2], 1, 1) + torch.randn(shape))).to(device, dtype)
 
     fused = fused_copy(model)
-    exact = results(copy.deepcopy(model).double(), x.double(), dy)
-    ours, theirs = results(fused, x, dy), results(model, x, dy)
+    exact = results(in_f64(model), x.double(), dy)
+
+    def errors(tested):
+        found = results(tested, x, dy)
+        right = {**results(in_f64(model, found["y"]), x.double(), dy), "y": exact["y"]}
+        return {name: (found[name].double() - right[name]).norm().item() for name in exact}
+
+    ours, theirs = errors(fused), errors(copy.deepcopy(model))
     assert_really_fused(fused)
     too_far = {}
     for name, right in exact.items():
-        our_error, their_error = ((each[name].double() - right).norm().item() for each in (ours, theirs))
         # A norm's weight can have a gradient of zero, so its roundings are those of its bias's.
         scale = max(right.norm(), exact.get(name.replace("weight", "bias"), right).norm() / 10).item()
-        limit = MULTIPLE * their_error + torch.finfo(dtype).eps * scale
-        if theirs[name].isfinite().all() and not our_error <= limit:
-            too_far[name] = f"{our_error:.2g}, in PyTorch {their_error:.2g}, of {scale:.2g}"
-    assert not too_far
+        limit = MULTIPLE * theirs[name] + torch.finfo(dtype).eps * scale
+        if math.isfinite(theirs[name]) and not ours[name] <= limit:
+            too_far[name] = f"{ours[name]:.2g}, in PyTorch {theirs[name]:.2g}, of {scale:.2g}"
+    assert not too_far, too_far
