@@ -25,11 +25,14 @@ __global__ void __launch_bounds__(kThreads, kBatch > 1 ? resident_blocks(kAgains
   fix<kPort>(scan.port);
   fix<kAgainst>(scan.against);
   fix_pool<kUsualPool>(scan.problem.op);
+  constexpr auto kFixedKind = static_cast<OpKind>(kKind);
+  using Judge = core::JudgeOfChannel<!is_fixed<kKind> || kFixedKind <= OpKind::kDataGrad,
+                                     !is_fixed<kKind> || kFixedKind == OpKind::kTailGrad>;
   Tally own;
 #pragma unroll 1
   for (unsigned worker = blockIdx.x * kThreads + threadIdx.x; worker < columns.workers();
        worker += gridDim.x * kThreads)
-    columns.walk<core::ChannelJudge, kBatch>(is_fixed<kType> ? scan : given, worker, own);
+    columns.walk<Judge, kBatch>(is_fixed<kType> ? scan : given, worker, own);
   write_block_tally(own, tallies + blockIdx.x);
 }
 

@@ -18,6 +18,7 @@ inline constexpr std::int64_t kFewestRows = 8;
 // A kernel is specialised by copying its task and writing constants over the fields that it was chosen for.
 // Most of the definition then folds away, and so does the copy. kAny leaves a field as it is. If the compiler
 // keeps the copy, the kernel is half as fast, and `cuobjdump -res-usage` shows a stack of over 1,000 bytes.
+// It does so when too much code reads the copy, even code that the constants would then remove.
 inline constexpr int kAny = 0;
 
 template <auto kValue>

@@ -113,6 +113,7 @@ TWINFUSE_PORTABLE Expected after_epilogue(const Channel& channel, const Element&
 // Rounded inputs move a sum by about unit * size, where `size` is the root of its terms' summed squares.
 // Adding in f32 moves it more the more terms there are.
 struct SumRounding {
+  SumRounding() = default;
   TWINFUSE_PORTABLE SumRounding(const Problem& problem, double terms_size) : size(terms_size) {
     const double root_terms = sqrt(static_cast<double>(term_count(problem.op)));
     const double adding = problem.math_unit() * (2 + root_terms / 2);
@@ -125,7 +126,7 @@ struct SumRounding {
     least = 16 * problem.math_unit() * root_terms * size;
   }
 
-  double size, unit, lost, least, one_way = 0;
+  double size = 0, unit = 0, lost = 0, least = 0, one_way = 0;
 };
 
 // What roundings that all go one way add to that. They follow the partial sums, which where images differ can

@@ -54,7 +54,8 @@ class GradientTerms {
     sums.slots[ChannelSums::kFirstSquares] += g * g;
     sums.slots[ChannelSums::kSecondSquares] += weighted * weighted;
     sums.slots[ChannelSums::kFirstSize] += fabs(g);
-    sums.slots[ChannelSums::kSecondSize] += problem.op.is_layer_norm() ? fabs(g) * xhat.size : fabs(weighted);
+    sums.slots[ChannelSums::kSecondSize] +=
+        problem.exact && !problem.op.is_layer_norm() ? fabs(weighted) : fabs(g) * xhat.size;
     if (gate.doubtful) {
       sums.slots[ChannelSums::kFirstDoubt] += fabs(ungated);
       sums.slots[ChannelSums::kSecondDoubt] += fabs(ungated * xhat.value);
@@ -84,12 +85,8 @@ TWINFUSE_PORTABLE Expected gradient_sum(const Problem& problem, Port port, std::
                                                      : chain_length(problem) * problem.math_unit();
   double tolerance = (64 * problem.math_unit() + adding) * size + 4 * slots[ChannelSums::kFirstDoubt] +
                      smallest(DType::kF32);
-  if (problem.exact) return {sum, tolerance};
-  if (port == Port::kDGamma && !op.is_layer_norm()) {  // The mean may come off after the sum.
-    tolerance += 128 * problem.math_unit() * problem.sums[c].slots[ChannelSums::kFirstSize] *
-                 fabs(problem.input(Port::kMean, c) * problem.input(Port::kInvStd, c));
-  }
-  if (op.bn_sums) {  // Of dx before it is rounded. On a flat area those roundings all go one way.
+  // Sums of dx before it is rounded. On a flat area those roundings all go one way.
+  if (op.bn_sums && !problem.exact) {
     const auto rows = static_cast<double>(op.shape.rows());
     const double rounded =
         problem.noisy ? 4 * (fabs(sum) + sqrt(slots[ChannelSums::kFirstSquares])) : 2 * size;

@@ -6,8 +6,10 @@
 
 namespace twinfuse::core {
 
-// Judges the elements of one channel, for a port that lies_in_channels.
-class ChannelJudge {
+// Judges the elements of one channel, for a port that lies_in_channels. A kernel that is made for one kind of
+// op leaves out the parts that it cannot reach.
+template <bool kMayConvolve, bool kMayBeTailGrad>
+class JudgeOfChannel {
  public:
   using Task = Scan;
   struct Fetched {
@@ -17,11 +19,10 @@ class ChannelJudge {
   };
   static constexpr int kBatch = 2;
 
-  TWINFUSE_PORTABLE ChannelJudge(const Scan& scan, std::uint32_t c)
-      : scan_(scan),
-        channel_(scan.problem, c, sources_of(scan.problem)),
-        rounding_(scan.problem, scan.typical_term_size()) {
-    if (scan.problem.op.kind == OpKind::kTailGrad && scan.problem.sums != nullptr)
+  TWINFUSE_PORTABLE JudgeOfChannel(const Scan& scan, std::uint32_t c)
+      : scan_(scan), channel_(scan.problem, c, sources_of(scan.problem)) {
+    if (kMayConvolve) rounding_ = SumRounding(scan.problem, scan.typical_term_size());
+    if (kMayBeTailGrad && scan.problem.op.kind == OpKind::kTailGrad && scan.problem.sums != nullptr)
       means_ = gradient_means(scan.problem, c);
   }
 
@@ -44,8 +45,9 @@ class ChannelJudge {
     const Element at = channel_.element(row, fetched.operands);
     const double value = observed(row, fetched.value, fetched.bit);
     const double other = scan_.paired() ? observed(row, fetched.other, fetched.other_bit) : 0;
-    Expected wanted = scan_.is_of_sums() ? convolution_result(channel_, at, other, rounding_)
-                                         : expected_in_channel(channel_, scan_.port, at, means_);
+    Expected wanted = kMayConvolve && scan_.is_of_sums()
+                          ? convolution_result(channel_, at, other, rounding_)
+                          : expected_in_channel(channel_, scan_.port, at, means_);
     // A convolution's mask follows its y, which two runs may round to different sides of zero.
     if (masks_two_convolutions() && (widen(fetched.other, channel_.op.dtype) <= 0) != (wanted.value == 0))
       wanted.tolerance = 4;
@@ -82,6 +84,8 @@ class ChannelJudge {
   SumRounding rounding_;
   GradientMeans means_;
 };
+
+using ChannelJudge = JudgeOfChannel<true, true>;
 
 // For the other ports.
 TWINFUSE_PORTABLE void judge_alone(const Scan& scan, std::uint32_t i, Expected defined, Tally& tally) {
