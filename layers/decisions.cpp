@@ -59,7 +59,7 @@ std::optional<Decisions> Executable::decisions(std::size_t decider, const Backwa
     return Decisions{copy, copy};
   }
   const auto both = std::make_shared<Buffer>(device.allocate(2 * bytes));
-  const Decisions result{{{both, both->data()}, bytes}, {{both, core::advance(both->data(), bytes)}, bytes}};
+  Decisions result{{{both, both->data()}, bytes}, {{both, core::advance(both->data(), bytes)}, bytes}};
   engine_->platform.inspector->apply(
       core::TakeDecisions{op, sources, static_cast<std::uint8_t*>(result.taken.data()),
                           static_cast<std::uint8_t*>(result.reversed.data())},

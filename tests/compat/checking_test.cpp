@@ -288,8 +288,9 @@ TEST_F(Check, IsSkippedWithoutMemoryForItsScratch) {
     checked_step(rig);
     unchecked.forward();
     EXPECT_GT(skipped, 0);
-    const CheckSummary after = context.check_summary();
-    EXPECT_EQ(after.comparisons + after.regions, before.comparisons + before.regions + skipped);
+    const int audits =
+        round == 0 ? 2 : 1;  // Of both passes in the first step, and of one in each later step.
+    EXPECT_EQ(context.check_summary().comparisons, before.comparisons + skipped - audits);
   }
   EXPECT_EQ(pair_of(context, "legacy", "graph").convolutions, 6);
 }

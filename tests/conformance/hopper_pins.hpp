@@ -52,7 +52,7 @@ inline std::string neglected_duty(const std::string& backend, const compat::Choi
     const bool fast = backend != "native" || native_convolves_fast(op);
     const auto convolves = [&](const compat::KernelPtr& kernel) {
       return kernel->op.kind == op.kind && kernel->backend == backend &&
-             !(fast && kernel->tier == core::Tier::kLastResort);
+             (!fast || kernel->tier != core::Tier::kLastResort);
     };
     return std::ranges::any_of(choice.kernels(), convolves) ? "" : "run the convolution itself";
   }

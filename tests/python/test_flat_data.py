@@ -63,7 +63,9 @@ def move_flat_areas_off_the_edge(model, x):
 
     A whole flat area can round to the other side of zero, in either model. That outweighs all the rounding.
     """
-    norms = [m for name, m in model.named_modules() if isinstance(m, nn.BatchNorm2d) and "downsample" not in name]
+    norms = [
+        m for name, m in model.named_modules() if isinstance(m, nn.BatchNorm2d) and "downsample" not in name
+    ]
     shifts = torch.linspace(-0.4, 0.4, 9, device=x.device)
     for i, norm in enumerate(norms):
         inputs, probe = [], copy.deepcopy(model)
@@ -76,14 +78,16 @@ def move_flat_areas_off_the_edge(model, x):
 
 
 def in_f64(model, y=None):
-    """With `y`, the last ReLU decides as it did there. A single other decision can outweigh all the rounding."""
+    """With `y`, the last ReLU decides as it did there. One other decision can outweigh all the rounding."""
     model = copy.deepcopy(model).double()
     block = model[-1]
     if y is not None and hasattr(block, "relu"):
         calls = itertools.count(1)
         last = 3 if isinstance(block, resnet.Bottleneck) else 2
         block.relu.inplace = False
-        block.relu.register_forward_hook(lambda _, args, out: args[0] * (y > 0) if next(calls) == last else out)
+        block.relu.register_forward_hook(
+            lambda _, args, out: args[0] * (y > 0) if next(calls) == last else out
+        )
     return model
 
 
