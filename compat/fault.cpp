@@ -11,16 +11,18 @@ bool targets(const PlantedFault& fault, const Instruction& instruction) {
     return false;
   const core::Op& op = instruction.kernel->op;
   if (fault.kind == PlantedFault::Kind::kBorderRow) return op.kind == OpKind::kConvForward;
-  if (fault.kind == PlantedFault::Kind::kUnroundedStatistics)
-    return core::is_16_bit(op.dtype) && instruction.kernel->exact && core::takes_statistics(op) &&
-           op.shape.n > 0;
+  if (fault.kind == PlantedFault::Kind::kUnroundedStatistics) {
+    const bool takes_exactly = instruction.kernel->exact && core::takes_statistics(op) && op.shape.n > 0;
+    return core::is_16_bit(op.dtype) &&
+           (takes_exactly || (op.kind == OpKind::kFinalize && op.mode != Mode::kTrain));
+  }
   return op.kind == OpKind::kFinalize || op.kind == OpKind::kNorm;
 }
 
 std::string_view target_of(PlantedFault::Kind kind) {
   if (kind == PlantedFault::Kind::kBorderRow) return "a convolution";
   if (kind != PlantedFault::Kind::kUnroundedStatistics) return "a batch norm that is not synchronized";
-  return "a batch norm that trains in f16 or bf16, with statistics that do not come from cuDNN's f16 "
+  return "a batch norm in f16 or bf16, with statistics that do not come from cuDNN's f16 "
          "convolution";
 }
 
@@ -37,7 +39,7 @@ void plant(const PlantedFault& fault, const Instruction& instruction, const core
     const std::size_t row_bytes = op.shape.q() * op.shape.k * size_of(op.dtype);
     platform.device->fill(core::advance(args[core::Port::kY], (op.shape.p() - 1) * row_bytes), 0, row_bytes,
                           stream);
-  } else if (fault.kind == PlantedFault::Kind::kUnroundedStatistics) {
+  } else if (fault.kind == PlantedFault::Kind::kUnroundedStatistics && op.mode == Mode::kTrain) {
     platform.inspector->apply(core::UnroundMean{op, args}, stream);
   } else if (fault.kind == PlantedFault::Kind::kBiasedVariance && op.mode == Mode::kTrain) {
     platform.inspector->apply(core::BiasVariance{op, args}, stream);
