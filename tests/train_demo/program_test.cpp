@@ -109,6 +109,11 @@ TEST_F(Program, AMismatchLeavesAFileThatCheckReplays) {
   }
 }
 
+TEST_F(Program, CatchesUnroundedStatisticsAndAWrongWiring) {
+  expect_caught(train({"--plant-fault=unrounded-statistics:layer1", "--dtype=bf16"}), "layer1.0.conv1");
+  expect_caught(train({"--plant-fault=wrong-wiring:layer2.0.bn1"}), "layer2.0");
+}
+
 TEST_F(Program, GoesOnAfterALoggedMismatchButStillFails) {
   const Outcome outcome = train({"--plant-fault=border-row:conv1", "--on-mismatch=log", "--check-every=6"});
   expect_caught(outcome, "conv1");
