@@ -10,9 +10,12 @@ function(twinfuse_example name)
     SKIP_RETURN_CODE 77 ENVIRONMENT TWINFUSE_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache)
 endfunction()
 
-foreach(name both_apis conv_bias_relu frozen_bn layer_norm)
+foreach(name both_apis conv_bias_relu frozen_bn layer_norm tutorial)
   twinfuse_example(${name} SOURCES ${name}.cpp LINKS twinfuse)
 endforeach()
+add_test(NAME example_tutorial_fault COMMAND example_tutorial --plant-fault)
+set_tests_properties(example_tutorial_fault PROPERTIES
+  PASS_REGULAR_EXPRESSION "Mismatch in layer conv1" ENVIRONMENT TWINFUSE_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache)
 # These two folders are also projects of their own, which tests/package/run builds against an installed copy.
 twinfuse_example(cpp_project SOURCES cpp_project/main.cpp LINKS twinfuse)
 enable_language(C)
