@@ -3,10 +3,10 @@ add_subdirectory(data)
 # All but the commands, so that tests can link it. Of twinfuse it sees the public headers alone.
 twinfuse_library(train_demo SOURCES
   batches.cpp benchmark.cpp classifier.cpp config_file.cpp console.cpp device.cpp device_images.cpp flags.cpp
-  host_kernels.cpp job.cpp models.cpp options.cpp parameters.cpp stop_signals.cpp train.cpp trainer.cpp
+  host_kernels.cpp job.cpp models.cpp options.cpp parameters.cpp score.cpp stop_signals.cpp train.cpp trainer.cpp
   ranks/buckets.cpp ranks/ranks.cpp
-  saving/chart.cpp saving/metrics.cpp saving/recognize.cpp saving/recorder.cpp saving/run_folder.cpp
-  saving/saved_model.cpp saving/shrink_filters.cpp)
+  saving/chart.cpp saving/foreign.cpp saving/metrics.cpp saving/recognize.cpp saving/recorder.cpp
+  saving/run_folder.cpp saving/saved_model.cpp saving/shrink_filters.cpp)
 target_link_libraries(twinfuse_train_demo
   PUBLIC twinfuse_static twinfuse_train_data PRIVATE Boost::program_options nlohmann_json::nlohmann_json)
 if(TWINFUSE_HAS_CUDA)

@@ -1,6 +1,7 @@
 #include "train_demo/batches.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <optional>
 #include <sstream>
@@ -144,11 +145,6 @@ std::unique_ptr<TrainingBatches> make_training_batches(const Device& device, con
                                            skipped);
 }
 
-double Score::accuracy() const {
-  if (images == 0) refuse("None of the test images can be read.");
-  return static_cast<double>(correct) / static_cast<double>(images);
-}
-
 Score score_split(const Split& split, const ImageShape& shape, const BatchOptions& options, Ranks& ranks,
                   SkippedImages& skipped, const LogitsOf& logits_of, std::span<const std::size_t> outputs) {
   Score own;
@@ -158,9 +154,7 @@ Score score_split(const Split& split, const ImageShape& shape, const BatchOption
     for (std::size_t row = 0; row < batch.labels.size(); ++row) {
       if (batch.labels[row] == kNoLabel) continue;
       const std::size_t label = batch.labels[row];
-      const std::size_t predicted = predicted_class(std::span(logits).subspan(row * classes, classes));
-      own.correct += predicted == (outputs.empty() ? label : outputs[label]) ? 1 : 0;
-      ++own.images;
+      own.add(std::span(logits).subspan(row * classes, classes), outputs.empty() ? label : outputs[label]);
     }
     ranks.show_life();
   };
@@ -181,7 +175,12 @@ Score score_split(const Split& split, const ImageShape& shape, const BatchOption
       skipped.take_from(loader);
     }
   }
-  return {ranks.sum(own.correct), ranks.sum(own.images)};
+  Score all;
+  for (const std::string& bytes : ranks.gather({reinterpret_cast<const char*>(&own), sizeof own})) {
+    std::memcpy(&own, bytes.data(), sizeof own);
+    all += own;
+  }
+  return all;
 }
 
 }  // namespace train

@@ -11,6 +11,7 @@
 #include "train_demo/data/dataset.hpp"
 #include "train_demo/data/loader.hpp"
 #include "train_demo/ranks/ranks.hpp"
+#include "train_demo/score.hpp"
 
 namespace train {
 
@@ -48,14 +49,6 @@ class TrainingBatches {
 std::unique_ptr<TrainingBatches> make_training_batches(const Device& device, const Dataset& data,
                                                        const BatchOptions& options, const Place& place,
                                                        SkippedImages& skipped);
-
-struct Score {
-  std::int64_t correct = 0;
-  std::int64_t images = 0;  // Those that could be read.
-
-  // Refuses a score of no images.
-  double accuracy() const;
-};
 
 using LogitsOf = std::function<std::vector<float>(const Images&)>;
 

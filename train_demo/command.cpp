@@ -35,6 +35,12 @@ void Command::print_json(const Device& device, const Options& options, const Jso
 
 void complain(Console& console, std::string_view message) { console.warn(text("twinfuse-train: ", message)); }
 
+Json score_json(const std::optional<Score>& score) {
+  return {{"test_accuracy", score ? Json(score->accuracy()) : Json()},
+          {"test_top5_accuracy", score ? Json(score->top_accuracy()) : Json()},
+          {"test_loss", score ? Json(score->loss()) : Json()}};
+}
+
 void say_skipped(Console& console, std::int64_t images) {
   if (images > 0) console.say(text("Unreadable images that were skipped: ", images, "."));
 }

@@ -6,6 +6,7 @@
 #include "train_demo/console.hpp"
 #include "train_demo/options.hpp"
 #include "train_demo/ranks/ranks.hpp"
+#include "train_demo/score.hpp"
 
 namespace train {
 
@@ -27,6 +28,8 @@ struct Command {
 };
 
 void complain(Console& console, std::string_view message);
+// The keys of a test, which are null without one.
+Json score_json(const std::optional<Score>& score);
 void say_skipped(Console& console, std::int64_t images);
 
 ExitStatus train_command(const Command& command);

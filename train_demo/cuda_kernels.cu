@@ -71,16 +71,23 @@ __global__ void cross_entropy_kernel(Batch batch, const StepState* state) {
   for (int c = lane; c < batch.classes; c += kWarp) top = fmaxf(top, static_cast<float>(logits[c]));
   top = warp_max(top);
   float sum = 0;  // fmaxf drops a NaN, but the sum keeps it.
-  for (int c = lane; c < batch.classes; c += kWarp) sum += expf(static_cast<float>(logits[c]) - top);
+  float mean = 0;
+  for (int c = lane; c < batch.classes; c += kWarp) {
+    sum += expf(static_cast<float>(logits[c]) - top);
+    mean += static_cast<float>(logits[c]) - top;
+  }
   sum = warp_sum(sum);
+  mean = warp_sum(mean) / static_cast<float>(batch.classes);
 
   const int label = batch.labels[row];
   const float factor = state->loss_scale / static_cast<float>(batch.size * batch.ranks);
   for (int c = lane; c < batch.classes; c += kWarp) {
     const float probability = expf(static_cast<float>(logits[c]) - top) / sum;
-    gradient[c] = T((probability - (c == label ? 1.0F : 0.0F)) * factor);
+    gradient[c] = T((probability - target(c == label, batch.label_smoothing, batch.classes)) * factor);
   }
-  if (lane == 0) batch.losses[row] = logf(sum) - (static_cast<float>(logits[label]) - top);
+  if (lane == 0)
+    batch.losses[row] =
+        smoothed_loss(sum, static_cast<float>(logits[label]) - top, mean, batch.label_smoothing);
 }
 
 template <class T>
@@ -99,13 +106,13 @@ __global__ void update_kernel(FlatParameters flat, const StepState* state) {
   const std::int64_t first = thread_index() * kUpdateWidth;
   if (first >= flat.count || state->overflow != 0) return;
   const float unscale = 1 / state->loss_scale;
-  const float learning_rate = state->learning_rate;
+  const float learning_rate = state->learning_rate, decay = flat.decay_at(first);
   const Pack<float, kUpdateWidth> gradients = load_gradients<T, kUpdateWidth>(flat, first);
   Pack<float, kUpdateWidth> weights = pack_at<kUpdateWidth>(flat.weights + first);
   Pack<float, kUpdateWidth> velocities = pack_at<kUpdateWidth>(flat.velocities + first);
   Pack<T, kUpdateWidth> narrow;
   for (int i = 0; i < kUpdateWidth; ++i) {
-    sgd_update(weights.values[i], velocities.values[i], gradients.values[i] * unscale, learning_rate);
+    sgd_update(weights.values[i], velocities.values[i], gradients.values[i] * unscale, learning_rate, decay);
     narrow.values[i] = T(weights.values[i]);
   }
   pack_at<kUpdateWidth>(flat.weights + first) = weights;

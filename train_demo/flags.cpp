@@ -30,6 +30,11 @@ void Flags::read_positive(const std::string& name, double& value, int high) cons
   refuse("--", name, " must be a number above 0 and at most ", high, ", not '", (*this)[name], "'.");
 }
 
+void Flags::read_number(const std::string& name, double& value, std::int64_t below) const {
+  if (!has(name) || (parse(name, value) && value >= 0 && value < static_cast<double>(below))) return;
+  refuse("--", name, " must be a number from 0 to below ", below, ", not '", (*this)[name], "'.");
+}
+
 void Flags::read_path(const std::string& name, std::filesystem::path& value) const {
   if (!has(name)) return;
   const std::string given = (*this)[name];

@@ -35,6 +35,7 @@ class Flags {
     }
   }
   void read_positive(const std::string& name, double& value, int high) const;
+  void read_number(const std::string& name, double& value, std::int64_t below) const;  // From zero on.
   void read_path(const std::string& name, std::filesystem::path& value) const;
 
   // On the command line alone, so that one config file serves training and evaluation.

@@ -37,12 +37,17 @@ class HostKernels final : public Kernels {
       for (int row = 0; row < batch.size; ++row) {
         for (float& logit : logits) logit = static_cast<float>(*in++);
         const float top = std::ranges::max(logits);
-        float sum = 0;
-        for (const float logit : logits) sum += std::exp(logit - top);
+        float sum = 0, mean = 0;
+        for (const float logit : logits) {
+          sum += std::exp(logit - top);
+          mean += (logit - top) / static_cast<float>(batch.classes);
+        }
         const int label = batch.labels[row];
-        batch.losses[row] = std::log(sum) - (logits[label] - top);
+        batch.losses[row] = smoothed_loss(sum, logits[label] - top, mean, batch.label_smoothing);
         for (int c = 0; c < batch.classes; ++c) {
-          *out++ = T((std::exp(logits[c] - top) / sum - (c == label ? 1.0F : 0.0F)) * factor);
+          *out++ =
+              T((std::exp(logits[c] - top) / sum - target(c == label, batch.label_smoothing, batch.classes)) *
+                factor);
         }
       }
     });
@@ -62,7 +67,7 @@ class HostKernels final : public Kernels {
       const float unscale = 1 / state->loss_scale;
       for (std::int64_t i = 0; i < flat.count; ++i) {
         sgd_update(flat.weights[i], flat.velocities[i], gradient_at<T>(flat, i) * unscale,
-                   state->learning_rate);
+                   state->learning_rate, flat.decay_at(i));
         if (i < flat.narrow_count) static_cast<T*>(flat.narrow_weights)[i] = T(flat.weights[i]);
       }
     });

@@ -24,7 +24,8 @@ Opened open_model(const Command& command) {
   const std::filesystem::path path = model_file(parse_options(command.arguments).init);
   SavedModel saved = read_saved_model(path);
   if (saved.architecture.classes.empty())
-    refuse(in_quotes(path), " has no fc.weight, so it cannot classify.");
+    refuse(in_quotes(path),
+           " has no head of just fc.weight and fc.bias, so it cannot classify. Train a new one with --init.");
   remove_momentum(saved.tensors);
   FlagValues kept = saved.progress ? saved.progress->flags : FlagValues();
   std::erase_if(kept, [](const auto& flag) { return flag.first != "data" && flag.first != "seed"; });
@@ -123,9 +124,12 @@ std::string prediction_line(const Json& entry) {
 
 ExitStatus evaluate_command(const Command& command) {
   auto [saved, options] = open_model(command);
+  if (const std::string name = first_non_finite(saved.tensors); !name.empty())
+    fail("The model's ", name, " is not finite, so its outputs would mean nothing.");
   ImageShape& image = saved.architecture.image;
   const Dataset data = open_dataset(
       {.folder = options.data, .channels = image.channels, .seed = options.seed, .model_shape = image});
+  say_warnings(data, command.console);
   image = data.shape;
   const std::vector<std::size_t> outputs = match_classes(saved, data);
   // Only the run's own data needs its split: any other set without one is all there to be tested.
@@ -143,20 +147,22 @@ ExitStatus evaluate_command(const Command& command) {
   SkippedImages skipped(command.console);
   Score score;
   for (const Split* split : splits) {
-    const Score part = score_split(
+    score += score_split(
         *split, data.shape, batch_options(options, command.ranks.place()), command.ranks, skipped,
         [&](const Images& images) { return model.logits(images); }, outputs);
-    score = {score.correct + part.correct, score.images + part.images};
   }
+  if (score.non_finite > 0)
+    fail("The model's outputs are not finite for ", score.non_finite, " of ", score.images,
+         " images; try --dtype f32.");
   const std::int64_t skipped_images = skipped.count(command.ranks);
   say_skipped(command.console, skipped_images);
   if (options.json) {
-    command.print_json(
-        device, options,
-        {{"test_accuracy", score.accuracy()}, {"images", score.images}, {"skipped_images", skipped_images}});
+    Json json = score_json(score);
+    json.update({{"images", score.images}, {"skipped_images", skipped_images}});
+    command.print_json(device, options, json);
   } else {
-    command.print(
-        text("Test accuracy ", fixed(100 * score.accuracy(), 2), "% on ", score.images, " images.\n"));
+    command.print(text("Test accuracy ", score.describe(saved.architecture.classes.size()), " on ",
+                       score.images, " images.\n"));
   }
   return kSuccess;
 }

@@ -45,6 +45,10 @@ void start_from_weights(TrainingJob& job, const std::vector<std::string>& argume
   const std::filesystem::path weights = model_file(job.options.init);
   refuse_to_replace(weights, job.options.out);
   SavedModel saved = read_saved_model(weights);
+  if (const std::string name = first_non_finite(saved.tensors); !name.empty())
+    refuse(in_quotes(weights), " has a NaN or an infinity in ", name, ", so it cannot be trained.");
+  if (!saved.unused.empty())
+    console.say(text("Not used, as they are not part of the ResNet: ", listed(saved.unused), "."));
   job.options = options_for(saved, arguments);
   job.data = open_data(job.options, &saved);
   job.architecture = saved.architecture;
@@ -146,14 +150,22 @@ TrainingJob prepare_training(const std::vector<std::string>& arguments, Ranks& r
       start_from_weights(job, arguments, console);
     }
   }
+  say_warnings(job.data, console);
   const std::int64_t images = count_of(job.data.training);
   if (std::int64_t{job.options.recipe.batch} * rank_count > images) {
     refuse("A batch of ", job.options.recipe.batch,
            rank_count > 1 ? text(" on each of ", rank_count, " ranks") : "", " is more than the ", images,
            " training images in ", in_quotes(job.options.data), "; give a smaller --batch.");
   }
+  // Only now are the epochs known that a checkpoint or the model of --init gives.
+  if (job.options.warm_up >= 1)
+    refuse("--warmup-epochs must be less than the run's ", job.options.recipe.epochs, " --epochs.");
   if (rank_count > 1) require_same_job(job, ranks);
   return job;
+}
+
+void say_warnings(const Dataset& data, Console& console) {
+  for (const std::string& warning : data.warnings) console.say(text("Warning: ", warning));
 }
 
 Options options_for(const SavedModel& saved, const std::vector<std::string>& arguments, FlagValues defaults) {

@@ -23,6 +23,8 @@ struct TrainingJob {
 // It changes no file.
 TrainingJob prepare_training(const std::vector<std::string>& arguments, Ranks& ranks, Console& console);
 
+void say_warnings(const Dataset& data, Console& console);
+
 // Parses again, with the file's model and `defaults`. Refuses a --model that is another.
 Options options_for(const SavedModel& saved, const std::vector<std::string>& arguments,
                     FlagValues defaults = {});

@@ -19,6 +19,7 @@ struct Batch {
   void* logits_gradient = nullptr;  // [size, classes]
   float* losses = nullptr;          // [size]
   int ranks = 1;                    // The loss is the mean over that many such batches.
+  float label_smoothing = 0;
 };
 
 // All trainable parameters as one array. The first `narrow_count` also have a 16-bit copy, and their
@@ -34,6 +35,12 @@ struct FlatParameters {
   void* narrow_weights = nullptr;    // [narrow_count]
   void* narrow_gradients = nullptr;  // [narrow_count]
   float* wide_gradients = nullptr;   // [count - narrow_count]
+  float weight_decay = kWeightDecay;
+  const std::uint8_t* spared = nullptr;  // [count / kAlignment], or null. Set where the weights do not decay.
+
+  TRAIN_PORTABLE float decay_at(std::int64_t i) const {
+    return spared != nullptr && spared[i / kAlignment] != 0 ? 0 : weight_decay;
+  }
 };
 
 // On a GPU each call is one launch. None allocates, waits, or depends on the order in which threads run.

@@ -35,11 +35,13 @@ struct Model {
   }
 };
 
-inline constexpr std::array<Model, 4> kModels{{
+inline constexpr std::array<Model, 6> kModels{{
     {"resnet8", Model::Block::kBasic, 16, {1, 1, 1, 0}, {1, 128, 0.1}},
     {"resnet18", Model::Block::kBasic, 64, {2, 2, 2, 2}, {15, 512, 0.2}, 0.5F},
     {"resnet34", Model::Block::kBasic, 64, {3, 4, 6, 3}, {15, 512, 0.2}, 0.25F},
     {"resnet50", Model::Block::kBottleneck, 64, {3, 4, 6, 3}, {15, 256, 0.1}, 0},
+    {"resnet101", Model::Block::kBottleneck, 64, {3, 4, 23, 3}, {15, 256, 0.1}, 0},
+    {"resnet152", Model::Block::kBottleneck, 64, {3, 8, 36, 3}, {15, 256, 0.1}, 0},
 }};
 
 // Refuses a name that is not in kModels.

@@ -38,7 +38,7 @@ struct FlagGroups {
   FlagGroups() {
     // clang-format off
     general.add_options()
-        ("model", takes("NAME"), "resnet8 (default), resnet18, resnet34 or resnet50")
+        ("model", takes("NAME"), "resnet8 (default), resnet18, resnet34, resnet50, resnet101 or resnet152")
         ("backend", takes("NAME"), "auto (default), legacy, graph or reference (the CPU)")
         ("dtype", takes("TYPE"), "f16 (default on a GPU), bf16 or f32 (default on the CPU)")
         ("batch", takes("N"), "images in a step, on each rank (default: see below)")
@@ -70,6 +70,11 @@ struct FlagGroups {
     training.add_options()
         ("epochs", takes("N"), "passes over the training set (default: see below)")
         ("lr", takes("X"), "the peak learning rate (default: see below)")
+        ("schedule", takes("NAME"), "how the learning rate falls from its peak: triangle (default), cosine or step")
+        ("warmup-epochs", takes("X"), "how long it rises first (default: a fifth of the run for triangle, else 0)")
+        ("weight-decay", takes("X"), text("the L2 penalty (default ", kWeightDecay, ")").c_str())
+        ("spare-norms-and-biases", "leave batch norms and biases out of the weight decay")
+        ("label-smoothing", takes("X"), "the share of each label that is spread over all classes (default 0)")
         ("augment", "flip images, and shift them by up to 2 pixels or, from image files, crop them at random")
         ("max-steps", takes("N"), "stop early; the learning rate still follows --epochs")
         ("resume", "continue the run in --out, or start it if it has no checkpoint yet")
@@ -97,6 +102,13 @@ twinfuse::DType parse_training_dtype(const std::string& value) {
     if (value == to_string(dtype)) return dtype;
   }
   refuse("--dtype must be f16, bf16 or f32, not '", value, "'.");
+}
+
+Schedule::Kind parse_schedule(const std::string& value) {
+  if (value == "triangle") return Schedule::Kind::kTriangle;
+  if (value == "cosine") return Schedule::Kind::kCosine;
+  if (value == "step") return Schedule::Kind::kStep;
+  refuse("--schedule must be triangle, cosine or step, not '", value, "'.");
 }
 
 twinfuse::OnMismatch parse_on_mismatch(const std::string& value) {
@@ -195,7 +207,8 @@ FlagValues kept_flags(const Flags& flags, const Options& options) {
       {"seed", text(options.seed)}};
   for (const char* name :
        {"backend", "dtype", "image-size", "deterministic", "no-tune", "no-tf32", "no-overlap", "augment",
-        "freeze-bn", "sync-bn", "check-every", "on-mismatch", "save-every", "log-every"}) {
+        "freeze-bn", "sync-bn", "check-every", "on-mismatch", "save-every", "log-every", "schedule",
+        "warmup-epochs", "weight-decay", "spare-norms-and-biases", "label-smoothing"}) {
     if (flags.has(name)) kept[name] = flags[name];
   }
   if (flags.has("replay-dir"))
@@ -203,10 +216,23 @@ FlagValues kept_flags(const Flags& flags, const Options& options) {
   return kept;
 }
 
-void read_training(const Flags& flags, Options& options) {
+void read_recipe(const Flags& flags, Options& options) {
   flags.read_whole("epochs", options.recipe.epochs, 1, kMaxEpochs);
   if (!options.init.empty()) options.recipe.learning_rate /= kFineTuningRateDivisor;
   flags.read_positive("lr", options.recipe.learning_rate, kMaxLearningRate);
+  if (flags.has("schedule")) options.schedule = parse_schedule(flags["schedule"]);
+  if (options.schedule != Schedule::Kind::kTriangle || flags.has("warmup-epochs")) {
+    double epochs = 0;
+    flags.read_number("warmup-epochs", epochs, kMaxEpochs);
+    options.warm_up = epochs / static_cast<double>(options.recipe.epochs);
+  }
+  flags.read_number("weight-decay", options.weight_decay, 1);
+  options.spare_norms_and_biases = flags.is_on("spare-norms-and-biases");
+  flags.read_number("label-smoothing", options.label_smoothing, 1);
+}
+
+void read_training(const Flags& flags, Options& options) {
+  read_recipe(flags, options);
   flags.read_whole("max-steps", options.max_steps, 1, kMaxSteps);
   flags.read_whole("save-every", options.save_every, 1, kMaxSteps);
   flags.read_whole("log-every", options.log_every, 1, kMaxSteps);

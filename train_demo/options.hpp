@@ -44,6 +44,11 @@ struct Options {
   int timeout_seconds = 900;
 
   // For training.
+  Schedule::Kind schedule = Schedule::Kind::kTriangle;
+  double warm_up = Schedule().rise;  // As a share of the epochs.
+  double weight_decay = kWeightDecay;
+  bool spare_norms_and_biases = false;
+  double label_smoothing = 0;
   bool augment = false;
   std::int64_t max_steps = std::numeric_limits<std::int64_t>::max();
   bool resume = false;

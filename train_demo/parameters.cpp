@@ -59,10 +59,11 @@ std::vector<float> initial_values(const ParameterInfo& info, const Initializatio
 }  // namespace
 
 Parameters::Parameters(const Device& device, const twinfuse::Layer& network, DType dtype,
-                       const Initialization& initialization)
+                       const Initialization& initialization, const WeightDecay& decay)
     : infos_(network.parameters()), offsets_(infos_.size()) {
   // Each tensor is padded with zeros, which SGD leaves at zero.
   std::vector<float> initial;
+  std::vector<std::uint8_t> spared;
   const auto append = [&](Section section) {
     constexpr std::int64_t kAlignment = FlatParameters::kAlignment;
     for (std::size_t i = 0; i < infos_.size(); ++i) {
@@ -71,6 +72,7 @@ Parameters::Parameters(const Device& device, const twinfuse::Layer& network, DTy
       const std::vector<float> values = initial_values(infos_[i], initialization);
       initial.insert(initial.end(), values.begin(), values.end());
       initial.resize((initial.size() + kAlignment - 1) / kAlignment * kAlignment);
+      spared.resize(initial.size() / kAlignment, infos_[i].shape.size() == 1 ? 1 : 0);
     }
     return std::ssize(initial);
   };
@@ -90,6 +92,7 @@ Parameters::Parameters(const Device& device, const twinfuse::Layer& network, DTy
   narrow_weights_ = with_host_type(dtype, [&]<class T>(T) {
     return device.upload(std::vector<T>(initial.begin(), initial.begin() + narrow_count));
   });
+  if (decay.spares_norms_and_biases) spared_ = device.upload(spared);
   flat_ = {.narrow_dtype = dtype,
            .count = count,
            .narrow_count = narrow_count,
@@ -97,7 +100,9 @@ Parameters::Parameters(const Device& device, const twinfuse::Layer& network, DTy
            .velocities = data_of<float>(velocities_),
            .narrow_weights = narrow_weights_.data(),
            .narrow_gradients = narrow_gradients_.data(),
-           .wide_gradients = data_of<float>(wide_gradients_)};
+           .wide_gradients = data_of<float>(wide_gradients_),
+           .weight_decay = decay.rate,
+           .spared = data_of<std::uint8_t>(spared_)};
 
   for (std::size_t i = 0; i < infos_.size(); ++i) {
     const ParameterInfo& info = infos_[i];

@@ -21,12 +21,17 @@ struct Initialization {
   Tensors given = {};  // Of the right shapes. The rest is drawn from the seed.
 };
 
+struct WeightDecay {
+  float rate = kWeightDecay;
+  bool spares_norms_and_biases = false;
+};
+
 // A network's weights, gradients, momentum and running statistics. The optimizer sees them as flat arrays,
 // and a plan as views in the types and layouts that it uses in place.
 class Parameters {
  public:
   Parameters(const Device& device, const twinfuse::Layer& network, twinfuse::DType dtype,
-             const Initialization& initialization);
+             const Initialization& initialization, const WeightDecay& decay = {});
 
   const FlatParameters& flat() const { return flat_; }
   // Both in the order of the network's parameters(). Running statistics have default views as gradients.
@@ -46,6 +51,7 @@ class Parameters {
   twinfuse::Buffer narrow_weights_;
   twinfuse::Buffer narrow_gradients_;
   twinfuse::Buffer wide_gradients_;
+  twinfuse::Buffer spared_;
   FlatParameters flat_;
   std::vector<twinfuse::TensorView> values_;
   std::vector<twinfuse::TensorView> gradients_;

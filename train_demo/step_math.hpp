@@ -114,29 +114,63 @@ TRAIN_PORTABLE float sample_value(const Feed& feed, const Sample& sample, int el
   return (byte - feed.normalization.mean[channel]) * feed.normalization.inverse_std[channel];
 }
 
+// ---- The loss
+
+// The probability that the loss asks of one class, as PyTorch smooths it.
+TRAIN_PORTABLE float target(bool is_label, float smoothing, int classes) {
+  return (is_label ? 1 - smoothing : 0.0F) + smoothing / static_cast<float>(classes);
+}
+
+// Cross-entropy against those targets. The logits have had their maximum taken off.
+TRAIN_PORTABLE float smoothed_loss(float sum_of_exponentials, float label_logit, float mean_logit,
+                                   float smoothing) {
+  return logf(sum_of_exponentials) -
+         (smoothing == 0 ? label_logit : (1 - smoothing) * label_logit + smoothing * mean_logit);
+}
+
 // ---- The optimizer
 
 constexpr float kMomentum = 0.9F;
 constexpr float kWeightDecay = 5e-4F;
 
 // Nesterov SGD, as PyTorch defines it.
-TRAIN_PORTABLE void sgd_update(float& weight, float& velocity, float gradient, float learning_rate) {
-  gradient += kWeightDecay * weight;
+TRAIN_PORTABLE void sgd_update(float& weight, float& velocity, float gradient, float learning_rate,
+                               float decay) {
+  gradient += decay * weight;
   velocity = kMomentum * velocity + gradient;
   weight -= learning_rate * (gradient + kMomentum * velocity);
 }
 
-// Rises from zero to `peak` over the first fifth of the steps and falls back to zero over the rest.
+// The learning rate rises in a straight line to `peak`, and then falls as its kind says.
 struct Schedule {
+  enum class Kind {
+    kTriangle,  // In a straight line to zero.
+    kCosine,    // Along half a cosine to zero.
+    kStep,      // To a tenth after a third of all steps, and to a hundredth after two thirds.
+  };
+
   double peak = 0;
   std::int64_t steps = 0;  // Zero stays at the peak.
+  Kind kind = Kind::kTriangle;
+  double rise = 0.2;  // The warm-up's share of the steps; below 1.
 
-  // At the middle of the step, so that none is wasted on a rate of zero.
   TRAIN_PORTABLE float at(std::int64_t step) const {
-    constexpr double kRise = 0.2;
-    if (steps == 0) return static_cast<float>(peak);
-    const double done = (static_cast<double>(step) + 0.5) / static_cast<double>(steps);
-    return static_cast<float>(peak * fmax(0.0, fmin(done / kRise, (1 - done) / (1 - kRise))));
+    return static_cast<float>(
+        steps == 0 ? peak : peak * share(static_cast<double>(step), static_cast<double>(steps)));
+  }
+
+ private:
+  TRAIN_PORTABLE double share(double step, double all) const {
+    if (kind == Kind::kTriangle) {
+      // At the middle of the step, so that none is wasted on a rate of zero.
+      const double done = (step + 0.5) / all;
+      return fmax(0.0, done < rise ? done / rise : (1 - done) / (1 - rise));
+    }
+    constexpr double kPi = 3.141592653589793;
+    const double warm_up = floor(rise * all + 0.5);
+    if (step < warm_up) return (step + 1) / warm_up;
+    if (kind == Kind::kCosine) return (1 + cos(kPi * (step - warm_up) / fmax(all - warm_up, 1.0))) / 2;
+    return 3 * step < all ? 1 : 3 * step < 2 * all ? 0.1 : 0.01;
   }
 };
 

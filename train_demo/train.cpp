@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "train_demo/data/names.hpp"
 #include "train_demo/errors.hpp"
 #include "train_demo/saving/recorder.hpp"
 #include "train_demo/stop_signals.hpp"
@@ -12,6 +13,9 @@ namespace {
 
 // Reading the loss waits for the GPU, so it is done rarely enough to cost nothing.
 constexpr std::int64_t kGpuStepsBetweenLooks = 20;
+
+// Hundreds of times the loss of guessing. Weights that give it overflow soon after, at any learning rate.
+constexpr double kExplodedLoss = 1000;
 
 class Run {
  public:
@@ -24,7 +28,10 @@ class Run {
         batching_(batch_options(options_, ranks.place())),
         images_per_step_(std::int64_t{options_.recipe.batch} * ranks.place().ranks),
         steps_per_epoch_(count_of(job.data.training) / images_per_step_),
-        schedule_{.peak = options_.recipe.learning_rate, .steps = options_.recipe.epochs * steps_per_epoch_},
+        schedule_{.peak = options_.recipe.learning_rate,
+                  .steps = options_.recipe.epochs * steps_per_epoch_,
+                  .kind = options_.schedule,
+                  .rise = options_.warm_up},
         total_steps_(std::min(schedule_.steps, options_.max_steps)),
         skipped_(console),
         reducer_(ranks.make_reducer(device)),
@@ -34,14 +41,12 @@ class Run {
     console.say(text("Planned in ", fixed(since_start_.seconds(), 1), " s."));
     if (options_.explain) console.say(text(trainer_.plan().report()));
     result_.state = logged_;
-    if (job.folder && !job.resumed) job.folder->clear_results();
-    if (job.folder) recorder_.emplace(options_.out, job.architecture, logged_.step);
   }
 
   TrainingResult run() {
     if (!options_.out.empty()) catch_stop_signals();
     try {
-      if (!job_.resumed) save(false);  // So that --resume knows the flags, however soon the run is killed.
+      if (job_.folder) start_recording();
       if (result_.state.step >= total_steps_) finish_again();
       while (result_.state.step < total_steps_ && !result_.interrupted) train_epoch();
       if (options_.profile && trainer_.counts().finished > 0) result_.profile = trainer_.profile();
@@ -64,6 +69,7 @@ class Run {
     const int ranks = ranks_.place().ranks;
     const twinfuse::DType dtype = options_.dtype_on(device_.context);
     console_.say(text("Data: ", job_.data.description, "."));
+    console_.say(text("Classes: ", listed(job_.data.classes), "."));
     console_.say(text("Training ", options_.model.name, " in ", to_string(dtype), " on ",
                       count_of(job_.data.training), " images of ", shape.height, "x", shape.width,
                       " pixels in ", job_.data.classes.size(), " classes: ", total_steps_, " steps at batch ",
@@ -75,6 +81,8 @@ class Run {
                                                                  : twinfuse::Mode::kTrain),
         {.input = {.n = options_.recipe.batch, .h = shape.height, .w = shape.width, .dtype = dtype},
          .schedule = schedule_,
+         .decay = {static_cast<float>(options_.weight_decay), options_.spare_norms_and_biases},
+         .label_smoothing = static_cast<float>(options_.label_smoothing),
          .training = batches_->feed(),
          .test = job_.architecture.normalization,
          .overlap = options_.overlap,
@@ -84,6 +92,17 @@ class Run {
          .synchronize_bn = options_.sync_bn,
          .on_any_rank = [this](bool own) { return on_any_rank(own); }},
         {.seed = options_.seed, .model = job_.architecture.model, .given = std::move(job_.tensors)});
+  }
+
+  // A new run saves at once, so that --resume knows the flags however soon it is killed. Only when that has
+  // worked does it remove what an earlier run left.
+  void start_recording() {
+    if (!job_.resumed) {
+      write_saved_model(options_.out / kCheckpointName, job_.architecture,
+                        trainer_.parameters().to_tensors(device_), progress());
+      job_.folder->clear_results();
+    }
+    recorder_.emplace(options_.out, job_.architecture, logged_.step);
   }
 
   // From wherever in an epoch the run stands.
@@ -114,21 +133,21 @@ class Run {
       stepping_ = {};
     }
 
-    std::optional<double> accuracy;
+    std::optional<Score> score;
     try {
-      accuracy = test();
+      score = test();
     } catch (const std::exception&) {
       log();
       save(false);
       throw;
     }
-    log(accuracy);
+    log(score);
     save(end == total_steps_ || result_.interrupted);
-    if (!accuracy) return;
+    if (!score) return;
     const double mean_loss =
         (result_.state.loss_sum - before.loss_sum) / static_cast<double>(end - before.step);
     console_.say(text(title, ": mean loss ", fixed(mean_loss, 4), ", test accuracy ",
-                      fixed(100 * *accuracy, 2), "%, ", fixed(stopwatch.seconds(), 1), " s"));
+                      score->describe(job_.data.classes.size()), ", ", fixed(stopwatch.seconds(), 1), " s"));
   }
 
   // The run may have been killed between its last checkpoint and its model.
@@ -155,7 +174,7 @@ class Run {
   }
 
   // Nothing if a signal cuts it short.
-  std::optional<double> test() {
+  std::optional<Score> test() {
     // Each rank has running statistics of its own, and the first rank's are those that are saved.
     const twinfuse::BufferView statistics = trainer_.parameters().statistics();
     const std::vector<char> own =
@@ -166,10 +185,11 @@ class Run {
     const auto logits_of = [this](const Images& images) { return trainer_.logits(images); };
     const Score score = score_split(job_.data.test, job_.data.shape, batching_, ranks_, skipped_, logits_of);
     if (must_stop()) return std::nullopt;
-    return result_.test_accuracy = score.accuracy();
+    static_cast<void>(score.accuracy());  // Refuses a test of no images.
+    return result_.test = score;
   }
 
-  void log(std::optional<double> accuracy = std::nullopt) {
+  void log(const std::optional<Score>& score = std::nullopt) {
     if (!recorder_) return;
     const StepState& state = result_.state;
     recorder_->log(
@@ -179,7 +199,9 @@ class Run {
          .learning_rate = schedule_.at(state.step - 1),
          .loss_scale = state.loss_scale,
          .images_per_second = result_.images_per_second,
-         .test_accuracy = accuracy,
+         .test_accuracy = score ? std::optional(score->accuracy()) : std::nullopt,
+         .test_top5_accuracy = score ? std::optional(score->top_accuracy()) : std::nullopt,
+         .test_loss = score ? std::optional(score->loss()) : std::nullopt,
          .distance = device_.context.take_check_distance()});
     logged_ = state;
   }
@@ -198,11 +220,29 @@ class Run {
                     .distance = device_.context.take_check_distance()});
   }
 
-  void save(bool last) {
-    if (!recorder_) return;
+  Progress progress() const {
     Progress progress{options_.kept, images_per_step_, job_.data.fingerprint, result_.state};
     if (trainer_.plan().dtype() != twinfuse::DType::kF16) progress.state.loss_scale = 0;
-    recorder_->save(trainer_.parameters().to_tensors(device_), std::move(progress), last);
+    return progress;
+  }
+
+  // Never replaces a checkpoint with a state that training cannot go on from. A running variance or a weight
+  // can overflow while the loss is still finite.
+  void save(bool last) {
+    if (!recorder_) return;
+    const auto diverged = [this](const std::string& sign) {
+      fail("Training diverged: ", sign, " after step ", result_.state.step,
+           ". The last checkpoint is kept; --resume with a lower --lr may help.");
+    };
+    Tensors tensors = trainer_.parameters().to_tensors(device_);
+    if (const std::string name = first_non_finite(tensors); !name.empty()) diverged(name + " is not finite");
+    if (result_.state.loss > kExplodedLoss) {
+      const std::string sign = text("the loss is ", result_.state.loss);
+      if (last) diverged(sign);
+      console_.say(text("Step ", result_.state.step, " is not saved, since ", sign, "."));
+      return;
+    }
+    recorder_->save(std::move(tensors), progress(), last);
   }
 
   Stopwatch since_start_;

@@ -12,8 +12,8 @@ namespace train {
 struct TrainingResult {
   StepState state = {};
   StepCounts counts = {};
-  double images_per_second = 0;  // Of all ranks, in training steps, checked ones included.
-  std::optional<double> test_accuracy = std::nullopt;  // After the last epoch that was finished or cut short.
+  double images_per_second = 0;              // Of all ranks, in training steps, checked ones included.
+  std::optional<Score> test = std::nullopt;  // After the last epoch that was finished or cut short.
   std::int64_t skipped_images = 0;
   bool interrupted = false;  // By a signal, and saved.
   std::string failure = {};  // What else stopped the run. The other ranks know nothing of it.

@@ -54,7 +54,6 @@ ExitStatus train_command(const Command& command) {
   if (options.json) {
     Json json{{"steps", state.step},
               {"loss", state.step > 0 ? Json(state.loss) : Json()},
-              {"test_accuracy", result.test_accuracy ? Json(*result.test_accuracy) : Json()},
               {"images_per_second", result.images_per_second},
               {"checks", comparisons},
               {"mismatches", mismatches},
@@ -67,13 +66,14 @@ ExitStatus train_command(const Command& command) {
               {"interrupted", result.interrupted && in_step},
               {"check", Json::parse(to_json(checks))},
               {"error", failure.empty() ? Json() : Json(failure)}};
+    json.update(score_json(result.test));
     if (result.profile) json["profile"] = Json::parse(to_json(*result.profile));
     command.print_json(device, options, json);
-  } else if (in_step && !result.interrupted && result.test_accuracy) {
-    command.print(
-        text("Test accuracy ", fixed(100 * *result.test_accuracy, 2), "% after ", state.step, " steps",
-             result.counts.finished > 0 ? text(", at ", fixed(result.images_per_second, 0), " images/s") : "",
-             ".\n"));
+  } else if (in_step && !result.interrupted && result.test) {
+    command.print(text(
+        "Test accuracy ", result.test->describe(job.data.classes.size()), " after ", state.step, " steps",
+        result.counts.finished > 0 ? text(", at ", fixed(result.images_per_second, 0), " images/s") : "",
+        ".\n"));
   }
   if (!in_step) command.ranks.abort_others(kFailure);
   if (result.interrupted && in_step && mismatches == 0) return kInterrupted;

@@ -13,7 +13,7 @@ Trainer::Trainer(const Device& device, const twinfuse::Layer& network, const Tra
       network_(network),
       options_(options),
       scaling_(options.input.dtype == twinfuse::DType::kF16 ? kDynamicScaling : LossScaling{}),
-      parameters_(device, network, options.input.dtype, initialization) {
+      parameters_(device, network, options.input.dtype, initialization, options.decay) {
   if (options.reducer != nullptr) buckets_.emplace(parameters_.gradients(), *options.reducer);
   make_plans();
 
@@ -35,7 +35,8 @@ Trainer::Trainer(const Device& device, const twinfuse::Layer& network, const Tra
             .logits = logits_.data(),
             .logits_gradient = logits_gradient_.data(),
             .losses = data_of<float>(losses_),
-            .ranks = options.ranks};
+            .ranks = options.ranks,
+            .label_smoothing = options.label_smoothing};
 }
 
 void Trainer::make_plans() {

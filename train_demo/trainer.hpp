@@ -15,6 +15,8 @@ namespace train {
 struct TrainerOptions {
   twinfuse::InputShape input = {};
   Schedule schedule = {};
+  WeightDecay decay = {};
+  float label_smoothing = 0;
   // Each step gathers its batch from here. Without it, every step uses the batch that load() left.
   std::optional<Feed> training = std::nullopt;
   std::optional<Normalization> test = std::nullopt;  // For logits().

@@ -35,6 +35,11 @@ def pixels_of(paths):
     return torch.stack([pil_to_tensor(Image.open(path)) for path in paths]).double()
 
 
+def as_imagenet(paths):
+    mean, std = (torch.tensor(each).view(3, 1, 1) for each in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+    return (pixels_of(paths) / 255 - mean) / std
+
+
 def assert_same_logits(predicted, network, inputs):
     wanted = network.double().eval()(inputs).detach()
     got = torch.tensor([each["logits"] for each in predicted["predictions"]])
@@ -80,3 +85,90 @@ def test_timm_weights_predict_as_in_timm(tmp_path):
     paths = [write_image(tmp_path / f"{i}.png", 256) for i in range(2)]
     predicted = trainer("--init", hf_hub_download(name, "model.safetensors"), *EXACT, "--predict", *paths)
     assert_same_logits(predicted, network, (center_crop(pixels_of(paths), 224) / 255 - mean) / std)
+
+
+def scheduler(name, optimizer, warm_up, steps):
+    """PyTorch's own, stepped after each batch."""
+    lr = torch.optim.lr_scheduler
+    rise = lr.LinearLR(optimizer, 1 / warm_up, total_iters=warm_up - 1)
+    if name == "step":
+        return lr.ChainedScheduler([rise, lr.MultiStepLR(optimizer, [steps // 3, 2 * steps // 3])])
+    return lr.SequentialLR(optimizer, [rise, lr.CosineAnnealingLR(optimizer, steps - warm_up)], [warm_up])
+
+
+@pytest.mark.parametrize(("schedule", "spared"), [("cosine", True), ("step", False)])
+def test_a_recipe_trains_as_in_pytorch(schedule, spared, device, tmp_path):
+    """Each step takes the whole training set, so its order does not matter."""
+    steps, warm_up, rate, decay, smoothing, classes = 6, 2, 0.01, 0.25, 0.2, 8
+    paths = {
+        split: [write_image(tmp_path / split / str(i % classes) / f"{i}.png", 16) for i in range(count)]
+        for split, count in (("train", 16), ("val", 24))
+    }
+    common = [
+        "--data",
+        tmp_path,
+        "--batch=16",
+        *EXACT,
+        "--backend",
+        "auto" if device.type == "cuda" else "reference",
+    ]
+    trainer(*common, "--model=resnet18", "--epochs=1", "--lr=1e-30", "--out", tmp_path / ".start")
+    recipe = [f"--epochs={steps}", f"--lr={rate}", f"--schedule={schedule}", f"--warmup-epochs={warm_up}"]
+    recipe += [
+        f"--weight-decay={decay}",
+        f"--label-smoothing={smoothing}",
+        *["--spare-norms-and-biases"] * spared,
+    ]
+    run = ["--out", tmp_path / ".run"]
+    trainer(*common, *recipe, *run, "--init", tmp_path / ".start", "--max-steps=3")
+    result = trainer(*run, "--resume")
+
+    start = load_file(tmp_path / ".start/model.safetensors")
+    network = torchvision.models.resnet18(num_classes=classes)
+    network.conv1, network.maxpool = torch.nn.Conv2d(3, 64, 3, padding=1, bias=False), torch.nn.Identity()
+    network.double().load_state_dict(start)
+    x = {split: as_imagenet(files) for split, files in paths.items()}
+    labels = {split: torch.arange(len(files)) % classes for split, files in paths.items()}
+    groups = [
+        {"params": [p], "weight_decay": 0 if spared and p.dim() == 1 else decay} for p in network.parameters()
+    ]
+    optimizer = torch.optim.SGD(groups, rate, momentum=0.9, nesterov=True)
+    rates = scheduler(schedule, optimizer, warm_up, steps)
+    for line in (tmp_path / ".run/metrics.jsonl").read_text().splitlines():
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(
+            network(x["train"]), labels["train"], label_smoothing=smoothing
+        )
+        loss.backward()
+        assert json.loads(line)["learning_rate"] == pytest.approx(rates.get_last_lr()[0], rel=1e-6)
+        assert json.loads(line)["loss"] == pytest.approx(loss.item(), rel=1e-3)
+        optimizer.step()
+        rates.step()
+
+    assert json.loads(line)["step"] == steps
+    trained = load_file(tmp_path / ".run/model.safetensors")
+    for name, wanted in network.named_parameters():
+        assert (trained[name] - wanted).norm() < 0.05 * (wanted - start[name]).norm(), name
+    network.load_state_dict(trained)
+    logits = network.eval()(x["val"]).detach()
+    hits = logits.topk(5).indices == labels["val"][:, None]
+    assert result["test_accuracy"] == pytest.approx(hits[:, 0].double().mean().item())
+    assert result["test_top5_accuracy"] == pytest.approx(hits.any(1).double().mean().item())
+    assert result["test_loss"] == pytest.approx(
+        torch.nn.functional.cross_entropy(logits, labels["val"]).item(), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("name", ["resnet101", "resnet152"])
+def test_deep_models_predict_as_in_torchvision(name, tmp_path):
+    network = getattr(torchvision.models, name)(num_classes=4, zero_init_residual=True)
+    for key, value in network.state_dict().items():
+        if key.endswith("bn3.weight"):
+            value.fill_(0.1)
+    save_file(network.state_dict(), tmp_path / "weights.safetensors")
+    paths = [write_image(tmp_path / f"{i}.png", 32) for i in range(2)]
+    predicted = trainer(
+        "--init", tmp_path / "weights.safetensors", "--image-size=32", *EXACT, "--predict", *paths
+    )
+    assert predicted["model"] == name
+    assert_same_logits(predicted, network, as_imagenet(paths))

@@ -114,6 +114,31 @@ TEST_F(Program, CatchesUnroundedStatisticsAndAWrongWiring) {
   expect_caught(train({"--plant-fault=wrong-wiring:layer2.0.bn1"}), "layer2.0");
 }
 
+// With MPI or without it.
+TEST_F(Program, RefusesToTrainAloneUnderALauncherThatStartedSeveral) {
+  for (const std::string variable : {"SLURM_STEP_NUM_TASKS", "PMI_SIZE"}) {
+    const auto launched = [&](const char* count) {
+      return Process(Arguments{"env", "ASAN_OPTIONS=detect_leaks=0", "OMPI_MCA_btl=self",
+                               "OMPI_MCA_ess_singleton_isolated=1", variable + count} +
+                     command({"--max-steps=1"}))
+          .wait();
+    };
+    const Outcome several = launched("=4");
+    EXPECT_EQ(several.status, 2);
+    EXPECT_THAT(several.err, HasSubstr("unset " + variable));
+    EXPECT_EQ(launched("=1").status, 0);
+  }
+}
+
+TEST_F(Program, RefusesARecipeThatMakesNoSense) {
+  for (const std::string flag : {"--schedule=linear", "--warmup-epochs=1", "--warmup-epochs=-1",
+                                 "--weight-decay=nan", "--label-smoothing=1"}) {
+    const Outcome outcome = train({flag});
+    EXPECT_EQ(outcome.status, 2);
+    EXPECT_THAT(outcome.err, HasSubstr(flag.substr(0, flag.find('='))));
+  }
+}
+
 TEST_F(Program, GoesOnAfterALoggedMismatchButStillFails) {
   const Outcome outcome = train({"--plant-fault=border-row:conv1", "--on-mismatch=log", "--check-every=6"});
   expect_caught(outcome, "conv1");

@@ -5,6 +5,7 @@
 
 #include "program.hpp"
 #include "support/gpu.hpp"
+#include "train_demo/saving/saved_model.hpp"
 
 namespace train {
 namespace {
@@ -81,6 +82,7 @@ TEST_F(Resume, TakesOverTheFlagsAndTheLossScaleOnStreamedImages) {
   Json progress = Json::parse(start.metadata["twinfuse.progress"]);
   progress["loss_scale"] = 1 << 24;  // It has to overflow, and be halved for some steps.
   start.metadata["twinfuse.progress"] = progress.dump();
+  start.metadata.erase("twinfuse.checksum");
   twinfuse::write_tensor_file(runs.path() / "whole/checkpoint.safetensors", start);
   fs::copy(runs.path() / "whole", runs.path() / "cut");
 
@@ -176,6 +178,62 @@ TEST_F(Resume, AFailedWriteLeavesTheLastCheckpointWhole) {
   EXPECT_TRUE(runs.read("run/checkpoint.safetensors") == before);
   EXPECT_EQ(files("run").size(), 4);
   EXPECT_EQ(train({out("run"), "--resume"}).json()["resumed_from"], 3);
+}
+
+TEST_F(Resume, OverwriteRemovesNothingUntilItHasWritten) {
+  ASSERT_EQ(train({out("run"), "--max-steps=3"}).status, 0);
+  std::map<std::string, std::string> before;
+  for (const std::string& name : files("run")) before[name] = runs.read("run/" + name);
+  ASSERT_EQ(before.size(), 4);
+  EXPECT_EQ(
+      Process(Arguments{"prlimit", "--fsize=100000"} + command({out("run"), "--overwrite"})).wait().status,
+      1);
+  for (const auto& [name, contents] : before) EXPECT_TRUE(runs.read("run/" + name) == contents) << name;
+}
+
+// The loss explodes first, then the running variances overflow, and only then the loss.
+TEST_F(Resume, NeverSavesADivergedStateAndGoesOnAtALowerRate) {
+  for (const Arguments& flags : {Arguments{"--lr=30"}, Arguments{"--lr=3000", "--save-every=1"}}) {
+    SCOPED_TRACE(flags[0]);
+    const std::string name = flags[0].substr(5);
+    ASSERT_EQ(train({out(name)}).status, 0);
+    const std::string model = runs.read(name + "/model.safetensors");
+    const Outcome diverged = train(Arguments{out(name), "--resume", "--epochs=30"} + flags);
+    EXPECT_EQ(diverged.status, 1);
+    EXPECT_THAT(diverged.err, HasSubstr("Training diverged"));
+    EXPECT_EQ(first_non_finite(checkpoint(name).tensors), "");
+    EXPECT_TRUE(runs.read(name + "/model.safetensors") == model);
+
+    const Outcome slower = train({out(name), "--resume", "--lr=0.05"});
+    ASSERT_EQ(slower.status, 0) << slower.err;
+    EXPECT_GT(slower.json()["test_accuracy"].get<double>(), 0.9);
+  }
+}
+
+TEST_F(Resume, AnExplodedLossAtTheEndIsNoModel) {
+  const Outcome outcome = train({out("run"), "--lr=3000", "--max-steps=3"});
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("Training diverged: the loss is "));
+  EXPECT_FALSE(fs::exists(runs.path() / "run/model.safetensors"));
+}
+
+TEST_F(Resume, RefusesADamagedCheckpointAndKeepsTheModel) {
+  ASSERT_EQ(train({out("run"), "--max-steps=3"}).status, 0);
+  const std::string whole = runs.read("run/checkpoint.safetensors"),
+                    model = runs.read("run/model.safetensors");
+  std::string zeroed = whole, flipped = whole, renumbered = whole;
+  std::fill(zeroed.begin() + std::ssize(whole) / 2, zeroed.end(), '\0');
+  flipped[whole.size() / 2] ^= 1;
+  renumbered.at(whole.find("\\\"step\\\":3") + 9) = '2';
+  for (const std::string& damaged : {zeroed, flipped, renumbered}) {
+    runs.write("run/checkpoint.safetensors", damaged);
+    for (const char* action : {"--resume", "--evaluate"}) {
+      const Outcome outcome = train({out("run"), action});
+      EXPECT_EQ(outcome.status, 2);
+      EXPECT_THAT(outcome.err, AllOf(HasSubstr("checkpoint.safetensors"), HasSubstr("is damaged")));
+    }
+    EXPECT_TRUE(runs.read("run/model.safetensors") == model);
+  }
 }
 
 TEST_F(Resume, StartsARunWhoseFirstCheckpointCouldNotBeWritten) {

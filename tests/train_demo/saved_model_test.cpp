@@ -214,6 +214,100 @@ TEST_F(SavedModels, OnTheGpuStreamTheSameBatchesAsOnTheCpu) {
   EXPECT_GT(distance(checkpoint("cpu"), checkpoint("uncropped"), "running"), 1e-2);
 }
 
+TEST_F(SavedModels, WeightsThatAreNotFiniteAreRefused) {
+  const auto with = [&](const std::string& name, double value) {
+    twinfuse::TensorFile file = foreign_weights();
+    file.tensors["fc.weight"] =
+        twinfuse::HostTensor::from_values(std::vector(192, 1.0), {3, 64}, twinfuse::DType::kF32);
+    file.tensors["fc.bias"] =
+        twinfuse::HostTensor::from_values(std::vector(3, 0.0), {3}, twinfuse::DType::kF32);
+    twinfuse::HostTensor& tensor = file.tensors.at(name);
+    tensor = twinfuse::HostTensor::from_values(std::vector(tensor.values().size(), value), tensor.shape,
+                                               twinfuse::DType::kF32);
+    return Arguments{"--init", save(file), "--image-size=16"};
+  };
+  const Arguments evaluate{"--evaluate"};
+  EXPECT_EQ(train_on_images(with("bn1.bias", 1) + evaluate).status, 0);
+  for (const auto& [name, value] :
+       {std::pair<std::string, double>{"bn1.bias", NAN}, {"bn1.running_var", INFINITY}}) {
+    const Outcome tested = train_on_images(with(name, value) + evaluate),
+                  trained = train_on_images(with(name, value));
+    EXPECT_EQ(tested.status, 1);
+    EXPECT_EQ(trained.status, 2);
+    EXPECT_THAT(tested.err, HasSubstr(name));
+    EXPECT_THAT(trained.err, HasSubstr(name));
+  }
+  const Outcome overflowed = train_on_images(with("bn1.bias", 1e6) + evaluate + Arguments{"--dtype=f16"});
+  EXPECT_EQ(overflowed.status, 1);
+  EXPECT_THAT(overflowed.err, HasSubstr("outputs are not finite"));
+}
+
+TEST_F(SavedModels, InitLooksThroughAWrapperAndPastAnotherHead) {
+  const twinfuse::TensorFile plain = foreign_weights();
+  for (const std::string prefix : {"model.", "backbone.", "module.encoder.body."}) {
+    SCOPED_TRACE(prefix);
+    twinfuse::TensorFile file = foreign_weights(prefix);
+    EXPECT_EQ(read_saved_model(save(file)).architecture.classes.size(), 5);
+    file.tensors["head.1.weight"] = plain.tensors.at("fc.weight");
+    const SavedModel wrapped = read_saved_model(save(file));
+    EXPECT_EQ(wrapped.tensors.at("conv1.weight").bytes, plain.tensors.at("conv1.weight").bytes);
+    EXPECT_TRUE(wrapped.architecture.classes.empty());
+  }
+  twinfuse::TensorFile file = plain;
+  for (const std::string part : {"weight", "bias"}) {
+    file.tensors["fc.1." + part] = file.tensors.at("fc." + part);
+    file.tensors.erase("fc." + part);
+  }
+  const Outcome tuned = train({"--init", save(file), "--max-steps=1"});
+  EXPECT_EQ(tuned.status, 0);
+  EXPECT_THAT(tuned.err, AllOf(HasSubstr("fc.1.bias and fc.1.weight"), HasSubstr("with a new head")));
+}
+
+TEST_F(SavedModels, InitSaysWhatAnotherKindOfFileIs) {
+  const std::vector<std::array<std::string, 3>> files{
+      {"model_best.pth.tar", std::string("PK\3\4\0\0\10\10", 8) + std::string(99, 'x'), "['state_dict']"},
+      {"old.pth.tar", "\x80\2\x8a\nl\xfc\x9c" + std::string(99, 'x'), "PyTorch's own format"},
+      {"lfs.safetensors", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n",
+       "git lfs pull"},
+      {"lfs.pth", "version https://git-lfs.github.com/spec/v1\r\n", "git lfs pull"},
+      {"page.safetensors", "<!DOCTYPE html>\n<html></html>", "web page"}};
+  for (const auto& [name, contents, remedy] : files) {
+    runs.write(name, contents);
+    EXPECT_THAT([path = runs.path() / name] { read_saved_model(path); }, is_refused(name, remedy));
+  }
+  twinfuse::TensorFile two = foreign_weights("model."), transformers;
+  two.tensors.merge(foreign_weights("ema.").tensors);
+  EXPECT_THAT([&] { read_saved_model(save(two)); }, is_refused("'ema.' and 'model.'"));
+  transformers.tensors["resnet.embedder.embedder.convolution.weight"] = two.tensors.at("ema.conv1.weight");
+  EXPECT_THAT([&] { read_saved_model(save(transformers)); }, is_refused("Hugging Face", "timm"));
+}
+
+TEST_F(SavedModels, TrainingNamesItsClassesAndSplitsThatItTookForThem) {
+  const Outcome usual = train_on_images({"--max-steps=1"});
+  EXPECT_THAT(usual.err, AllOf(HasSubstr("Classes: 0, 1 and 2."), testing::Not(HasSubstr("Warning"))));
+  fs::rename(images.path() / "train", images.path() / "TrainSet");
+  fs::rename(images.path() / "val", images.path() / "TestSet");
+  const Outcome odd = train_on_images({"--max-steps=1"});
+  EXPECT_EQ(odd.status, 0);
+  EXPECT_THAT(
+      odd.err,
+      HasSubstr("Warning: The classes TestSet and TrainSet all hold the same subfolders, 0, 1 and 2."));
+}
+
+TEST_F(SavedModels, ALinkThatLeadsNowhereIsNamed) {
+  fs::create_directory_symlink("/no/such/disk", images.path() / "train/v1.cats");
+  const Outcome as_class = train_on_images({"--max-steps=1"});
+  EXPECT_EQ(as_class.status, 0);
+  EXPECT_THAT(as_class.err, AllOf(HasSubstr("lead nowhere"), HasSubstr("train/v1.cats")));
+  fs::remove_all(images.path() / "val");
+  fs::create_directory_symlink("/no/such/disk", images.path() / "val");
+  EXPECT_THAT(train_on_images({"--max-steps=1"}).err, AllOf(HasSubstr("lead nowhere"), HasSubstr("/val'")));
+  fs::remove_all(images.path() / "train");
+  const Outcome nothing_left = train_on_images({});
+  EXPECT_EQ(nothing_left.status, 2);
+  EXPECT_THAT(nothing_left.err, AllOf(HasSubstr("lead nowhere"), HasSubstr("/val'")));
+}
+
 TEST_F(SavedModels, InitRefusesWhatItWouldMisread) {
   const auto reading = [&](const auto& change) {
     twinfuse::TensorFile file = foreign_weights();

@@ -62,12 +62,20 @@ void check(const DataOptions& options) {
   refuse(name, " ", mistake != nullptr ? mistake : "is a file; give the folder that holds the data", ".");
 }
 
-// Those in the folder itself, or else those below it.
-std::vector<PackedSet> find_packed_sets(const fs::path& folder) {
+// A link to a disk that is not mounted may be a whole class or split. Broken links to images are named when
+// they are read.
+bool is_broken_link(const fs::path& path) {
+  std::error_code ignored;
+  return !has_image_extension(path) && fs::is_symlink(path, ignored) && !fs::exists(path, ignored);
+}
+
+// Those in the folder itself, or else those below it. The same walk finds the broken links.
+std::vector<PackedSet> find_packed_sets(const fs::path& folder, std::vector<std::string>& broken_links) {
   std::vector<fs::path> files;
   any_file(folder, kSearch, [&](const std::string& file) {
     const std::string_view name = file_name_of(file);
     if (is_mnist_name(name) || is_cifar_name(name)) files.push_back(folder / file);
+    if (is_broken_link(folder / file)) broken_links.push_back(in_quotes(folder / file));
     return false;
   });
   std::vector<PackedSet> sets = mnist_sets(files);
@@ -97,18 +105,9 @@ std::vector<PackedSet> find_packed_sets(const fs::path& folder) {
   refuse(in_quotes(folder), " holds no MNIST-format files, CIFAR binaries or folders of images.", hint);
 }
 
-}  // namespace
-
-std::int64_t ImageFiles::count() const { return index_->count(); }
-
-std::int64_t count_of(const Split& split) {
-  return std::visit([](const auto& images) { return images.count(); }, split);
-}
-
-Dataset open_dataset(const DataOptions& options) {
-  check(options);
+Dataset open_any(const DataOptions& options, std::vector<std::string>& broken_links) {
   const fs::path& folder = options.folder;
-  const std::vector<PackedSet> sets = find_packed_sets(folder);
+  const std::vector<PackedSet> sets = find_packed_sets(folder, broken_links);
   if (sets.size() == 1) return open_packed(sets[0], options);
   if (sets.size() > 1) {
     std::vector<std::string> examples;
@@ -121,6 +120,30 @@ Dataset open_dataset(const DataOptions& options) {
     refuse_unknown(folder);
   }
   return open_image_folder(options);
+}
+
+}  // namespace
+
+std::int64_t ImageFiles::count() const { return index_->count(); }
+
+std::int64_t count_of(const Split& split) {
+  return std::visit([](const auto& images) { return images.count(); }, split);
+}
+
+Dataset open_dataset(const DataOptions& options) {
+  check(options);
+  std::vector<std::string> broken_links;
+  const auto sentence = [&] {
+    return text("These links lead nowhere, and are left out: ", listed(broken_links), ".");
+  };
+  try {
+    Dataset data = open_any(options, broken_links);
+    if (!broken_links.empty()) data.warnings.push_back(sentence());
+    return data;
+  } catch (const twinfuse::Error& error) {
+    if (broken_links.empty()) throw;
+    throw twinfuse::Error(error.code(), text(error.what(), " ", sentence()));
+  }
 }
 
 }  // namespace train

@@ -38,7 +38,8 @@ struct Dataset {
   Normalization normalization = {};
   // Differs between data sets and splits that would train differently, and not when the folder moves.
   std::uint64_t fingerprint = 0;
-  bool held_out = false;  // The test split is a seeded part of a set that has none.
+  bool held_out = false;                   // The test split is a seeded part of a set that has none.
+  std::vector<std::string> warnings = {};  // Sentences on what may not be as the user meant it.
 };
 
 struct DataOptions {

@@ -96,6 +96,14 @@ ClassFolders class_folders(const fs::path& parent) {
   return folders;
 }
 
+std::vector<std::string> shared_subfolders(const ClassFolders& classes) {
+  const auto inside = [&](const std::string& name) { return class_folders(classes.parent / name).names; };
+  std::vector<std::string> shared = inside(classes.names.front());
+  const auto has_them = [&](const std::string& name) { return inside(name) == shared; };
+  if (shared.size() < 2 || !std::ranges::all_of(classes.names, has_them)) shared.clear();
+  return shared;
+}
+
 FolderLayout find_layout(const fs::path& folder) {
   const ClassFolders top = unwrapped(folder);
   require_two_classes(top);

@@ -22,6 +22,10 @@ struct FolderLayout {
 
 ClassFolders class_folders(const std::filesystem::path& parent);
 
+// The subfolders with images that every class has, if each has the same two or more. The classes may then be
+// splits under names that find_layout does not know.
+std::vector<std::string> shared_subfolders(const ClassFolders& classes);
+
 // Refuses a folder that has fewer than two classes, or that can be understood in two ways.
 FolderLayout find_layout(const std::filesystem::path& folder);
 

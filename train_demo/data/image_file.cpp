@@ -97,9 +97,13 @@ class OpenFile {
 
 }  // namespace
 
+bool has_image_extension(const fs::path& path) {
+  return std::ranges::find(kImageExtensions, extension_of(path.filename().native())) !=
+         kImageExtensions.end();
+}
+
 bool looks_like_image(const fs::path& path) {
-  const std::string extension = extension_of(path.filename().native());
-  if (std::ranges::find(kImageExtensions, extension) != kImageExtensions.end()) return true;
+  if (has_image_extension(path)) return true;
   try {
     return format_of(OpenFile(path).first(kSignatureBytes)) != nullptr;
   } catch (const BadImage&) {

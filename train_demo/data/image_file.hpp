@@ -14,6 +14,7 @@ namespace train {
 
 // Whether the name or else the first bytes are an image's, even in a format that is not decoded.
 bool looks_like_image(const std::filesystem::path& path);
+bool has_image_extension(const std::filesystem::path& path);
 
 // Throws BadImage if the file is at fault.
 class ImageFile {

@@ -129,6 +129,15 @@ std::string describe(const FolderLayout& layout) {
   return description;
 }
 
+std::vector<std::string> warnings_of(const ClassFolders& classes) {
+  const std::vector<std::string> shared = shared_subfolders(classes);
+  if (shared.empty()) return {};
+  return {
+      printable(text("The classes ", listed(classes.names), " all hold the same subfolders, ", listed(shared),
+                     ". If those are the real classes, rename the folders above them to train and test, or "
+                     "give one of them to --data."))};
+}
+
 }  // namespace
 
 Dataset open_image_folder(const DataOptions& options) {
@@ -152,7 +161,8 @@ Dataset open_image_folder(const DataOptions& options) {
           .classes = std::move(classes),
           .normalization = imagenet_normalization(shape.channels),
           .fingerprint = fingerprint.value(),
-          .held_out = !layout.test};
+          .held_out = !layout.test,
+          .warnings = warnings_of(layout.training)};
 }
 
 }  // namespace train

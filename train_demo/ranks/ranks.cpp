@@ -1,30 +1,48 @@
 #include "train_demo/ranks/ranks.hpp"
 
 #include <cstdlib>
-#include <string_view>
 
 #include "train_demo/errors.hpp"
 
 namespace train {
 namespace {
 
-// Open MPI's mpirun, MPICH's, and srun with PMIx, which gives no size.
-bool is_one_of_several() {
-  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
-    if (const char* size = std::getenv(name)) return std::string_view(size) != "1";
+// How many processes a launcher says that it has started.
+struct Launched {
+  const char* variable = nullptr;
+  std::string count;
+};
+
+// Open MPI's mpirun, MPICH's, or srun. An mpirun inside a step of srun goes by its own count.
+Launched launched() {
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+    if (const char* count = std::getenv(name)) return {name, count};
   }
-  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
-  return std::getenv("PMIX_RANK") != nullptr && (tasks == nullptr || std::string_view(tasks) != "1");
+  return {};
 }
 
 }  // namespace
 
 std::unique_ptr<Ranks> join_ranks() {
-  if (!is_one_of_several()) return std::make_unique<Ranks>();
+  const auto [variable, count] = launched();
+  // PMIx alone gives no count.
+  if (variable != nullptr ? count == "1" : std::getenv("PMIX_RANK") == nullptr)
+    return std::make_unique<Ranks>();
 #ifdef TRAIN_HAS_MPI
-  return join_mpi_ranks();
+  std::unique_ptr<Ranks> ranks = join_mpi_ranks();
+  if (variable != nullptr && count != text(ranks->place().ranks)) {
+    refuse("The launcher has started ", count, " processes, as ", variable, " says, but MPI has joined ",
+           ranks->place().ranks,
+           ", so they would not train together. Use srun --mpi=pmix, or the mpirun of the MPI that the "
+           "trainer was built with. ",
+           "For runs that are meant to be apart, unset ", variable, ".");
+  }
+  return ranks;
 #else
-  refuse("This trainer was built without MPI, so its ranks would each train alone. Install MPI and rebuild.");
+  refuse(
+      "This trainer was built without MPI, so its ranks would each train alone. Install MPI and rebuild. For "
+      "runs that are meant to be apart, unset ",
+      variable != nullptr ? variable : "PMIX_RANK", ".");
 #endif
 }
 

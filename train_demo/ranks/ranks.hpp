@@ -54,7 +54,8 @@ class Ranks {
   Place place_;
 };
 
-// Starts MPI if a launcher such as mpirun has started more than one process.
+// Starts MPI if a launcher such as mpirun has started more than one process. Refuses if MPI does not see them
+// all.
 std::unique_ptr<Ranks> join_ranks();
 
 // Only in a build with MPI.

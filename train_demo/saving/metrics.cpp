@@ -51,6 +51,8 @@ void MetricsLog::add(const Metrics& metrics) {
             {"loss_scale", metrics.loss_scale},
             {"images_per_second", metrics.images_per_second}};
   if (metrics.test_accuracy) json["test_accuracy"] = *metrics.test_accuracy;
+  if (metrics.test_top5_accuracy) json["test_top5_accuracy"] = *metrics.test_top5_accuracy;
+  if (metrics.test_loss) json["test_loss"] = *metrics.test_loss;
   if (metrics.distance) json["distance"] = *metrics.distance;
   if (!(file_ << json.dump() + '\n' << std::flush))
     fail("Cannot write ", in_quotes(path_), ": ", std::generic_category().message(errno), ".");

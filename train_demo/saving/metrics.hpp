@@ -15,7 +15,8 @@ struct Metrics {
   double learning_rate = 0;
   double loss_scale = 1;
   double images_per_second = 0;
-  std::optional<double> test_accuracy = std::nullopt;
+  std::optional<double> test_accuracy = std::nullopt, test_top5_accuracy = std::nullopt,
+                        test_loss = std::nullopt;
   std::optional<double> distance = std::nullopt;  // Between the backends, as a share of the tolerance.
 };
 

@@ -21,7 +21,7 @@ class RunFolder {
   RunFolder& operator=(const RunFolder&) = delete;
   ~RunFolder();
 
-  // Removes an earlier run's files, but for the checkpoint that the next save replaces.
+  // Removes an earlier run's files, but for the checkpoint, which the new run has replaced by then.
   void clear_results() const;
 
  private:

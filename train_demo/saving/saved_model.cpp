@@ -1,13 +1,15 @@
 #include "train_demo/saving/saved_model.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "train_demo/data/fingerprint.hpp"
 #include "train_demo/data/limits.hpp"
 #include "train_demo/data/names.hpp"
 #include "train_demo/errors.hpp"
+#include "train_demo/saving/foreign.hpp"
 #include "train_demo/saving/recognize.hpp"
 
 namespace train {
@@ -20,14 +22,21 @@ const std::string kVersionKey = "twinfuse.checkpoint_version";
 const std::string kInputsKey = "twinfuse.inputs";
 const std::string kClassesKey = "twinfuse.classes";
 const std::string kProgressKey = "twinfuse.progress";
+const std::string kChecksumKey = "twinfuse.checksum";  // Files of twinfuse 0.1 have none.
 constexpr std::string_view kCounterSuffix = "num_batches_tracked";
 constexpr std::int64_t kMaxCount = std::int64_t{1} << 53;
 
-void refuse_pickle(const std::filesystem::path& path) {
-  const std::string extension = extension_of(path.filename().native());
-  if (extension != "pt" && extension != "pth" && extension != "bin" && extension != "ckpt") return;
-  refuse(in_quotes(path), " is not a safetensors file. To convert PyTorch's own format, call ",
-         "safetensors.torch.save_file(torch.load(OLD), NEW) in Python.");
+// Of all tensors and of what our metadata says about them.
+std::string checksum(const twinfuse::TensorFile& file) {
+  Fingerprint hash({});
+  for (const auto& [name, tensor] : file.tensors) {
+    hash.add_all(name);
+    hash.add_all(tensor.bytes);
+  }
+  for (const std::string& key : {kInputsKey, kClassesKey, kProgressKey}) {
+    if (file.metadata.contains(key)) hash.add_all(file.metadata.at(key));
+  }
+  return text(std::hex, hash.value());
 }
 
 // Without the batch norms' counters, or what DistributedDataParallel and torch.compile put before a name.
@@ -113,7 +122,7 @@ SavedModel read_saved_model(const std::filesystem::path& path) {
   try {
     file = twinfuse::read_tensor_file(path);
   } catch (const twinfuse::Error&) {
-    if (std::ifstream(path)) refuse_pickle(path);
+    refuse_other_format(path);
     throw;
   }
   const std::string name = in_quotes(path);
@@ -122,12 +131,21 @@ SavedModel read_saved_model(const std::filesystem::path& path) {
     refuse(name, " has checkpoint format ", printable(file.metadata.at(kVersionKey)),
            ", but this version reads ", kVersion, "; use a later twinfuse.");
   }
+  const bool damaged =
+      file.metadata.contains(kChecksumKey) && file.metadata.at(kChecksumKey) != checksum(file);
   SavedModel saved{.tensors = with_plain_names(std::move(file.tensors))};
+  if (!ours) saved.unused = keep_backbone(saved.tensors, name);
   saved.architecture = recognize(saved.tensors, name);
   try {
     if (ours) read_metadata(file, saved);
   } catch (const std::exception& error) {
     refuse("The metadata of ", name, " is damaged: ", printable(error.what()), ".");
+  }
+  if (damaged) {
+    refuse(name,
+           " is damaged: its contents do not match its checksum. Restore it from a copy. If you changed it "
+           "on purpose, remove ",
+           kChecksumKey, " from its metadata.");
   }
   return saved;
 }
@@ -160,11 +178,19 @@ void write_saved_model(const std::filesystem::path& path, const Architecture& ar
                                         {"loss", state.loss},
                                         {"loss_scale", state.loss_scale},
                                         {"good_steps", state.good_steps}})}};
+  file.metadata[kChecksumKey] = checksum(file);
   twinfuse::write_tensor_file(path, file);
 }
 
 void remove_momentum(Tensors& tensors) {
   std::erase_if(tensors, [](const auto& entry) { return entry.first.starts_with(kMomentumPrefix); });
+}
+
+std::string first_non_finite(const Tensors& tensors) {
+  for (const auto& [name, tensor] : tensors) {
+    if (!std::ranges::all_of(tensor.values(), [](double value) { return std::isfinite(value); })) return name;
+  }
+  return {};
 }
 
 }  // namespace train

@@ -22,6 +22,7 @@ struct SavedModel {
   Architecture architecture = {};
   Tensors tensors = {};
   std::optional<Progress> progress = std::nullopt;  // Only in our own files.
+  std::vector<std::string> unused = {};  // Of another library's file: the tensors of a head that is not ours.
 
   bool has_momentum() const { return tensors.contains(kMomentumPrefix + "fc.weight"); }
 };
@@ -33,5 +34,7 @@ void write_saved_model(const std::filesystem::path& path, const Architecture& ar
                        const Progress& progress);
 
 void remove_momentum(Tensors& tensors);
+// The name of a tensor with a NaN or an infinity; empty if there is none.
+std::string first_non_finite(const Tensors& tensors);
 
 }  // namespace train
