@@ -1,4 +1,4 @@
-// An op is a plain value. Its ports say what it reads and writes, so compat needs no code for any one kind.
+// An op is a plain value. Its ports say what it reads and writes.
 #pragma once
 
 #include <cstddef>
