@@ -23,9 +23,12 @@ struct Opened {
 Opened open_model(const Command& command) {
   const std::filesystem::path path = model_file(parse_options(command.arguments).init);
   SavedModel saved = read_saved_model(path);
+  if (!saved.unused.empty()) {
+    refuse(in_quotes(path), " has more than a ResNet with torchvision's head: ", listed(saved.unused),
+           ". Remove any that do not change its outputs, or train a new head with --init.");
+  }
   if (saved.architecture.classes.empty())
-    refuse(in_quotes(path),
-           " has no head of just fc.weight and fc.bias, so it cannot classify. Train a new one with --init.");
+    refuse(in_quotes(path), " has no fc.weight, so it cannot classify.");
   remove_momentum(saved.tensors);
   FlagValues kept = saved.progress ? saved.progress->flags : FlagValues();
   std::erase_if(kept, [](const auto& flag) { return flag.first != "data" && flag.first != "seed"; });

@@ -71,6 +71,10 @@ void resume(TrainingJob& job, const std::filesystem::path& checkpoint,
             const std::vector<std::string>& arguments, int ranks, Console& console) {
   SavedModel saved = read_saved_model(checkpoint);
   const std::string name = in_quotes(checkpoint);
+  if (const std::string tensor = first_non_finite(saved.tensors); !tensor.empty()) {
+    refuse(name, " was saved after training had diverged: ", tensor,
+           " is not finite. Start a new run, with --init if you have an earlier model.");
+  }
   if (!saved.progress || !saved.has_momentum())
     refuse(name, " holds weights but no run. To train them further, give it to --init, with another --out.");
   const Progress& progress = *saved.progress;

@@ -2,6 +2,8 @@
 #include "train_demo/train.hpp"
 
 #include <algorithm>
+#include <cmath>
+#include <utility>
 
 #include "train_demo/data/names.hpp"
 #include "train_demo/errors.hpp"
@@ -40,7 +42,7 @@ class Run {
         logged_(trainer_.state()) {
     console.say(text("Planned in ", fixed(since_start_.seconds(), 1), " s."));
     if (options_.explain) console.say(text(trainer_.plan().report()));
-    result_.state = logged_;
+    result_.state = at_last_save_ = logged_;
   }
 
   TrainingResult run() {
@@ -142,7 +144,7 @@ class Run {
       throw;
     }
     log(score);
-    save(end == total_steps_ || result_.interrupted);
+    save(end == total_steps_ || result_.interrupted, score);
     if (!score) return;
     const double mean_loss =
         (result_.state.loss_sum - before.loss_sum) / static_cast<double>(end - before.step);
@@ -228,7 +230,7 @@ class Run {
 
   // Never replaces a checkpoint with a state that training cannot go on from. A running variance or a weight
   // can overflow while the loss is still finite.
-  void save(bool last) {
+  void save(bool last, const std::optional<Score>& score = std::nullopt) {
     if (!recorder_) return;
     const auto diverged = [this](const std::string& sign) {
       fail("Training diverged: ", sign, " after step ", result_.state.step,
@@ -236,13 +238,25 @@ class Run {
     };
     Tensors tensors = trainer_.parameters().to_tensors(device_);
     if (const std::string name = first_non_finite(tensors); !name.empty()) diverged(name + " is not finite");
-    if (result_.state.loss > kExplodedLoss) {
-      const std::string sign = text("the loss is ", result_.state.loss);
+    const StepState before = std::exchange(at_last_save_, result_.state);
+    if (const double loss = worst_loss(before, score, last); loss > kExplodedLoss) {
+      const std::string sign = text("the loss is ", loss);
       if (last) diverged(sign);
       console_.say(text("Step ", result_.state.step, " is not saved, since ", sign, "."));
       return;
     }
     recorder_->save(std::move(tensors), progress(), last);
+  }
+
+  // One batch's loss can be small by chance, so the mean counts too, unless a test shows that the run has
+  // recovered. A bad test alone may come from stale running statistics, and so does not fail a run.
+  double worst_loss(const StepState& before, const std::optional<Score>& score, bool last) const {
+    const StepState& now = result_.state;
+    const double mean = (now.loss_sum - before.loss_sum) /
+                        static_cast<double>(std::max<std::int64_t>(now.step - before.step, 1));
+    if (!score) return std::max<double>(now.loss, mean);
+    const double tested = std::isnan(score->loss()) ? HUGE_VAL : score->loss();
+    return std::max<double>(now.loss, last ? std::min(mean, tested) : tested);
   }
 
   Stopwatch since_start_;
@@ -263,6 +277,7 @@ class Run {
   std::optional<Recorder> recorder_;
   TrainingResult result_;
   StepState logged_;
+  StepState at_last_save_;  // Whether that was written or not.
   Stopwatch stepping_;
   double training_seconds_ = 0;
 };

@@ -128,6 +128,13 @@ TEST_F(Program, RefusesToTrainAloneUnderALauncherThatStartedSeveral) {
     EXPECT_THAT(several.err, HasSubstr("unset " + variable));
     EXPECT_EQ(launched("=1").status, 0);
   }
+  // With all of these, Open MPI would abort as it starts.
+  const Outcome srun = Process(Arguments{"env", "SLURM_STEP_NUM_TASKS=2", "SLURM_JOBID=5", "SLURM_STEP_ID=0",
+                                         "SLURM_NODELIST=localhost", "SLURM_PROCID=0"} +
+                               command({}))
+                           .wait();
+  EXPECT_EQ(srun.status, 2);
+  EXPECT_THAT(srun.err, HasSubstr("unset SLURM_STEP_NUM_TASKS"));
 }
 
 TEST_F(Program, RefusesARecipeThatMakesNoSense) {

@@ -203,11 +203,27 @@ TEST_F(Resume, NeverSavesADivergedStateAndGoesOnAtALowerRate) {
     EXPECT_THAT(diverged.err, HasSubstr("Training diverged"));
     EXPECT_EQ(first_non_finite(checkpoint(name).tensors), "");
     EXPECT_TRUE(runs.read(name + "/model.safetensors") == model);
+    if (flags.size() == 1) {  // It was saved after a test.
+      EXPECT_LT(train({out(name), "--evaluate"}).json()["test_loss"].get<double>(), 1000);
+    }
 
     const Outcome slower = train({out(name), "--resume", "--lr=0.05"});
     ASSERT_EQ(slower.status, 0) << slower.err;
     EXPECT_GT(slower.json()["test_accuracy"].get<double>(), 0.9);
   }
+}
+
+// Release 0.1 wrote such files.
+TEST_F(Resume, NamesACheckpointThatHadDiverged) {
+  ASSERT_EQ(train({out("run"), "--max-steps=1"}).status, 0);
+  twinfuse::TensorFile file = checkpoint("run");
+  file.metadata.erase("twinfuse.checksum");
+  file.tensors["bn1.running_var"] =
+      twinfuse::HostTensor::from_values(std::vector(16, HUGE_VAL), {16}, twinfuse::DType::kF32);
+  twinfuse::write_tensor_file(runs.path() / "run/checkpoint.safetensors", file);
+  const Outcome outcome = train({out("run"), "--resume"});
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_THAT(outcome.err, HasSubstr("bn1.running_var is not finite"));
 }
 
 TEST_F(Resume, AnExplodedLossAtTheEndIsNoModel) {

@@ -253,6 +253,14 @@ TEST_F(SavedModels, InitLooksThroughAWrapperAndPastAnotherHead) {
     EXPECT_EQ(wrapped.tensors.at("conv1.weight").bytes, plain.tensors.at("conv1.weight").bytes);
     EXPECT_TRUE(wrapped.architecture.classes.empty());
   }
+  for (const auto& [name, shape] : std::vector<std::pair<std::string, twinfuse::Shape>>{
+           {"fc.weight", {5, 128}}, {"fc.weight", {5, 64, 1, 1}}, {"layer_norm.weight", {64}}}) {
+    twinfuse::TensorFile file = plain;
+    file.tensors[name] = twinfuse::HostTensor::from_values(std::vector(twinfuse::element_count(shape), 1.0),
+                                                           shape, twinfuse::DType::kF32);
+    EXPECT_THAT(read_saved_model(save(file)).unused, testing::Contains(name));
+    EXPECT_THAT(train_on_images({"--init", save(file), "--evaluate"}).err, HasSubstr(name));
+  }
   twinfuse::TensorFile file = plain;
   for (const std::string part : {"weight", "bias"}) {
     file.tensors["fc.1." + part] = file.tensors.at("fc." + part);
@@ -267,6 +275,7 @@ TEST_F(SavedModels, InitSaysWhatAnotherKindOfFileIs) {
   const std::vector<std::array<std::string, 3>> files{
       {"model_best.pth.tar", std::string("PK\3\4\0\0\10\10", 8) + std::string(99, 'x'), "['state_dict']"},
       {"old.pth.tar", "\x80\2\x8a\nl\xfc\x9c" + std::string(99, 'x'), "PyTorch's own format"},
+      {"oldest.pth", "././@PaxHeader" + std::string(499, '\0'), "PyTorch's own format"},
       {"lfs.safetensors", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n",
        "git lfs pull"},
       {"lfs.pth", "version https://git-lfs.github.com/spec/v1\r\n", "git lfs pull"},
@@ -292,6 +301,8 @@ TEST_F(SavedModels, TrainingNamesItsClassesAndSplitsThatItTookForThem) {
   EXPECT_THAT(
       odd.err,
       HasSubstr("Warning: The classes TestSet and TrainSet all hold the same subfolders, 0, 1 and 2."));
+  fs::remove_all(images.path() / "TestSet/2");
+  EXPECT_THAT(train_on_images({"--max-steps=1"}).err, HasSubstr("the same subfolders, 0 and 1."));
 }
 
 TEST_F(SavedModels, ALinkThatLeadsNowhereIsNamed) {

@@ -99,8 +99,12 @@ ClassFolders class_folders(const fs::path& parent) {
 std::vector<std::string> shared_subfolders(const ClassFolders& classes) {
   const auto inside = [&](const std::string& name) { return class_folders(classes.parent / name).names; };
   std::vector<std::string> shared = inside(classes.names.front());
-  const auto has_them = [&](const std::string& name) { return inside(name) == shared; };
-  if (shared.size() < 2 || !std::ranges::all_of(classes.names, has_them)) shared.clear();
+  for (const std::string& name : classes.names) {
+    if (shared.size() < 2) break;
+    const std::vector<std::string> own = inside(name);
+    std::erase_if(shared, [&](const std::string& each) { return std::ranges::find(own, each) == own.end(); });
+  }
+  if (shared.size() < 2) shared.clear();
   return shared;
 }
 

@@ -22,7 +22,7 @@ struct FolderLayout {
 
 ClassFolders class_folders(const std::filesystem::path& parent);
 
-// The subfolders with images that every class has, if each has the same two or more. The classes may then be
+// The subfolders with images that every class has, if there are two or more. The classes may then be
 // splits under names that find_layout does not know.
 std::vector<std::string> shared_subfolders(const ClassFolders& classes);
 

@@ -15,6 +15,8 @@ constexpr std::string_view kConvertPickle =
     "safetensors.torch.save_file(torch.load(OLD), NEW) in Python. A training checkpoint has the weights "
     "under a key, as in torch.load(OLD)['state_dict']";
 
+constexpr std::array<std::string_view, 5> kPickleExtensions{"pt", "pth", "bin", "ckpt", "tar"};
+
 // The first bytes, and what to say.
 constexpr std::array<std::pair<std::string_view, std::string_view>, 6> kOtherFormats{{
     {"PK\3\4", kConvertPickle},
@@ -27,8 +29,19 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 6> kOtherFor
 }};
 
 bool is_of_backbone(std::string_view name) {
-  return name.starts_with("conv1.") || name.starts_with("bn1.") || name.starts_with("layer") ||
-         name.starts_with("maxpool.");
+  return name.starts_with("conv1.") || name.starts_with("bn1.") ||
+         (name.starts_with("layer") && name.find_first_of("0123456789") == 5) || name.starts_with("maxpool.");
+}
+
+// Whether it is one linear layer on the backbone's widest, and so last, activation.
+bool is_plain_head(const Tensors& head, const Tensors& backbone) {
+  if (head.size() != 2 || !head.contains("fc.weight") || !head.contains("fc.bias")) return false;
+  std::int64_t width = 0;
+  for (const auto& [name, tensor] : backbone) {
+    if (tensor.shape.size() == 4) width = std::max(width, tensor.shape[0]);
+  }
+  const twinfuse::Shape& weight = head.at("fc.weight").shape;
+  return weight.size() == 2 && weight[1] == width;
 }
 
 // What comes before the names of each ResNet in the file.
@@ -45,12 +58,16 @@ std::vector<std::string> backbone_prefixes(const Tensors& tensors) {
 
 void refuse_other_format(const std::filesystem::path& path) {
   std::string start(32, '\0');
-  if (std::error_code absent; std::filesystem::is_regular_file(path, absent))
-    std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  if (std::error_code absent; !std::filesystem::is_regular_file(path, absent)) return;
+  if (std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start)).gcount() == 0) return;
   if (start.substr(4, 5) == std::string("\0\0\0\0{", 5)) return;  // A safetensors file that is damaged.
   for (const auto& [signature, remark] : kOtherFormats) {
     if (start.starts_with(signature)) refuse(in_quotes(path), " ", remark, ".");
   }
+  // PyTorch's older layouts start with no signature.
+  const std::string extension = extension_of(path.filename().native());
+  if (std::ranges::find(kPickleExtensions, extension) != kPickleExtensions.end())
+    refuse(in_quotes(path), " ", kConvertPickle, ".");
 }
 
 std::vector<std::string> keep_backbone(Tensors& tensors, const std::string& file) {
@@ -82,7 +99,7 @@ std::vector<std::string> keep_backbone(Tensors& tensors, const std::string& file
       removed.push_back(printable(name));
     }
   }
-  if (removed.size() == 2 && head.contains("fc.weight") && head.contains("fc.bias")) {
+  if (removed.size() == 2 && is_plain_head(head, backbone)) {
     backbone.merge(head);
     removed.clear();
   }

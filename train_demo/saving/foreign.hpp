@@ -7,7 +7,8 @@
 
 namespace train {
 
-// For a file that did not read as safetensors. Refuses it with a remedy if its first bytes tell what it is.
+// For a file that did not read as safetensors. Refuses it with a remedy if its first bytes or its name tell
+// what it is.
 void refuse_other_format(const std::filesystem::path& path);
 
 // Takes a prefix such as "model." off the ResNet's names, and removes its head unless that is torchvision's.
