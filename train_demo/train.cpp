@@ -238,9 +238,8 @@ class Run {
     };
     Tensors tensors = trainer_.parameters().to_tensors(device_);
     if (const std::string name = first_non_finite(tensors); !name.empty()) diverged(name + " is not finite");
-    const StepState before = std::exchange(at_last_save_, result_.state);
-    if (const double loss = worst_loss(before, score, last); loss > kExplodedLoss) {
-      const std::string sign = text("the loss is ", loss);
+    if (const std::optional<double> loss = exploded_loss(score, last)) {
+      const std::string sign = text("the loss has exploded, and is ", *loss);
       if (last) diverged(sign);
       console_.say(text("Step ", result_.state.step, " is not saved, since ", sign, "."));
       return;
@@ -248,15 +247,20 @@ class Run {
     recorder_->save(std::move(tensors), progress(), last);
   }
 
-  // One batch's loss can be small by chance, so the mean counts too, unless a test shows that the run has
-  // recovered. A bad test alone may come from stale running statistics, and so does not fail a run.
-  double worst_loss(const StepState& before, const std::optional<Score>& score, bool last) const {
-    const StepState& now = result_.state;
+  // One batch's loss can be small by chance, so the mean counts too. A bad test alone may come from stale
+  // running statistics, and so does not fail a run. After an explosion the loss also falls if most units have
+  // died, so the run has recovered only when it beats guessing.
+  std::optional<double> exploded_loss(const std::optional<Score>& score, bool last) {
+    const StepState now = result_.state, before = std::exchange(at_last_save_, now);
     const double mean = (now.loss_sum - before.loss_sum) /
                         static_cast<double>(std::max<std::int64_t>(now.step - before.step, 1));
-    if (!score) return std::max<double>(now.loss, mean);
-    const double tested = std::isnan(score->loss()) ? HUGE_VAL : score->loss();
-    return std::max<double>(now.loss, last ? std::min(mean, tested) : tested);
+    has_exploded_ = has_exploded_ || std::max<double>(now.loss, mean) > kExplodedLoss;
+    const double tested = !score ? mean : std::isnan(score->loss()) ? HUGE_VAL : score->loss();
+    const double worst = std::max<double>(now.loss, last ? std::min(mean, tested) : tested);
+    const double guessing = std::log(static_cast<double>(job_.data.classes.size()));
+    if (worst > (has_exploded_ ? guessing : kExplodedLoss)) return worst;
+    has_exploded_ = false;
+    return std::nullopt;
   }
 
   Stopwatch since_start_;
@@ -280,6 +284,7 @@ class Run {
   StepState at_last_save_;  // Whether that was written or not.
   Stopwatch stepping_;
   double training_seconds_ = 0;
+  bool has_exploded_ = false;
 };
 
 }  // namespace

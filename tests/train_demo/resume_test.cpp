@@ -229,7 +229,7 @@ TEST_F(Resume, NamesACheckpointThatHadDiverged) {
 TEST_F(Resume, AnExplodedLossAtTheEndIsNoModel) {
   const Outcome outcome = train({out("run"), "--lr=3000", "--max-steps=3"});
   EXPECT_EQ(outcome.status, 1);
-  EXPECT_THAT(outcome.err, HasSubstr("Training diverged: the loss is "));
+  EXPECT_THAT(outcome.err, HasSubstr("Training diverged: the loss has exploded"));
   EXPECT_FALSE(fs::exists(runs.path() / "run/model.safetensors"));
 }
 
