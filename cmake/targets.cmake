@@ -9,13 +9,20 @@ function(twinfuse_warnings target)
   endif()
 endfunction()
 
-# twinfuse_library(FOLDER SOURCES ... [USES folder ...]) makes the static library twinfuse_FOLDER.
-# Its include path holds only a link to its own folder, so "other/file.hpp" compiles only if USES names `other`.
+# Makes the include path views/NAME, which holds only a link to the current folder, at `path`.
+function(twinfuse_view name path)
+  set(link ${PROJECT_BINARY_DIR}/views/${name}/${path})
+  get_filename_component(parent ${link} DIRECTORY)
+  file(MAKE_DIRECTORY ${parent})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${link} SYMBOLIC)
+endfunction()
+
+# twinfuse_library(FOLDER SOURCES ... [USES folder ...]) makes the static library twinfuse_FOLDER of the current folder.
+# It sees only its own view, so "other/file.hpp" compiles only if USES names `other`.
 function(twinfuse_library folder)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+  twinfuse_view(${folder} ${folder})
   set(view ${PROJECT_BINARY_DIR}/views/${folder})
-  file(MAKE_DIRECTORY ${view})
-  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${view}/${folder} SYMBOLIC)
   add_library(twinfuse_${folder} STATIC ${arg_SOURCES})
   target_include_directories(twinfuse_${folder} PUBLIC ${view} ${PROJECT_SOURCE_DIR}/include)
   list(TRANSFORM arg_USES PREPEND twinfuse_)
@@ -23,4 +30,6 @@ function(twinfuse_library folder)
   set_target_properties(twinfuse_${folder} PROPERTIES
     CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   twinfuse_warnings(twinfuse_${folder})
+  list(FILTER arg_SOURCES INCLUDE REGEX "\\.cu$")  # The kernels' helpers share names.
+  set_property(SOURCE ${arg_SOURCES} PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()

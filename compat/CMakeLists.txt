@@ -1,11 +1,12 @@
-set(uses core reference)
+set(uses base ops device reference)
 if(TWINFUSE_HAS_CUDA)
   list(APPEND uses gpu legacy graph native)
 endif()
 twinfuse_library(compat
-  SOURCES checker.cpp choice.cpp comparator.cpp contest.cpp fault.cpp following.cpp offers.cpp
-          plan_store.cpp platform.cpp
-          range.cpp scratch.cpp selector.cpp survey.cpp trial.cpp twins.cpp
+  SOURCES platform.cpp scratch.cpp
+          check/checker.cpp check/comparator.cpp check/fault.cpp check/range.cpp check/twins.cpp
+          select/choice.cpp select/contest.cpp select/following.cpp select/offers.cpp select/plan_store.cpp
+          select/selector.cpp select/survey.cpp select/trial.cpp
   USES ${uses})
 target_link_libraries(twinfuse_compat PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
 target_compile_definitions(twinfuse_compat PRIVATE

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compat/checker.hpp"
+#include "compat/check/checker.hpp"
 #include "twinfuse/replay.hpp"
 
 namespace twinfuse::compat {

@@ -1,6 +1,6 @@
 #include "compat/platform.hpp"
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "reference/backend.hpp"
 #include "reference/host_device.hpp"
 #include "reference/inspector.hpp"

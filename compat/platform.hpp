@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "core/backend.hpp"
-#include "core/device.hpp"
-#include "core/inspector.hpp"
+#include "compat/definition/inspector.hpp"
+#include "device/device.hpp"
+#include "ops/backend.hpp"
 
 namespace twinfuse::compat {
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/device.hpp"
+#include "device/device.hpp"
 
 namespace twinfuse::compat {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "gpu/nvrtc.hpp"
 
 namespace twinfuse::graph {

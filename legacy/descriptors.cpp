@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "core/mask.hpp"
+#include "ops/mask.hpp"
 
 namespace twinfuse::legacy {
 namespace {

@@ -1,6 +1,6 @@
 #include "legacy/fused_op.hpp"
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 
 namespace twinfuse::legacy {
 

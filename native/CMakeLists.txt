@@ -1,17 +1,20 @@
 twinfuse_library(native
-  SOURCES backend.cpp direct_convolution.cu gemm.cpp gradient.cu inspector.cpp inspector_kernels.cu
-          inspector_columns.cu inspector_pairs.cu inspector_sums.cu inspector_tasks.cu
-          layer_norm.cu legacy_tail.cu pooling.cu statistics.cu tail.cu
-          stem_forward.cu stem_offer.cpp stem_pooling.cu stem_weight_gradient.cu
-  USES core gpu)
-target_sources(twinfuse_native PRIVATE gram.cu partial_products.cu tensor_map.cpp tiled_conv.cpp tiled_products.cpp)
+  SOURCES backend.cpp
+          conv/direct_convolution.cu conv/gemm.cpp conv/partial_products.cu
+          conv/sm90/tensor_map.cpp conv/sm90/tiled_conv.cpp conv/sm90/tiled_products.cpp
+          inspector/columns.cu inspector/inspector.cpp inspector/kernels.cu inspector/pairs.cu inspector/sums.cu
+          inspector/tasks.cu
+          norm/gradient.cu norm/gram.cu norm/layer_norm.cu norm/legacy_tail.cu norm/statistics.cu norm/tail.cu
+          pooling/pooling.cu
+          stem/forward.cu stem/offer.cpp stem/pooling.cu stem/weight_gradient.cu
+  USES base ops device definition gpu)
 
 # These use instructions that only compute capability 9.0 has, so they are built for it whatever the other
 # architectures are, and are offered on no other GPU.
-add_library(twinfuse_hopper OBJECT tiled_conv_kernel.cu tiled_products_kernel.cu)
-set_target_properties(twinfuse_hopper PROPERTIES CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden)
+add_library(twinfuse_hopper OBJECT conv/sm90/tiled_conv_kernel.cu conv/sm90/tiled_products_kernel.cu)
+set_target_properties(twinfuse_hopper PROPERTIES CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden UNITY_BUILD OFF)
 target_compile_options(twinfuse_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
 target_include_directories(twinfuse_hopper PRIVATE ${PROJECT_BINARY_DIR}/views/native)
-target_link_libraries(twinfuse_hopper PRIVATE twinfuse_core twinfuse_gpu)
+target_link_libraries(twinfuse_hopper PRIVATE twinfuse_base twinfuse_ops twinfuse_device twinfuse_gpu)
 twinfuse_warnings(twinfuse_hopper)
 target_sources(twinfuse_native PRIVATE $<TARGET_OBJECTS:twinfuse_hopper>)

@@ -1,13 +1,13 @@
 #include "native/backend.hpp"
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "gpu/cuda_error.hpp"
-#include "native/gemm.hpp"
+#include "native/conv/gemm.hpp"
+#include "native/conv/sm90/tiled_conv.hpp"
+#include "native/conv/sm90/tiled_products.hpp"
 #include "native/kernels.hpp"
-#include "native/stem_kernels.hpp"
-#include "native/stem_offer.hpp"
-#include "native/tiled_conv.hpp"
-#include "native/tiled_products.hpp"
+#include "native/stem/kernels.hpp"
+#include "native/stem/offer.hpp"
 
 namespace twinfuse::native {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <memory>
 
-#include "core/backend.hpp"
-#include "core/device.hpp"
-#include "core/inspector.hpp"
+#include "compat/definition/inspector.hpp"
+#include "device/device.hpp"
+#include "ops/backend.hpp"
 
 namespace twinfuse::native {
 

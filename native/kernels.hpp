@@ -1,7 +1,7 @@
 // The launches. Each queues one op on the stream.
 #pragma once
 
-#include "core/op.hpp"
+#include "ops/op.hpp"
 
 namespace twinfuse::native {
 

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "compat/lab.hpp"
-#include "compat/selector.hpp"
+#include "compat/select/selector.hpp"
 #include "io/scratch_folder.hpp"
 #include "support/op_run.hpp"
 #include "support/rig.hpp"

@@ -3,10 +3,10 @@
 
 #include <cmath>
 
+#include "base/text.hpp"
 #include "compat/lab.hpp"
-#include "core/decompose.hpp"
-#include "core/text.hpp"
 #include "io/scratch_folder.hpp"
+#include "ops/decompose.hpp"
 #include "support/rig.hpp"
 
 namespace twinfuse::test {

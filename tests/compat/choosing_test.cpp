@@ -2,8 +2,8 @@
 #include <gmock/gmock.h>
 
 #include "compat/lab.hpp"
-#include "core/decompose.hpp"
 #include "io/scratch_folder.hpp"
+#include "ops/decompose.hpp"
 #include "support/rig.hpp"
 
 namespace twinfuse::test {

@@ -6,7 +6,7 @@
 #include <stdexcept>
 
 #include "api/impl.hpp"
-#include "core/decompose.hpp"
+#include "ops/decompose.hpp"
 #include "reference/backend.hpp"
 #include "reference/host_device.hpp"
 #include "reference/inspector.hpp"

@@ -1,5 +1,5 @@
 // Which files of the plan cache are read, and which ignored.
-#include "compat/plan_store.hpp"
+#include "compat/select/plan_store.hpp"
 
 #include <gmock/gmock.h>
 

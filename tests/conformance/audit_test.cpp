@@ -1,8 +1,8 @@
 // A checked call compares each block with its plain schedule, whatever the data, and sees faults that leave
 // every op right.
+#include "base/text.hpp"
 #include "compat/lab.hpp"
 #include "conformance/backends.hpp"
-#include "core/text.hpp"
 
 namespace twinfuse::test {
 namespace {

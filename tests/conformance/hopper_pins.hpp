@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <string>
 
-#include "compat/choice.hpp"
+#include "compat/select/choice.hpp"
 
 namespace twinfuse::test {
 

@@ -1,7 +1,7 @@
 // The Gram form of a bottleneck's tail, on inputs whose mean dwarfs their spread.
+#include "base/text.hpp"
 #include "compat/lab.hpp"
 #include "conformance/backends.hpp"
-#include "core/text.hpp"
 
 namespace twinfuse::test {
 namespace {

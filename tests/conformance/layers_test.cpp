@@ -1,6 +1,6 @@
 // Whole layers on every backend: op by op against another backend, and all together against f64.
+#include "base/text.hpp"
 #include "conformance/backends.hpp"
-#include "core/text.hpp"
 
 namespace twinfuse::test {
 namespace {

@@ -1,8 +1,8 @@
 // Every op that a layer can ask for, on every backend, against the Eigen oracle.
-#include "compat/selector.hpp"
+#include "base/text.hpp"
+#include "compat/select/selector.hpp"
 #include "conformance/backends.hpp"
 #include "conformance/hopper_pins.hpp"
-#include "core/text.hpp"
 #include "support/op_catalogue.hpp"
 #include "support/op_run.hpp"
 

@@ -1,8 +1,8 @@
 // Legacy against graph over 20 optimizer steps, for each block and type.
 #include <cmath>
 
+#include "base/text.hpp"
 #include "conformance/backends.hpp"
-#include "core/text.hpp"
 
 namespace twinfuse::test {
 namespace {

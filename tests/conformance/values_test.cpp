@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/numeric.hpp"
 #include "conformance/backends.hpp"
-#include "core/numeric.hpp"
 
 namespace twinfuse::test {
 namespace {

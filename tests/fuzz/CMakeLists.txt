@@ -25,18 +25,18 @@ endif()
 
 add_library(fuzz_harness OBJECT EXCLUDE_FROM_ALL harness.cpp)
 target_include_directories(fuzz_harness PUBLIC
-  ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/tests)
+  ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/tests)
 twinfuse_warnings(fuzz_harness)
 add_library(fuzz_number_mutator OBJECT EXCLUDE_FROM_ALL number_mutator.cpp)
 twinfuse_warnings(fuzz_number_mutator)
 
 twinfuse_fuzzer(spec
-  SOURCES core/layer.cpp core/layer_spec.cpp core/spec_text.cpp core/tensor.cpp core/text.cpp
+  SOURCES src/network/layer.cpp src/network/layer_spec.cpp src/network/spec_text.cpp src/base/tensor.cpp src/base/text.cpp
   LINKS fuzz_number_mutator)
 twinfuse_fuzzer(safetensors
-  SOURCES core/tensor.cpp core/text.cpp io/atomic_file.cpp io/header.cpp io/host_tensor.cpp io/tensor_file.cpp
+  SOURCES src/base/tensor.cpp src/base/text.cpp src/io/atomic_file.cpp src/io/header.cpp src/io/host_tensor.cpp src/io/tensor_file.cpp
   LINKS fuzz_number_mutator nlohmann_json::nlohmann_json)
-twinfuse_fuzzer(plan_cache SOURCES compat/plan_store.cpp LINKS fuzz_number_mutator nlohmann_json::nlohmann_json)
+twinfuse_fuzzer(plan_cache SOURCES compat/select/plan_store.cpp LINKS fuzz_number_mutator nlohmann_json::nlohmann_json)
 
 if(NOT TARGET twinfuse_train_data)
   return()

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "compat/plan_store.hpp"
+#include "compat/select/plan_store.hpp"
 #include "harness.hpp"
 
 namespace twinfuse::test {

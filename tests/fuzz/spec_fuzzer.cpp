@@ -1,9 +1,9 @@
 // The input is spec text.
 #include <algorithm>
 
-#include "core/layer_spec.hpp"
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "harness.hpp"
+#include "network/layer_spec.hpp"
 #include "twinfuse/spec.hpp"
 
 namespace twinfuse::test {

@@ -4,11 +4,11 @@
 #include <array>
 #include <set>
 
+#include "base/numeric.hpp"
+#include "base/text.hpp"
 #include "compat/lab.hpp"
-#include "core/decompose.hpp"
-#include "core/numeric.hpp"
-#include "core/text.hpp"
 #include "io/scratch_folder.hpp"
+#include "ops/decompose.hpp"
 #include "support/rig.hpp"
 
 namespace twinfuse::test {

@@ -5,9 +5,9 @@
 #include <cstring>
 #include <numeric>
 
+#include "base/numeric.hpp"
 #include "compat/lab.hpp"
-#include "core/numeric.hpp"
-#include "layers/junctions.hpp"
+#include "passes/junctions.hpp"
 #include "reference/backend.hpp"
 #include "support/op_catalogue.hpp"
 #include "support/rig.hpp"

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <random>
 
-#include "core/device.hpp"
-#include "layers/memory_map.hpp"
+#include "device/device.hpp"
+#include "runtime/memory_map.hpp"
 #include "support/rig.hpp"
 
 namespace twinfuse::test {

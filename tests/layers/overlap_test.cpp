@@ -1,5 +1,5 @@
 // Weight gradients on a side stream: no races, the same bits, and everything joined.
-#include "layers/overlap.hpp"
+#include "runtime/overlap.hpp"
 
 #include <gmock/gmock.h>
 

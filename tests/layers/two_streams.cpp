@@ -4,7 +4,7 @@
 #include <deque>
 
 #include "api/impl.hpp"
-#include "core/exchange_half.hpp"
+#include "ops/exchange_half.hpp"
 #include "twinfuse/error.hpp"
 
 namespace twinfuse::test {

@@ -4,7 +4,7 @@
 #include <set>
 #include <sstream>
 
-#include "core/numeric.hpp"
+#include "base/numeric.hpp"
 #include "properties/random_spec.hpp"
 #include "properties/seed_check.hpp"
 #include "support/gpu.hpp"

@@ -7,8 +7,8 @@
 #include <numeric>
 #include <vector>
 
-#include "core/numeric.hpp"
-#include "core/text.hpp"
+#include "base/numeric.hpp"
+#include "base/text.hpp"
 
 namespace twinfuse::test {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "properties/random_spec.hpp"
 
 namespace twinfuse::test {

@@ -9,7 +9,7 @@
 #include <optional>
 #include <ostream>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "properties/random_spec.hpp"
 #include "properties/sweep_log.hpp"
 

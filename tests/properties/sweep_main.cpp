@@ -5,7 +5,7 @@
 #include <sstream>
 #include <thread>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "properties/sweep.hpp"
 
 namespace twinfuse::test {

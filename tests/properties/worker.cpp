@@ -12,7 +12,7 @@
 #include <system_error>
 #include <utility>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 
 namespace twinfuse::test {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "core/numeric.hpp"
+#include "base/numeric.hpp"
 #include "reference/op_runner.hpp"
 
 namespace twinfuse::reference {

@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "core/numeric.hpp"
+#include "base/numeric.hpp"
 #include "reference/op_runner.hpp"
 
 namespace twinfuse::reference {

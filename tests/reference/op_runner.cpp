@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "core/numeric.hpp"
-#include "core/text.hpp"
+#include "base/numeric.hpp"
+#include "base/text.hpp"
 #include "reference/backend.hpp"
 
 namespace twinfuse::reference {

@@ -6,7 +6,7 @@
 #include <map>
 #include <vector>
 
-#include "core/op.hpp"
+#include "ops/op.hpp"
 
 namespace twinfuse::reference {
 

@@ -11,7 +11,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "core/numeric.hpp"
+#include "base/numeric.hpp"
 #include "reference/op_runner.hpp"
 
 namespace twinfuse::reference {

@@ -1,6 +1,6 @@
 #include "shim/cases.hpp"
 
-#include "core/numeric.hpp"
+#include "base/numeric.hpp"
 
 namespace twinfuse::test {
 namespace {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <set>
 
-#include "core/op.hpp"
+#include "ops/op.hpp"
 
 namespace twinfuse::test {
 

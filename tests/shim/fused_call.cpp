@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "core/mask.hpp"
-#include "core/text.hpp"
+#include "base/text.hpp"
+#include "ops/mask.hpp"
 
 namespace twinfuse::test {
 namespace {

@@ -1,7 +1,7 @@
 // Every op, type, layout and optional tensor against plain f64, on the CPU and on a GPU.
 #include <gmock/gmock.h>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "shim/fused_call.hpp"
 #include "support/gpu.hpp"
 

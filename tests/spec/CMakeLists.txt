@@ -1,1 +1,1 @@
-twinfuse_test(spec SOURCES spec_test.cpp LINKS twinfuse_core)
+twinfuse_test(spec SOURCES spec_test.cpp LINKS twinfuse_network twinfuse_ops twinfuse_base)

@@ -2,8 +2,8 @@
 
 #include <gmock/gmock.h>
 
-#include "core/layer_spec.hpp"
-#include "core/text.hpp"
+#include "base/text.hpp"
+#include "network/layer_spec.hpp"
 #include "twinfuse/error.hpp"
 
 namespace twinfuse {

@@ -7,7 +7,7 @@ add_library(twinfuse_stand_in_cudnn SHARED
 target_include_directories(twinfuse_stand_in_cudnn PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_include_directories(twinfuse_stand_in_cudnn SYSTEM PRIVATE
   ${TWINFUSE_CUDNN_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
-target_link_libraries(twinfuse_stand_in_cudnn PRIVATE twinfuse_reference twinfuse_core)
+target_link_libraries(twinfuse_stand_in_cudnn PRIVATE twinfuse_reference twinfuse_base twinfuse_ops twinfuse_device)
 target_compile_options(twinfuse_stand_in_cudnn PRIVATE -O1)
 twinfuse_warnings(twinfuse_stand_in_cudnn)
 

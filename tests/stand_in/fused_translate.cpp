@@ -1,5 +1,5 @@
 // Which const packs make a plan, and the op that each stands for.
-#include "core/mask.hpp"
+#include "ops/mask.hpp"
 #include "stand_in/fused.hpp"
 
 namespace twinfuse::stand_in {

@@ -8,8 +8,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "core/op.hpp"
-#include "core/text.hpp"
+#include "base/text.hpp"
+#include "ops/op.hpp"
 
 namespace twinfuse::stand_in {
 

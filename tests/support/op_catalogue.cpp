@@ -2,9 +2,9 @@
 
 #include <map>
 
-#include "core/decompose.hpp"
-#include "core/text.hpp"
-#include "layers/junctions.hpp"
+#include "base/text.hpp"
+#include "ops/decompose.hpp"
+#include "passes/junctions.hpp"
 #include "twinfuse/spec.hpp"
 
 namespace twinfuse::test {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "layers/lowering.hpp"
+#include "passes/lowering.hpp"
 
 namespace twinfuse::test {
 

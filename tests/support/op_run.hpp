@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "compat/choice.hpp"
-#include "compat/comparator.hpp"
+#include "compat/check/comparator.hpp"
+#include "compat/select/choice.hpp"
 
 namespace twinfuse::test {
 

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "io/scratch_folder.hpp"
 #include "layers/two_streams.hpp"
 #include "sync_bn/ranks.hpp"

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <thread>
 
-#include "core/layer_spec.hpp"
-#include "core/text.hpp"
+#include "base/text.hpp"
+#include "network/layer_spec.hpp"
 
 namespace twinfuse::test {
 

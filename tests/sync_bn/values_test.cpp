@@ -1,6 +1,6 @@
 // On every backend, ranks together compute what one plan does on their joined batch.
+#include "base/text.hpp"
 #include "conformance/backends.hpp"
-#include "core/text.hpp"
 #include "sync_bn/ranks.hpp"
 
 namespace twinfuse::test {

@@ -1,4 +1,4 @@
-"""Tests bench/compare.py and chart.py without a GPU, PyTorch or JAX. bench/ must be on PYTHONPATH."""
+"""Tests compare.py and chart.py without a GPU, PyTorch or JAX. tools/bench/ must be on PYTHONPATH."""
 
 import contextlib
 import importlib

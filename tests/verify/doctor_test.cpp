@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "compat/survey.hpp"
+#include "compat/select/survey.hpp"
 #include "reference/backend.hpp"
 #include "support/gpu.hpp"
 #include "twinfuse/error.hpp"

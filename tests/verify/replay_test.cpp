@@ -1,7 +1,7 @@
 // Replay files, and the results that they may hold.
 #include <gmock/gmock.h>
 
-#include "core/text.hpp"
+#include "base/text.hpp"
 #include "io/scratch_folder.hpp"
 #include "support/gpu.hpp"
 #include "support/rig.hpp"

@@ -1,0 +1,46 @@
+// The second way in which a check runs each live kernel's op.
+#pragma once
+
+#include <mutex>
+#include <unordered_map>
+
+#include "compat/select/selector.hpp"
+
+namespace twinfuse::compat {
+
+struct Twin {
+  // Tensor i is the twin's copy of port i, and tensor old_values(port) is for a port that the op updates.
+  static constexpr int old_values(core::Port port) { return core::kPortCount + static_cast<int>(port); }
+
+  KernelPtr lead = nullptr;  // What makes it another backend's. Null if the definition stands in.
+  std::vector<Instruction> instructions = {};
+  std::vector<std::size_t> tensor_bytes = {};
+  std::vector<core::PortInfo> ports = {};
+};
+
+using TwinPtr = std::shared_ptr<const Twin>;
+
+// Keeps a twin for as long as its live kernel exists and nothing in it is banned.
+class Twins {
+ public:
+  using ByKernel = std::unordered_map<const Kernel*, TwinPtr>;
+
+  explicit Twins(Selector& selector) : selector_(selector) {}
+
+  // A kernel is missing if there was no memory to plan its twin.
+  ByKernel of(const std::vector<const Instruction*>& instructions);
+
+ private:
+  struct Kept {
+    std::weak_ptr<const Kernel> live;
+    TwinPtr twin;
+  };
+
+  void forget_stale();
+
+  Selector& selector_;
+  std::mutex mutex_;
+  std::unordered_map<const Kernel*, Kept> kept_;
+};
+
+}  // namespace twinfuse::compat

@@ -1,0 +1,158 @@
+// The backward pass of ReLU and batch norm.
+#pragma once
+
+#include "compat/definition/pooling.hpp"
+
+namespace twinfuse::core {
+
+TWINFUSE_PORTABLE bool takes_gradient_sums(const Op& op) {
+  return op.bn_sums || op.kind == OpKind::kBnSums || op.kind == OpKind::kBiasGrad ||
+         op.kind == OpKind::kProducts || op.kind == OpKind::kLayerNormGrad ||
+         (op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain);
+}
+
+struct Normalized {
+  double value = 0;
+  double size = 0;  // Before x and the mean cancel.
+};
+
+TWINFUSE_PORTABLE Normalized normalized(double x, double mean, double invstd) {
+  return {(x - mean) * invstd, (fabs(x) + fabs(mean)) * invstd};
+}
+
+// The gradient that reaches an element, before the gate.
+TWINFUSE_PORTABLE double arriving(const Channel& channel, const Element& at) {
+  const Op& op = channel.op;
+  if (op.kind == OpKind::kTailGrad && op.pooled)
+    return rounded(op.dtype, max_pool_gradient(channel, at.row).value);
+  return at.dy + at.old;
+}
+
+// The terms of one channel's dbeta and dgamma.
+class GradientTerms {
+ public:
+  using Task = Problem;
+  using Fetched = RawElement;
+  static constexpr int kBatch = 4;
+
+  TWINFUSE_PORTABLE GradientTerms(const Problem& problem, std::uint32_t c)
+      : channel_(problem, c, summed_sources(problem)) {}
+
+  TWINFUSE_PORTABLE RawElement fetch(std::uint32_t row) const { return channel_.fetch(row); }
+
+  TWINFUSE_PORTABLE void add(std::uint32_t row, const RawElement& raw, ChannelSums& sums) const {
+    const Problem& problem = channel_.problem;
+    const Element at = channel_.element(row, raw);
+    const Decision gate = problem.op.bn_sums ? Decision{} : channel_.gate(at);
+    const double ungated = arriving(channel_, at), g = gate.passes ? ungated : 0;
+    const Normalized xhat = problem.op.is_layer_norm() ? normalized(at.x, problem.input(Port::kMean, row),
+                                                                    problem.input(Port::kInvStd, row))
+                                                       : normalized(at.x, channel_.mean, channel_.invstd);
+    const double weighted = g * xhat.value;
+    sums.slots[ChannelSums::kFirst] += g;
+    sums.slots[ChannelSums::kSecond] += weighted;
+    sums.slots[ChannelSums::kFirstSquares] += g * g;
+    sums.slots[ChannelSums::kSecondSquares] += weighted * weighted;
+    sums.slots[ChannelSums::kFirstSize] += fabs(g);
+    sums.slots[ChannelSums::kSecondSize] +=
+        problem.exact && !problem.op.is_layer_norm() ? fabs(weighted) : fabs(g) * xhat.size;
+    if (gate.doubtful) {
+      sums.slots[ChannelSums::kFirstDoubt] += fabs(ungated);
+      sums.slots[ChannelSums::kSecondDoubt] += fabs(ungated * xhat.value);
+    }
+  }
+
+ private:
+  TWINFUSE_PORTABLE static Sources summed_sources(const Problem& problem) {
+    // A data gradient's sums are judged against the gated dx that it wrote, which is judged on its own.
+    if (problem.op.bn_sums) return {.x = problem.in[Port::kX], .dy = problem.out[Port::kDx]};
+    if (problem.op.kind == OpKind::kProducts)
+      return {.dy = problem.op.gram ? problem.in[Port::kX] : problem.in[Port::kDy]};
+    const Sources all = sources_of(problem);
+    return {.x = all.x, .dy = all.dy, .mask = all.mask};
+  }
+
+  Channel channel_;
+};
+
+// dbeta or dgamma.
+TWINFUSE_PORTABLE Expected gradient_sum(const Problem& problem, Port port, std::int64_t c) {
+  // Each slot of dgamma follows the matching one of dbeta.
+  const double* slots = problem.sums[c].slots + (port == Port::kDGamma ? 1 : 0);
+  const Op& op = problem.op;
+  const double sum = slots[ChannelSums::kFirst], size = slots[ChannelSums::kFirstSize];
+  const double adding = op.kind == OpKind::kProducts ? drift(problem, op.shape.rows())
+                                                     : chain_length(problem) * problem.math_unit();
+  double tolerance = (64 * problem.math_unit() + adding) * size + 4 * slots[ChannelSums::kFirstDoubt] +
+                     smallest(DType::kF32);
+  // Sums of dx before it is rounded. On a flat area those roundings all go one way.
+  if (op.bn_sums && !problem.exact) {
+    const auto rows = static_cast<double>(op.shape.rows());
+    const double rounded =
+        problem.noisy ? 4 * (fabs(sum) + sqrt(slots[ChannelSums::kFirstSquares])) : 2 * size;
+    tolerance += problem.unit() * rounded + smallest(op.dtype) * (problem.noisy ? 4 * sqrt(rows) : 2 * rows);
+  }
+  return {sum, tolerance};
+}
+
+TWINFUSE_PORTABLE Expected gradient_coefficient(const Problem& problem, Port port, std::int64_t c) {
+  const double math = 16 * problem.math_unit(), invstd = problem.input(Port::kInvStd, c);
+  const double scale = problem.input(Port::kGamma, c) * invstd, floor = smallest(DType::kF32);
+  if (port == Port::kCoefDy) return {scale, math * fabs(scale) + floor};
+  const double per_row = -scale / static_cast<double>(problem.op.shape.rows());
+  const Expected dgamma = gradient_sum(problem, Port::kDGamma, c);
+  const Expected slope{per_row * invstd * dgamma.value, fabs(per_row * invstd) * dgamma.tolerance + floor};
+  if (port == Port::kCoefX) return slope;
+  const Expected dbeta = gradient_sum(problem, Port::kDBeta, c);
+  const double mean = problem.input(Port::kMean, c);
+  return {per_row * dbeta.value - slope.value * mean,
+          fabs(per_row) * dbeta.tolerance + slope.tolerance * fabs(mean) + floor};
+}
+
+// dy after the gate.
+TWINFUSE_PORTABLE Expected gated(const Channel& channel, const Element& at) {
+  const Decision gate = channel.gate(at);
+  const Op& op = channel.op;
+  const double dy = op.alpha1 * arriving(channel, at);
+  const bool copied = op.alpha1 == 1 && !op.add && !op.pooled;
+  return {gate.passes ? dy : 0,
+          channel.problem.storage(copied ? 0 : dy) + (gate.doubtful ? 4 * fabs(dy) : 0)};
+}
+
+// dbeta / M and dgamma / M, which a training kTailGrad takes off the gradient.
+struct GradientMeans {
+  Expected dbeta = {}, dgamma = {};
+};
+
+TWINFUSE_PORTABLE GradientMeans gradient_means(const Problem& problem, std::int64_t c) {
+  const auto rows = static_cast<double>(problem.op.shape.rows());
+  const Expected dbeta = gradient_sum(problem, Port::kDBeta, c),
+                 dgamma = gradient_sum(problem, Port::kDGamma, c);
+  return {{dbeta.value / rows, dbeta.tolerance / rows}, {dgamma.value / rows, dgamma.tolerance / rows}};
+}
+
+// dx of kTailGrad.
+TWINFUSE_PORTABLE Expected batch_norm_gradient(const Channel& channel, const Element& at,
+                                               const GradientMeans& means) {
+  const Problem& problem = channel.problem;
+  const double scale = channel.gamma * channel.invstd, math = 16 * problem.math_unit();
+  Expected inner = gated(channel, at);
+  inner.tolerance += math * fabs(inner.value);
+  if (problem.op.mode == Mode::kTrain) {
+    const Normalized xhat = normalized(at.x, channel.mean, channel.invstd);
+    inner.value -= means.dbeta.value + xhat.value * means.dgamma.value;
+    inner.tolerance += means.dbeta.tolerance + fabs(xhat.value) * means.dgamma.tolerance +
+                       math * xhat.size * fabs(means.dgamma.value);
+  }
+  return {scale * inner.value, fabs(scale) * inner.tolerance + problem.storage(scale * inner.value)};
+}
+
+TWINFUSE_PORTABLE Expected applied_coefficients(const Channel& channel, const Element& at) {
+  const Problem& problem = channel.problem;
+  const double first = channel.coef_dy * at.dy, second = channel.coef_x * at.x, third = channel.coef_bias;
+  const double value = first + second + third;
+  return {value,
+          problem.storage(value) + 8 * problem.math_unit() * (fabs(first) + fabs(second) + fabs(third))};
+}
+
+}  // namespace twinfuse::core

@@ -1,0 +1,191 @@
+// Inputs for admission. They hold what has tripped fused kernels: shifted channels, exact zeros, channels
+// whose scale and bias are zero, and long sums that swing; or flat areas; or NaN and Inf.
+#pragma once
+
+#include "compat/definition/problem.hpp"
+
+namespace twinfuse::core {
+
+enum class TrialKind {
+  kNoise,
+  kNonFinite,  // The same, but for a few elements at the ends.
+  kFlat,       // Constant, nearly constant and flat channels, and gradients with a large mean.
+};
+
+// Fills one input port.
+struct TrialData {
+  Op op = {};
+  Port port = Port::kX;
+  void* data = nullptr;
+  std::int64_t elements = 0;
+  TrialKind kind = TrialKind::kNoise;
+  bool ends_only =
+      false;  // The port has its noise already, so only the places for a NaN or Inf need writing.
+
+  TWINFUSE_PORTABLE std::int64_t count() const {
+    return ends_only && last_pixel() < elements ? last_pixel() + 1 : elements;
+  }
+
+  TWINFUSE_PORTABLE void apply(std::int64_t item) const {
+    const std::int64_t i = ends_only && item > 0 ? elements - item : item;
+    store(data, port_dtype(op, port), i,
+          kind == TrialKind::kNoise  ? value(i)
+          : kind == TrialKind::kFlat ? flat(i)
+                                     : spoiled(i));
+  }
+
+ private:
+  TWINFUSE_PORTABLE std::int64_t last_pixel() const { return op.is_convolution() ? op.shape.k : op.shape.c; }
+
+  TWINFUSE_PORTABLE static std::uint64_t bits(Port of, std::int64_t i) {
+    return mix(static_cast<std::uint64_t>(i) * kPortCount + static_cast<std::uint64_t>(of));
+  }
+
+  TWINFUSE_PORTABLE double shift(std::int64_t c) const {
+    const bool centred_f32 = !is_16_bit(op.dtype) && (op.kind == OpKind::kStats || op.kind == OpKind::kNorm);
+    if (centred_f32 && c % 8 == 5) return 1000;
+    return c % 4 == 1 ? 3 : 0;
+  }
+
+  TWINFUSE_PORTABLE double channel_mean(std::int64_t c) const {
+    return shift(c) + 0.1 * bell(bits(Port::kMean, c));
+  }
+
+  // x^T x of channels with unit variance and the means that kSums has.
+  TWINFUSE_PORTABLE double gram_product(std::int64_t row, std::int64_t column, double noise) const {
+    const double covariance = row == column ? 1 : 0.02 * noise;
+    return static_cast<double>(op.shape.rows()) * (covariance + channel_mean(row) * channel_mean(column));
+  }
+
+  TWINFUSE_PORTABLE double channel_value(std::int64_t c) const {
+    const std::uint64_t random = bits(port, c);
+    // Never the last channel: losing that one is how kernels go wrong on odd counts, and a zero would hide
+    // it.
+    const bool dead = c + 1 < elements && c % 8 == (elements > 3 ? 2 : 0);
+    const double mean = channel_mean(c), positive = 0.5 + uniform(random);
+    const auto rows = static_cast<double>(op.shape.rows());
+    switch (port) {
+      case Port::kMean:
+      case Port::kRunningMean:
+        return mean;
+      case Port::kInvStd:
+      case Port::kRunningVar:
+        return positive;
+      case Port::kMoment1:
+        return op.moments == Moments::kRaw ? rows * mean : mean;
+      case Port::kSums:
+        return rows * mean;
+      case Port::kMoment2:
+        return rows * (positive + (op.moments == Moments::kRaw ? mean * mean : 0));
+      case Port::kBias:
+      case Port::kZBias:
+      case Port::kBeta:
+        return dead ? 0 : 0.5 * bell(random) + (op.centred && c % 4 == 3 ? 4 : 0);
+      default:
+        return dead ? 0 : (c % 8 == 7 ? -positive : positive);
+    }
+  }
+
+  // The mean of element i of a weight gradient's dy: it changes sign between 2 to 128 runs of rows. Partial
+  // sums then outgrow the total, as they do where images differ, and a plan that rounds them to 16 bits
+  // shows.
+  TWINFUSE_PORTABLE double swing(std::int64_t i) const {
+    if (!is_16_bit(op.dtype)) return 0;
+    const std::int64_t rows = op.shape.output_rows(), runs = 2 << 2 * (i % op.shape.k % 4);
+    const double height = fmin(1.0, 8 * sqrt(static_cast<double>(runs) / static_cast<double>(rows)));
+    return i / op.shape.k * runs / rows % 2 == 0 ? height : -height;
+  }
+
+  TWINFUSE_PORTABLE double value(std::int64_t i) const {
+    if (is_per_channel(port)) return channel_value(i);
+    const Geometry& g = op.shape;
+    const std::uint64_t random = bits(port, i);
+    const double noise = bell(random);
+    switch (port) {
+      case Port::kX: {
+        const double offset = shift(static_cast<std::uint32_t>(i) % static_cast<std::uint32_t>(g.c));
+        return offset == 0 && random % 8 == 0 ? 0 : offset + noise;
+      }
+      case Port::kZ:
+      case Port::kY:
+        return relu(noise);
+      case Port::kW:
+      case Port::kScaledW:
+      case Port::kWCov:
+        return noise / sqrt(static_cast<double>(elements) / static_cast<double>(g.k));
+      case Port::kCorrection:
+        return noise / sqrt(static_cast<double>(g.c));
+      case Port::kProducts:
+        return op.kind == OpKind::kGramMoments ? gram_product(i / g.c, i % g.c, noise) : 4 * noise;
+      case Port::kDy:
+        // Small enough for a weight gradient to fit f16; tied to x so that a BN gradient's corrections
+        // matter.
+        if (op.kind == OpKind::kWeightGrad)
+          return (noise + swing(i)) * fmin(1.0, 32 / sqrt(static_cast<double>(g.output_rows())));
+        return op.is_convolution() ? noise : noise + 0.5 + 0.5 * bell(bits(Port::kX, i));
+      case Port::kMask:
+        return static_cast<double>(random % 256);
+      case Port::kArgmax:
+        return static_cast<double>(random % static_cast<std::uint64_t>(g.r * g.s));
+      default:
+        return noise;
+    }
+  }
+
+  TWINFUSE_PORTABLE static double level(Port of, std::int64_t c) {
+    return (c % 3 == 2 ? -2 : 2) * (0.5 + uniform(bits(of, c)));
+  }
+
+  // A channel is at its level everywhere, but for a patch in the first rows, or for its last bit. A
+  // convolution mixes its channels, so there none has the last bit vary.
+  TWINFUSE_PORTABLE double flat_activation(std::int64_t i, std::int64_t channels) const {
+    const std::int64_t row = i / channels, c = i % channels;
+    const double noise = bell(bits(port, i));
+    if (c % 4 == 1 && row < 16 && row % 2 == 0) return level(port, c) + noise;
+    const bool mixed = port == Port::kX ? op.kind == OpKind::kConvForward : op.kind == OpKind::kDataGrad;
+    return level(port, c) * (c % 4 >= 2 && !mixed ? 1 + 2 * unit_roundoff(op.dtype) * noise : 1);
+  }
+
+  TWINFUSE_PORTABLE double flat(std::int64_t i) const {
+    const Geometry& g = op.shape;
+    switch (port) {
+      case Port::kX:
+      case Port::kDx:
+        return flat_activation(i, g.c);
+      case Port::kDy: {
+        if (op.kind == OpKind::kDataGrad) return flat_activation(i, g.k);
+        const std::int64_t channels = op.is_convolution() ? g.k : g.c;
+        const bool varies = i % channels % 8 >= 4;
+        const double dy = flat_activation(i, channels) + (varies ? 0.125 * bell(bits(port, i)) : 0);
+        if (op.kind != OpKind::kWeightGrad) return dy;
+        // Two halves that cancel give the largest partial sums that any data can, beside the size of the
+        // terms.
+        const bool negative = i % channels % 2 == 0 && 2 * (i / channels) >= g.output_rows();
+        return (negative ? -dy : dy) * fmin(1.0, 1024 / static_cast<double>(g.output_rows()));
+      }
+      case Port::kMean:
+      case Port::kMoment1:
+        return round_to(op.dtype, level(Port::kX, i)) + (i % 4 == 0 ? 0 : 1e-3 * bell(bits(port, i)));
+      case Port::kInvStd:
+        return 30 * channel_value(i);
+      case Port::kMoment2:
+        return i % 4 == 0 ? 0 : 1e-3 * channel_value(i);
+      default:
+        return value(i);
+    }
+  }
+
+  // A NaN in the first element going forward; an Inf in every third channel of the last pixel going back.
+  TWINFUSE_PORTABLE double spoiled(std::int64_t i) const {
+    const bool gated = op.gate == Gate::kRecompute || op.bn_sums || op.kind == OpKind::kTailGrad ||
+                       op.kind == OpKind::kBnSums || op.kind == OpKind::kLayerNormGrad;
+    const bool forward = (port == Port::kX && !gated) || port == Port::kMoment1 || port == Port::kMoment2 ||
+                         port == Port::kProducts || port == Port::kDGamma;
+    if (forward && i == 0) return bits_as<float>(0x7fc00000U);
+    const std::int64_t from_end = elements - 1 - i;
+    if (port == Port::kDy && from_end < last_pixel() && from_end % 3 == 0) return bits_as<float>(0x7f800000U);
+    return value(i);
+  }
+};
+
+}  // namespace twinfuse::core

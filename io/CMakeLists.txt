@@ -1,2 +1,0 @@
-twinfuse_library(io SOURCES atomic_file.cpp header.cpp host_tensor.cpp tensor_file.cpp USES core)
-target_link_libraries(twinfuse_io PRIVATE nlohmann_json::nlohmann_json)

@@ -1,0 +1,66 @@
+// Adding up the parts of a matrix product, in a fixed order.
+#include "native/common/pack.cuh"
+
+namespace twinfuse::native {
+namespace {
+
+using Quad = Pack<float, 4>;
+
+// `ways` threads, a power of two, share the parts of each Quad.
+template <class T>
+__global__ void __launch_bounds__(gpu::kThreads)
+    add_parts_kernel(const float* partial, int parts, unsigned ways, unsigned quads, unsigned matrix_quads,
+                     T* matrix, float* sums) {
+  __shared__ Quad shared[gpu::kThreads];
+  const unsigned width = gpu::kThreads / ways, quad = blockIdx.x * width + threadIdx.x % width;
+  Quad total{};
+  if (quad < quads) {
+#pragma unroll 8
+    for (int part = threadIdx.x / width; part < parts; part += ways) {
+      const Quad values = Quad::load(partial + std::size_t{4} * part * quads, quad);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total.values[i] += values[i];
+    }
+  }
+  total.store(shared, threadIdx.x);
+  __syncthreads();
+  if (threadIdx.x >= width || quad >= quads) return;
+  for (unsigned way = 1; way < ways; ++way) {
+    const Quad values = Quad::load(shared, way * width + threadIdx.x);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) total.values[i] += values[i];
+  }
+  Pack<T, 4> result;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) result.set(i, total[i]);
+  if (quad < matrix_quads) {
+    result.store(matrix, quad);
+  } else if (sums != nullptr) {
+    total.store(sums, quad - matrix_quads);
+  }
+}
+
+}  // namespace
+
+void add_partial_products(const Launch& launch, int parts, bool sums) {
+  constexpr unsigned kPartsAThread = 8, kMostWays = 32;
+  const core::Geometry& g = launch.op.shape;
+  const auto matrix_quads = static_cast<unsigned>(g.k * g.c / 4),
+             quads = matrix_quads + static_cast<unsigned>(sums ? g.k / 4 : 0);
+  unsigned ways = 1;
+  while (ways < kMostWays && ways * kPartsAThread < static_cast<unsigned>(parts)) ways *= 2;
+  const auto add = [&]<class T>(T* matrix) {
+    gpu::launch_kernel(add_parts_kernel<T>, gpu::blocks_for(std::int64_t{quads} * ways, 1 << 30),
+                       "A kernel launch", launch.stream, static_cast<const float*>(launch.workspace), parts,
+                       ways, quads, matrix_quads, matrix, launch.args.as<float>(Port::kSums));
+  };
+  if (launch.op.kind == core::OpKind::kProducts) {
+    add(launch.args.as<float>(Port::kProducts));
+  } else if (launch.op.dtype == DType::kF16) {
+    add(launch.args.as<__half>(Port::kDw));
+  } else {
+    add(launch.args.as<__nv_bfloat16>(Port::kDw));
+  }
+}
+
+}  // namespace twinfuse::native

@@ -1,0 +1,92 @@
+#include "native/conv/sm90/tensor_map.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "base/text.hpp"
+#include "gpu/shared_library.hpp"
+
+namespace twinfuse::native {
+namespace {
+
+// The engine only moves the bits, so one type serves f16 and bf16.
+constexpr CUtensorMapDataType kType = CU_TENSOR_MAP_DATA_TYPE_UINT16;
+
+template <class Function>
+Function* driver_function(const char* name) {
+  static const gpu::SharedLibrary kDriver = gpu::SharedLibrary::find("libcuda.so.1", "");
+  Function* function = kDriver.function<Function>(name);
+  if (function == nullptr) core::fail(ErrorCode::kDevice, "the driver lacks ", name);
+  return function;
+}
+
+// A dense tensor, innermost axis first.
+template <std::size_t kRank>
+struct Axes {
+  explicit Axes(const std::array<std::int64_t, kRank>& sizes) {
+    std::ranges::copy(sizes, extents.begin());
+    cuuint64_t bytes = 2;
+    for (std::size_t axis = 0; axis < kRank; ++axis) strides[axis] = bytes *= extents[axis];
+    steps.fill(1);
+  }
+  std::array<cuuint64_t, kRank> extents = {};
+  std::array<cuuint64_t, kRank> strides = {};  // In bytes, from the second axis on.
+  std::array<cuuint32_t, kRank> steps = {};
+};
+
+void check(CUresult status) {
+  if (status != CUDA_SUCCESS)
+    core::fail(ErrorCode::kDevice, "the driver refused a tensor map with status ", int{status});
+}
+
+template <std::size_t kRank>
+CUtensorMap map_panels(void* data, const Axes<kRank>& axes, int panel_rows) {
+  static auto* const kEncode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  std::array<cuuint32_t, kRank> box = axes.steps;
+  box.front() = kPanel;
+  box.back() = panel_rows;
+  CUtensorMap map{};
+  check(kEncode(&map, kType, kRank, data, axes.extents.data(), axes.strides.data(), box.data(),
+                axes.steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  return map;
+}
+
+// How far the windows' corners reach beyond the first pixel and the last, across and down.
+std::array<int, 2> first_corner(const core::Geometry& g) { return {-g.pad_left, -g.pad_top}; }
+std::array<int, 2> last_corner(const core::Geometry& g) {
+  return {g.pad_right - (g.s - 1) * g.dilation_w, g.pad_bottom - (g.r - 1) * g.dilation_h};
+}
+
+}  // namespace
+
+CUtensorMap map_matrix(void* data, std::int64_t rows, std::int64_t columns, int panel_rows) {
+  return map_panels(data, Axes<2>({columns, rows}), panel_rows);
+}
+
+CUtensorMap map_filter(void* data, std::int64_t k, int taps, std::int64_t c, int panel_rows) {
+  return map_panels(data, Axes<3>({c, taps, k}), panel_rows);
+}
+
+bool can_map_windows(const core::Geometry& shape) {
+  constexpr int kFarthest = 127, kLargestStride = 8;
+  const auto near = [](int offset) { return std::abs(offset) <= kFarthest; };
+  return std::ranges::all_of(first_corner(shape), near) && std::ranges::all_of(last_corner(shape), near) &&
+         near((shape.r - 1) * shape.dilation_h) && near((shape.s - 1) * shape.dilation_w) &&
+         std::max(shape.stride_h, shape.stride_w) <= kLargestStride;
+}
+
+CUtensorMap map_windows(void* data, const core::Geometry& shape, int panel_rows) {
+  static auto* const kEncode = driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
+  Axes<4> axes({shape.c, shape.w, shape.h, shape.n});
+  axes.steps[1] = shape.stride_w;
+  axes.steps[2] = shape.stride_h;
+  CUtensorMap map{};
+  check(kEncode(&map, kType, 4, data, axes.extents.data(), axes.strides.data(), first_corner(shape).data(),
+                last_corner(shape).data(), kPanel, panel_rows, axes.steps.data(),
+                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  return map;
+}
+
+}  // namespace twinfuse::native

@@ -1,0 +1,25 @@
+// Descriptions of 16-bit tensors for the copy engine of compute capability 9.0. Each copy moves one panel:
+// some rows of 64 channels. All throw ErrorCode::kDevice.
+#pragma once
+
+#include <cuda.h>
+
+#include "ops/op.hpp"
+
+namespace twinfuse::native {
+
+inline constexpr int kPanel = 64, kPanelRowBytes = 2 * kPanel;
+inline constexpr int kMostStages = 8;  // Of a ring of panels in shared memory.
+
+inline int panels_for(std::int64_t count, int size = kPanel) {
+  return static_cast<int>((count + size - 1) / size);
+}
+
+CUtensorMap map_matrix(void* data, std::int64_t rows, std::int64_t columns, int panel_rows);
+// KRSC. A panel has a row for each filter, at one tap.
+CUtensorMap map_filter(void* data, std::int64_t k, int taps, std::int64_t c, int panel_rows);
+// The input of `shape`. A panel has a row for each output pixel, at one tap.
+CUtensorMap map_windows(void* data, const core::Geometry& shape, int panel_rows);
+bool can_map_windows(const core::Geometry& shape);
+
+}  // namespace twinfuse::native

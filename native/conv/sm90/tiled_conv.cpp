@@ -1,0 +1,119 @@
+#include "native/conv/sm90/tiled_conv.hpp"
+
+#include <algorithm>
+
+#include "base/numeric.hpp"
+#include "base/text.hpp"
+
+namespace twinfuse::native {
+namespace {
+
+using core::Geometry;
+using core::Op;
+using core::OpKind;
+using enum core::Port;
+
+// The forward convolution of dy that a data gradient without a stride is.
+Geometry transposed(const Geometry& g) {
+  Geometry result = g;
+  result.h = g.p();
+  result.w = g.q();
+  std::swap(result.c, result.k);
+  result.pad_top = (g.r - 1) * g.dilation_h - g.pad_top;
+  result.pad_bottom = (g.r - 1) * g.dilation_h - g.pad_bottom;
+  result.pad_left = (g.s - 1) * g.dilation_w - g.pad_left;
+  result.pad_right = (g.s - 1) * g.dilation_w - g.pad_right;
+  return result;
+}
+
+bool suits(const Op& op) {
+  const Geometry& g = op.shape;
+  const bool forward = op.kind == OpKind::kConvForward;
+  if (!core::is_16_bit(op.dtype) || op.prologue || g.groups != 1 || g.c % kVector != 0 || g.k % kVector != 0)
+    return false;
+  if (op.has_mask() && (op.gate != core::Gate::kBits || (forward ? g.k : g.c) % 32 != 0)) return false;
+  if (forward) return can_map_windows(g);
+  return op.kind == OpKind::kDataGrad && g.stride_h == 1 && g.stride_w == 1 && can_map_windows(transposed(g));
+}
+
+// All but the pointers.
+TiledConv lay_out(const Op& op, int tile_columns, bool resident, int multiprocessors) {
+  const bool forward = op.kind == OpKind::kConvForward;
+  TiledConv conv{};
+  conv.launch.op = op;
+  const Geometry& g = conv.shape = forward ? op.shape : transposed(op.shape);
+  conv.rows = static_cast<int>(g.output_rows());
+  conv.columns = static_cast<int>(g.k);
+  conv.height = static_cast<int>(g.p());
+  conv.width = static_cast<int>(g.q());
+  conv.row_tiles = panels_for(conv.rows, kTileRows);
+  conv.column_tiles = panels_for(conv.columns, tile_columns);
+  conv.tile_columns = tile_columns;
+  conv.groups = std::clamp(multiprocessors / conv.column_tiles, 1, conv.row_tiles);
+  conv.panels = panels_for(g.c);
+  conv.correction_panels = op.corrected ? panels_for(g.k) : 0;
+  conv.pointwise = g.is_pointwise();
+  conv.adds = op.add || op.residual != core::Residual::kNone;
+  // A narrowing convolution follows a widening one, whose last rows are still in the L2 cache.
+  conv.reversed = forward && conv.pointwise && g.c > g.k;
+  const int result_bytes = 2 * (conv.adds && op.bn_sums ? 2 : 1) * kTileRows * tile_columns * 2;
+  const std::int64_t filter_panels = std::int64_t{g.r} * g.s * conv.panels + conv.correction_panels;
+  conv.resident_bytes = resident ? static_cast<int>(std::min<std::int64_t>(
+                                       filter_panels * tile_columns * kPanelRowBytes, kTileMemory))
+                                 : 0;
+  conv.stage_bytes = (kTileRows + (resident ? 0 : tile_columns)) * kPanelRowBytes;
+  conv.stages = std::min((kTileMemory - result_bytes - conv.resident_bytes) / conv.stage_bytes, kMostStages);
+  return conv;
+}
+
+void run(TiledConv conv, const core::Args& args, void* workspace, Stream stream) {
+  const Op& op = conv.launch.op;
+  const bool forward = op.kind == OpKind::kConvForward;
+  conv.launch.args = args;
+  conv.launch.workspace = workspace;
+  conv.launch.stream = stream;
+  const auto like_output = [&](core::Port port) {
+    return map_matrix(args[port], conv.rows, conv.columns, kTileRows);
+  };
+  void* const input = args[forward ? kX : kDy];
+  conv.input = conv.pointwise ? map_matrix(input, conv.rows, conv.shape.c, kTileRows)
+                              : map_windows(input, conv.shape, kTileRows);
+  conv.filter = map_filter(args[kW], op.shape.k, op.shape.r * op.shape.s, op.shape.c,
+                           forward ? conv.tile_columns : kPanel);
+  conv.output = like_output(forward ? kY : kDx);
+  if (conv.adds) conv.addend = forward ? like_output(kZ) : conv.output;
+  if (op.bn_sums) conv.x = like_output(kX);
+  if (op.corrected) {
+    conv.z = like_output(kZ);
+    conv.correction = map_filter(args[kCorrection], conv.columns, 1, conv.columns, conv.tile_columns);
+  }
+  launch_tiled_conv(conv);
+  if (op.bn_sums) finish_gradient_sums(conv.launch, conv.groups);
+  if (op.moments != core::Moments::kNone) finish_statistics(conv.launch, conv.groups);
+}
+
+}  // namespace
+
+core::Offer offer_tiled_conv(const Op& op, int multiprocessors) {
+  // With fewer, a filter that stays in shared memory leaves too little of the input in flight.
+  constexpr int kFewestStages = 4;
+  core::Offer offer;
+  if (!suits(op)) return offer;
+  for (const int tile_columns : {2 * kPanel, kPanel}) {
+    for (const bool resident : {true, false}) {
+      const TiledConv conv = lay_out(op, tile_columns, resident, multiprocessors);
+      if ((tile_columns > kPanel && conv.columns <= kPanel) || (resident && conv.stages < kFewestStages))
+        continue;
+      const std::size_t sums = op.convolves_and_sums() ? std::size_t{2} * conv.groups * conv.columns : 0;
+      offer.candidates.push_back(core::ready_candidate(
+          core::text("tiled convolution kernel, ", resident ? "resident filter, " : "", kTileRows, " x ",
+                     tile_columns),
+          sums * sizeof(double), [conv](const core::Args& args, void* workspace, Stream stream) {
+            run(conv, args, workspace, stream);
+          }));
+    }
+  }
+  return offer;
+}
+
+}  // namespace twinfuse::native

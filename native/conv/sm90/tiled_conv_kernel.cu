@@ -1,0 +1,264 @@
+// One block an SM. A thread copies the factors' tiles into a ring; two warpgroups take the output's tiles in
+// turn, so that one multiplies while the other finishes and stores.
+#include "gpu/launch.cuh"
+#include "native/conv/sm90/tiled_epilogue.cuh"
+
+namespace twinfuse::native {
+namespace {
+
+using namespace hopper;
+
+constexpr int kConsumers = 2 * kWarpgroup, kInputBytes = kTileRows * kPanelRowBytes;
+// Hardware barriers. The first two have one for each warpgroup.
+constexpr int kTurn = 1, kTileDone = 3, kAllDone = 5;
+constexpr Address kStreamed = ~0U;  // Each stage brings its own tile of the filter.
+
+template <int kColumns>
+struct Shared {
+  alignas(1024) std::byte tiles[kTileMemory];
+  ColumnTables<kColumns> tables;
+  Ring::Barriers ring;
+  std::uint64_t filter_ready, result_ready[2];
+};
+
+// This block's share of the output.
+template <int kColumns>
+struct Share {
+  __device__ explicit Share(const TiledConv& of)
+      : conv(of),
+        group(blockIdx.x / of.column_tiles),
+        first_column(blockIdx.x % of.column_tiles * kColumns),
+        tiles((of.row_tiles - group + of.groups - 1) / of.groups) {}
+
+  __device__ int first_row(int tile) const {
+    const int index = group + tile * conv.groups;
+    return (conv.reversed ? conv.row_tiles - 1 - index : index) * kTileRows;
+  }
+
+  const TiledConv& conv;
+  int group, first_column, tiles;
+};
+
+// One panel of a tile's sum: 64 channels at one tap of the filter, or of the correction.
+struct Step {
+  bool correction;
+  int c, tap, r, s;
+};
+
+template <bool kForward, class Body>
+__device__ __forceinline__ void for_each_step(const TiledConv& conv, const Body& body) {
+  for (int c = 0; !kForward && c < conv.correction_panels * kPanel; c += kPanel) body(Step{true, c});
+  for (int r = 0, tap = 0; r < conv.shape.r; ++r) {
+    for (int s = 0; s < conv.shape.s; ++s, ++tap) {
+      for (int c = 0; c < conv.panels * kPanel; c += kPanel) body(Step{false, c, tap, r, s});
+    }
+  }
+}
+
+template <int kColumns, bool kForward>
+__device__ __forceinline__ void load_filter_tile(Address to, const Share<kColumns>& share, Barrier done,
+                                                 const Step& step) {
+  const TiledConv& conv = share.conv;
+  if (kForward || step.correction) {
+    load_filter(to, kForward ? conv.filter : conv.correction, done, step.c, step.tap, share.first_column);
+  } else if constexpr (!kForward) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += kPanel) {
+      load_filter(to + column * kPanelRowBytes, conv.filter, done, share.first_column + column,
+                  conv.shape.r * conv.shape.s - 1 - step.tap, step.c);
+    }
+  }
+}
+
+template <int kColumns, bool kForward>
+__device__ __forceinline__ void produce(const Share<kColumns>& share, Ring ring,
+                                        const Shared<kColumns>& shared) {
+  const TiledConv& conv = share.conv;
+  const core::Geometry& g = conv.shape;
+  const Barrier filter_ready{address_of(&shared.filter_ready)};
+  filter_ready.arrive_expecting(conv.resident_bytes);
+  if (conv.resident_bytes > 0) {
+    Address to = address_of(shared.tiles);
+    for_each_step<kForward>(conv, [&](const Step& step) {
+      load_filter_tile<kColumns, kForward>(to, share, filter_ready, step);
+      to += kColumns * kPanelRowBytes;
+    });
+  }
+  for (int tile = 0; tile < share.tiles; ++tile) {
+    const int row = share.first_row(tile), line = row / conv.width;
+    const Corner corner{row % conv.width * g.stride_w - g.pad_left,
+                        line % conv.height * g.stride_h - g.pad_top, line / conv.height};
+    for_each_step<kForward>(conv, [&](const Step& step) {
+      ring.fill(conv.stage_bytes, [&](Address stage, Barrier done) {
+        if (step.correction || conv.pointwise) {
+          load(stage, step.correction ? conv.z : conv.input, done, step.c, row);
+        } else {
+          load_windows(stage, conv.input, done, step.c, corner, step.s * g.dilation_w, step.r * g.dilation_h);
+        }
+        if (conv.resident_bytes == 0)
+          load_filter_tile<kColumns, kForward>(stage + kInputBytes, share, done, step);
+      });
+    });
+  }
+}
+
+// `resident` is the filter's tile for the first step, or kStreamed.
+template <class T, Sum kFilter, int kCount, class Started>
+__device__ __forceinline__ void multiply_steps(Ring& ring, int steps, Address resident,
+                                               float (&tile)[2][kCount], bool add, const Started& started) {
+  pin(tile[0]);
+  pin(tile[1]);
+  ring.consume(
+      steps,
+      [&](Address stage, int step) {
+        const Address filter =
+            resident != kStreamed ? resident + step * 2 * kCount * kPanelRowBytes : stage + kInputBytes;
+#pragma unroll
+        for (int slice = 0; slice < kPanel / 16; ++slice) {
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            multiply<T>(tile[half], Factor<Sum::kAlongRows>(stage + half * kInputBytes / 2, slice),
+                        Factor<kFilter>(filter, slice), add || step > 0 || slice > 0);
+          }
+        }
+      },
+      started);
+  pin(tile[0]);
+  pin(tile[1]);
+}
+
+template <int kColumns>
+__device__ void load_tile(Address to, const CUtensorMap& map, Barrier done, int column, int row) {
+#pragma unroll
+  for (int i = 0; i < kColumns / kPanel; ++i) load(to + i * kInputBytes, map, done, column + i * kPanel, row);
+}
+
+// The workspace becomes [groups, columns] of double2.
+template <int kColumns, class Epilogue>
+__device__ __forceinline__ void store_block_sums(const Share<kColumns>& share, Epilogue& epilogue,
+                                                 double2* warps) {
+  meet(kAllDone, kConsumers);
+  epilogue.store_sums(warps + threadIdx.x / 32 * kColumns);
+  meet(kAllDone, kConsumers);
+  const Launch& launch = share.conv.launch;
+  const int column = share.first_column + threadIdx.x;
+  if (threadIdx.x >= kColumns || column >= share.conv.columns) return;
+  double2 total{0, 0};
+  for (int warp = 0; warp < kConsumers / 32; ++warp) {
+    const double2 part = warps[warp * kColumns + threadIdx.x];
+    total = {total.x + part.x, total.y + part.y};
+  }
+  static_cast<double2*>(launch.workspace)[share.group * share.conv.columns + column] = total;
+}
+
+template <class T, int kColumns, TileKind kKind>
+__device__ __forceinline__ void consume(const Share<kColumns>& share, Ring ring, Shared<kColumns>& shared) {
+  using Epilogue = TileEpilogue<T, kColumns, kKind>;
+  constexpr int kTileBytes = kTileRows * kColumns * 2;
+  constexpr bool kReadsX = kKind == TileKind::kGradientSums;
+  const TiledConv& conv = share.conv;
+  const int own = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0),
+            steps = conv.shape.r * conv.shape.s * conv.panels;
+  const bool leader = threadIdx.x % kWarpgroup == 0;
+  // The results' tiles are at the end of the memory, behind the ring.
+  const Address result = address_of(shared.tiles) + kTileMemory - (own + 1) * kTileBytes;
+  const Address x = conv.adds ? result - 2 * kTileBytes : result;
+  const Barrier ready{address_of(&shared.result_ready[own])};
+
+  const auto resident = [&](int step) -> Address {
+    return conv.resident_bytes > 0 ? address_of(shared.tiles) + step * kColumns * kPanelRowBytes : kStreamed;
+  };
+
+  Epilogue epilogue(conv, shared.tables, share.first_column);
+  typename Epilogue::Tile sums = {};
+  for (int tile = own; tile < share.tiles; tile += 2) {
+    const int row = share.first_row(tile);
+    epilogue.begin(row);
+    if (leader) {
+      wait_for_stores();
+      ready.arrive_expecting((int{conv.adds} + int{kReadsX}) * kTileBytes);
+      if (conv.adds) load_tile<kColumns>(result, conv.addend, ready, share.first_column, row);
+      if (kReadsX) load_tile<kColumns>(x, conv.x, ready, share.first_column, row);
+    }
+    __syncwarp();
+
+    // Out of turn, a stage's barrier could be two phases behind, and look complete.
+    if (tile > 0) meet(kTurn + own, kConsumers);
+    Barrier{address_of(&shared.filter_ready)}.wait(0);
+    ring.seek(tile * (conv.correction_panels + steps));
+    const bool corrected = !Epilogue::kForward && conv.correction_panels > 0;
+    if (corrected) {
+      multiply_steps<T, Sum::kAlongRows>(ring, conv.correction_panels, resident(0), sums, false, [] {});
+      epilogue.scale_correction(sums);
+    }
+    multiply_steps<T, Epilogue::kForward ? Sum::kAlongRows : Sum::kAcrossRows>(
+        ring, steps, resident(conv.correction_panels), sums, corrected, [&] {
+          if (tile + 1 < share.tiles) arrive_at(kTurn + 1 - own, kConsumers);
+        });
+
+    ready.wait(tile / 2 & 1);
+    epilogue.finish(sums, result, x, row);
+    publish();
+    meet(kTileDone + own, kWarpgroup);
+    if (!leader) continue;
+#pragma unroll
+    for (int i = 0; i < kColumns / kPanel; ++i)
+      store(conv.output, result + i * kInputBytes, share.first_column + i * kPanel, row);
+  }
+  if (leader) wait_for_stores();
+  __syncwarp();
+  if constexpr (Epilogue::kSums) store_block_sums(share, epilogue, reinterpret_cast<double2*>(shared.tiles));
+}
+
+template <class T, int kColumns, TileKind kKind>
+__global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
+    tiled_conv_kernel(const __grid_constant__ TiledConv conv) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *reinterpret_cast<Shared<kColumns>*>(memory);
+  const Share<kColumns> share(conv);
+  const Ring ring(address_of(shared.tiles) + conv.resident_bytes, conv.stage_bytes, conv.stages, shared.ring);
+  if (threadIdx.x == kConsumers) {
+    ring.init(kWarpgroup / 32);
+    Barrier{address_of(&shared.filter_ready)}.init(1);
+    for (const std::uint64_t& barrier : shared.result_ready) Barrier{address_of(&barrier)}.init(1);
+    publish();
+  }
+  if (kKind != TileKind::kStatistics && threadIdx.x < kColumns)
+    shared.tables.fill(conv, share.first_column, threadIdx.x);
+  __syncthreads();
+  if (threadIdx.x >= kConsumers) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    if (threadIdx.x == kConsumers)
+      produce<kColumns, TileEpilogue<T, kColumns, kKind>::kForward>(share, ring, shared);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    consume<T, kColumns, kKind>(share, ring, shared);
+  }
+}
+
+template <class T, int kColumns>
+void launch_as(const TiledConv& conv) {
+  const core::Op& op = conv.launch.op;
+  const bool forward = op.kind == core::OpKind::kConvForward, sums = op.convolves_and_sums();
+  const auto kernel = forward ? (sums ? tiled_conv_kernel<T, kColumns, TileKind::kStatistics>
+                                      : tiled_conv_kernel<T, kColumns, TileKind::kAffine>)
+                              : (sums ? tiled_conv_kernel<T, kColumns, TileKind::kGradientSums>
+                                      : tiled_conv_kernel<T, kColumns, TileKind::kGradient>);
+  constexpr int kBytes = sizeof(Shared<kColumns>);
+  gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
+             "Asking for shared memory");
+  gpu::launch_kernel(kernel, {conv.groups * conv.column_tiles, kConsumers + kWarpgroup, kBytes},
+                     "The tiled convolution kernel", conv.launch.stream, conv);
+}
+
+}  // namespace
+
+void launch_tiled_conv(const TiledConv& conv) {
+  if (conv.launch.op.dtype == DType::kF16)
+    return conv.tile_columns == kPanel ? launch_as<__half, kPanel>(conv)
+                                       : launch_as<__half, 2 * kPanel>(conv);
+  return conv.tile_columns == kPanel ? launch_as<__nv_bfloat16, kPanel>(conv)
+                                     : launch_as<__nv_bfloat16, 2 * kPanel>(conv);
+}
+
+}  // namespace twinfuse::native

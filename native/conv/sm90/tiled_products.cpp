@@ -1,0 +1,38 @@
+#include "native/conv/sm90/tiled_products.hpp"
+
+#include <algorithm>
+
+#include "base/numeric.hpp"
+
+namespace twinfuse::native {
+
+core::Offer offer_tiled_products(const core::Op& op, int multiprocessors) {
+  const core::Geometry& g = op.shape;
+  if (!core::is_16_bit(op.dtype) || op.prologue || !g.is_pointwise() || g.c % kVector != 0 ||
+      g.k % kVector != 0)
+    return {};
+  // A part that is any shorter writes more than it reads.
+  constexpr int kFewestSteps = 4;
+  TiledProducts layout{.k = static_cast<int>(g.k),
+                       .c = static_cast<int>(g.c),
+                       .tile_columns = g.c > kPanel ? 2 * kPanel : kPanel};
+  layout.row_tiles = panels_for(g.k, 2 * kPanel);
+  layout.column_tiles = panels_for(g.c, layout.tile_columns);
+  layout.steps = panels_for(g.rows());
+  layout.parts = std::max(
+      std::min(multiprocessors / (layout.row_tiles * layout.column_tiles), layout.steps / kFewestSteps), 1);
+
+  const auto run = [=](const core::Args& args, void* workspace, Stream stream) {
+    TiledProducts products = layout;
+    products.dy =
+        map_matrix(args[op.gram ? core::Port::kX : core::Port::kDy], op.shape.rows(), layout.k, kPanel);
+    products.x = map_matrix(args[core::Port::kX], op.shape.rows(), layout.c, kPanel);
+    products.partial = static_cast<float*>(workspace);
+    launch_tiled_products(products, op.dtype, stream);
+    add_partial_products({op, args, workspace, stream, multiprocessors}, layout.parts, true);
+  };
+  return {
+      {core::ready_candidate("tiled products kernel", sizeof(float) * layout.parts * g.k * (g.c + 1), run)}};
+}
+
+}  // namespace twinfuse::native

@@ -1,0 +1,207 @@
+// The small matrices of a batch norm in the Gram form, in f32. src/ops/op.hpp has the formulas.
+#include "native/common/pack.cuh"
+
+namespace twinfuse::native {
+namespace {
+
+using Quad = Pack<float, 4>;
+
+constexpr int kBlock = 512, kWarps = kBlock / 32;
+constexpr int kRows = 4;  // Of the result, for each block. A Quad holds one term of each.
+constexpr int kColumns =
+    kBlock / kRows;  // Of one pass, in which a thread gets one element and a lane reads one Quad.
+
+struct Sizes {
+  __device__ explicit Sizes(const Launch& launch)
+      : c(static_cast<int>(launch.op.shape.c)),
+        k(static_cast<int>(launch.op.shape.k)),
+        per_pixel(1 / static_cast<float>(launch.op.shape.rows())) {}
+  int c, k;
+  float per_pixel;
+};
+
+__device__ float warp_sum(float value) {
+  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(~0U, value, distance);
+  return value;
+}
+
+// The block's share of a product: kRows rows, whose left factor is in shared memory.
+struct RowBlock {
+  Quad parts[kWarps][kRows][32];
+  float totals[kWarps];
+
+  __device__ static int row() { return threadIdx.x / kColumns; }
+  __device__ static int column() { return threadIdx.x % kColumns; }
+
+  // The element at row() and first + column(). right(j, quad) gives four neighbours in row j of the right
+  // factor.
+  template <class Right>
+  __device__ float multiply(const Quad* left, int terms, int first, int columns, const Right& right) {
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, quad = first / 4 + lane;
+    Quad sums[kRows] = {};
+    if (4 * quad < columns) {
+#pragma unroll 8
+      for (int j = warp; j < terms; j += kWarps) {
+        const Quad values = right(j, quad), factors = Quad::load(left, j);
+#pragma unroll
+        for (int i = 0; i < 4 * kRows; ++i)
+          sums[i / 4].values[i % 4] = fmaf(factors[i / 4], values[i % 4], sums[i / 4][i % 4]);
+      }
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) sums[i].store(parts[warp][i], lane);
+    __syncthreads();
+    float total = 0;
+    for (const auto& part : parts) total += part[row()][column() / 4][column() % 4];
+    return total;
+  }
+
+  // Over the threads of each row().
+  __device__ float sum(float value) {
+    constexpr int kWarpsARow = kWarps / kRows;
+    value = warp_sum(value);
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) totals[threadIdx.x / 32] = value;
+    __syncthreads();
+    float total = 0;
+    for (int i = 0; i < kWarpsARow; ++i) total += totals[row() * kWarpsARow + i];
+    return total;
+  }
+};
+
+template <class T>
+__global__ void __launch_bounds__(kBlock, 1) moments_kernel(const __grid_constant__ Launch launch) {
+  extern __shared__ Quad left[];
+  __shared__ RowBlock block;
+  const Sizes n(launch);
+  const auto floats = [&](Port port) { return launch.args.as<float>(port); };
+  const int k = blockIdx.x * kRows + block.row();
+  float mean = 0, shift = 0, variance = 0;
+  for (int c = block.column(); c < n.c; c += kColumns) {
+    const float w = left[c].values[block.row()] =
+        static_cast<float>(launch.args.as<T>(Port::kW)[k * n.c + c]);
+    mean = fmaf(w, floats(Port::kSums)[c], mean);
+    shift = fmaf(w, floats(Port::kPivot)[c], shift);
+  }
+  mean = block.sum(mean) * n.per_pixel;
+  shift = block.sum(shift);
+  for (int first = 0; first < n.c; first += kColumns) {
+    const float product = block.multiply(left, n.c, first, n.c, [&](int j, int quad) {
+      return Quad::load(floats(Port::kProducts), j * n.c / 4 + quad);
+    });
+    const int c = first + block.column();
+    if (c >= n.c) continue;
+    const float w_cov = floats(Port::kWCov)[k * n.c + c] =
+        fmaf(-mean, floats(Port::kSums)[c], product) * n.per_pixel;
+    variance = fmaf(w_cov, left[c][block.row()], variance);
+  }
+  variance = block.sum(variance);
+  if (block.column() != 0) return;
+  floats(Port::kMoment1)[k] = mean;
+  floats(Port::kMoment2)[k] = core::relu(variance) * static_cast<float>(launch.op.shape.rows());
+  floats(Port::kShift)[k] = shift;
+}
+
+// A warp takes one output channel.
+template <class T>
+__global__ void __launch_bounds__(gpu::kThreads) weights_kernel(const __grid_constant__ Launch launch) {
+  const Sizes n(launch);
+  const core::Args& args = launch.args;
+  const auto floats = [&](Port port) { return args.as<float>(port); };
+  const int k = (blockIdx.x * gpu::kThreads + threadIdx.x) / 32, quads = n.c / 4;
+  const float invstd = floats(Port::kInvStd)[k], scale = floats(Port::kGamma)[k] * invstd;
+  const float mean_gradient = floats(Port::kDBeta)[k] * n.per_pixel;
+  const auto centred = [&](int quad) {
+    Quad products = Quad::load(args[Port::kProducts], k * quads + quad);
+    const Quad sums = Quad::load(args[Port::kSums], quad);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) products.values[i] = fmaf(-mean_gradient, sums[i], products[i]);
+    return products;
+  };
+  float dgamma = 0;
+  for (int quad = threadIdx.x % 32; quad < quads; quad += 32) {
+    const Quad g = centred(quad);
+    const auto w = Pack<T, 4>::load(args[Port::kW], k * quads + quad);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) dgamma = fmaf(g[i], w[i], dgamma);
+  }
+  dgamma = warp_sum(dgamma) * invstd;
+  if (threadIdx.x % 32 == 0) floats(Port::kDGamma)[k] = dgamma;
+  for (int quad = threadIdx.x % 32; quad < quads; quad += 32) {
+    const Quad g = centred(quad), w_cov = Quad::load(args[Port::kWCov], k * quads + quad);
+    const auto w = Pack<T, 4>::load(args[Port::kW], k * quads + quad);
+    Pack<T, 4> dw, scaled;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      dw.set(i, scale * fmaf(-invstd * dgamma, w_cov[i], g[i]));
+      scaled.set(i, scale * w[i]);
+    }
+    dw.store(args[Port::kDw], k * quads + quad);
+    scaled.store(args[Port::kScaledW], k * quads + quad);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kBlock, 1) correction_kernel(const __grid_constant__ Launch launch) {
+  extern __shared__ Quad left[];
+  __shared__ RowBlock block;
+  const Sizes n(launch);
+  const core::Args& args = launch.args;
+  const auto floats = [&](Port port) { return args.as<float>(port); };
+  const int c = blockIdx.x * kRows + block.row();
+  float size = 0, gradient = 0, cancelled = 0;
+#pragma unroll 4
+  for (int k = block.column(); k < n.k; k += kColumns) {
+    const float invstd = floats(Port::kInvStd)[k];
+    const float slope = -floats(Port::kGamma)[k] * invstd * invstd * floats(Port::kDGamma)[k] * n.per_pixel;
+    size +=
+        fabsf(left[k].values[block.row()] = slope * static_cast<float>(args.as<T>(Port::kW)[k * n.c + c]));
+    gradient =
+        fmaf(floats(Port::kDBeta)[k], static_cast<float>(args.as<T>(Port::kScaledW)[k * n.c + c]), gradient);
+  }
+  const float scale =
+      block.sum(size) / sqrtf(static_cast<float>(n.k)) + static_cast<float>(core::smallest(DType::kF32));
+  for (int first = 0; first < n.c; first += kColumns) {
+    const float q = block.multiply(left, n.k, first, n.c, [&](int k, int quad) {
+      const auto w = Pack<T, 4>::load(args[Port::kW], k * n.c / 4 + quad);
+      return Quad{{w[0], w[1], w[2], w[3]}};
+    });
+    const int j = first + block.column();
+    if (j >= n.c) continue;
+    // The bias is made for the correction as stored, so that the input's mean cancels.
+    const T stored = args.as<T>(Port::kCorrection)[c * n.c + j] = static_cast<T>(q / scale);
+    cancelled = fmaf(static_cast<float>(stored), floats(Port::kSums)[j], cancelled);
+  }
+  const float bias = -block.sum(fmaf(scale, cancelled, gradient)) * n.per_pixel;
+  if (block.column() != 0) return;
+  floats(Port::kScale)[c] = scale;
+  floats(Port::kBias)[c] = bias;
+}
+
+template <class T>
+void launch_as(const Launch& launch) {
+  const core::Geometry& g = launch.op.shape;
+  if (launch.op.kind == core::OpKind::kGramWeights)
+    return gpu::launch_kernel(weights_kernel<T>, gpu::blocks_for(g.k * 32), "A kernel launch", launch.stream,
+                              launch);
+  const bool moments = launch.op.kind == core::OpKind::kGramMoments;
+  const auto kernel = moments ? moments_kernel<T> : correction_kernel<T>;
+  const auto bytes = static_cast<int>((moments ? g.c : g.k) * sizeof(Quad));
+  // Never lowered, since another thread may be about to launch with more.
+  if (bytes + sizeof(RowBlock) > 48 << 10) {
+    gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    kMostGramChannels * sizeof(Quad)),
+               "Asking for shared memory");
+  }
+  gpu::launch_kernel(kernel, {(moments ? g.k : g.c) / kRows, kBlock, bytes}, "A kernel launch", launch.stream,
+                     launch);
+}
+
+}  // namespace
+
+void launch_gram(const Launch& launch) {
+  (launch.op.dtype == DType::kF16 ? launch_as<__half> : launch_as<__nv_bfloat16>)(launch);
+}
+
+}  // namespace twinfuse::native

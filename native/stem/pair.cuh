@@ -1,0 +1,44 @@
+// Two neighbouring 16-bit channels in one register.
+#pragma once
+
+#include <type_traits>
+
+#include "native/common/pack.cuh"
+
+namespace twinfuse::native::stem {
+
+inline constexpr int kPairs = kVector / 2;
+using Pairs = Pack<unsigned, kPairs>;
+
+template <class T>
+using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+
+template <class T>
+__device__ Pair<T> as_pair(unsigned bits) {
+  return reinterpret_cast<const Pair<T>&>(bits);
+}
+
+template <class P>
+__device__ unsigned as_bits(P pair) {
+  return reinterpret_cast<const unsigned&>(pair);
+}
+
+template <class T>
+__device__ float2 widen(unsigned bits) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __half22float2(as_pair<T>(bits));
+  } else {
+    return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000U)};
+  }
+}
+
+template <class T>
+__device__ unsigned narrow(float low, float high) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return as_bits(__floats2half2_rn(low, high));
+  } else {
+    return as_bits(__floats2bfloat162_rn(low, high));
+  }
+}
+
+}  // namespace twinfuse::native::stem

@@ -1,0 +1,1 @@
+twinfuse_library(base SOURCES tensor.cpp text.cpp)

@@ -1,0 +1,1 @@
+twinfuse_library(device SOURCES device.cpp USES base ops)

@@ -1,0 +1,1 @@
+twinfuse_library(ops SOURCES backend.cpp decompose.cpp op.cpp program.cpp report.cpp USES base)

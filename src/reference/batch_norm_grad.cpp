@@ -1,0 +1,95 @@
+// Batch norm's backward ops.
+#include "base/numeric.hpp"
+#include "reference/kernels.hpp"
+#include "reference/loops.hpp"
+
+namespace twinfuse::reference {
+namespace {
+
+using enum core::Port;
+
+// The gated gradient: in dz if the op forks, dy itself if it has no gate, and otherwise in `spare`.
+template <class T>
+const T* gated_gradient(const Call<T>& call, T* spare) {
+  const core::Op& op = call.op();
+  const T* dy = call[kDy];
+  if (op.pooled) {  // Into dx, which is also `spare`.
+    max_pool_grad(call);
+    round_values(call[kDx], op.shape.rows() * op.shape.c, op.dtype);
+    dy = call[kDx];
+  }
+  if (!op.fork && op.gate == core::Gate::kNone) return dy;
+  T* const gated = op.fork ? call[kDz] : spare;
+  apply_gate(call, dy, gated);
+  return gated;
+}
+
+}  // namespace
+
+template <class T>
+void write_bn_sums(const Call<T>& call, const T* gated) {
+  const core::Op& op = call.op();
+  const T *x = call[kX], *mean = call[kMean];
+  const std::vector<double> dbeta =
+      sum_by_channel(op.shape, [=](std::int64_t i, std::int64_t) { return double{gated[i]}; });
+  const std::vector<double> products = sum_by_channel(
+      op.shape, [=](std::int64_t i, std::int64_t c) { return gated[i] * (double{x[i]} - mean[c]); });
+  const auto count = static_cast<double>(op.shape.rows());
+  for (std::int64_t c = 0; c < op.shape.c; ++c) {
+    const double invstd = call[kInvStd][c], dgamma = products[c] * invstd;
+    call[kDGamma][c] = static_cast<T>(dgamma);
+    call[kDBeta][c] = static_cast<T>(dbeta[c]);
+    if (call[kCoefDy] == nullptr) continue;
+    const double coef_dy = call[kGamma][c] * invstd;
+    // Rounded first, as fold rounds the scale.
+    const double coef_x = core::round_to(op.stat_dtype(), -coef_dy * invstd * dgamma / count);
+    call[kCoefDy][c] = static_cast<T>(coef_dy);
+    call[kCoefX][c] = static_cast<T>(coef_x);
+    call[kCoefBias][c] = static_cast<T>(-coef_dy * dbeta[c] / count - coef_x * mean[c]);
+  }
+}
+
+template <class T>
+void tail_grad(const Call<T>& call) {
+  const core::Op& op = call.op();
+  T* const dx = call[kDx];
+  const T *g = gated_gradient(call, dx), *gamma = call[kGamma], *invstd = call[kInvStd];
+  if (op.mode != Mode::kTrain) {
+    for_each_element(op.shape, [=](std::int64_t i, std::int64_t c) { dx[i] = gamma[c] * invstd[c] * g[i]; });
+    return;
+  }
+  write_bn_sums(call, g);
+  const T *x = call[kX], *mean = call[kMean], *dgamma = call[kDGamma], *dbeta = call[kDBeta];
+  const T per_row = 1 / static_cast<T>(op.shape.rows());
+  for_each_element(op.shape, [=](std::int64_t i, std::int64_t c) {
+    const T xhat = (x[i] - mean[c]) * invstd[c];
+    dx[i] = gamma[c] * invstd[c] * (g[i] - (dbeta[c] + xhat * dgamma[c]) * per_row);
+  });
+}
+
+template <class T>
+void bn_sums(const Call<T>& call) {
+  const core::Op& op = call.op();
+  const bool needs_spare = !op.fork && op.gate != core::Gate::kNone;
+  const Scratch<T> spare = make_scratch<T>(needs_spare ? op.shape.rows() * op.shape.c : 0);
+  write_bn_sums(call, gated_gradient(call, spare.get()));
+}
+
+template <class T>
+void bn_apply(const Call<T>& call) {
+  const T *dy = call[kDy], *x = call[kX];
+  const T *coef_dy = call[kCoefDy], *coef_x = call[kCoefX], *coef_bias = call[kCoefBias];
+  T* const dx = call[kDx];
+  // The two terms that cancel under a large mean are added first.
+  for_each_element(call.op().shape, [=](std::int64_t i, std::int64_t c) {
+    dx[i] = coef_dy[c] * dy[i] + (coef_x[c] * x[i] + coef_bias[c]);
+  });
+}
+
+template void write_bn_sums(const Call<float>&, const float*);
+template void write_bn_sums(const Call<double>&, const double*);
+TWINFUSE_INSTANTIATE(tail_grad);
+TWINFUSE_INSTANTIATE(bn_sums);
+TWINFUSE_INSTANTIATE(bn_apply);
+
+}  // namespace twinfuse::reference

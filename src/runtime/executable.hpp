@@ -1,0 +1,136 @@
+// A planned layer with its memory laid out: what a public Plan runs.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "passes/planner.hpp"
+#include "runtime/boundary.hpp"
+#include "runtime/memory_map.hpp"
+#include "twinfuse/profile.hpp"
+
+namespace twinfuse::layers {
+
+// What one ReLU or max pool decided in one run, as a mask in Gate::kBits or as an argmax.
+struct Decisions {
+  Buffer taken;
+  Buffer
+      reversed;  // The same, but for those that are so close that a kernel may have taken them the other way.
+};
+
+class Executable {
+ public:
+  // What a call has just queued: an instruction, or a conversion of one of the caller's tensors beside it.
+  struct Part {
+    std::size_t instruction;
+    const Slot* converted = nullptr;
+    DType dtype = DType::kF32;     // The caller's, in a conversion.
+    const core::Op* op = nullptr;  // These two unless it is a conversion.
+    const core::Args* args = nullptr;
+  };
+  using Tracer = std::function<void(const Part&)>;
+
+  // See Settings::plain.
+  Executable(std::shared_ptr<compat::Engine> engine, const Layer& layer, const InputShape& input,
+             const PlanOptions& options, bool plain = false);
+
+  const Shape& input_shape() const { return input_shape_; }
+  const Shape& output_shape() const { return output_shape_; }
+  DType dtype() const { return settings_.dtype; }
+  const std::vector<ParameterInfo>& parameters() const { return parameters_; }
+  std::size_t saved_bytes() const { return saved_bytes_; }
+  std::size_t workspace_bytes(Layouts layouts) const {
+    return layouts == Layouts::kAny ? any_bytes_ : dense_bytes_;
+  }
+  const PlanReport& report() const { return planned_.report; }
+  bool outdated() const;
+
+  void forward(const ForwardArgs& args, const Tracer* tracer = nullptr) const {
+    forward(args, all_reduce_, tracer);
+  }
+  void backward(const BackwardArgs& args, const Tracer* tracer = nullptr) const {
+    backward(args, all_reduce_, tracer);
+  }
+  Profile profile(ForwardArgs forward_args, std::optional<BackwardArgs> backward_args) const;
+
+  // decisions.cpp. Both come between a forward pass and its backward pass.
+  const std::vector<Decider>& deciders() const { return planned_.lowered.deciders; }
+  // Nothing if backward has no use for them.
+  std::optional<Decisions> decisions(std::size_t decider, const BackwardArgs& args) const;
+  // Makes a plain run's backward pass follow these instead of its own.
+  void impose(std::size_t decider, const Buffer& decisions, const BufferView& saved, Stream stream) const;
+
+ private:
+  enum class Role { kInput, kOutput, kParameter, kGradient };
+
+  // One of the caller's tensors in one pass.
+  struct External {
+    Slot slot;
+    Role role;
+    std::size_t index;  // Among the parameters or gradients, or among the pass's activations.
+    TensorId tensor;
+    int first = -1, last = -1;  // The instructions that use it.
+    bool read = false, written = false;
+    bool skippable =
+        true;            // No instruction reads it but to update it, or writes it along with something else.
+    Place staging = {};  // Its dense copy, if the caller's view needs one.
+  };
+
+  struct Pass {
+    std::size_t begin = 0, end = 0;
+    std::vector<External> externals;
+    // For each instruction, the externals that it is the first to read, and those written that it is the last
+    // to use.
+    std::vector<std::vector<std::size_t>> entering, leaving;
+  };
+
+  // Members with a batch norm that a checked call compares, as one, with their plain schedule.
+  struct AuditedRegion {
+    std::size_t first = 0, end = 0;  // Members.
+    std::string path;
+    mutable std::shared_ptr<const Executable> plain;  // Made when it is first needed, under auditing_.
+  };
+
+  class Call;
+  class Audit;
+
+  // A call with a tracer stays on one stream.
+  void forward(const ForwardArgs& args, const AllReduce& all_reduce, const Tracer* tracer) const;
+  void backward(const BackwardArgs& args, const AllReduce& all_reduce, const Tracer* tracer) const;
+  void guard_raw_sums();
+  void find_regions();
+  void list_reads_and_writes();
+  // Null unless the backward pass reads the tensor, and it is not the caller's.
+  void* saved_address(TensorId tensor, const BufferView& saved) const;
+  void describe_passes();
+  void choose_joins(bool overlap);
+  void lay_out_memory(bool single_backward);
+  // Of the layer that an instruction belongs to, from tensors at `addresses`.
+  Replay gather_replay(std::size_t instruction, const std::vector<void*>& addresses, Stream stream) const;
+  // The call's parameters, with copies in `scratch` for those that it would update.
+  std::vector<TensorView> with_scratch_statistics(const ForwardArgs& args,
+                                                  std::vector<Buffer>& scratch) const;
+  OpProfile describe(const Part& part) const;
+
+  std::shared_ptr<compat::Engine> engine_;
+  AllReduce all_reduce_;
+  Settings settings_;
+  Shape input_shape_, output_shape_;
+  std::vector<ParameterInfo> parameters_;
+  Planned planned_;
+  Pass forward_, backward_;
+  // For each instruction.
+  std::vector<std::vector<TensorId>> reads_, writes_;
+  std::vector<std::size_t> joins_;  // See plan_joins.
+  std::vector<std::string> range_names_;
+  std::vector<std::pair<TensorId, Place>> internals_;
+  std::size_t saved_bytes_ = 0, dense_bytes_ = 0, any_bytes_ = 0;
+  std::vector<AuditedRegion> regions_;
+  mutable std::mutex auditing_;
+  mutable std::atomic<std::size_t> checked_forwards_ = 0, checked_backwards_ = 0;
+  mutable std::atomic<bool> mismatched_ = false;  // An op has, since the last checked forward pass began.
+};
+
+}  // namespace twinfuse::layers

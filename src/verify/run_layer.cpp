@@ -1,0 +1,182 @@
+#include "verify/run_layer.hpp"
+
+#include <algorithm>
+
+#include "base/numeric.hpp"
+#include "base/text.hpp"
+#include "io/host_tensor.hpp"
+#include "network/layer_spec.hpp"
+#include "verify/layer_inputs.hpp"
+
+namespace twinfuse {
+namespace {
+
+using core::require;
+using core::shape_text;
+
+// Of results, and of parameters that do not follow the activations.
+DType wide_dtype(const Spec& spec) { return spec.input.dtype == DType::kF64 ? DType::kF64 : DType::kF32; }
+
+// [N, C] for [N, 1, 1, C]; any other shape stays.
+Shape squeezed(const Shape& shape) { return shape[1] * shape[2] == 1 ? Shape{shape[0], shape[3]} : shape; }
+
+// The tensor may have either shape.
+HostTensor take(const TensorFile& inputs, const std::string& name, const Shape& shape,
+                const Shape& other_shape, std::string_view layout, DType dtype) {
+  const auto found = inputs.tensors.find(name);
+  require(found != inputs.tensors.end(), "The inputs have no tensor '", name,
+          "'; the layer needs one of shape ", shape_text(shape), layout, ".");
+  const HostTensor& tensor = found->second;
+  require(tensor.shape == shape || tensor.shape == other_shape, "The tensor '", name, "' has the shape ",
+          shape_text(tensor.shape), ", but the layer needs ", shape_text(shape), layout, ".");
+  require(core::is_floating(tensor.dtype), "The tensor '", name, "' has the type ", to_string(tensor.dtype),
+          ", but the layer needs f16, bf16, f32 or f64.");
+  io::require_whole(tensor, name);
+  return io::convert(tensor, dtype);
+}
+
+// cuDNN answers a bias that is shaped like the output with a bare BAD_PARAM.
+void require_per_channel(const TensorFile& inputs, const ParameterInfo& bias) {
+  const auto found = inputs.tensors.find(bias.name);
+  if (found == inputs.tensors.end() || found->second.shape == bias.shape) return;
+  const Shape& shape = found->second.shape;
+  core::fail(
+      ErrorCode::kInvalidArgument, "The tensor '", bias.name, "' has the shape ", shape_text(shape),
+      ", but the layer needs ", shape_text(bias.shape), ": a bias has one value per output channel.",
+      shape.size() > 1 ? " A full tensor goes in z, which convbias and convbn take with residual=1." : "");
+}
+
+// Tensors where a context computes, which live as long as this does.
+class DeviceTensors {
+ public:
+  explicit DeviceTensors(const Context& context) : context_(context) {}
+
+  TensorView make(const Shape& shape, DType dtype) {
+    // An empty tensor gets an address too, since a null one means "not given".
+    buffers_.push_back(context_.allocate(std::max<std::int64_t>(element_count(shape), 1) * size_of(dtype)));
+    return {buffers_.back().data(), dtype, shape};
+  }
+
+  TensorView upload(const HostTensor& tensor, const Shape& shape) {
+    TensorView view = make(shape, tensor.dtype);
+    if (!tensor.bytes.empty()) context_.copy(view.data, tensor.bytes.data(), tensor.bytes.size());
+    return view;
+  }
+
+  HostTensor download(const TensorView& view, const Shape& shape, DType dtype) const {
+    HostTensor tensor = io::make_tensor(shape, view.dtype);
+    if (!tensor.bytes.empty()) context_.copy(tensor.bytes.data(), view.data, tensor.bytes.size());
+    return io::convert(tensor, dtype);
+  }
+
+ private:
+  const Context& context_;
+  std::vector<Buffer> buffers_;
+};
+
+}  // namespace
+
+TensorFile api::layer_inputs(const Spec& spec, const TensorFile& inputs) {
+  const core::LayerSpec& layer = spec.layer.spec();
+  const Shape in = core::input_shape(layer, spec.input), out = core::output_shape(layer, in);
+  TensorFile used;
+  const auto activation = [&](const std::string& name, const Shape& shape) {
+    used.tensors[name] =
+        take(inputs, name, shape, squeezed(shape), ", which is [N, H, W, C]", spec.input.dtype);
+  };
+  activation("x", in);
+  if (layer.residual) activation("z", out);
+  if (inputs.tensors.contains("dy")) {
+    require(core::has_backward(layer),
+            "The inputs have a tensor 'dy', but mode=eval has no backward pass. Use mode=frozen, or leave it "
+            "out.");
+    activation("dy", out);
+  }
+  for (const ParameterInfo& parameter : spec.layer.parameters()) {
+    const DType dtype = parameter.follows_activations() ? spec.input.dtype : wide_dtype(spec);
+    if (parameter.kind == ParameterKind::kBias) require_per_channel(inputs, parameter);
+    if (parameter.trainable() || inputs.tensors.contains(parameter.name)) {
+      const char* layout =
+          parameter.kind == ParameterKind::kConvWeight ? ", which is [K, C / groups, R, S]" : "";
+      used.tensors[parameter.name] =
+          take(inputs, parameter.name, parameter.shape, parameter.shape, layout, dtype);
+    } else {
+      const std::vector<double> initial(parameter.shape[0],
+                                        parameter.kind == ParameterKind::kRunningVar ? 1 : 0);
+      used.tensors[parameter.name] = HostTensor::from_values(initial, parameter.shape, dtype);
+    }
+  }
+  return used;
+}
+
+Plan api::plan_spec(const Context& context, const Spec& spec) {
+  return context.plan(spec.layer, spec.input, spec.tf32 ? PlanOptions{} : PlanOptions{.tf32 = false});
+}
+
+TensorFile run_layer(const Context& context, const Spec& spec, const TensorFile& inputs, bool check) {
+  const TensorFile given =
+      api::layer_inputs(spec, inputs);  // Bad inputs are refused before anything is planned.
+  return api::run_plan(context, api::plan_spec(context, spec), spec, given, {.check = check});
+}
+
+TensorFile api::run_plan(const Context& context, const Plan& plan, const Spec& spec, const TensorFile& inputs,
+                         const RunHooks& hooks) {
+  const std::map<std::string, HostTensor> given = api::layer_inputs(spec, inputs).tensors;
+  const layers::Executable::Tracer* const tracer = hooks.tracer ? &hooks.tracer : nullptr;
+  const Shape &in = plan.input_shape(), &out = plan.output_shape();
+  const DType dtype = plan.dtype(), wide = wide_dtype(spec);
+  const bool residual = given.contains("z");
+  const Buffer saved = context.allocate(plan.saved_bytes()),
+               workspace = context.allocate(plan.workspace_bytes());
+  DeviceTensors device(context);
+  TensorFile results;
+
+  std::vector<TensorView> parameters;
+  for (const ParameterInfo& info : plan.parameters()) {
+    parameters.push_back(device.upload(given.at(info.name), info.shape));
+  }
+  const TensorView x = device.upload(given.at("x"), in), y = device.make(out, dtype);
+  plan.impl().forward({.x = x,
+                       .z = residual ? device.upload(given.at("z"), out) : TensorView{},
+                       .y = y,
+                       .parameters = parameters,
+                       .saved = saved,
+                       .workspace = workspace,
+                       .check = hooks.check},
+                      tracer);
+  results.tensors["y"] = device.download(y, given.at("x").shape == in ? out : squeezed(out), wide);
+
+  std::vector<TensorView> gradients(parameters.size());
+  if (given.contains("dy")) {
+    for (std::size_t i = 0; i < gradients.size(); ++i) {
+      if (plan.parameters()[i].trainable()) gradients[i] = device.make(parameters[i].shape, wide);
+    }
+    const TensorView dx = device.make(in, dtype), dz = residual ? device.make(out, dtype) : TensorView{};
+    const BackwardArgs args{.x = x,
+                            .y = y,
+                            .dy = device.upload(given.at("dy"), out),
+                            .dx = dx,
+                            .dz = dz,
+                            .parameters = parameters,
+                            .gradients = gradients,
+                            .saved = saved,
+                            .workspace = workspace,
+                            .check = hooks.check};
+    if (hooks.before_backward) hooks.before_backward(args);
+    plan.impl().backward(args, tracer);
+    results.tensors["dx"] = device.download(dx, given.at("x").shape, wide);
+    if (residual) results.tensors["dz"] = device.download(dz, given.at("z").shape, wide);
+  }
+
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const ParameterInfo& info = plan.parameters()[i];
+    if (!info.trainable()) {
+      results.tensors[info.name] = device.download(parameters[i], info.shape, wide);
+    } else if (gradients[i].data != nullptr) {
+      results.tensors[api::kGradientPrefix + info.name] = device.download(gradients[i], info.shape, wide);
+    }
+  }
+  return results;
+}
+
+}  // namespace twinfuse

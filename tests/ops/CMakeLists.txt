@@ -1,0 +1,1 @@
+twinfuse_test(ops SOURCES ops_test.cpp inspector_test.cpp LINKS test_support)
