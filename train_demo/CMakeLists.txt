@@ -8,7 +8,8 @@ twinfuse_library(train_demo SOURCES
   saving/chart.cpp saving/foreign.cpp saving/metrics.cpp saving/recognize.cpp saving/recorder.cpp
   saving/run_folder.cpp saving/saved_model.cpp saving/shrink_filters.cpp)
 target_link_libraries(twinfuse_train_demo
-  PUBLIC twinfuse_static twinfuse_train_data PRIVATE Boost::program_options nlohmann_json::nlohmann_json)
+  PUBLIC twinfuse_static twinfuse_train_data Eigen3::Eigen
+  PRIVATE Boost::program_options nlohmann_json::nlohmann_json)
 if(TWINFUSE_HAS_CUDA)
   target_sources(twinfuse_train_demo PRIVATE cuda_kernels.cu cuda_queue.cpp)
   set_property(SOURCE device.cpp PROPERTY COMPILE_DEFINITIONS TRAIN_HAS_CUDA)

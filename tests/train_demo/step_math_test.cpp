@@ -1,12 +1,10 @@
 #include "train_demo/step_math.hpp"
 
-#include <bit>
 #include <map>
 #include <numeric>
 #include <set>
 
 #include "fixtures.hpp"
-#include "train_demo/half.hpp"
 
 namespace train {
 namespace {
@@ -112,40 +110,6 @@ TEST(Normalization, IsTheMeanAndStandardDeviationOfAllPixels) {
   const Normalization normalization = measure_normalization({.pixels = {2, 4, 4, 4, 5, 5, 7, 9}});
   EXPECT_EQ(normalization.mean[0], 5);
   EXPECT_EQ(normalization.inverse_std[0], 0.5F);
-}
-
-template <class T>
-int bits_of(float value) {
-  return std::bit_cast<std::uint16_t>(T(value));
-}
-
-TEST(Float16, RoundsToNearestEven) {
-  EXPECT_EQ(bits_of<Half>(-2), 0xc000);
-  EXPECT_EQ(bits_of<Half>(1 + 0x1p-11F), 0x3c00);
-  EXPECT_EQ(bits_of<Half>(1 + 0x3p-11F), 0x3c02);
-  EXPECT_EQ(bits_of<Half>(65519), 0x7bff);
-  EXPECT_EQ(bits_of<Half>(65520), 0x7c00);
-  EXPECT_EQ(bits_of<Half>(1e30F), 0x7c00);
-  EXPECT_EQ(bits_of<Half>(0x1p-25F), 0);
-  EXPECT_EQ(bits_of<Half>(0x3p-25F), 2);
-  EXPECT_EQ(bits_of<BFloat>(1 + 0x1p-8F), 0x3f80);
-  EXPECT_EQ(bits_of<BFloat>(1 + 0x3p-8F), 0x3f82);
-  EXPECT_EQ(bits_of<BFloat>(FLT_MAX), 0x7f80);
-}
-
-template <class T>
-void expect_round_trips(int infinity) {
-  for (int bits = 0; bits <= 0xffff; ++bits) {
-    const auto value = static_cast<float>(std::bit_cast<T>(static_cast<std::uint16_t>(bits)));
-    ASSERT_EQ(std::isnan(value), (bits & 0x7fff) > infinity) << bits;
-    ASSERT_TRUE(std::isnan(value) ? std::isnan(static_cast<float>(T(value))) : bits_of<T>(value) == bits)
-        << bits;
-  }
-}
-
-TEST(Float16, KeepsEveryValueThroughFloat) {
-  expect_round_trips<Half>(0x7c00);
-  expect_round_trips<BFloat>(0x7f80);
 }
 
 }  // namespace
