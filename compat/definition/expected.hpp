@@ -43,8 +43,8 @@ TWINFUSE_PORTABLE Expected tail_output(const Channel& channel, Port port, const 
     const Decision gate = decide(value, size + stored * (problem.unit() / unit / 4), unit, op);
     return {gate.passes ? 1.0 : 0.0, gate.doubtful ? 4.0 : 0.0};
   }
-  if (op.centred) value = relu(value) - channel.pivot;
-  return {op.relu && !op.centred ? relu(value) : value,
+  if (op.pivoted) value = relu(value) - channel.pivot;
+  return {op.relu && !op.pivoted ? relu(value) : value,
           problem.storage(fabs(value) + stored) + 8 * unit * size};
 }
 

@@ -80,7 +80,7 @@ struct TrialData {
       case Port::kBias:
       case Port::kZBias:
       case Port::kBeta:
-        return dead ? 0 : 0.5 * bell(random) + (op.centred && c % 4 == 3 ? 4 : 0);
+        return dead ? 0 : 0.5 * bell(random) + (op.pivoted && c % 4 == 3 ? 4 : 0);
       default:
         return dead ? 0 : (c % 8 == 7 ? -positive : positive);
     }

@@ -59,7 +59,7 @@ struct Finalize {
         mean /= rows;
         variance = core::relu(variance - mean * mean);
       }
-      const double shift = op.centred ? args.as<float>(Port::kShift)[c] : 0;
+      const double shift = op.pivoted ? args.as<float>(Port::kShift)[c] : 0;
       running_mean = static_cast<float>((1 - op.momentum) * running_mean + op.momentum * (mean + shift));
       running_var =
           static_cast<float>((1 - op.momentum) * running_var + op.momentum * variance * rows / (rows - 1));

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(gpu::kThreads) tail_kernel(Sweep sweep, Launch
     scale[i] = channel_value(Port::kScale, i, static_cast<float>(launch.op.alpha1));
     z_scale[i] = channel_value(Port::kZScale, i, static_cast<float>(launch.op.alpha2));
     bias[i] = channel_value(Port::kBias, i, 0) + channel_value(Port::kZBias, i, 0);
-    if (kResidual || !launch.op.centred) continue;
+    if (kResidual || !launch.op.pivoted) continue;
     pivot[i] = static_cast<float>(core::pivot_of(launch.op.dtype, channel_value(Port::kBeta, i, 0)));
     if (sweep.first() == 0) args.as<float>(Port::kPivot)[sweep.pack() * P::kSize + i] = pivot[i];
   }

@@ -104,7 +104,7 @@ void add_tail_ports(const Op& op, PortList& list) {
   if (op.residual == Residual::kScaled) list.read(each, {kZScale, kZBias});
   if (op.kind == OpKind::kTail) {
     list.read(each, {kScale, kBias});
-    if (op.centred) {
+    if (op.pivoted) {
       list.read(each, {kBeta});
       list.write(each, {kPivot});
     }
@@ -176,7 +176,7 @@ std::vector<PortInfo> ports(const Op& op) {
       break;
     case OpKind::kFinalize:
       if (op.mode == Mode::kTrain) list.read(each, {kMoment1, kMoment2});
-      if (op.centred) list.read(each, {kShift});
+      if (op.pivoted) list.read(each, {kShift});
       list.read(each, {kGamma, kBeta});
       if (op.mode != Mode::kEval) list.write(each, {kMean, kInvStd});
       list.add(op.mode == Mode::kTrain ? Access::kUpdate : Access::kRead, each, {kRunningMean, kRunningVar});
@@ -313,7 +313,7 @@ std::string describe(const Op& op) {
               op.kind == OpKind::kConvForward && op.moments != Moments::kNone ? "+stats" : "",
               op.bn_sums ? "+bn_sums" : "", pick(op.epilogue, {"", "+bias", "+scale+bias"}),
               pick(op.residual, {"", "+add", "+scaled_add"}), op.relu ? "+relu" : "", op.fork ? "+fork" : "",
-              op.centred ? "+centre" : "", " n=", g.n, " c=", g.c, " h=", g.h, " w=", g.w,
+              op.pivoted ? "+pivot" : "", " n=", g.n, " c=", g.c, " h=", g.h, " w=", g.w,
               window ? window_text(g) : "", " dtype=", to_string(op.dtype), op.tf32 ? " tf32=1" : "",
               op.half_scale ? " scale=f16" : "", pick(op.moments, {"", " moments=centred", " moments=raw"}),
               pick(op.mode, {"", " mode=frozen", " mode=eval"}),

@@ -127,7 +127,7 @@ struct Op {
   bool gram = false;
   // kTail writes each channel's pivot and takes it off y. kFinalize adds the shift that this caused back to
   // the running mean.
-  bool centred = false;
+  bool pivoted = false;
   bool corrected = false;  // kDataGrad adds scale * (z correction^T) + bias, where z is shaped like dx.
   bool pooled = false;     // kTailGrad starts with kMaxPoolGrad, whose shape it has. Never with `fork`.
   // For a kTail that writes Gate::kLegacyWords by cudnnFusedOps' rule: only a negative input of the ReLU
@@ -147,7 +147,7 @@ struct Op {
   bool is_beyond_cudnn() const {
     if (kind == OpKind::kConvForward) return has_mask() || residual == Residual::kScaled;
     if (kind == OpKind::kDataGrad) return corrected || has_mask() || (add && bn_sums);
-    return centred || pooled || (kind == OpKind::kReluGrad && (add || bn_sums));
+    return pivoted || pooled || (kind == OpKind::kReluGrad && (add || bn_sums));
   }
   // One pass with no sum in it, so bound by memory whoever runs it.
   bool is_elementwise() const {
@@ -206,7 +206,7 @@ TWINFUSE_PORTABLE DType port_dtype(const Op& op, Port port) {
   return port <= Port::kWCov ? op.stat_dtype() : DType::kU8;
 }
 
-// What a centred tail takes off a channel: its result where x is the mean. The type holds it exactly.
+// What a pivoted tail takes off a channel: its result where x is the mean. The type holds it exactly.
 TWINFUSE_PORTABLE double pivot_of(DType dtype, double beta) { return round_to(dtype, relu(beta)); }
 
 // Whether a finalizing op's batch is the same value in every row. Its scale is then zero and its bias is

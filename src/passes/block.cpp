@@ -49,7 +49,7 @@ class BlockWriter {
         input = {stage.bn, shape, true, stage.half_scale};
       } else {
         const Op tail{
-            .relu = true, .gate = saved(inner_gate()), .centred = schedule_.form(i + 1) == Form::kGram};
+            .relu = true, .gate = saved(inner_gate()), .pivoted = schedule_.form(i + 1) == Form::kGram};
         const TensorId activated = finish(stage, tail, {});
         input = {{{kX, activated}, {kPivot, stage.bn[kPivot]}}, shape};
       }
@@ -217,7 +217,7 @@ class BlockWriter {
                       .add = adds_bias,
                       .eps = unit.bn.eps,
                       .momentum = training ? unit.bn.momentum : 0,
-                      .centred = form == Form::kGram};
+                      .pivoted = form == Form::kGram};
     stage.bn =
         add_bn(stage, synchronizes(stage) ? OpKind::kSyncFinalize : OpKind::kFinalize, finalize, stage.bn);
     return stage;

@@ -36,7 +36,7 @@ class Fuser {
   void into_max_pool(std::size_t at) {
     const Step tail = steps_[at];
     if (tail.op.kind != OpKind::kTail || !tail.op.relu || tail.op.residual != core::Residual::kNone ||
-        tail.op.has_mask() || tail.op.centred) {
+        tail.op.has_mask() || tail.op.pivoted) {
       return;
     }
     const std::vector<std::size_t> next = users(tail.tensors[kY], at);

@@ -85,7 +85,7 @@ Folded<T> fold_batch(const Call<T>& call, const Statistics& batch) {
   for (std::int64_t c = 0; c < op.shape.c; ++c) {
     call[kMean][c] = static_cast<T>(core::round_to(op.stat_dtype(), batch.mean[c]));
     call[kInvStd][c] = inverse_std<T>(op, batch.centred_squares[c] / count);
-    blend(call[kRunningMean][c], batch.mean[c] + (op.centred ? call[kShift][c] : 0));
+    blend(call[kRunningMean][c], batch.mean[c] + (op.pivoted ? call[kShift][c] : 0));
     blend(call[kRunningVar][c], batch.centred_squares[c] / std::max(count - 1, 1.0));
   }
   std::vector<T> invstd(call[kInvStd], call[kInvStd] + op.shape.c);
@@ -176,7 +176,7 @@ void finalize(const Call<T>& call) {
 template <class T>
 void tail(const Call<T>& call) {
   apply_tail(call, call[kScale], call[kBias]);
-  if (!call.op().centred) return;
+  if (!call.op().pivoted) return;
   T* const pivot = call[kPivot];
   for (std::int64_t c = 0; c < call.op().shape.c; ++c)
     pivot[c] = static_cast<T>(core::pivot_of(call.op().dtype, call[kBeta][c]));

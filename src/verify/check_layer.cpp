@@ -5,7 +5,7 @@
 #include "io/host_tensor.hpp"
 #include "twinfuse/replay.hpp"
 #include "verify/layer_inputs.hpp"
-#include "verify/oracle.hpp"
+#include "verify/layer_judge.hpp"
 
 namespace twinfuse {
 namespace {
@@ -109,14 +109,14 @@ LayerCheck check_layer(const Spec& spec, const TensorFile& inputs, const LayerCh
   const std::vector<Context> contexts = options.contexts.empty()
                                             ? make_contexts(options, metadata(inputs, kReplayBackendKey))
                                             : options.contexts;
-  api::Oracle oracle(spec, rounded);
+  api::LayerJudge judge(spec, rounded);
   LayerCheck check{
       .spec = to_string(spec), .passed = true, .recorded_mismatch = metadata(inputs, kReplayMismatchKey)};
 
-  const TensorFile stored = stored_results(inputs, rounded, oracle.results());
+  const TensorFile stored = stored_results(inputs, rounded, judge.results());
   if (!stored.tensors.empty()) {
     StoredCheck old{metadata(inputs, kResultsBackendKey), metadata(inputs, kResultsDeviceKey)};
-    old.tensors = oracle.judge(stored, spec.tf32 && old.backend != "reference");
+    old.tensors = judge.judge(stored, spec.tf32 && old.backend != "reference");
     check.passed = old.passed = std::ranges::all_of(old.tensors, &TensorError::passed);
     check.stored = std::move(old);
   }
@@ -124,12 +124,12 @@ LayerCheck check_layer(const Spec& spec, const TensorFile& inputs, const LayerCh
   for (const Context& context : contexts) {
     const CheckSummary before = context.check_summary();
     BackendCheck one =
-        oracle.judge(context, options.compare_ops, context.on_gpu() && spec.tf32 && options.context.tf32);
+        judge.judge(context, options.compare_ops, context.on_gpu() && spec.tf32 && options.context.tf32);
     one.ops = since(before, context.check_summary());
     for (TensorError& row : one.tensors) {
       if (!stored.tensors.contains(row.tensor)) continue;
       row.from_stored =
-          oracle.distance(row.tensor, one.results.tensors.at(row.tensor), stored.tensors.at(row.tensor));
+          judge.distance(row.tensor, one.results.tensors.at(row.tensor), stored.tensors.at(row.tensor));
     }
     one.passed = one.ops.mismatches == 0 && std::ranges::all_of(one.tensors, &TensorError::passed);
     check.passed = check.passed && one.passed;

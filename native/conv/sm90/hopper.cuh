@@ -23,8 +23,8 @@ __device__ inline Address address_of(const void* shared) {
   return static_cast<Address>(__cvta_generic_to_shared(shared));
 }
 
-// A barrier in shared memory, which counts arrivals and copied bytes.
-struct Barrier {
+// It lies in shared memory, and counts arrivals and copied bytes.
+struct Mbarrier {
   Address at;
 
   __device__ void init(int arrivals) const {
@@ -47,18 +47,18 @@ struct Barrier {
 };
 
 // Hardware barrier `id`, among `threads` threads. Arriving does not wait.
-__device__ inline void meet(int id, int threads) {
+__device__ inline void barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
-__device__ inline void arrive_at(int id, int threads) {
+__device__ inline void barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // Shows this thread's writes to shared memory to the copy engine and the tensor cores.
-__device__ inline void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Coordinates start with the innermost. What lies outside the tensor loads as zero, and is not stored.
-__device__ inline void load(Address to, const CUtensorMap& map, Barrier done, int column, int row) {
+__device__ inline void load(Address to, const CUtensorMap& map, Mbarrier done, int column, int row) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], "
       "[%2];" ::"r"(to),
@@ -66,7 +66,7 @@ __device__ inline void load(Address to, const CUtensorMap& map, Barrier done, in
       : "memory");
 }
 
-__device__ inline void load_filter(Address to, const CUtensorMap& map, Barrier done, int c, int tap, int k) {
+__device__ inline void load_filter(Address to, const CUtensorMap& map, Mbarrier done, int c, int tap, int k) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], "
       "[%2];" ::"r"(to),
@@ -80,7 +80,7 @@ struct Corner {
 };
 
 // What lies `across` and `down` from the corner of each window, from `first` on.
-__device__ inline void load_windows(Address to, const CUtensorMap& map, Barrier done, int c, Corner first,
+__device__ inline void load_windows(Address to, const CUtensorMap& map, Mbarrier done, int c, Corner first,
                                     int across, int down) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes [%0], [%1, {%3, "
@@ -146,10 +146,10 @@ enum class Sum {
 
 // Terms 16 * slice and up of a tile that holds 64.
 template <Sum kSum>
-struct Factor {
+struct WgmmaDescriptor {
   std::uint64_t descriptor;
 
-  __device__ Factor(Address tile, int slice) {
+  __device__ WgmmaDescriptor(Address tile, int slice) {
     constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62, kEightRows = 8 * kPanelRowBytes;
     constexpr std::uint64_t kNextPanel = kSum == Sum::kAlongRows ? 16 : kPanel * kPanelRowBytes;
     const Address start = tile + slice * 16 * (kSum == Sum::kAlongRows ? 2 : kPanelRowBytes);
@@ -186,7 +186,8 @@ struct Factor {
 // Starts sums = [sums +] a b on a warpgroup, for 64 rows and 2 * kCount columns. A thread's sums[4 * j + i]
 // is at row 16 * warp + lane / 4 + 8 * (i / 2), and column 8 * j + 2 * (lane % 4) + i % 2.
 template <class T, int kCount, Sum kA, Sum kB>
-__device__ __forceinline__ void multiply(float (&sums)[kCount], Factor<kA> a, Factor<kB> b, bool add) {
+__device__ __forceinline__ void wgmma(float (&sums)[kCount], WgmmaDescriptor<kA> a, WgmmaDescriptor<kB> b,
+                                      bool add) {
   if constexpr (std::is_same_v<T, __half>) {
     TWINFUSE_PRODUCT_OF("f16")
   } else {
@@ -202,11 +203,11 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 }
 
 // Stages of shared memory that one thread fills and consuming warps empty, in turn.
-class Ring {
+class Pipeline {
  public:
   using Barriers = std::uint64_t[2 * kMostStages];
 
-  __device__ Ring(Address tiles, int stage_bytes, int stages, const Barriers& barriers)
+  __device__ Pipeline(Address tiles, int stage_bytes, int stages, const Barriers& barriers)
       : tiles_(tiles), barriers_(address_of(barriers)), stage_bytes_(stage_bytes), stages_(stages) {}
 
   // By one thread, before the block synchronizes.
@@ -253,8 +254,8 @@ class Ring {
   }
 
  private:
-  __device__ Barrier full(int stage) const { return {barriers_ + 16 * stage}; }
-  __device__ Barrier empty(int stage) const { return {barriers_ + 16 * stage + 8}; }
+  __device__ Mbarrier full(int stage) const { return {barriers_ + 16 * stage}; }
+  __device__ Mbarrier empty(int stage) const { return {barriers_ + 16 * stage + 8}; }
   __device__ void release(int stage) const {
     if (threadIdx.x % 32 == 0) empty(stage).arrive();
   }

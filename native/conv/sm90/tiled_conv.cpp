@@ -49,7 +49,7 @@ TiledConv lay_out(const Op& op, int tile_columns, bool resident, int multiproces
   conv.row_tiles = panels_for(conv.rows, kTileRows);
   conv.column_tiles = panels_for(conv.columns, tile_columns);
   conv.tile_columns = tile_columns;
-  conv.groups = std::clamp(multiprocessors / conv.column_tiles, 1, conv.row_tiles);
+  conv.row_shares = std::clamp(multiprocessors / conv.column_tiles, 1, conv.row_tiles);
   conv.panels = panels_for(g.c);
   conv.correction_panels = op.corrected ? panels_for(g.k) : 0;
   conv.pointwise = g.is_pointwise();
@@ -88,8 +88,8 @@ void run(TiledConv conv, const core::Args& args, void* workspace, Stream stream)
     conv.correction = map_filter(args[kCorrection], conv.columns, 1, conv.columns, conv.tile_columns);
   }
   launch_tiled_conv(conv);
-  if (op.bn_sums) finish_gradient_sums(conv.launch, conv.groups);
-  if (op.moments != core::Moments::kNone) finish_statistics(conv.launch, conv.groups);
+  if (op.bn_sums) finish_gradient_sums(conv.launch, conv.row_shares);
+  if (op.moments != core::Moments::kNone) finish_statistics(conv.launch, conv.row_shares);
 }
 
 }  // namespace
@@ -104,7 +104,7 @@ core::Offer offer_tiled_conv(const Op& op, int multiprocessors) {
       const TiledConv conv = lay_out(op, tile_columns, resident, multiprocessors);
       if ((tile_columns > kPanel && conv.columns <= kPanel) || (resident && conv.stages < kFewestStages))
         continue;
-      const std::size_t sums = op.convolves_and_sums() ? std::size_t{2} * conv.groups * conv.columns : 0;
+      const std::size_t sums = op.convolves_and_sums() ? std::size_t{2} * conv.row_shares * conv.columns : 0;
       offer.candidates.push_back(core::ready_candidate(
           core::text("tiled convolution kernel, ", resident ? "resident filter, " : "", kTileRows, " x ",
                      tile_columns),

@@ -23,10 +23,10 @@ struct TiledConv {
   core::Geometry shape;
   int rows, columns, height, width;  // Of the output.
   int row_tiles, column_tiles, tile_columns;
-  int groups;  // Of blocks. Each block keeps to one tile of columns, and to its group's tiles of rows.
+  int row_shares;  // Each block keeps to one tile of columns, and to one share of the tiles of rows.
   int panels, correction_panels;  // Of the channels that are summed over.
   int stages, stage_bytes;
-  int resident_bytes;  // Of the filter, if it stays in shared memory, before the ring; otherwise zero.
+  int resident_bytes;  // Of the filter, if it stays in shared memory, before the pipeline; otherwise zero.
   bool pointwise, adds, reversed;
 };
 

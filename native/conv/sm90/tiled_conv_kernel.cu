@@ -1,5 +1,5 @@
-// One block an SM. A thread copies the factors' tiles into a ring; two warpgroups take the output's tiles in
-// turn, so that one multiplies while the other finishes and stores.
+// One block an SM. A thread copies the factors' tiles into a pipeline; two warpgroups take the output's tiles
+// in turn, so that one multiplies while the other finishes and stores.
 #include "gpu/launch.cuh"
 #include "native/conv/sm90/tiled_epilogue.cuh"
 
@@ -17,7 +17,7 @@ template <int kColumns>
 struct Shared {
   alignas(1024) std::byte tiles[kTileMemory];
   ColumnTables<kColumns> tables;
-  Ring::Barriers ring;
+  Pipeline::Barriers pipeline;
   std::uint64_t filter_ready, result_ready[2];
 };
 
@@ -26,17 +26,17 @@ template <int kColumns>
 struct Share {
   __device__ explicit Share(const TiledConv& of)
       : conv(of),
-        group(blockIdx.x / of.column_tiles),
+        row_share(blockIdx.x / of.column_tiles),
         first_column(blockIdx.x % of.column_tiles * kColumns),
-        tiles((of.row_tiles - group + of.groups - 1) / of.groups) {}
+        tiles((of.row_tiles - row_share + of.row_shares - 1) / of.row_shares) {}
 
   __device__ int first_row(int tile) const {
-    const int index = group + tile * conv.groups;
+    const int index = row_share + tile * conv.row_shares;
     return (conv.reversed ? conv.row_tiles - 1 - index : index) * kTileRows;
   }
 
   const TiledConv& conv;
-  int group, first_column, tiles;
+  int row_share, first_column, tiles;
 };
 
 // One panel of a tile's sum: 64 channels at one tap of the filter, or of the correction.
@@ -56,7 +56,7 @@ __device__ __forceinline__ void for_each_step(const TiledConv& conv, const Body&
 }
 
 template <int kColumns, bool kForward>
-__device__ __forceinline__ void load_filter_tile(Address to, const Share<kColumns>& share, Barrier done,
+__device__ __forceinline__ void load_filter_tile(Address to, const Share<kColumns>& share, Mbarrier done,
                                                  const Step& step) {
   const TiledConv& conv = share.conv;
   if (kForward || step.correction) {
@@ -71,11 +71,11 @@ __device__ __forceinline__ void load_filter_tile(Address to, const Share<kColumn
 }
 
 template <int kColumns, bool kForward>
-__device__ __forceinline__ void produce(const Share<kColumns>& share, Ring ring,
+__device__ __forceinline__ void produce(const Share<kColumns>& share, Pipeline pipeline,
                                         const Shared<kColumns>& shared) {
   const TiledConv& conv = share.conv;
   const core::Geometry& g = conv.shape;
-  const Barrier filter_ready{address_of(&shared.filter_ready)};
+  const Mbarrier filter_ready{address_of(&shared.filter_ready)};
   filter_ready.arrive_expecting(conv.resident_bytes);
   if (conv.resident_bytes > 0) {
     Address to = address_of(shared.tiles);
@@ -89,7 +89,7 @@ __device__ __forceinline__ void produce(const Share<kColumns>& share, Ring ring,
     const Corner corner{row % conv.width * g.stride_w - g.pad_left,
                         line % conv.height * g.stride_h - g.pad_top, line / conv.height};
     for_each_step<kForward>(conv, [&](const Step& step) {
-      ring.fill(conv.stage_bytes, [&](Address stage, Barrier done) {
+      pipeline.fill(conv.stage_bytes, [&](Address stage, Mbarrier done) {
         if (step.correction || conv.pointwise) {
           load(stage, step.correction ? conv.z : conv.input, done, step.c, row);
         } else {
@@ -104,11 +104,11 @@ __device__ __forceinline__ void produce(const Share<kColumns>& share, Ring ring,
 
 // `resident` is the filter's tile for the first step, or kStreamed.
 template <class T, Sum kFilter, int kCount, class Started>
-__device__ __forceinline__ void multiply_steps(Ring& ring, int steps, Address resident,
+__device__ __forceinline__ void multiply_steps(Pipeline& pipeline, int steps, Address resident,
                                                float (&tile)[2][kCount], bool add, const Started& started) {
   pin(tile[0]);
   pin(tile[1]);
-  ring.consume(
+  pipeline.consume(
       steps,
       [&](Address stage, int step) {
         const Address filter =
@@ -117,8 +117,8 @@ __device__ __forceinline__ void multiply_steps(Ring& ring, int steps, Address re
         for (int slice = 0; slice < kPanel / 16; ++slice) {
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
-            multiply<T>(tile[half], Factor<Sum::kAlongRows>(stage + half * kInputBytes / 2, slice),
-                        Factor<kFilter>(filter, slice), add || step > 0 || slice > 0);
+            wgmma<T>(tile[half], WgmmaDescriptor<Sum::kAlongRows>(stage + half * kInputBytes / 2, slice),
+                     WgmmaDescriptor<kFilter>(filter, slice), add || step > 0 || slice > 0);
           }
         }
       },
@@ -128,18 +128,18 @@ __device__ __forceinline__ void multiply_steps(Ring& ring, int steps, Address re
 }
 
 template <int kColumns>
-__device__ void load_tile(Address to, const CUtensorMap& map, Barrier done, int column, int row) {
+__device__ void load_tile(Address to, const CUtensorMap& map, Mbarrier done, int column, int row) {
 #pragma unroll
   for (int i = 0; i < kColumns / kPanel; ++i) load(to + i * kInputBytes, map, done, column + i * kPanel, row);
 }
 
-// The workspace becomes [groups, columns] of double2.
+// The workspace becomes [row_shares, columns] of double2.
 template <int kColumns, class Epilogue>
 __device__ __forceinline__ void store_block_sums(const Share<kColumns>& share, Epilogue& epilogue,
                                                  double2* warps) {
-  meet(kAllDone, kConsumers);
+  barrier_sync(kAllDone, kConsumers);
   epilogue.store_sums(warps + threadIdx.x / 32 * kColumns);
-  meet(kAllDone, kConsumers);
+  barrier_sync(kAllDone, kConsumers);
   const Launch& launch = share.conv.launch;
   const int column = share.first_column + threadIdx.x;
   if (threadIdx.x >= kColumns || column >= share.conv.columns) return;
@@ -148,11 +148,12 @@ __device__ __forceinline__ void store_block_sums(const Share<kColumns>& share, E
     const double2 part = warps[warp * kColumns + threadIdx.x];
     total = {total.x + part.x, total.y + part.y};
   }
-  static_cast<double2*>(launch.workspace)[share.group * share.conv.columns + column] = total;
+  static_cast<double2*>(launch.workspace)[share.row_share * share.conv.columns + column] = total;
 }
 
 template <class T, int kColumns, TileKind kKind>
-__device__ __forceinline__ void consume(const Share<kColumns>& share, Ring ring, Shared<kColumns>& shared) {
+__device__ __forceinline__ void consume(const Share<kColumns>& share, Pipeline pipeline,
+                                        Shared<kColumns>& shared) {
   using Epilogue = TileEpilogue<T, kColumns, kKind>;
   constexpr int kTileBytes = kTileRows * kColumns * 2;
   constexpr bool kReadsX = kKind == TileKind::kGradientSums;
@@ -160,10 +161,10 @@ __device__ __forceinline__ void consume(const Share<kColumns>& share, Ring ring,
   const int own = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0),
             steps = conv.shape.r * conv.shape.s * conv.panels;
   const bool leader = threadIdx.x % kWarpgroup == 0;
-  // The results' tiles are at the end of the memory, behind the ring.
+  // The results' tiles are at the end of the memory, behind the pipeline.
   const Address result = address_of(shared.tiles) + kTileMemory - (own + 1) * kTileBytes;
   const Address x = conv.adds ? result - 2 * kTileBytes : result;
-  const Barrier ready{address_of(&shared.result_ready[own])};
+  const Mbarrier ready{address_of(&shared.result_ready[own])};
 
   const auto resident = [&](int step) -> Address {
     return conv.resident_bytes > 0 ? address_of(shared.tiles) + step * kColumns * kPanelRowBytes : kStreamed;
@@ -183,23 +184,23 @@ __device__ __forceinline__ void consume(const Share<kColumns>& share, Ring ring,
     __syncwarp();
 
     // Out of turn, a stage's barrier could be two phases behind, and look complete.
-    if (tile > 0) meet(kTurn + own, kConsumers);
-    Barrier{address_of(&shared.filter_ready)}.wait(0);
-    ring.seek(tile * (conv.correction_panels + steps));
+    if (tile > 0) barrier_sync(kTurn + own, kConsumers);
+    Mbarrier{address_of(&shared.filter_ready)}.wait(0);
+    pipeline.seek(tile * (conv.correction_panels + steps));
     const bool corrected = !Epilogue::kForward && conv.correction_panels > 0;
     if (corrected) {
-      multiply_steps<T, Sum::kAlongRows>(ring, conv.correction_panels, resident(0), sums, false, [] {});
+      multiply_steps<T, Sum::kAlongRows>(pipeline, conv.correction_panels, resident(0), sums, false, [] {});
       epilogue.scale_correction(sums);
     }
     multiply_steps<T, Epilogue::kForward ? Sum::kAlongRows : Sum::kAcrossRows>(
-        ring, steps, resident(conv.correction_panels), sums, corrected, [&] {
-          if (tile + 1 < share.tiles) arrive_at(kTurn + 1 - own, kConsumers);
+        pipeline, steps, resident(conv.correction_panels), sums, corrected, [&] {
+          if (tile + 1 < share.tiles) barrier_arrive(kTurn + 1 - own, kConsumers);
         });
 
     ready.wait(tile / 2 & 1);
     epilogue.finish(sums, result, x, row);
-    publish();
-    meet(kTileDone + own, kWarpgroup);
+    proxy_fence();
+    barrier_sync(kTileDone + own, kWarpgroup);
     if (!leader) continue;
 #pragma unroll
     for (int i = 0; i < kColumns / kPanel; ++i)
@@ -216,12 +217,13 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<kColumns>*>(memory);
   const Share<kColumns> share(conv);
-  const Ring ring(address_of(shared.tiles) + conv.resident_bytes, conv.stage_bytes, conv.stages, shared.ring);
+  const Pipeline pipeline(address_of(shared.tiles) + conv.resident_bytes, conv.stage_bytes, conv.stages,
+                          shared.pipeline);
   if (threadIdx.x == kConsumers) {
-    ring.init(kWarpgroup / 32);
-    Barrier{address_of(&shared.filter_ready)}.init(1);
-    for (const std::uint64_t& barrier : shared.result_ready) Barrier{address_of(&barrier)}.init(1);
-    publish();
+    pipeline.init(kWarpgroup / 32);
+    Mbarrier{address_of(&shared.filter_ready)}.init(1);
+    for (const std::uint64_t& barrier : shared.result_ready) Mbarrier{address_of(&barrier)}.init(1);
+    proxy_fence();
   }
   if (kKind != TileKind::kStatistics && threadIdx.x < kColumns)
     shared.tables.fill(conv, share.first_column, threadIdx.x);
@@ -229,10 +231,10 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
   if (threadIdx.x >= kConsumers) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
     if (threadIdx.x == kConsumers)
-      produce<kColumns, TileEpilogue<T, kColumns, kKind>::kForward>(share, ring, shared);
+      produce<kColumns, TileEpilogue<T, kColumns, kKind>::kForward>(share, pipeline, shared);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
-    consume<T, kColumns, kKind>(share, ring, shared);
+    consume<T, kColumns, kKind>(share, pipeline, shared);
   }
 }
 
@@ -247,7 +249,7 @@ void launch_as(const TiledConv& conv) {
   constexpr int kBytes = sizeof(Shared<kColumns>);
   gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
              "Asking for shared memory");
-  gpu::launch_kernel(kernel, {conv.groups * conv.column_tiles, kConsumers + kWarpgroup, kBytes},
+  gpu::launch_kernel(kernel, {conv.row_shares * conv.column_tiles, kConsumers + kWarpgroup, kBytes},
                      "The tiled convolution kernel", conv.launch.stream, conv);
 }
 

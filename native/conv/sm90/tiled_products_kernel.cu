@@ -1,5 +1,5 @@
-// One block an SM. A thread copies both factors' tiles into a ring, and two warpgroups take 64 rows of the
-// result each.
+// One block an SM. A thread copies both factors' tiles into a pipeline, and two warpgroups take 64 rows of
+// the result each.
 #include "gpu/launch.cuh"
 #include "native/conv/sm90/hopper.cuh"
 #include "native/conv/sm90/tiled_products.hpp"
@@ -19,7 +19,7 @@ struct Shared {
                        kStages = kColumns == kPanel ? 8 : 6;
   alignas(1024) std::byte tiles[kStages * kStageBytes];
   std::uint32_t ones[8 * kPanelRowBytes / 4];  // As a factor, they give the column sums.
-  Ring::Barriers ring;
+  Pipeline::Barriers pipeline;
 };
 
 struct Share {
@@ -29,10 +29,10 @@ struct Share {
 
 // Backwards, since the last pixels were written last, and are still in the L2 cache.
 template <int kColumns>
-__device__ void produce(const TiledProducts& products, const Share& share, Ring ring) {
+__device__ void produce(const TiledProducts& products, const Share& share, Pipeline pipeline) {
   for (int step = 0; step < share.steps; ++step) {
     const int pixel = (products.steps - 1 - share.part - step * products.parts) * kPanel;
-    ring.fill((share.warpgroups + kColumns / kPanel) * kPanelBytes, [&](Address stage, Barrier done) {
+    pipeline.fill((share.warpgroups + kColumns / kPanel) * kPanelBytes, [&](Address stage, Mbarrier done) {
       for (int i = 0; i < share.warpgroups; ++i)
         load(stage + i * kPanelBytes, products.dy, done, share.first_row + i * kPanel, pixel);
 #pragma unroll
@@ -43,21 +43,21 @@ __device__ void produce(const TiledProducts& products, const Share& share, Ring 
 }
 
 template <class T, int kColumns>
-__device__ __forceinline__ void consume(const TiledProducts& products, const Share& share, Ring ring,
+__device__ __forceinline__ void consume(const TiledProducts& products, const Share& share, Pipeline pipeline,
                                         Address ones, int own) {
   float run[kColumns / 2] = {}, total[kColumns / 2] = {}, run_sums[4] = {}, total_sums[2] = {};
   for (int done = 0; done < share.steps; done += kRun) {
     pin(run);
     pin(run_sums);
-    ring.consume(
+    pipeline.consume(
         min(kRun, share.steps - done),
         [&](Address stage, int step) {
 #pragma unroll
           for (int slice = 0; slice < kPanel / 16; ++slice) {
-            const Factor<Sum::kAcrossRows> dy(stage + own * kPanelBytes, slice),
+            const WgmmaDescriptor<Sum::kAcrossRows> dy(stage + own * kPanelBytes, slice),
                 x(stage + 2 * kPanelBytes, slice);
-            multiply<T>(run, dy, x, step > 0 || slice > 0);
-            multiply<T>(run_sums, dy, Factor<Sum::kAlongRows>(ones, 0), step > 0 || slice > 0);
+            wgmma<T>(run, dy, x, step > 0 || slice > 0);
+            wgmma<T>(run_sums, dy, WgmmaDescriptor<Sum::kAlongRows>(ones, 0), step > 0 || slice > 0);
           }
         },
         [] {});
@@ -96,16 +96,16 @@ __global__ void __launch_bounds__(kConsumers + 32, 1)
               static_cast<int>(blockIdx.x) / (products.row_tiles * products.column_tiles)};
   share.steps = (products.steps - share.part + products.parts - 1) / products.parts;
   share.warpgroups = share.first_row + kPanel < products.k ? 2 : 1;
-  const Ring ring(address_of(shared.tiles), shared.kStageBytes, shared.kStages, shared.ring);
+  const Pipeline pipeline(address_of(shared.tiles), shared.kStageBytes, shared.kStages, shared.pipeline);
   if (threadIdx.x < kConsumers) shared.ones[threadIdx.x] = pack<T>(1, 1);
-  if (threadIdx.x == kConsumers) ring.init(share.warpgroups * kWarpgroup / 32);
-  publish();
+  if (threadIdx.x == kConsumers) pipeline.init(share.warpgroups * kWarpgroup / 32);
+  proxy_fence();
   __syncthreads();
   const int own = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0);
   if (own < share.warpgroups) {
-    consume<T, kColumns>(products, share, ring, address_of(shared.ones), own);
+    consume<T, kColumns>(products, share, pipeline, address_of(shared.ones), own);
   } else if (threadIdx.x == kConsumers) {
-    produce<kColumns>(products, share, ring);
+    produce<kColumns>(products, share, pipeline);
   }
 }
 

@@ -8,10 +8,10 @@
 
 namespace twinfuse::api {
 
-class Oracle {
+class LayerJudge {
  public:
   // `inputs` are already rounded to the spec's type, and outlive this.
-  Oracle(const Spec& spec, const TensorFile& inputs);
+  LayerJudge(const Spec& spec, const TensorFile& inputs);
 
   const TensorFile& results() const { return right_; }
   // Runs the layer there, and gives a verdict on each of its results.

@@ -1,4 +1,4 @@
-#include "verify/oracle.hpp"
+#include "verify/layer_judge.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -49,14 +49,14 @@ double norm_or_one(const HostTensor& tensor) {
 
 }  // namespace
 
-Oracle::Oracle(const Spec& spec, const TensorFile& inputs)
+LayerJudge::LayerJudge(const Spec& spec, const TensorFile& inputs)
     : runs_(spec),
       spec_(spec),
       inputs_(inputs),
       sizes_(measure(spec)),
       right_(runs_.run(DType::kF64, inputs, {})) {}
 
-Oracle::Sizes Oracle::measure(const Spec& spec) {
+LayerJudge::Sizes LayerJudge::measure(const Spec& spec) {
   Sizes sizes;
   const auto gated = [&](const Shape& shape) {
     const std::int64_t count = element_count(shape);
@@ -86,22 +86,22 @@ Oracle::Sizes Oracle::measure(const Spec& spec) {
   return sizes;
 }
 
-double Oracle::distance(const std::string& name, const HostTensor& one, const HostTensor& other) const {
+double LayerJudge::distance(const std::string& name, const HostTensor& one, const HostTensor& other) const {
   return difference(one, other) / norm_or_one(right_.tensors.at(name));
 }
 
-DType Oracle::precision(bool tf32_allowed) const {
+DType LayerJudge::precision(bool tf32_allowed) const {
   return tf32_allowed && spec_.input.dtype == DType::kF32 && sizes_.convolves ? DType::kF16
                                                                               : spec_.input.dtype;
 }
 
 // A few roundings, and f32 sums in another order.
-double Oracle::rounding(DType precision) const {
+double LayerJudge::rounding(DType precision) const {
   return 4 * core::unit_roundoff(precision) +
          std::sqrt(sizes_.longest_sum) * core::unit_roundoff(DType::kF32);
 }
 
-BackendCheck Oracle::judge(const Context& context, bool compare_ops, bool tf32_allowed) {
+BackendCheck LayerJudge::judge(const Context& context, bool compare_ops, bool tf32_allowed) {
   BackendCheck check{.backend = context.backend(), .device = context.device_description()};
   const Plan plan = plan_spec(context, spec_);
   TestedDecisions tested;
@@ -130,7 +130,7 @@ BackendCheck Oracle::judge(const Context& context, bool compare_ops, bool tf32_a
 
 // A value that rounds to the other side of a ReLU changes one of about count / 2 terms of a gradient. A few
 // may do so here though none did in a plain run, and the coarser the type, the more their number varies.
-std::vector<TensorError> Oracle::judge(const TensorFile& results, bool tf32_allowed) {
+std::vector<TensorError> LayerJudge::judge(const TensorFile& results, bool tf32_allowed) {
   Standard standard{.precision = precision(tf32_allowed), .right = right_};
   const double flips = core::is_16_bit(standard.precision) ? 32 : 8;
   return judge(results, standard, [&](const std::string& name) {
@@ -144,8 +144,8 @@ std::vector<TensorError> Oracle::judge(const TensorFile& results, bool tf32_allo
 // A plain run shows what rounding does to this layer on these inputs, unless it overflows. The plain error is
 // the largest of several runs. More runs can only raise the limit, so they stop as soon as the result is
 // within it: for most results, after the first.
-std::vector<TensorError> Oracle::judge(const TensorFile& results, Standard& standard,
-                                       const std::function<double(const std::string&)>& allowance) {
+std::vector<TensorError> LayerJudge::judge(const TensorFile& results, Standard& standard,
+                                           const std::function<double(const std::string&)>& allowance) {
   std::vector<TensorError> verdicts;
   for (const auto& [name, result] : results.tensors) {
     TensorError row{name, distance(name, result, standard.right.tensors.at(name))};
@@ -166,20 +166,20 @@ std::vector<TensorError> Oracle::judge(const TensorFile& results, Standard& stan
 
 // The error of a few values, or of a layer with a few in each channel, is a matter of luck: one run says
 // little about the next. Many values average that out, and there each run takes long.
-std::size_t Oracle::run_budget(const HostTensor& result) const {
+std::size_t LayerJudge::run_budget(const HostTensor& result) const {
   const bool steady =
       element_count(result.shape) >= 32 && element_count(inputs_.tensors.at("x").shape) >= 1 << 18;
   return steady ? kFewRuns : kManyRuns;
 }
 
-const Oracle::Errors& Oracle::plain_errors(Standard& standard, std::size_t run) {
+const LayerJudge::Errors& LayerJudge::plain_errors(Standard& standard, std::size_t run) {
   std::vector<Errors>& runs = standard.plain_runs;
   if (runs.empty()) runs.push_back(errors_of_plain_run(standard, inputs_, standard.right, {}));
   while (runs.size() <= run) runs.push_back(perturbed_errors(standard, runs.size()));
   return runs[run];
 }
 
-Oracle::Errors Oracle::perturbed_errors(const Standard& standard, std::size_t run) {
+LayerJudge::Errors LayerJudge::perturbed_errors(const Standard& standard, std::size_t run) {
   const double rounding = core::unit_roundoff(standard.precision), single = core::unit_roundoff(DType::kF32);
   const std::vector<ParameterInfo> parameters = spec_.layer.parameters();
   std::uint64_t seed = core::mix(run);
@@ -209,9 +209,9 @@ Oracle::Errors Oracle::perturbed_errors(const Standard& standard, std::size_t ru
                              standard.cudnn_forms ? runs_.jitter(rounding, run, true) : nullptr);
 }
 
-Oracle::Errors Oracle::errors_of_plain_run(const Standard& standard, const TensorFile& inputs,
-                                           const TensorFile& right,
-                                           const layers::Executable::Tracer& tracer) {
+LayerJudge::Errors LayerJudge::errors_of_plain_run(const Standard& standard, const TensorFile& inputs,
+                                                   const TensorFile& right,
+                                                   const layers::Executable::Tracer& tracer) {
   const auto errors_in = [&](DType dtype) {
     Errors errors;
     for (const auto& [name, result] : runs_.run(dtype, inputs, standard.decisions, tracer).tensors) {
