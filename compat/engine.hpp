@@ -9,9 +9,9 @@ namespace twinfuse::compat {
 struct Precedent {
   std::string family;  // All of the layer and its options but the size.
   Shape input;
-  std::vector<std::vector<int>> schedules;
-  std::vector<bool> junctions;     // Whether each was fused.
-  std::vector<ChoicePtr> choices;  // One for each op.
+  std::vector<std::vector<int>> forms;  // Of each block.
+  std::vector<bool> fusions;            // Whether each was accepted.
+  std::vector<ChoicePtr> choices;       // One for each op.
 };
 
 // What a context and its plans share.

@@ -11,7 +11,7 @@
 #include "twinfuse/tensor.hpp"
 
 namespace twinfuse::core {
-struct LayerSpec;
+class Network;
 }
 
 #pragma GCC visibility push(default)
@@ -77,7 +77,7 @@ struct ParameterInfo {
 // The base of all layers. The derived classes only construct it, so slicing loses nothing.
 class Layer {
  public:
-  explicit Layer(std::shared_ptr<const core::LayerSpec> spec);
+  explicit Layer(std::shared_ptr<const core::Network> network);
 
   // In the order in which a plan takes them.
   std::vector<ParameterInfo> parameters() const;
@@ -86,10 +86,14 @@ class Layer {
   // A copy with every norm at or below `path` ("layer1", "layer1.0.bn2"; all if empty) in `mode`.
   Layer with_mode(Mode mode, std::string_view path = {}) const;
 
-  const core::LayerSpec& spec() const { return *spec_; }  // For the library's own use.
+  const core::Network& network() const { return *network_; }  // For the library's own use.
+
+ protected:
+  // To be changed. It is copied first if another layer shares it.
+  core::Network& own_network();
 
  private:
-  std::shared_ptr<const core::LayerSpec> spec_;
+  std::shared_ptr<const core::Network> network_;
 };
 
 struct ConvBnOptions {

@@ -4,6 +4,7 @@
 
 #include "api/impl.hpp"
 #include "base/text.hpp"
+#include "network/builders.hpp"
 
 namespace twinfuse {
 namespace {
@@ -52,7 +53,9 @@ void require_fit(const std::vector<double>& values, const ParameterInfo& info, D
 
 Layer fold(const Context& context, const Layer& conv_bn, std::span<const TensorView> parameters,
            const TensorView& weight, const TensorView& bias, Stream stream) {
-  Layer result(std::make_shared<core::LayerSpec>(core::folded(conv_bn.spec())));
+  Layer result = core::folded(conv_bn);
+  const core::Network& network = conv_bn.network();
+  const double eps = network.all<core::BatchNormalize>(network.blocks().front()).front().options.eps;
   const std::vector<ParameterInfo> from = conv_bn.parameters(), to = result.parameters();
   core::require(parameters.size() == from.size(), "The call has ", parameters.size(),
                 " parameters, but the layer has ", from.size(), ", running statistics included.");
@@ -70,8 +73,7 @@ Layer fold(const Context& context, const Layer& conv_bn, std::span<const TensorV
   biases.resize(values[kBnBias].size());
   const std::size_t per_channel = weights.size() / biases.size();
   for (std::size_t k = 0; k < biases.size(); ++k) {
-    const double scale =
-        values[kBnWeight][k] / std::sqrt(values[kRunningVar][k] + conv_bn.spec().units.front().bn.eps);
+    const double scale = values[kBnWeight][k] / std::sqrt(values[kRunningVar][k] + eps);
     for (std::size_t i = 0; i < per_channel; ++i) weights[k * per_channel + i] *= scale;
     biases[k] = (biases[k] - values[kRunningMean][k]) * scale + values[kBnBias][k];
   }

@@ -4,7 +4,7 @@
 #include <list>
 
 #include "base/text.hpp"
-#include "network/layer_spec.hpp"
+#include "network/builders.hpp"
 #include "twinfuse/fold.hpp"
 #include "twinfuse/spec.hpp"
 
@@ -119,7 +119,7 @@ TensorView Module::backward(const TensorView& dy, bool accumulate) {
   const Plan& plan = state.last_plan();
   TensorView dx;
   if (state.options.input_gradient) dx = state.activation(state.dx, state.x.shape, plan.dtype());
-  if (state.layer.spec().residual)
+  if (state.layer.network().has_residual())
     state.residual_gradient = state.activation(state.dz, plan.output_shape(), plan.dtype());
   plan.backward({.x = state.x,
                  .y = state.output,
@@ -138,8 +138,7 @@ TensorView Module::backward(const TensorView& dy, bool accumulate) {
 
 Module Module::fold() const {
   const State& state = *state_;
-  Module folded(state.context, Layer(std::make_shared<core::LayerSpec>(core::folded(state.layer.spec()))),
-                state.options);
+  Module folded(state.context, core::folded(state.layer), state.options);
   twinfuse::fold(state.context, state.layer, state.parameters, folded.parameters()[0], folded.parameters()[1],
                  state.options.stream);
   return folded;

@@ -17,7 +17,7 @@ std::string shape_text(const Shape& shape) {
 }
 
 std::string join_path(std::string_view parent, std::string_view child) {
-  return text(parent, parent.empty() || child.empty() ? "" : ".", child);
+  return std::string(parent).append(parent.empty() || child.empty() ? "" : ".").append(child);
 }
 
 bool at_or_below(std::string_view path, std::string_view ancestor) {

@@ -1,1 +1,6 @@
-twinfuse_library(network SOURCES layer.cpp layer_spec.cpp spec_text.cpp USES base ops)
+twinfuse_library(network
+  SOURCES backward_writer.cpp forward_writer.cpp layer.cpp network.cpp shapes.cpp spec_text.cpp topology.cpp writer.cpp
+          primitives/absorbed_bias.cpp primitives/add.cpp primitives/batch_norm.cpp primitives/bias.cpp
+          primitives/conv.cpp primitives/gram_form.cpp primitives/input.cpp primitives/layer_norm.cpp
+          primitives/pooling.cpp primitives/relu.cpp
+  USES base ops)

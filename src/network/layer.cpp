@@ -1,21 +1,20 @@
-// The public layer classes: options are validated here and become a LayerSpec.
+// The public layer classes: options are validated here and become a network of one block.
 #include "twinfuse/layer.hpp"
 
 #include <algorithm>
-#include <set>
 
 #include "base/numeric.hpp"
 #include "base/text.hpp"
-#include "network/layer_spec.hpp"
+#include "network/builders.hpp"
 
 namespace twinfuse {
 namespace {
 
 using core::Geometry;
 using core::LayerKind;
-using core::LayerSpec;
+using core::Network;
+using core::NodeId;
 using core::require;
-using core::Unit;
 
 constexpr std::int64_t kMaxChannels = 1 << 20;
 constexpr std::int64_t kMaxWindow = 1 << 12;
@@ -75,10 +74,30 @@ Geometry convolution(const Options& options) {
   return g;
 }
 
-Unit unit(const ConvBnOptions& options) {
+NodeId add_conv_bn(Network& network, NodeId x, const ConvBnOptions& options) {
   require(!options.conv_name.empty() && !options.bn_name.empty() && options.conv_name != options.bn_name,
           "The options conv_name and bn_name must be different and not empty.");
-  return {options.conv_name, options.bn_name, convolution(options), checked(options.bn), options.bias};
+  const NodeId conv = network.add(core::Conv{convolution(options), options.bias}, options.conv_name, {x});
+  return network.add(core::BatchNormalize{options.out_channels, checked(options.bn)}, options.bn_name,
+                     {conv});
+}
+
+// Ends a layer with activation(last node [+ alpha * z]).
+std::shared_ptr<const Network> finish(Network network, Activation activation = Activation::kNone,
+                                      bool residual = false, double alpha = 1) {
+  const NodeId last = network.output();
+  const std::string name = network.nodes()[last].name;
+  if (residual) network.add(core::Add{alpha}, name, {last, network.add_residual()});
+  require(activation == Activation::kNone || activation == Activation::kRelu, "The option activation is ",
+          static_cast<int>(activation), ", which is no Activation.");
+  if (activation == Activation::kRelu) network.add(core::Relu{}, name, {network.output()});
+  return std::make_shared<Network>(std::move(network));
+}
+
+Network single(LayerKind kind, std::int64_t in_channels, core::Primitive primitive, std::string name = {}) {
+  Network network(kind, in_channels);
+  network.add(primitive, std::move(name), {Network::kInput});
+  return network;
 }
 
 struct Stage {
@@ -89,31 +108,35 @@ struct Stage {
 
 // Of BasicBlockOptions or BottleneckOptions.
 template <class Options>
-LayerSpec block(LayerKind kind, const Options& options, std::initializer_list<Stage> stages) {
+std::shared_ptr<const Network> block(LayerKind kind, const Options& options,
+                                     std::initializer_list<Stage> stages) {
   const Geometry filter = window(options.kernel, options.stride, 0, options.dilation);
   const int down = filter.dilation_h * (filter.r - 1), across = filter.dilation_w * (filter.s - 1);
   const Padding padding =
       options.padding.value_or(Padding(down / 2, down - down / 2, across / 2, across - across / 2));
-  LayerSpec spec{.kind = kind, .in_channels = options.in_channels, .relu = true};
+  Network network(kind, options.in_channels);
+  NodeId value = Network::kInput, shortcut = Network::kInput;
   std::int64_t width = options.in_channels;
+  int number = 0;
   for (const Stage& stage : stages) {
-    const std::string number = std::to_string(spec.units.size() + 1);
-    spec.units.push_back(unit({.in_channels = width,
-                               .out_channels = stage.channels,
-                               .kernel = stage.shaped ? options.kernel : 1,
-                               .stride = stage.strided ? options.stride : 1,
-                               .padding = stage.shaped ? padding : 0,
-                               .dilation = stage.shaped ? options.dilation : 1,
-                               .groups = stage.shaped ? options.groups : 1,
-                               .bias = options.bias,
-                               .bn = options.bn,
-                               .conv_name = "conv" + number,
-                               .bn_name = "bn" + number}));
+    if (++number > 1) value = network.add(core::Relu{}, "", {value});
+    value = add_conv_bn(network, value,
+                        {.in_channels = width,
+                         .out_channels = stage.channels,
+                         .kernel = stage.shaped ? options.kernel : 1,
+                         .stride = stage.strided ? options.stride : 1,
+                         .padding = stage.shaped ? padding : 0,
+                         .dilation = stage.shaped ? options.dilation : 1,
+                         .groups = stage.shaped ? options.groups : 1,
+                         .bias = options.bias,
+                         .bn = options.bn,
+                         .conv_name = core::text("conv", number),
+                         .bn_name = core::text("bn", number)});
     width = stage.channels;
   }
-  spec.identity = filter.stride_h == 1 && filter.stride_w == 1 && width == options.in_channels;
-  if (!spec.identity) {
-    spec.projection = unit({.in_channels = options.in_channels,
+  if (filter.stride_h != 1 || filter.stride_w != 1 || width != options.in_channels) {
+    shortcut = add_conv_bn(network, shortcut,
+                           {.in_channels = options.in_channels,
                             .out_channels = width,
                             .stride = options.stride,
                             .bias = options.bias,
@@ -121,65 +144,41 @@ LayerSpec block(LayerKind kind, const Options& options, std::initializer_list<St
                             .conv_name = "downsample.0",
                             .bn_name = "downsample.1"});
   }
-  return spec;
+  network.add(core::Add{}, "", {value, shortcut});
+  return finish(std::move(network), Activation::kRelu);
 }
 
-LayerSpec conv_bias(const ConvBiasOptions& options) {
+std::shared_ptr<const Network> conv_bn(const ConvBnOptions& options) {
+  Network network(LayerKind::kConvBn, options.in_channels);
+  add_conv_bn(network, Network::kInput, options);
+  return finish(std::move(network), options.activation, options.residual);
+}
+
+std::shared_ptr<const Network> conv_bias(const ConvBiasOptions& options) {
   for (const double alpha : {options.alpha1, options.alpha2}) {
     require(std::abs(alpha) <= core::largest(DType::kF32), "An alpha is ", alpha,
             "; alpha1 and alpha2 must be finite in f32.");
   }
-  return {.kind = LayerKind::kConvBias,
-          .in_channels = options.in_channels,
-          .residual = options.residual,
-          .relu = options.activation == Activation::kRelu,
-          .window = convolution(options),
-          .bias = true,
-          .conv_name = options.conv_name,
-          .alpha1 = options.alpha1,
-          .alpha2 = options.alpha2};
+  const core::Conv conv{convolution(options), true, options.alpha1};
+  return finish(single(LayerKind::kConvBias, options.in_channels, conv, options.conv_name),
+                options.activation, options.residual, options.alpha2);
 }
 
-LayerSpec max_pool(const MaxPoolOptions& options) {
+Network max_pool(const MaxPoolOptions& options) {
   const bool has_stride = options.stride.h != 0 || options.stride.w != 0;
   const Geometry g = window(options.kernel, has_stride ? options.stride : options.kernel, options.padding);
   require(g.r * g.s <= 256, "The pooling window is ", g.r, "x", g.s, "; it may have at most 256 elements.");
   require(std::max(g.pad_top, g.pad_bottom) <= g.r / 2 && std::max(g.pad_left, g.pad_right) <= g.s / 2,
           "The padding of a ", g.r, "x", g.s, " pooling window may be at most half of it.");
-  return {.kind = LayerKind::kMaxPool,
-          .in_channels = in_range(options.channels, 0, kMaxChannels, "channels"),
-          .window = g};
+  return single(LayerKind::kMaxPool, in_range(options.channels, 0, kMaxChannels, "channels"),
+                core::PoolMax{g});
 }
 
-LayerSpec linear(const LinearOptions& options) {
+Network linear(const LinearOptions& options) {
   const Geometry g{.c = channels(options.in_features, "in_features"),
                    .k = channels(options.out_features, "out_features")};
   require_filter_size(g);
-  return {.kind = LayerKind::kLinear, .in_channels = g.c, .window = g, .bias = options.bias};
-}
-
-std::shared_ptr<const LayerSpec> share(LayerSpec spec) {
-  return std::make_shared<LayerSpec>(std::move(spec));
-}
-
-// Returns how many norms it changed.
-int set_mode(LayerSpec& spec, const std::string& path, Mode mode, std::string_view wanted) {
-  int changed = 0;
-  const auto visit = [&](Unit& each) {
-    if (!core::at_or_below(core::join_path(path, each.bn_name), wanted)) return;
-    each.bn.mode = mode;
-    ++changed;
-  };
-  std::ranges::for_each(spec.units, visit);
-  if (spec.projection) visit(*spec.projection);
-  if (spec.kind == LayerKind::kLayerNorm && core::at_or_below(path, wanted)) {
-    spec.norm.mode = mode;
-    ++changed;
-  }
-  for (LayerSpec& member : spec.members) {
-    changed += set_mode(member, core::join_path(path, member.name), mode, wanted);
-  }
-  return changed;
+  return single(LayerKind::kLinear, g.c, core::Conv{.window = g, .bias = options.bias, .linear = true});
 }
 
 }  // namespace
@@ -201,92 +200,89 @@ std::vector<float> ParameterInfo::initial_values(std::uint64_t seed) const {
   return values;
 }
 
-Layer::Layer(std::shared_ptr<const LayerSpec> spec) : spec_(std::move(spec)) {}
+Layer::Layer(std::shared_ptr<const Network> network) : network_(std::move(network)) {}
 
-std::vector<ParameterInfo> Layer::parameters() const { return core::parameters(*spec_); }
-
-std::int64_t Layer::in_channels() const { return spec_->in_channels; }
-
-Layer Layer::with_mode(Mode mode, std::string_view path) const {
-  LayerSpec copy = *spec_;
-  const int changed = set_mode(copy, "", mode, path);
-  require(changed > 0 || path.empty(), "The layer has no norm at or below '", path, "'.");
-  return Layer(share(std::move(copy)));
+Network& Layer::own_network() {
+  if (network_.use_count() > 1) network_ = std::make_shared<Network>(*network_);
+  return const_cast<Network&>(*network_);
 }
 
-ConvBn::ConvBn(const ConvBnOptions& options)
-    : Layer(share({.kind = LayerKind::kConvBn,
-                   .in_channels = options.in_channels,
-                   .units = {unit(options)},
-                   .residual = options.residual,
-                   .relu = options.activation == Activation::kRelu})) {}
+std::vector<ParameterInfo> Layer::parameters() const { return core::parameters(*network_); }
+
+std::int64_t Layer::in_channels() const { return network_->in_channels(); }
+
+Layer Layer::with_mode(Mode mode, std::string_view path) const {
+  Layer copy = *this;
+  const int changed = copy.own_network().set_mode(mode, path);
+  require(changed > 0 || path.empty(), "The layer has no norm at or below '", path, "'.");
+  return copy;
+}
+
+ConvBn::ConvBn(const ConvBnOptions& options) : Layer(conv_bn(options)) {}
 
 BasicBlock::BasicBlock(const BasicBlockOptions& options)
     : Layer([&] {
         const std::int64_t out = options.out_channels == 0 ? options.in_channels : options.out_channels;
-        return share(block(LayerKind::kBasic, options, {{out, true, true}, {out, true, false}}));
+        return block(LayerKind::kBasic, options, {{out, true, true}, {out, true, false}});
       }()) {}
 
 Bottleneck::Bottleneck(const BottleneckOptions& options)
     : Layer([&] {
         const std::int64_t width = channels(options.width, "width");
         const std::int64_t out = options.out_channels == 0 ? 4 * width : options.out_channels;
-        return share(block(LayerKind::kBottleneck, options,
-                           {{width, false, false}, {width, true, true}, {out, false, false}}));
+        return block(LayerKind::kBottleneck, options,
+                     {{width, false, false}, {width, true, true}, {out, false, false}});
       }()) {}
 
 BatchNorm::BatchNorm(const BatchNormOptions& options)
-    : Layer([&] {
-        const std::int64_t count = channels(options.channels, "channels");
-        const Unit alone{"", "bn", {.c = count, .k = count}, checked(options.bn)};
-        return share({.kind = LayerKind::kBatchNorm,
-                      .in_channels = count,
-                      .units = {alone},
-                      .residual = options.residual,
-                      .relu = options.activation == Activation::kRelu});
-      }()) {}
+    : Layer(finish(
+          single(LayerKind::kBatchNorm, options.channels,
+                 core::BatchNormalize{channels(options.channels, "channels"), checked(options.bn)}, "bn"),
+          options.activation, options.residual)) {}
 
-ConvBias::ConvBias(const ConvBiasOptions& options) : Layer(share(conv_bias(options))) {}
+ConvBias::ConvBias(const ConvBiasOptions& options) : Layer(conv_bias(options)) {}
 
 Bias::Bias(const BiasOptions& options)
-    : Layer(share({.kind = LayerKind::kBias,
-                   .in_channels = channels(options.channels, "channels"),
-                   .relu = options.activation == Activation::kRelu,
-                   .window = {.c = options.channels, .k = options.channels},
-                   .bias = true})) {}
+    : Layer(finish(
+          single(LayerKind::kBias, options.channels, core::AddBias{channels(options.channels, "channels")}),
+          options.activation)) {}
 
 LayerNorm::LayerNorm(const LayerNormOptions& options)
-    : Layer(share({.kind = LayerKind::kLayerNorm,
-                   .in_channels = channels(options.channels, "channels"),
-                   .norm = checked({.mode = options.mode, .eps = options.eps})})) {}
+    : Layer(finish(single(LayerKind::kLayerNorm, options.channels,
+                          core::LayerNormalize{channels(options.channels, "channels"),
+                                               checked({.mode = options.mode, .eps = options.eps})}))) {}
 
-MaxPool::MaxPool(const MaxPoolOptions& options) : Layer(share(max_pool(options))) {}
+MaxPool::MaxPool(const MaxPoolOptions& options) : Layer(finish(max_pool(options))) {}
 
 GlobalAvgPool::GlobalAvgPool(const GlobalAvgPoolOptions& options)
-    : Layer(share({.kind = LayerKind::kAvgPool,
-                   .in_channels = in_range(options.channels, 0, kMaxChannels, "channels")})) {}
+    : Layer(finish(single(LayerKind::kAvgPool, in_range(options.channels, 0, kMaxChannels, "channels"),
+                          core::PoolGlobal{}))) {}
 
-Linear::Linear(const LinearOptions& options) : Layer(share(linear(options))) {}
+Linear::Linear(const LinearOptions& options) : Layer(finish(linear(options))) {}
 
-Sequential::Sequential() : Layer(share({})) {}
+Sequential::Sequential() : Layer(std::make_shared<Network>()) {}
 
-Sequential& Sequential::add(const Layer& layer) { return add(std::to_string(spec().members.size()), layer); }
+Sequential& Sequential::add(const Layer& layer) {
+  return add(std::to_string(network().member_count()), layer);
+}
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the released signature.
 Sequential& Sequential::add(std::string name, const Layer& layer) {
-  require(!layer.spec().residual, "The member '", name,
-          "' takes a residual, which a sequence cannot pass to it. Use a block, or plan the layer alone.");
-  LayerSpec grown = spec();
-  grown.members.push_back(layer.spec());
-  grown.members.back().name = std::move(name);
-  // Pooling keeps the channel count, so the first member that names one decides.
-  if (grown.in_channels == 0) grown.in_channels = layer.in_channels();
-  std::set<std::string> names;
-  for (const ParameterInfo& parameter : core::parameters(grown)) {
-    require(names.insert(parameter.name).second, "Two members of the sequence have a parameter named '",
-            parameter.name, "'. Give them different names.");
-  }
-  Layer::operator=(Layer(share(std::move(grown))));
+  const Layer member =
+      layer;  // NOLINT(performance-unnecessary-copy-initialization): it may be this sequence.
+  own_network().append(name, member.network());
   return *this;
+}
+
+Layer core::folded(const Layer& conv_bn) {
+  const Network& from = conv_bn.network();
+  require(from.is(LayerKind::kConvBn),
+          "Only a ConvBn can be folded. Blocks and sequences fuse their own frozen batch norms.");
+  const Block& block = from.blocks().front();
+  const Conv conv{from.all<Conv>(block).front().window, true};
+  return Layer(finish(single(LayerKind::kConvBias, from.in_channels(), conv, from.nodes(block).front().name),
+                      from.all<Relu>(block).empty() ? Activation::kNone : Activation::kRelu,
+                      from.has_residual()));
 }
 
 }  // namespace twinfuse

@@ -6,7 +6,7 @@
 
 #include "base/quote.hpp"
 #include "base/text.hpp"
-#include "network/layer_spec.hpp"
+#include "network/shapes.hpp"
 #include "twinfuse/spec.hpp"
 
 namespace twinfuse {
@@ -14,7 +14,7 @@ namespace {
 
 using core::Geometry;
 using core::LayerKind;
-using core::LayerSpec;
+using core::Network;
 using core::quote;
 using core::require;
 using core::shortest;
@@ -41,7 +41,7 @@ constexpr std::array kOwnKeys{" k r s stride pad dilation groups bias act residu
                               " k r s stride pad dilation groups act residual alpha1 alpha2",
                               " act",
                               " mode eps"};
-static_assert(kOwnKeys.size() == static_cast<std::size_t>(LayerKind::kSequential));
+static_assert(kOwnKeys.size() == static_cast<std::size_t>(LayerKind::kLayerNorm) + 1);
 
 const Words& mode_names() {
   static const Words names{"train", "frozen", "eval"};
@@ -241,28 +241,30 @@ Layer make_layer(const Fields& f, std::int64_t c) {
       return MaxPool({.channels = c, .kernel = kernel(), .stride = f.pair("stride"), .padding = f.padding()});
     case LayerKind::kAvgPool:
       return GlobalAvgPool({.channels = c});
-    default:
-      return Linear({.in_features = c, .out_features = f.number("k"), .bias = f.flag("bias", true)});
+    case LayerKind::kLinear:
+      break;
   }
+  return Linear({.in_features = c, .out_features = f.number("k"), .bias = f.flag("bias", true)});
 }
 
 // In the order of a list of modes.
-std::vector<core::Unit> batch_norms(const LayerSpec& spec) {
-  std::vector<core::Unit> units = spec.units;
-  if (spec.projection) units.push_back(*spec.projection);
-  return units;
+std::vector<core::Node> norms(const Network& network, const core::Block& block) {
+  std::vector<core::Node> found;
+  std::ranges::copy_if(network.nodes(block), std::back_inserter(found),
+                       [](const core::Node& node) { return node.norm_options() != nullptr; });
+  return found;
 }
 
 Layer with_modes(Layer layer, const Fields& f) {
   if (!f.has("mode")) return layer;
-  if (f.kind() == LayerKind::kLayerNorm)
-    return layer.with_mode(static_cast<Mode>(Fields::position("mode", f.word("mode"), mode_names())));
-  const std::vector<core::Unit> units = batch_norms(layer.spec());
-  const Words& words = f.list("mode", {1, units.size()},
-                              text("one value, or one for each batch norm (", units.size(), " here)"));
-  for (std::size_t i = 0; i < units.size(); ++i) {
+  const std::vector<core::Node> all = norms(layer.network(), layer.network().blocks().front());
+  const Words& words = f.list("mode", {1, all.size()},
+                              f.kind() == LayerKind::kLayerNorm
+                                  ? "one value"
+                                  : text("one value, or one for each batch norm (", all.size(), " here)"));
+  for (std::size_t i = 0; i < all.size(); ++i) {
     const auto mode = static_cast<Mode>(Fields::position("mode", words[i % words.size()], mode_names()));
-    layer = layer.with_mode(mode, units[i].bn_name);
+    layer = layer.with_mode(mode, all[i].name);
   }
   return layer;
 }
@@ -287,7 +289,7 @@ class MemberReader {
               shape_[i], ".");
     }
     Layer layer = with_modes(make_layer(f, shape_[3]), f);
-    shape_ = core::output_shape(layer.spec(), first ? core::input_shape(layer.spec(), input_) : shape_);
+    shape_ = core::output_shape(layer.network(), first ? core::input_shape(layer.network(), input_) : shape_);
     return layer;
   }
 
@@ -320,52 +322,54 @@ std::string window_text(const Geometry& g) {
               g.groups == 1 ? "" : text(" groups=", g.groups));
 }
 
-std::string bn_text(const LayerSpec& spec) {
+std::string norm_text(const std::vector<core::Node>& norms) {
+  if (norms.empty()) return "";
   Words modes;
-  for (const core::Unit& unit : batch_norms(spec)) {
-    modes.push_back(mode_names().at(static_cast<std::size_t>(unit.bn.mode)));
-  }
-  if (spec.units.empty()) modes.push_back(mode_names().at(static_cast<std::size_t>(spec.norm.mode)));
+  for (const core::Node& node : norms)
+    modes.push_back(mode_names().at(static_cast<std::size_t>(node.norm_options()->mode)));
   if (modes == Words(modes.size(), modes.front())) modes.resize(1);
-  const BnOptions& bn = spec.units.empty() ? spec.norm : spec.units.front().bn;
+  const BnOptions& bn = *norms.front().norm_options();
   return text(modes == Words{"train"} ? "" : " mode=" + join(modes, ","),
               bn.eps == BnOptions{}.eps ? "" : " eps=" + shortest(bn.eps),
               bn.momentum == BnOptions{}.momentum ? "" : " momentum=" + shortest(bn.momentum));
 }
 
-std::string own_keys_text(const LayerSpec& spec) {
-  std::string tail = text(spec.relu ? " act=relu" : " act=none", spec.residual ? " residual=1" : "");
-  const auto conv = [&](std::size_t i) -> const Geometry& { return spec.units[i].conv; };
-  const char* bias = !spec.units.empty() && spec.units.front().conv_bias ? " bias=1" : "";
+// All but the input's and the norms'.
+std::string own_keys_text(const Network& network, const core::Block& block) {
+  const std::vector<core::Conv> convs = network.all<core::Conv>(block);
+  const std::vector<core::Add> adds = network.all<core::Add>(block);
+  std::string tail = text(network.all<core::Relu>(block).empty() ? " act=none" : " act=relu",
+                          network.has_residual() ? " residual=1" : "");
+  const auto conv = [&](std::size_t i) -> const Geometry& { return convs[i].window; };
+  const char* bias = !convs.empty() && convs.front().bias ? " bias=1" : "";
   // A block's usual 3x3 shows its stride alone.
   const auto block_window = [&](const Geometry& g) {
     const std::string all = window_text(g), stride = text(" stride=", g.stride_h);
     return (all == " r=3" + stride + " pad=1" ? stride : all) + bias;
   };
-  switch (spec.kind) {
+  const auto factor = [](const char* key, double value) { return value == 1 ? "" : key + shortest(value); };
+  switch (block.kind) {
     case LayerKind::kConvBn:
-      return text(" k=", conv(0).k, window_text(conv(0)), bias, tail, bn_text(spec));
+      return text(" k=", conv(0).k, window_text(conv(0)), bias, tail);
     case LayerKind::kBasic:
-      return text(" k=", conv(1).k, block_window(conv(0)), bn_text(spec));
+      return text(" k=", conv(1).k, block_window(conv(0)));
     case LayerKind::kBottleneck:
-      return text(" width=", conv(0).k, " k=", conv(2).k, block_window(conv(1)), bn_text(spec));
+      return text(" width=", conv(0).k, " k=", conv(2).k, block_window(conv(1)));
     case LayerKind::kBatchNorm:
-      return tail + bn_text(spec);
-    case LayerKind::kMaxPool:
-      return window_text(spec.window);
-    case LayerKind::kLinear:
-      return text(" k=", spec.window.k, spec.bias ? "" : " bias=0");
-    case LayerKind::kConvBias:
-      return text(" k=", spec.window.k, window_text(spec.window), tail,
-                  spec.alpha1 == 1 ? "" : " alpha1=" + shortest(spec.alpha1),
-                  spec.alpha2 == 1 ? "" : " alpha2=" + shortest(spec.alpha2));
     case LayerKind::kBias:
       return tail;
+    case LayerKind::kMaxPool:
+      return window_text(network.all<core::PoolMax>(block).front().window);
+    case LayerKind::kLinear:
+      return text(" k=", conv(0).k, convs.front().bias ? "" : " bias=0");
+    case LayerKind::kConvBias:
+      return text(" k=", conv(0).k, window_text(conv(0)), tail, factor(" alpha1=", convs.front().alpha),
+                  factor(" alpha2=", adds.empty() ? 1 : adds.front().alpha));
+    case LayerKind::kAvgPool:
     case LayerKind::kLayerNorm:
-      return bn_text(spec);
-    default:
-      return "";
+      break;
   }
+  return "";
 }
 
 }  // namespace
@@ -393,9 +397,10 @@ Spec parse_spec(std::string_view text) {
 std::string to_string(const Spec& spec) {
   const InputShape& in = spec.input;
   Words members;
-  for (const core::PlacedLayer& layer : core::flatten(spec.layer.spec())) {
-    const std::string& kind = kind_names()[static_cast<std::size_t>(layer.spec->kind)];
-    const std::string own = own_keys_text(*layer.spec);
+  const Network& network = spec.layer.network();
+  for (const core::Block& block : network.blocks()) {
+    const std::string& kind = kind_names()[static_cast<std::size_t>(block.kind)];
+    const std::string own = own_keys_text(network, block) + norm_text(norms(network, block));
     members.push_back(members.empty()
                           ? text(kind, " n=", in.n, " c=", spec.layer.in_channels(), " h=", in.h, " w=", in.w,
                                  own, " dtype=", to_string(in.dtype), spec.tf32 ? "" : " tf32=0")

@@ -216,7 +216,7 @@ std::vector<PortInfo> ports(const Op& op) {
       break;
     case OpKind::kBias:
       list.read(all, {kX});
-      list.read(each, {kBeta});
+      if (!op.no_bias) list.read(each, {kBeta});
       if (op.residual != Residual::kNone) list.read(all, {kZ});
       list.write(all, {kY});
       break;
@@ -309,7 +309,7 @@ std::string describe(const Op& op) {
   const bool window = op.is_convolution() || op.is_gram() || op.pooled || op.kind == OpKind::kMaxPool ||
                       op.kind == OpKind::kMaxPoolGrad;
   return text(op.prologue ? "prologue+" : "", op.pooled ? "max_pool_grad+" : "", op.gram ? "gram_" : "",
-              name(op.kind), op.corrected ? "+correction" : "", op.add ? "+add" : "",
+              op.no_bias ? "copy" : name(op.kind), op.corrected ? "+correction" : "", op.add ? "+add" : "",
               op.kind == OpKind::kConvForward && op.moments != Moments::kNone ? "+stats" : "",
               op.bn_sums ? "+bn_sums" : "", pick(op.epilogue, {"", "+bias", "+scale+bias"}),
               pick(op.residual, {"", "+add", "+scaled_add"}), op.relu ? "+relu" : "", op.fork ? "+fork" : "",

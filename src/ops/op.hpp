@@ -29,7 +29,7 @@ enum class OpKind {
   kBnSums,    // dbeta = sum(g), dgamma = sum(g * xhat); training adds kBnApply's coefficients
   kBnApply,   // dx = coef_dy * dy + coef_x * x + coef_bias
   kAdd,       // y += alpha1 * x
-  kBias,      // y = [relu](alpha1 * x [+ alpha2 * z] + beta)
+  kBias,      // y = [relu](alpha1 * x [+ alpha2 * z] [+ beta])
   kBiasGrad,  // dbeta = sum(dy)
   kMaxPool,   // y, and argmax = row * s + column in the window: the first maximum, or the last NaN. After a
               // prologue, any that is the maximum within rounding.
@@ -133,6 +133,7 @@ struct Op {
   // For a kTail that writes Gate::kLegacyWords by cudnnFusedOps' rule: only a negative input of the ReLU
   // blocks the gradient.
   bool passes_zero = false;
+  bool no_bias = false;  // kBias has no beta, which leaves a residual and a ReLU.
 
   // Of every per-channel port but scale and bias.
   TWINFUSE_PORTABLE DType stat_dtype() const { return dtype == DType::kF64 ? DType::kF64 : DType::kF32; }

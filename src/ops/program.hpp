@@ -32,7 +32,11 @@ class Binding {
     return copy;
   }
   bool contains(TensorId tensor) const { return std::ranges::find(tensors_, tensor) != tensors_.end(); }
-  void replace(TensorId from, TensorId to) { std::ranges::replace(tensors_, from, to); }
+  // Over all ports, bound or not.
+  auto begin() { return tensors_.begin(); }
+  auto end() { return tensors_.end(); }
+  auto begin() const { return tensors_.begin(); }
+  auto end() const { return tensors_.end(); }
 
  private:
   std::array<TensorId, kPortCount> tensors_{};

@@ -1,4 +1,3 @@
 twinfuse_library(passes
-  SOURCES block.cpp exchange.cpp junctions.cpp lowering.cpp planner.cpp schedule.cpp schedule_search.cpp
-          simple_layers.cpp
+  SOURCES exchange.cpp forms.cpp fusions.cpp lowering.cpp planner.cpp rewriter.cpp search.cpp
   USES base ops device network compat)

@@ -1,77 +1,72 @@
 #include "passes/lowering.hpp"
 
-#include "base/text.hpp"
+#include <algorithm>
+
+#include "network/backward_writer.hpp"
+#include "network/forward_writer.hpp"
 
 namespace twinfuse::layers {
+namespace {
 
-TensorId Site::parameter(const std::string& name) const { return parameters.at(core::join_path(path, name)); }
+using core::Block;
+using core::Draft;
+using core::Network;
 
-TensorId Site::gradient(const std::string& name) const { return gradients.at(core::join_path(path, name)); }
-
-DType working_dtype(const ParameterInfo& parameter, DType activations) {
-  return parameter.follows_activations() ? activations : core::Op{.dtype = activations}.stat_dtype();
+std::vector<core::NodeChoice> node_choices(const std::vector<Forms>& forms) {
+  std::vector<core::NodeChoice> all(1);  // The input belongs to no block.
+  for (const Forms& each : forms) std::ranges::copy(each.choices(), std::back_inserter(all));
+  return all;
 }
 
-std::vector<Schedule> plain_schedules(const core::LayerSpec& spec, const Settings& settings) {
-  std::vector<Schedule> schedules;
-  for (const core::PlacedLayer& placed : core::flatten(spec)) {
-    if (!placed.spec->units.empty())
-      schedules.emplace_back(*placed.spec, settings.dtype, settings.backward, settings.mixed,
-                             settings.synchronized);
+void write_forward(Draft& draft, Lowered& out) {
+  const Network& network = draft.network;
+  core::ForwardWriter writer(draft);
+  out.x = writer.place(Network::kInput);
+  for (const Block& block : network.blocks()) {
+    writer.write(block);
+    out.member_of_step.resize(draft.program.steps.size(), out.members.size());
+    const std::size_t first = draft.first_parameter[block.first];
+    out.members.push_back({.path = block.path,
+                           .input = draft.shapes[block.first - 1],
+                           .output = draft.shapes[block.end - 1],
+                           .x = writer.place(block.first - 1),
+                           .first_parameter = first,
+                           .parameter_count = draft.first_parameter[block.end] - first,
+                           .has_batch_norm = !network.all<core::BatchNormalize>(block).empty()});
   }
-  return schedules;
+  out.y = writer.place(network.output());
+  if (network.has_residual()) out.z = writer.place(network.residual());
+  out.forward_steps = draft.program.steps.size();
 }
 
-Lowered lower(const core::LayerSpec& spec, const Shape& input, const Settings& settings,
-              const std::vector<Schedule>& schedules) {
+void write_backward(Draft& draft, Lowered& out) {
+  const Network& network = draft.network;
+  core::BackwardWriter writer(draft);
+  out.dy = writer.gradient_of(network.output());
+  for (std::size_t i = network.blocks().size(); i-- > 0;) {
+    out.members[i].dy = writer.gradient_of(network.blocks()[i].end - 1);
+    writer.write(network.blocks()[i]);
+    out.member_of_step.resize(draft.program.steps.size(), i);
+  }
+  out.dx = writer.gradient_of(Network::kInput);
+  if (network.has_residual()) out.dz = writer.gradient_of(network.residual());
+  for (core::NodeId node = 0; node <= network.output(); ++node) {
+    if (const std::optional<Decider>& each = draft.saved[node].decider)
+      out.deciders.push_back({each->op, each->tensors, network.nodes()[node].block});
+  }
+}
+
+}  // namespace
+
+Lowered lower(const Network& network, const Shape& input, const Settings& settings,
+              const std::vector<Forms>& forms) {
+  Draft draft(network, input, settings, node_choices(forms));
   Lowered out;
-  core::Program& program = out.program;
-  const auto activation = [&](const Shape& shape) {
-    return program.add_tensor(element_count(shape) * size_of(settings.dtype));
-  };
-  std::map<std::string, TensorId> parameters, gradients;
-  for (const ParameterInfo& info : core::parameters(spec)) {
-    const std::size_t bytes = element_count(info.shape) * size_of(working_dtype(info, settings.dtype));
-    out.parameters.push_back(parameters[info.name] = program.add_tensor(bytes));
-    out.gradients.push_back(
-        gradients[info.name] = settings.backward && info.trainable() ? program.add_tensor(bytes) : kNoTensor);
-  }
-
-  std::vector<Backward> backwards;
-  Shape shape = input;
-  out.y = out.x = activation(input);
-  auto schedule = schedules.begin();
-  std::size_t parameters_before = 0, deciders_before = 0;
-  for (const core::PlacedLayer& placed : core::flatten(spec)) {
-    const core::LayerSpec& layer = *placed.spec;
-    const Site site{program, out.deciders, settings, layer, placed.path, shape, parameters, gradients};
-    shape = core::output_shape(layer, shape, placed.path, settings.synchronized);
-    const TensorId x = std::exchange(out.y, activation(shape));
-    if (layer.residual) out.z = activation(shape);
-    backwards.push_back(layer.units.empty() ? write_simple(site, x, out.z, out.y)
-                                            : write_block(site, *schedule++, x, out.z, out.y));
-    out.member_of_step.resize(program.steps.size(), out.members.size());
-    for (; deciders_before < out.deciders.size(); ++deciders_before)
-      out.deciders[deciders_before].member = out.members.size();
-    out.members.push_back(
-        {layer, placed.path, site.input, x, kNoTensor, parameters_before, core::parameters(layer).size()});
-    parameters_before += out.members.back().parameter_count;
-  }
-  out.forward_steps = program.steps.size();
-  if (!settings.backward) {
-    out.deciders.clear();
-    return out;
-  }
-
-  out.dx = out.dy = activation(shape);
-  if (out.z != kNoTensor) out.dz = activation(shape);
-  for (std::size_t i = out.members.size(); i-- > 0;) {
-    Member& member = out.members[i];
-    const bool needs_dx = settings.input_gradient || member.first_parameter > 0;
-    member.dy = std::exchange(out.dx, needs_dx ? activation(member.input) : kNoTensor);
-    backwards[i]({member.dy, out.dx, out.dz});
-    out.member_of_step.resize(program.steps.size(), i);
-  }
+  write_forward(draft, out);
+  if (settings.backward) write_backward(draft, out);
+  out.program = std::move(draft.program);
+  out.parameters = std::move(draft.parameters);
+  out.gradients = std::move(draft.gradients);
   return out;
 }
 

@@ -6,8 +6,7 @@
 
 #include "base/text.hpp"
 #include "passes/exchange.hpp"
-#include "passes/junctions.hpp"
-#include "passes/schedule_search.hpp"
+#include "passes/search.hpp"
 
 namespace twinfuse::layers {
 namespace {
@@ -54,63 +53,6 @@ void keep_as_precedent(compat::Engine& engine, Session& session, Precedent prece
   if (engine.precedents.size() > kKeptPrecedents) engine.precedents.pop_back();
 }
 
-// Wrong and banned plans on the losing side of junctions, by the description of an op on the winning side.
-using JunctionFailures = std::multimap<std::string, CandidateReport>;
-
-void add_to_report(const JunctionFailures& failures, std::vector<OpReport>& ops) {
-  for (const auto& [winner, failure] : failures) {
-    const auto found = std::ranges::find(ops, winner, &OpReport::op);  // A later junction may have taken it.
-    compat::add_once((found == ops.end() ? ops.front() : *found).rejected, {failure});
-  }
-}
-
-// Fuses the junctions where that is faster or, without timing, moves fewer bytes. Returns the decisions.
-std::vector<bool> choose_junctions(Session& session, const compat::Policy& policy, Lowered& lowered,
-                                   JunctionFailures& failures) {
-  const auto key = [](const Junction& junction) {
-    std::string text = "junction";
-    for (const core::Op& op : junction.apart) text += "; " + core::describe(op);
-    return text;
-  };
-  std::vector<core::Op> open;
-  Lowered all_fused = lowered;
-  fuse_junctions(all_fused, [&](const Junction& junction) {
-    if (session.load(key(junction), policy)) return true;
-    open.insert(open.end(), junction.apart.begin(), junction.apart.end());
-    open.insert(open.end(), junction.fused.begin(), junction.fused.end());
-    return true;
-  });
-  session.prepare(open, policy);
-
-  const auto cost = [&](const std::vector<core::Op>& ops, std::vector<CandidateReport>& failed) {
-    double total = 0;
-    for (const core::Op& op : ops) {
-      const ChoicePtr choice = session.resolve(op, policy);
-      compat::add_once(failed, choice->failures());
-      if (!choice->found()) return HUGE_VAL;
-      for (const compat::KernelPtr& kernel : choice->kernels())
-        total += policy.tune ? kernel->microseconds : static_cast<double>(core::traffic(kernel->op));
-    }
-    return total;
-  };
-  std::vector<bool> decisions;
-  fuse_junctions(lowered, [&](const Junction& junction) {
-    std::optional<compat::Record> record = session.load(key(junction), policy);
-    if (!record || record->schedule.size() != 1) {
-      std::vector<CandidateReport> fused_failed, apart_failed;
-      const bool fuse = cost(junction.fused, fused_failed) < cost(junction.apart, apart_failed);
-      record = {.schedule = {fuse ? 1 : 0}, .rejected = fuse ? apart_failed : fused_failed};
-      session.save(key(junction), policy, *record);
-    }
-    const bool fused = record->schedule[0] != 0;
-    const std::string winner = core::describe((fused ? junction.fused : junction.apart).front());
-    for (const CandidateReport& each : record->rejected) failures.emplace(winner, each);
-    decisions.push_back(fused);
-    return fused;
-  });
-  return decisions;
-}
-
 [[noreturn]] void fail_unsupported(const core::Step& step, const compat::Choice& choice) {
   std::string reasons;
   for (const CandidateReport& each : choice.rejected) {
@@ -119,14 +61,6 @@ std::vector<bool> choose_junctions(Session& session, const compat::Policy& polic
   }
   core::fail(ErrorCode::kUnsupported, "No allowed backend has a right plan for layer ", step.layer, ", op ",
              core::describe(step.op), ".", reasons);
-}
-
-std::vector<core::Op> backend_ops(const core::Program& program) {
-  std::vector<core::Op> ops;
-  for (const core::Step& step : program.steps) {
-    if (needs_backend(step.op)) ops.push_back(step.op);
-  }
-  return ops;
 }
 
 // `choices` has one entry for each of backend_ops.
@@ -151,63 +85,76 @@ void add_instructions(Planned& planned, const std::vector<ChoicePtr>& choices,
 }
 
 struct PlanRequest {
-  const core::LayerSpec& spec;
+  const core::Network& network;
   const Settings& settings;
   std::string family;
   const Shape& input;
 };
 
+Chosen follow(const Precedent& precedent, const PlanRequest& request) {
+  Chosen chosen{plain_forms(request.network, request.settings), precedent.fusions};
+  for (std::size_t i = 0; i < chosen.forms.size(); ++i) chosen.forms[i].set_values(precedent.forms[i]);
+  return chosen;
+}
+
+// Lowers the network as chosen, and reports each block that has a batch norm.
+Planned apply(const Chosen& chosen, const PlanRequest& request, bool across_members) {
+  const core::Network& network = request.network;
+  Planned planned{.lowered = lower(network, request.input, request.settings, chosen.forms)};
+  std::vector<std::vector<CandidateReport>> rejected = chosen.rejected_forms;
+  rejected.resize(chosen.forms.size());
+  std::map<std::string, std::string> notes;
+  std::size_t asked = 0;
+  fuse(planned.lowered, across_members, [&](const Fusion& fusion) {
+    const std::size_t i = asked++;
+    if (i < chosen.rejected_fusions.size())
+      compat::add_once(rejected[fusion.member], chosen.rejected_fusions[i]);
+    const bool fused = i < chosen.fusions.size() && chosen.fusions[i];
+    if (fused) notes[fusion.layer] += core::text(", ", fusion.rule);
+    return fused;
+  });
+  for (std::size_t i = 0; i < chosen.forms.size(); ++i) {
+    const core::Block& block = network.blocks()[i];
+    if (!planned.lowered.members[i].has_batch_norm) continue;
+    planned.report.schedules.push_back({block.path, chosen.forms[i].describe(network, block, notes)});
+    compat::add_once(planned.report.schedules.back().rejected, rejected[i]);
+  }
+  return planned;
+}
+
 // Follows the precedent if there is one.
 Planned plan_once(compat::Engine& engine, Session& session, const PlanRequest& request,
                   const Precedent* precedent) {
-  const auto& [spec, settings, family, input] = request;
+  const auto& [network, settings, family, input] = request;
   const compat::Policy policy = engine.policy();
-  Precedent own{family, input};
-
-  // The CPU keeps the plain schedule: fusing gains it nothing, and other backends are measured against it.
-  std::vector<Schedule> schedules = plain_schedules(spec, settings);
-  std::vector<ChosenSchedule> chosen;
-  if (precedent == nullptr && engine.platform.choice != BackendChoice::kReference) {
-    chosen = search_schedules(session, policy, spec, input, settings);
-  }
-  Planned planned;
-  for (const auto& [member, path] : core::flatten(spec)) {
-    if (member->units.empty()) continue;
-    const std::size_t i = own.schedules.size();
-    if (precedent != nullptr) schedules[i].set_values(precedent->schedules[i]);
-    if (!chosen.empty()) schedules[i] = chosen[i].schedule;
-    own.schedules.push_back(schedules[i].values());
-    planned.report.schedules.push_back({path, schedules[i].describe(*member)});
-    if (!chosen.empty()) compat::add_once(planned.report.schedules.back().rejected, chosen[i].rejected);
-  }
-
-  planned.lowered = lower(spec, input, settings, schedules);
   // A replay holds one member's x and dy, and has to run what went wrong.
-  const bool fuses = settings.mixed && engine.options.replay_directory.empty();
-  JunctionFailures failures;
-  if (fuses && precedent != nullptr) {
-    auto next = precedent->junctions.begin();
-    fuse_junctions(planned.lowered, [&](const Junction& /*junction*/) -> bool { return *next++; });
-  } else if (fuses) {
-    own.junctions = choose_junctions(session, policy, planned.lowered, failures);
-  }
-  const std::vector<core::Op> ops = backend_ops(planned.lowered.program);
+  const bool across_members = settings.mixed && engine.options.replay_directory.empty();
   if (precedent != nullptr) {
-    add_instructions(planned, session.follow(ops, precedent->choices, policy), engine.platform);
+    Planned planned = apply(follow(*precedent, request), request, across_members);
+    add_instructions(planned,
+                     session.follow(backend_ops(planned.lowered.program), precedent->choices, policy),
+                     engine.platform);
     return planned;
   }
+  // The CPU keeps the plain schedule: fusing gains it nothing, and other backends are measured against it.
+  const Chosen chosen = engine.platform.choice == BackendChoice::kReference
+                            ? Chosen{plain_forms(network, settings)}
+                            : search(session, policy, network, input, settings, across_members);
+  Planned planned = apply(chosen, request, across_members);
+  Precedent own{family, input, {}, chosen.fusions};
+  for (const Forms& each : chosen.forms) own.forms.push_back(each.values());
+  const std::vector<core::Op> ops = backend_ops(planned.lowered.program);
   session.prepare(ops, policy);
   for (const core::Op& op : ops) own.choices.push_back(session.resolve(op, policy));
   add_instructions(planned, own.choices, engine.platform);
-  add_to_report(failures, planned.report.ops);
   if (policy.tune) keep_as_precedent(engine, session, std::move(own));
   return planned;
 }
 
 // An empty batch needs no steps; but other ranks count on its exchanges, so a synchronized plan keeps them.
-Planned plan_plainly(compat::Engine& engine, const core::LayerSpec& spec, const Shape& input,
+Planned plan_plainly(compat::Engine& engine, const core::Network& network, const Shape& input,
                      const Settings& settings) {
-  Planned planned{.lowered = lower(spec, input, settings, plain_schedules(spec, settings))};
+  Planned planned{.lowered = lower(network, input, settings, plain_forms(network, settings))};
   if (input[0] == 0 && !settings.synchronized) return planned;
   const compat::Policy policy = settings.plain ? compat::Policy{.compile = false} : engine.policy();
   Session session(engine.selector);
@@ -222,9 +169,9 @@ Planned plan_plainly(compat::Engine& engine, const core::LayerSpec& spec, const 
 
 Planned plan_layer(compat::Engine& engine, const Layer& layer, const Shape& input, const Settings& settings,
                    bool retune) {
-  if (input[0] == 0 || settings.plain) return plan_plainly(engine, layer.spec(), input, settings);
+  if (input[0] == 0 || settings.plain) return plan_plainly(engine, layer.network(), input, settings);
   Session session(engine.selector);
-  const PlanRequest request{layer.spec(), settings, family_of(layer, settings), input};
+  const PlanRequest request{layer.network(), settings, family_of(layer, settings), input};
   try {
     return plan_once(engine, session, request,
                      retune ? nullptr : nearest(engine.precedents, request.family, input));

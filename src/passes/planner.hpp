@@ -1,4 +1,4 @@
-// From a layer to kernels: picks each block's schedule, and what runs each op.
+// From a layer to kernels: picks the forms and fusions, and what runs each op.
 #pragma once
 
 #include "compat/engine.hpp"

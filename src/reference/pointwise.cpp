@@ -37,7 +37,8 @@ void apply_epilogue(const Call<T>& call, const core::Geometry& shape, const T* v
   const auto alpha1 = static_cast<T>(op.alpha1), alpha2 = static_cast<T>(op.alpha2);
   for_each_element(shape, [=, y = call[kY], relu = op.relu](std::int64_t i, std::int64_t c) {
     const T residual = z == nullptr ? 0 : z_scale != nullptr ? z[i] * z_scale[c] + z_bias[c] : alpha2 * z[i];
-    const T sum = (scale != nullptr ? scale[c] : alpha1) * values[i] + residual + bias[c];
+    const T sum =
+        (scale != nullptr ? scale[c] : alpha1) * values[i] + residual + (bias != nullptr ? bias[c] : 0);
     y[i] = relu && sum <= 0 ? 0 : sum;
   });
 }

@@ -24,19 +24,6 @@ TensorView placed_at(TensorView dense, void* data) {
   return dense;
 }
 
-Layer layer_of(std::span<const Member> members) {
-  core::LayerSpec spec = members.front().spec;
-  if (members.size() > 1) {
-    spec = {};
-    for (const Member& member : members) {
-      spec.members.push_back(member.spec);
-      spec.members.back().name = core::text(spec.members.size() - 1);
-    }
-  }
-  spec.in_channels = members.front().input[3];
-  return Layer(std::make_shared<core::LayerSpec>(std::move(spec)));
-}
-
 }  // namespace
 
 Executable::Audit::Audit(const Executable& plan, const AuditedRegion& region, const Live& live)
@@ -63,7 +50,7 @@ bool Executable::Audit::in_region(std::size_t instruction) const {
   return member >= region_.first && member < region_.end;
 }
 
-// A junction can put several members' gradients into one tensor, in turn, so earlier members do not count.
+// A fusion can put several members' gradients into one tensor, in turn, so earlier members do not count.
 std::optional<std::size_t> Executable::Audit::last_writer(TensorId tensor, std::size_t from_member) const {
   for (std::size_t i = pass_.end; i-- > pass_.begin;) {
     if (plan_.planned_.member_of_instruction[i] >= from_member &&
@@ -131,18 +118,17 @@ void Executable::Audit::find_plain() {
   const std::lock_guard lock(plan_.auditing_);
   if (!region_.plain || region_.plain->outdated()) {
     const Settings& settings = plan_.settings_;
-    const auto members =
-        std::span(plan_.planned_.lowered.members).subspan(region_.first, region_.end - region_.first);
-    const Shape& input = members.front().input;
+    const Member& first = plan_.planned_.lowered.members[region_.first];
+    const Shape& input = first.input;
     PlanOptions options;
     options.tf32 = settings.tf32;
-    options.input_gradient = settings.input_gradient || members.front().first_parameter > 0;
+    options.input_gradient = settings.input_gradient || first.first_parameter > 0;
     options.frozen_bn_gradients = settings.frozen_bn_gradients;
     options.overlap_weight_gradients = false;
     options.single_backward = true;
     region_.plain = std::make_shared<const Executable>(
-        plan_.engine_, layer_of(members), InputShape{input[0], input[1], input[2], settings.dtype}, options,
-        true);
+        plan_.engine_, plan_.part(region_.first, region_.end),
+        InputShape{input[0], input[1], input[2], settings.dtype}, options, true);
   }
   plain_ = region_.plain;
 }

@@ -6,6 +6,7 @@
 
 #include "base/text.hpp"
 #include "compat/check/fault.hpp"
+#include "network/shapes.hpp"
 #include "ops/op_name.hpp"
 #include "runtime/overlap.hpp"
 #include "twinfuse/spec.hpp"
@@ -26,9 +27,10 @@ void prepare_fault(const PlantedFault& fault, std::vector<compat::Instruction>& 
 Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& layer, const InputShape& input,
                        const PlanOptions& options, bool plain)
     : engine_(std::move(engine)),
+      layer_(layer),
       all_reduce_(options.all_reduce),
-      input_shape_(core::input_shape(layer.spec(), input)),
-      output_shape_(core::output_shape(layer.spec(), input_shape_, {}, all_reduce_ != nullptr)),
+      input_shape_(core::input_shape(layer.network(), input)),
+      output_shape_(core::output_shape(layer.network(), input_shape_, all_reduce_ != nullptr)),
       parameters_(layer.parameters()) {
   const compat::Platform& platform = engine_->platform;
   core::require(input.dtype != DType::kF64 || !platform.device->is_gpu(),
@@ -36,7 +38,7 @@ Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& laye
   const bool tf32 = options.tf32.value_or(engine_->options.tf32);
   settings_ = {input.dtype,
                tf32 && input.dtype == DType::kF32 && platform.device->is_gpu(),
-               core::has_backward(layer.spec()),
+               core::has_backward(layer.network()),
                options.input_gradient,
                options.frozen_bn_gradients,
                platform.choice == BackendChoice::kAuto,
@@ -65,6 +67,11 @@ bool Executable::outdated() const {
   });
 }
 
+Layer Executable::part(std::size_t first, std::size_t end) const {
+  const std::int64_t channels = planned_.lowered.members[first].input[3];
+  return Layer(std::make_shared<core::Network>(layer_.network().slice(first, end, channels)));
+}
+
 void Executable::guard_raw_sums() {
   std::map<TensorId, bool> exact;  // By the tensor of the sums.
   for (compat::Instruction& each : planned_.instructions) {
@@ -82,7 +89,7 @@ void Executable::find_regions() {
   for (std::size_t i = 0; i < members.size(); ++i) {
     if (members[i].joined) {
       regions_.back().end = i + 1;
-    } else if (!members[i].spec.units.empty()) {
+    } else if (members[i].has_batch_norm) {
       regions_.push_back({i, i + 1, members[i].path});
     }
   }
@@ -118,12 +125,19 @@ void Executable::describe_passes() {
     pass->leaving.resize(pass->end);
   }
 
+  std::vector<std::vector<std::size_t>> users(planned_.lowered.program.tensor_bytes.size());
+  for (std::size_t i = 0; i < backward_.end; ++i) {
+    for (const auto* tensors : {&reads_[i], &writes_[i]}) {
+      for (const TensorId tensor : *tensors) users[tensor].push_back(i);
+    }
+  }
+
   const auto add = [&](Pass& pass, External external) {
     if (external.tensor == kNoTensor) return;
-    for (std::size_t i = pass.begin; i < pass.end; ++i) {
+    for (const std::size_t i : users[external.tensor]) {
+      if (i < pass.begin || i >= pass.end) continue;
       const bool reads = std::ranges::count(reads_[i], external.tensor) > 0;
       const bool writes = std::ranges::count(writes_[i], external.tensor) > 0;
-      if (!reads && !writes) continue;
       if (external.first < 0) {
         external.first = static_cast<int>(i);
         external.read = reads;

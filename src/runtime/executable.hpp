@@ -99,6 +99,8 @@ class Executable {
   // A call with a tracer stays on one stream.
   void forward(const ForwardArgs& args, const AllReduce& all_reduce, const Tracer* tracer) const;
   void backward(const BackwardArgs& args, const AllReduce& all_reduce, const Tracer* tracer) const;
+  // Members `first` to `end`, as a layer of their own.
+  Layer part(std::size_t first, std::size_t end) const;
   void guard_raw_sums();
   void find_regions();
   void list_reads_and_writes();
@@ -115,6 +117,7 @@ class Executable {
   OpProfile describe(const Part& part) const;
 
   std::shared_ptr<compat::Engine> engine_;
+  Layer layer_;
   AllReduce all_reduce_;
   Settings settings_;
   Shape input_shape_, output_shape_;

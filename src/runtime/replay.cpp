@@ -22,10 +22,10 @@ HostTensor download(const TensorView& view, core::Device& device, Stream stream)
 Replay Executable::gather_replay(std::size_t instruction, const std::vector<void*>& addresses,
                                  Stream stream) const {
   const Lowered& lowered = planned_.lowered;
-  const Member& member = lowered.members[planned_.member_of_instruction[instruction]];
-  core::LayerSpec spec = member.spec;
-  spec.in_channels = member.input[3];
-  const Layer layer(std::make_shared<core::LayerSpec>(spec));
+  const std::size_t number = planned_.member_of_instruction[instruction];
+  const Member& member = lowered.members[number];
+  const Layer layer = part(number, number + 1);
+  const bool residual = layer.network().has_residual();
   const DType dtype = settings_.dtype;
   Replay replay{{layer,
                  {member.input[0], member.input[1], member.input[2], dtype},
@@ -36,13 +36,13 @@ Replay Executable::gather_replay(std::size_t instruction, const std::vector<void
   const auto fetch = [&](const std::string& name, const TensorView& view) {
     tensors[name] = download(view, *engine_->platform.device, stream);
   };
-  const Shape output = core::output_shape(spec, member.input, {}, settings_.synchronized);
+  const Shape& output = member.output;
   const bool backward = instruction >= planned_.forward_instructions;
   fetch("x", {addresses[member.x], dtype, member.input});
   if (backward) fetch("dy", {addresses[member.dy], dtype, output});
-  if (spec.residual && !backward) fetch("z", {addresses[lowered.z], dtype, output});
+  if (residual && !backward) fetch("z", {addresses[lowered.z], dtype, output});
   // Backward is not given z.
-  if (spec.residual && backward)
+  if (residual && backward)
     tensors["z"] = {dtype, output, std::vector<std::byte>(tensors["dy"].bytes.size())};
   std::size_t index = member.first_parameter;
   for (const ParameterInfo& info : layer.parameters()) {

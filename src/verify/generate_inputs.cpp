@@ -4,7 +4,7 @@
 #include "base/numeric.hpp"
 #include "base/text.hpp"
 #include "io/host_tensor.hpp"
-#include "network/layer_spec.hpp"
+#include "network/shapes.hpp"
 #include "twinfuse/verify.hpp"
 
 namespace twinfuse {
@@ -73,9 +73,9 @@ TensorFile generate_inputs(const Spec& spec, std::uint64_t seed) {
 }
 
 TensorFile generate_inputs(const Spec& spec, std::uint64_t seed, InputKind kind) {
-  const core::LayerSpec& layer = spec.layer.spec();
+  const core::Network& layer = spec.layer.network();
   Shape in = core::input_shape(layer, spec.input), out = core::output_shape(layer, in);
-  if (layer.kind == core::LayerKind::kLayerNorm && in[1] * in[2] == 1) in = out = {in[0], in[3]};
+  if (layer.is(core::LayerKind::kLayerNorm) && in[1] * in[2] == 1) in = out = {in[0], in[3]};
   const DType dtype = spec.input.dtype;
   TensorFile file;
   const auto add = [&](const std::string& name, const Shape& shape, DType stored, const auto& value) {
@@ -89,7 +89,7 @@ TensorFile generate_inputs(const Spec& spec, std::uint64_t seed, InputKind kind)
   };
   const Activations input{kind, seed, in}, output{kind, seed, out};
   add("x", in, dtype, std::bind_front(&Activations::x, input));
-  if (layer.residual) add("z", out, dtype, std::bind_front(&Activations::x, output));
+  if (layer.has_residual()) add("z", out, dtype, std::bind_front(&Activations::x, output));
   if (core::has_backward(layer)) add("dy", out, dtype, std::bind_front(&Activations::dy, output));
   for (const ParameterInfo& parameter : spec.layer.parameters()) {
     add(parameter.name, parameter.shape, DType::kF32,

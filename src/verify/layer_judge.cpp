@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "base/numeric.hpp"
-#include "network/layer_spec.hpp"
+#include "network/shapes.hpp"
 #include "verify/layer_inputs.hpp"
 
 namespace twinfuse::api {
@@ -63,21 +63,16 @@ LayerJudge::Sizes LayerJudge::measure(const Spec& spec) {
     if (sizes.smallest_gated == 0 || count < sizes.smallest_gated) sizes.smallest_gated = count;
   };
   const auto summed = [&](std::int64_t terms) { sizes.longest_sum = std::max(sizes.longest_sum, terms); };
-  Shape shape = core::input_shape(spec.layer.spec(), spec.input);
-  summed(shape[0] * shape[1] * shape[2]);
+  const core::Network& network = spec.layer.network();
+  const std::vector<Shape> shapes = core::shapes(network, core::input_shape(network, spec.input));
   bool rounded = false;
-  for (const core::PlacedLayer& placed : core::flatten(spec.layer.spec())) {
-    const core::LayerSpec& layer = *placed.spec;
-    Shape inner = shape;
-    for (const core::Unit& unit : layer.units) {
-      inner = core::place(unit.conv, inner, placed.path).output().input_shape();
-      if (layer.relu) gated(inner);
-    }
-    shape = core::output_shape(layer, shape);
+  for (core::NodeId node = 0; node <= network.output(); ++node) {
+    const Shape& shape = shapes[node];
+    const bool pools = network.as<core::PoolMax>(node) != nullptr;
     summed(shape[0] * shape[1] * shape[2]);
-    if (layer.kind == core::LayerKind::kLayerNorm) summed(shape[3]);
-    if (layer.relu || (layer.kind == core::LayerKind::kMaxPool && rounded)) gated(shape);
-    rounded = rounded || layer.kind != core::LayerKind::kMaxPool;
+    if (network.as<core::LayerNormalize>(node) != nullptr) summed(shape[3]);
+    if (network.as<core::Relu>(node) != nullptr || (pools && rounded)) gated(shape);
+    rounded = rounded || (!pools && node != core::Network::kInput);
   }
   for (const ParameterInfo& parameter : spec.layer.parameters()) {
     summed(parameter.fan_in);

@@ -5,7 +5,7 @@
 #include "base/numeric.hpp"
 #include "base/text.hpp"
 #include "io/host_tensor.hpp"
-#include "network/layer_spec.hpp"
+#include "network/shapes.hpp"
 #include "verify/layer_inputs.hpp"
 
 namespace twinfuse {
@@ -77,7 +77,7 @@ class DeviceTensors {
 }  // namespace
 
 TensorFile api::layer_inputs(const Spec& spec, const TensorFile& inputs) {
-  const core::LayerSpec& layer = spec.layer.spec();
+  const core::Network& layer = spec.layer.network();
   const Shape in = core::input_shape(layer, spec.input), out = core::output_shape(layer, in);
   TensorFile used;
   const auto activation = [&](const std::string& name, const Shape& shape) {
@@ -85,7 +85,7 @@ TensorFile api::layer_inputs(const Spec& spec, const TensorFile& inputs) {
         take(inputs, name, shape, squeezed(shape), ", which is [N, H, W, C]", spec.input.dtype);
   };
   activation("x", in);
-  if (layer.residual) activation("z", out);
+  if (layer.has_residual()) activation("z", out);
   if (inputs.tensors.contains("dy")) {
     require(core::has_backward(layer),
             "The inputs have a tensor 'dy', but mode=eval has no backward pass. Use mode=frozen, or leave it "

@@ -3,7 +3,7 @@
 
 #include "base/text.hpp"
 #include "harness.hpp"
-#include "network/layer_spec.hpp"
+#include "network/shapes.hpp"
 #include "twinfuse/spec.hpp"
 
 namespace twinfuse::test {
@@ -11,7 +11,7 @@ namespace {
 
 // What a spec means, found without to_string.
 std::string meaning(const Spec& spec) {
-  const core::LayerSpec& layer = spec.layer.spec();
+  const core::Network& layer = spec.layer.network();
   const Shape input = core::input_shape(layer, spec.input), output = core::output_shape(layer, input);
   expect(element_count(input) < std::int64_t{1} << 31 && element_count(output) < std::int64_t{1} << 31,
          "tensors are within the limit");
@@ -21,21 +21,17 @@ std::string meaning(const Spec& spec) {
     out += core::shape_text({g.r, g.s, g.stride_h, g.stride_w, g.pad_top, g.pad_bottom, g.pad_left,
                              g.pad_right, g.dilation_h, g.dilation_w, g.groups});
   };
-  const auto add_norm = [&](const BnOptions& bn) {
-    out += core::text(std::hexfloat, static_cast<int>(bn.mode), bn.eps, bn.momentum);
-  };
-  const auto add_unit = [&](const core::Unit& unit) {
-    add_window(unit.conv);
-    add_norm(unit.bn);
-  };
-  for (const core::PlacedLayer& placed : core::flatten(layer)) {
-    const core::LayerSpec& each = *placed.spec;
-    out += core::text(std::hexfloat, static_cast<int>(each.kind), each.relu, each.residual, each.alpha1,
-                      each.alpha2);
-    add_window(each.window);
-    add_norm(each.norm);
-    std::ranges::for_each(each.units, add_unit);
-    if (each.projection) add_unit(*each.projection);
+  for (core::NodeId id = 0; id <= layer.output(); ++id) {
+    const core::Node& node = layer.nodes()[id];
+    out += core::text(node.primitive.index(), core::shape_text({node.inputs.begin(), node.inputs.end()}));
+    if (const auto* conv = layer.as<core::Conv>(id)) {
+      add_window(conv->window);
+      out += core::text(std::hexfloat, conv->alpha);
+    }
+    if (const auto* pool = layer.as<core::PoolMax>(id)) add_window(pool->window);
+    if (const auto* add = layer.as<core::Add>(id)) out += core::text(std::hexfloat, add->alpha);
+    if (const BnOptions* bn = node.norm_options())
+      out += core::text(std::hexfloat, static_cast<int>(bn->mode), bn->eps, bn->momentum);
   }
   for (const ParameterInfo& each : spec.layer.parameters()) out += each.name + core::shape_text(each.shape);
   return out;

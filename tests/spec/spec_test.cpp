@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "base/text.hpp"
-#include "network/layer_spec.hpp"
+#include "network/shapes.hpp"
 #include "twinfuse/error.hpp"
 
 namespace twinfuse {
@@ -14,7 +14,12 @@ using testing::HasSubstr;
 using testing::IsSupersetOf;
 
 Shape output_of(const Spec& spec) {
-  return core::output_shape(spec.layer.spec(), core::input_shape(spec.layer.spec(), spec.input));
+  return core::output_shape(spec.layer.network(), core::input_shape(spec.layer.network(), spec.input));
+}
+
+template <class Kind>
+std::vector<Kind> all(const Spec& spec, std::size_t block = 0) {
+  return spec.layer.network().all<Kind>(spec.layer.network().blocks().at(block));
 }
 
 std::string error_of(const std::string& text) {
@@ -30,17 +35,16 @@ TEST(SpecText, ReadsEveryKeyOfConvBn) {
   const Spec spec = parse_spec(
       "convbn n=2 c=6 h=11 w=13 k=4 r=3 s=2 stride=2,3 pad=0,1,2,3 dilation=1,2 groups=2 act=relu residual=1 "
       "mode=frozen eps=1e-7 momentum=0.25 dtype=bf16 tf32=0");
-  const core::LayerSpec& layer = spec.layer.spec();
-  const core::Unit& unit = layer.units.at(0);
-  const core::Geometry& g = unit.conv;
+  const core::Geometry g = all<core::Conv>(spec).at(0).window;
+  const BnOptions bn = all<core::BatchNormalize>(spec).at(0).options;
   EXPECT_THAT(spec.layer.parameters().at(0).shape, ElementsAre(4, 3, 3, 2));
   EXPECT_THAT((Shape{g.stride_h, g.stride_w, g.dilation_h, g.dilation_w}), ElementsAre(2, 3, 1, 2));
   EXPECT_THAT((Shape{g.pad_top, g.pad_bottom, g.pad_left, g.pad_right}), ElementsAre(0, 1, 2, 3));
   EXPECT_THAT(output_of(spec), ElementsAre(2, 5, 6, 4));
-  EXPECT_TRUE(layer.relu && layer.residual);
-  EXPECT_EQ(unit.bn.mode, Mode::kFrozen);
-  EXPECT_EQ(unit.bn.eps, 1e-7);
-  EXPECT_EQ(unit.bn.momentum, 0.25);
+  EXPECT_TRUE(all<core::Relu>(spec).size() == 1 && spec.layer.network().has_residual());
+  EXPECT_EQ(bn.mode, Mode::kFrozen);
+  EXPECT_EQ(bn.eps, 1e-7);
+  EXPECT_EQ(bn.momentum, 0.25);
   EXPECT_EQ(spec.input.dtype, DType::kBF16);
   EXPECT_FALSE(spec.tf32);
 }
@@ -69,16 +73,16 @@ TEST(SpecText, ReadsConvBiasBiasAndLayerNorm) {
       "residual=1");
   EXPECT_THAT(parameters_of(conv), ElementsAre("conv.weight[4, 3, 3, 2]", "conv.bias[4]"));
   EXPECT_THAT(output_of(conv), ElementsAre(2, 5, 6, 4));
-  EXPECT_TRUE(conv.layer.spec().relu && conv.layer.spec().residual);
+  EXPECT_TRUE(all<core::Relu>(conv).size() == 1 && conv.layer.network().has_residual());
 
   const Spec bias = parse_spec("bias n=1 c=3 h=8 w=8 act=relu");
   EXPECT_THAT(parameters_of(bias), ElementsAre("bias[3]"));
-  EXPECT_TRUE(bias.layer.spec().relu);
+  EXPECT_EQ(all<core::Relu>(bias).size(), 1U);
 
   const Spec norm = parse_spec("layernorm n=5 c=7");
   EXPECT_THAT(parameters_of(norm), ElementsAre("weight[7]", "bias[7]"));
   EXPECT_THAT(output_of(norm), ElementsAre(5, 1, 1, 7));
-  EXPECT_FALSE(core::has_backward(parse_spec("layernorm n=5 c=7 mode=eval").layer.spec()));
+  EXPECT_FALSE(core::has_backward(parse_spec("layernorm n=5 c=7 mode=eval").layer.network()));
 }
 
 TEST(SpecText, ShapesTheConvolutionsOfABlock) {
@@ -134,7 +138,7 @@ TEST(SpecText, PrintsNestedSequencesWithMixedOptions) {
   EXPECT_EQ(text,
             "maxpool n=2 c=4 h=8 w=8 r=2 stride=2 pad=0 dtype=f32; "
             "basic k=4 stride=2 mode=train,train,frozen eps=0.001; batchnorm act=none");
-  EXPECT_EQ(parse_spec(text).layer.spec().members.at(1).projection->bn.mode, Mode::kFrozen);
+  EXPECT_EQ(all<core::BatchNormalize>(parse_spec(text), 1).at(2).options.mode, Mode::kFrozen);
 }
 
 TEST(SpecText, StatesTheStrideThatAMaxPoolTakesFromItsKernel) {
@@ -179,7 +183,7 @@ TEST(SpecLimits, Length) {
 TEST(SpecLimits, Layers) {
   std::string text = "avgpool n=1 c=1 h=1 w=1";
   for (int i = 1; i < 1024; ++i) text += "; avgpool";
-  EXPECT_EQ(parse_spec(text).layer.spec().members.size(), 1024U);
+  EXPECT_EQ(parse_spec(text).layer.network().blocks().size(), 1024U);
   EXPECT_THAT(error_of(text + "; avgpool"), HasSubstr("1025 layers, over the limit of 1024"));
 }
 

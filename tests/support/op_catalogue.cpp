@@ -3,8 +3,9 @@
 #include <map>
 
 #include "base/text.hpp"
+#include "network/shapes.hpp"
 #include "ops/decompose.hpp"
-#include "passes/junctions.hpp"
+#include "passes/fusions.hpp"
 #include "twinfuse/spec.hpp"
 
 namespace twinfuse::test {
@@ -17,58 +18,55 @@ void add(const core::Program& program, std::map<std::string, core::Op>& ops) {
   }
 }
 
-// With plain schedules, and with the Gram form wherever that is an option.
-std::vector<layers::Lowered> with_junctions_fused(const core::LayerSpec& layer, const Shape& input,
-                                                  const layers::Settings& settings) {
-  std::vector<layers::Lowered> results;
-  for (const auto& schedules : {layers::plain_schedules(layer, settings), gram_schedules(layer, settings)}) {
-    results.push_back(layers::lower(layer, input, settings, schedules));
-    layers::fuse_junctions(results.back(), [](const layers::Junction& /*junction*/) { return true; });
+// As it is, with the fusions within its members, and with all.
+void add_with_fusions(const layers::Lowered& lowered, bool also_across,
+                      std::map<std::string, core::Op>& ops) {
+  add(lowered.program, ops);
+  for (const bool across : {false, also_across}) {
+    layers::Lowered fused = lowered;
+    layers::fuse(fused, across, [](const layers::Fusion& /*fusion*/) { return true; });
+    add(fused.program, ops);
   }
-  return results;
 }
 
 }  // namespace
 
-std::vector<layers::Schedule> gram_schedules(const core::LayerSpec& layer, const layers::Settings& settings) {
-  constexpr std::size_t kLastUnit = 2;
-  std::vector<layers::Schedule> schedules = layers::plain_schedules(layer, settings);
-  for (layers::Schedule& schedule : schedules) {
-    std::vector<int> values = schedule.values();
-    if (values.size() <= kLastUnit) continue;
-    values[kLastUnit] = static_cast<int>(layers::Form::kGram);
-    schedule.set_values(values);
+std::vector<layers::Forms> gram_forms(const core::Network& network, const layers::Settings& settings) {
+  constexpr std::size_t kLastNorm = 2;
+  std::vector<layers::Forms> forms = layers::plain_forms(network, settings);
+  for (layers::Forms& each : forms) {
+    std::vector<int> values = each.values();
+    if (values.size() <= kLastNorm) continue;
+    values[kLastNorm] = static_cast<int>(layers::Form::kGram);
+    each.set_values(values);
   }
-  return schedules;
+  return forms;
 }
 
 std::vector<core::Op> ops_of(const std::vector<std::string>& specs) {
   std::map<std::string, core::Op> ops;
   for (std::size_t i = 0; i < 2 * specs.size(); ++i) {
     const Spec spec = parse_spec(specs[i / 2]);
-    const bool mixed = i % 2 == 0;
-    const core::LayerSpec& layer = spec.layer.spec();
-    const layers::Settings settings{spec.input.dtype,
-                                    spec.tf32 && spec.input.dtype == DType::kF32,
-                                    core::has_backward(layer),
-                                    true,
-                                    true,
-                                    mixed};
-    std::vector<layers::Schedule> schedules = layers::plain_schedules(layer, settings);
-    const Shape input = core::input_shape(layer, spec.input);
-    add(layers::lower(layer, input, settings, schedules).program, ops);
-    for (const layers::Lowered& fused : with_junctions_fused(layer, input, settings)) add(fused.program, ops);
-    if (schedules.size() != 1) continue;
+    const core::Network& network = spec.layer.network();
+    const layers::Settings settings{.dtype = spec.input.dtype,
+                                    .tf32 = spec.tf32 && spec.input.dtype == DType::kF32,
+                                    .backward = core::has_backward(network),
+                                    .mixed = i % 2 == 0};
+    std::vector<layers::Forms> forms = layers::plain_forms(network, settings);
+    const Shape input = core::input_shape(network, spec.input);
+    for (const auto& each : {forms, gram_forms(network, settings)})
+      add_with_fusions(layers::lower(network, input, settings, each), true, ops);
+    if (forms.size() != 1) continue;
     // No op depends on more than two knobs.
     for (int round = 0; round < 2; ++round) {
-      for (const layers::Schedule& from : std::vector(schedules)) {
+      for (const layers::Forms& from : std::vector(forms)) {
         for (std::size_t knob = 0; knob < from.knob_count(); ++knob) {
-          for (const layers::Schedule& variant : from.variants(knob)) schedules.push_back(variant);
+          for (const layers::Forms& variant : from.variants(knob)) forms.push_back(variant);
         }
       }
     }
-    for (const layers::Schedule& each : schedules)
-      add(layers::lower(layer, input, settings, {each}).program, ops);
+    for (const layers::Forms& each : forms)
+      add_with_fusions(layers::lower(network, input, settings, {each}), false, ops);
   }
   std::vector<core::Op> result;
   result.reserve(ops.size());

@@ -10,8 +10,8 @@ namespace twinfuse::test {
 // Every distinct op that some schedule of the layers can ask for, with all that they decompose into.
 std::vector<core::Op> ops_of(const std::vector<std::string>& specs);
 
-// The plain schedules, but with the Gram form in each bottleneck that has it.
-std::vector<layers::Schedule> gram_schedules(const core::LayerSpec& layer, const layers::Settings& settings);
+// The plain forms, but with the Gram form in each bottleneck that has it.
+std::vector<layers::Forms> gram_forms(const core::Network& network, const layers::Settings& settings);
 
 // Specs that between them reach every kind of op and every option, on `channels` channels.
 std::vector<std::string> specs_of_every_kind(int channels, DType dtype);

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "base/text.hpp"
-#include "network/layer_spec.hpp"
+#include "network/network.hpp"
 
 namespace twinfuse::test {
 
@@ -20,7 +20,7 @@ Ranks::Ranks(const std::vector<Member>& members, const std::string& spec, PlanOp
   const Context& cpu = shared_context(BackendChoice::kReference);
   Rig rounded(cpu, whole, options);
   std::vector<std::string> activations{"x", "dy"};
-  if (whole.layer.spec().residual) activations.emplace_back("z");
+  if (whole.layer.network().has_residual()) activations.emplace_back("z");
   for (const std::string& name : activations) {
     const Values noise = rounded.get(name);
     const std::size_t image_size = noise.size() / whole.input.n;

@@ -1,0 +1,53 @@
+#include "network/primitives/absorbed_bias.hpp"
+
+#include "network/primitives/batch_norm.hpp"
+
+namespace twinfuse::core {
+namespace {
+
+using enum Port;
+
+// `op` on one value for each of the norm's channels.
+Op per_channel(const Writer& out, NodeId norm, Op op) {
+  op.shape = {.c = out.shape(norm)[3]};
+  op.dtype = out.on(norm, {}).stat_dtype();
+  return op;
+}
+
+}  // namespace
+
+TensorId absorbed_bias(const Writer& out, NodeId norm) {
+  const NodeId conv = out.topology().conv_before(norm);
+  return conv != kNoNode && out.network().as<Conv>(conv)->bias ? out.parameter(conv, 1) : kNoTensor;
+}
+
+Binding absorb_bias(ForwardWriter& out, NodeId norm, Binding tensors) {
+  const TensorId bias = absorbed_bias(out, norm), mean = tensors[kRunningMean];
+  if (bias == kNoTensor) return tensors;
+  const NodeId conv = out.input(norm);
+  if (synchronizes(out,
+                   norm)) {  // An exchange adds it by itself, as it alone knows whether there was a batch.
+    tensors[kShift] = bias;
+  } else if (trains(out.network(), norm)) {  // It shows in the running mean alone, after the batch's own.
+    const double momentum = out.network().as<BatchNormalize>(norm)->options.momentum;
+    out.add_at_end_of_block(
+        {conv, per_channel(out, norm, {.kind = OpKind::kAdd, .alpha1 = momentum}), {{kX, bias}, {kY, mean}}});
+  } else {
+    const Op less = per_channel(out, norm, {.kind = OpKind::kBias, .alpha1 = -1});
+    tensors[kRunningMean] = out.add(conv, less, {{kX, bias}, {kBeta, mean}})[kY];
+  }
+  return tensors;
+}
+
+// dbeta times the folded scale when frozen; times zero in training, which still passes on a NaN.
+void write_absorbed_bias_gradient(BackwardWriter& out, NodeId norm) {
+  if (absorbed_bias(out, norm) == kNoTensor) return;
+  const NodeId conv = out.input(norm);
+  const Binding tensors = norm_tensors(out, norm);
+  const Op frozen{.kind = OpKind::kTailGrad, .mode = Mode::kFrozen},
+      training{.kind = OpKind::kReluGrad, .alpha1 = 0};
+  out.add(conv, per_channel(out, norm, trains(out.network(), norm) ? training : frozen),
+          tensors.with({{kDy, tensors[kDBeta]}, {kDx, out.gradient(conv, 1)}}));
+}
+
+}  // namespace twinfuse::core

@@ -1,0 +1,165 @@
+#include "passes/fusions.hpp"
+
+#include "passes/rewriter.hpp"
+
+namespace twinfuse::layers {
+namespace {
+
+using core::Binding;
+using core::Gate;
+using core::Op;
+using core::OpKind;
+using core::Step;
+using enum core::Port;
+
+bool has_sums_to_give(const Op& op) {
+  return op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain && !op.pooled;
+}
+
+// `base`, with what it lacks from `more`.
+Binding joined(Binding base, const Binding& more) {
+  std::ranges::transform(base, more, base.begin(),
+                         [](TensorId own, TensorId other) { return own != kNoTensor ? own : other; });
+  return base;
+}
+
+// Each rule looks at one step, and at the one that alone reads its result.
+class Rules {
+ public:
+  Rules(Rewriter& steps, bool across_members, const std::function<bool(const Fusion&)>& accept)
+      : steps_(steps), across_members_(across_members), accept_(accept) {}
+
+  // A data gradient applies the gate that follows it. Before an exchange, the gate comes with its sums.
+  void gate_in_data_gradient(std::size_t at) {
+    const auto from = reader_of_data_gradient(at);
+    if (!from) return;
+    const Step conv = steps_[at], gate = steps_[*from];
+    if (gate.op.kind != OpKind::kReluGrad || gate.op.alpha1 != 1 ||
+        (gate.op.gate != Gate::kBits && !gate.op.bn_sums))
+      return;
+    Op fused = conv.op;
+    fused.gate = gate.op.gate;
+    fused.bn_sums = gate.op.bn_sums;
+    if (!offer(fused.bn_sums ? kSumsRule : "its gate in the data gradient", *from, at, {conv.op, gate.op},
+               {fused}))
+      return;
+    steps_.member_at(*from).dy_gated |= crosses(at, *from);
+    const TensorId gated = gate.tensors[kDx];
+    steps_.rewrite(at, fused, joined(conv.tensors.with({{kDx, gated}}), gate.tensors));
+    steps_.erase(*from);
+    steps_.merge(conv.tensors[kDx], gated);
+    if (fused.bn_sums) return;
+    // A projection's batch norm may read the gated gradient too.
+    for (const std::size_t user : steps_.users(gated, at)) {
+      const Step& step = steps_[user];
+      if (has_sums_to_give(step.op) && step.op.gate == Gate::kNone && !step.op.fork &&
+          step.tensors[kDy] == gated && steps_.could_run_after(user, at))
+        return take_sums(at, user);
+    }
+  }
+
+  // A data gradient applies a batch norm's gate, and takes its sums.
+  void sums_in_data_gradient(std::size_t at) {
+    const auto from = reader_of_data_gradient(at);
+    if (!from) return;
+    const Op& tail = steps_[*from].op;
+    if (has_sums_to_give(tail) && (tail.gate == Gate::kBits || tail.gate == Gate::kRecompute))
+      take_sums(at, *from);
+  }
+
+  // A max pool applies the scale, bias and ReLU before it, so that their result is never written.
+  void tail_in_max_pool(std::size_t at) {
+    const Step& tail = steps_[at];
+    if (tail.op.kind != OpKind::kTail || !tail.op.relu || tail.op.residual != core::Residual::kNone ||
+        tail.op.has_mask() || tail.op.pivoted)
+      return;
+    const auto next = sole_reader(at, kY);
+    if (!next || steps_[*next].op.kind != OpKind::kMaxPool) return;
+    const Step& pool = steps_[*next];
+    Op fused = pool.op;
+    fused.prologue = true;
+    fused.half_scale = tail.op.half_scale;
+    if (!offer("applied by the max pool", at, *next, {tail.op, pool.op}, {fused})) return;
+    steps_.member_at(*next).joined |= crosses(at, *next);
+    steps_.rewrite(at, fused, joined(tail.tensors.with({{kY, kNoTensor}}), pool.tensors));
+    steps_.erase(*next);
+  }
+
+  // Likewise backward: the batch norm's gradient gathers from the pooled one.
+  void max_pool_in_norm_gradient(std::size_t at) {
+    const Step& pool = steps_[at];
+    const auto next = pool.op.kind == OpKind::kMaxPoolGrad ? sole_reader(at, kDx) : std::nullopt;
+    if (!next) return;
+    const Step& tail = steps_[*next];
+    if (!has_sums_to_give(tail.op) || tail.op.gate != Gate::kRecompute || tail.op.fork) return;
+    Op fused = tail.op;
+    fused.pooled = true;
+    fused.shape = pool.op.shape;
+    if (!offer("its gradient from the pooled one", *next, at, {pool.op, tail.op}, {fused})) return;
+    steps_.member_at(at).joined |= crosses(at, *next);
+    steps_.rewrite(*next, fused, joined(tail.tensors.with({{kDy, kNoTensor}}), pool.tensors));
+    steps_.erase(at);
+  }
+
+ private:
+  static constexpr const char* kSumsRule = "its gradient sums in the data gradient";
+
+  bool crosses(std::size_t one, std::size_t other) const {
+    return steps_.member_of(one) != steps_.member_of(other);
+  }
+
+  // Between a batch norm's step and another.
+  bool offer(const char* rule, std::size_t norm, std::size_t other, std::vector<Op> apart,
+             std::vector<Op> fused) const {
+    return (across_members_ || !crosses(norm, other)) &&
+           accept_({rule, steps_[norm].layer, steps_.member_of(norm), crosses(norm, other), std::move(apart),
+                    std::move(fused)});
+  }
+
+  std::optional<std::size_t> sole_reader(std::size_t at, core::Port port) const {
+    const std::vector<std::size_t> users = steps_.users(steps_[at].tensors[port], at);
+    return users.size() == 1 ? std::optional(users.front()) : std::nullopt;
+  }
+
+  // Of one that has no gate yet, if the reader could run at once.
+  std::optional<std::size_t> reader_of_data_gradient(std::size_t at) const {
+    if (steps_[at].op.kind != OpKind::kDataGrad || steps_[at].op.gate != Gate::kNone) return std::nullopt;
+    const auto reader = sole_reader(at, kDx);
+    return reader && steps_.could_run_after(*reader, at) ? reader : std::nullopt;
+  }
+
+  // What is left of the batch norm's gradient is kBnApply.
+  void take_sums(std::size_t at, std::size_t from) {
+    const Step conv = steps_[at], tail = steps_[from];
+    Op fused = conv.op;
+    fused.bn_sums = true;
+    if (fused.gate == Gate::kNone) fused.gate = tail.op.gate;
+    const Op apply{OpKind::kBnApply, tail.op.shape, tail.op.dtype};
+    if (!offer(kSumsRule, from, at, {conv.op, tail.op}, {fused, apply})) return;
+    steps_.member_at(from).dy_gated |= crosses(at, from);
+    const TensorId gated = tail.op.fork ? tail.tensors[kDz] : conv.tensors[kDx];
+    const Binding made = steps_.rewrite(at, fused, joined(conv.tensors.with({{kDx, gated}}), tail.tensors));
+    steps_.rewrite(from, apply, made.with({{kDy, gated}, {kDx, tail.tensors[kDx]}}));
+    steps_.merge(conv.tensors[kDx], gated);
+  }
+
+  Rewriter& steps_;
+  bool across_members_;
+  const std::function<bool(const Fusion&)>& accept_;
+};
+
+}  // namespace
+
+void fuse(Lowered& lowered, bool across_members, const std::function<bool(const Fusion&)>& accept) {
+  Rewriter steps(lowered);
+  Rules rules(steps, across_members, accept);
+  for (std::size_t at = 0; at < steps.size(); ++at) {
+    for (const auto rule : {&Rules::gate_in_data_gradient, &Rules::sums_in_data_gradient,
+                            &Rules::tail_in_max_pool, &Rules::max_pool_in_norm_gradient}) {
+      if (!steps.is_erased(at)) (rules.*rule)(at);
+    }
+  }
+  steps.finish();
+}
+
+}  // namespace twinfuse::layers

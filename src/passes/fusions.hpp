@@ -1,0 +1,23 @@
+// The rules that rewrite a program's steps into fewer passes over memory.
+#pragma once
+
+#include <functional>
+
+#include "passes/lowering.hpp"
+
+namespace twinfuse::layers {
+
+// A place where a rule fits: the same work, as it stands and as the rule would have it.
+struct Fusion {
+  const char* rule;   // Its name, as it follows a batch norm's in reports.
+  std::string layer;  // That norm's path.
+  std::size_t member;
+  bool crosses;  // From one member into another.
+  std::vector<core::Op> apart, fused;
+};
+
+// Asks `accept` about each place, in an order that depends on the layer and the earlier answers but not on
+// sizes. It notes in each Member what became of its x and dy.
+void fuse(Lowered& lowered, bool across_members, const std::function<bool(const Fusion&)>& accept);
+
+}  // namespace twinfuse::layers

@@ -1,0 +1,69 @@
+#include "passes/rewriter.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+namespace twinfuse::layers {
+
+Rewriter::Rewriter(Lowered& lowered)
+    : lowered_(lowered),
+      erased_(lowered.program.steps.size()),
+      steps_of_(lowered.program.tensor_bytes.size()) {
+  for (std::size_t i = 0; i < size(); ++i) {
+    for (const TensorId tensor : (*this)[i].tensors) {
+      if (tensor != kNoTensor && (steps_of_[tensor].empty() || steps_of_[tensor].back() != i))
+        steps_of_[tensor].push_back(i);
+    }
+  }
+}
+
+std::vector<std::size_t> Rewriter::users(TensorId tensor, std::size_t after) const {
+  std::vector<std::size_t> found;
+  if (tensor == lowered_.y || tensor == lowered_.dx || tensor == lowered_.dz) return found;
+  std::ranges::copy_if(steps_of_[tensor], std::back_inserter(found), [&](std::size_t i) {
+    return i > after && !erased_[i] && (*this)[i].tensors.contains(tensor);
+  });
+  return found;
+}
+
+bool Rewriter::could_run_after(std::size_t later, std::size_t earlier) const {
+  for (std::size_t i = earlier + 1; i < later; ++i) {
+    if (erased_[i]) continue;
+    for (const core::PortInfo& info : core::ports((*this)[i].op)) {
+      if (info.writes() && (*this)[later].tensors.contains((*this)[i].tensors[info.port])) return false;
+    }
+  }
+  return true;
+}
+
+core::Binding Rewriter::rewrite(std::size_t step, const core::Op& op, const core::Binding& tensors) {
+  std::vector<core::Step>& steps = lowered_.program.steps;
+  const core::Binding made = lowered_.program.add(op, tensors, steps[step].layer);
+  steps[step] = steps.back();
+  steps.pop_back();
+  return made;
+}
+
+void Rewriter::finish() {
+  std::vector<TensorId> target(lowered_.program.tensor_bytes.size());
+  std::iota(target.begin(), target.end(), 0);
+  for (auto each = merged_.rbegin(); each != merged_.rend(); ++each)
+    target[each->first] = target[each->second];
+  const auto rename = [&](TensorId& tensor) { tensor = tensor == kNoTensor ? tensor : target[tensor]; };
+  for (Member& member : lowered_.members) rename(member.dy);
+
+  std::vector<core::Step> steps;
+  std::vector<std::size_t> members;
+  std::size_t forward_steps = 0;
+  for (std::size_t i = 0; i < size(); ++i) {
+    if (erased_[i]) continue;
+    std::ranges::for_each(steps.emplace_back((*this)[i]).tensors, rename);
+    members.push_back(member_of(i));
+    if (i < lowered_.forward_steps) ++forward_steps;
+  }
+  lowered_.program.steps = std::move(steps);
+  lowered_.member_of_step = std::move(members);
+  lowered_.forward_steps = forward_steps;
+}
+
+}  // namespace twinfuse::layers

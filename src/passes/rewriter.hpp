@@ -1,0 +1,37 @@
+// Changes a program's steps. Each change takes constant time, and steps keep their numbers until finish().
+#pragma once
+
+#include "passes/lowering.hpp"
+
+namespace twinfuse::layers {
+
+class Rewriter {
+ public:
+  explicit Rewriter(Lowered& lowered);
+
+  std::size_t size() const { return erased_.size(); }
+  bool is_erased(std::size_t step) const { return erased_[step]; }
+  const core::Step& operator[](std::size_t step) const { return lowered_.program.steps[step]; }
+  std::size_t member_of(std::size_t step) const { return lowered_.member_of_step[step]; }
+  Member& member_at(std::size_t step) { return lowered_.members[member_of(step)]; }
+
+  // The steps after `after` that touch the tensor. None if the caller sees it too.
+  std::vector<std::size_t> users(TensorId tensor, std::size_t after) const;
+  // Whether no step in between writes what the later one reads.
+  bool could_run_after(std::size_t later, std::size_t earlier) const;
+
+  // As Program::add, in the place of a step, and under its name.
+  core::Binding rewrite(std::size_t step, const core::Op& op, const core::Binding& tensors);
+  void erase(std::size_t step) { erased_[step] = true; }
+  // `from` is to be `to` in all steps. The caller has rewritten the last that used it.
+  void merge(TensorId from, TensorId to) { merged_.emplace_back(from, to); }
+  void finish();
+
+ private:
+  Lowered& lowered_;
+  std::vector<bool> erased_;
+  std::vector<std::vector<std::size_t>> steps_of_;  // For each tensor, as the program came.
+  std::vector<std::pair<TensorId, TensorId>> merged_;
+};
+
+}  // namespace twinfuse::layers
