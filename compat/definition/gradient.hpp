@@ -20,12 +20,13 @@ TWINFUSE_PORTABLE Normalized normalized(double x, double mean, double invstd) {
   return {(x - mean) * invstd, (fabs(x) + fabs(mean)) * invstd};
 }
 
-// The gradient that reaches an element, before the gate.
-TWINFUSE_PORTABLE double arriving(const Channel& channel, const Element& at) {
+// The gradient that reaches an element, before the gate. The parts of a pooled one may cancel, so their sum
+// has a tolerance of its own, unless they have 16 bits and add up in f32.
+TWINFUSE_PORTABLE Expected arriving(const Channel& channel, const Element& at) {
   const Op& op = channel.op;
-  if (op.kind == OpKind::kTailGrad && op.pooled)
-    return rounded(op.dtype, max_pool_gradient(channel, at.row).value);
-  return at.dy + at.old;
+  if (op.kind != OpKind::kTailGrad || !op.pooled) return {at.dy + at.old};
+  const Expected sum = max_pool_gradient(channel, at.row);
+  return {rounded(op.dtype, sum.value), is_16_bit(op.dtype) ? 0 : sum.tolerance};
 }
 
 // The terms of one channel's dbeta and dgamma.
@@ -44,7 +45,8 @@ class GradientTerms {
     const Problem& problem = channel_.problem;
     const Element at = channel_.element(row, raw);
     const Decision gate = problem.op.bn_sums ? Decision{} : channel_.gate(at);
-    const double ungated = arriving(channel_, at), g = gate.passes ? ungated : 0;
+    const auto [ungated, slack] = arriving(channel_, at);
+    const double g = gate.passes ? ungated : 0;
     const Normalized xhat = problem.op.is_layer_norm() ? normalized(at.x, problem.input(Port::kMean, row),
                                                                     problem.input(Port::kInvStd, row))
                                                        : normalized(at.x, channel_.mean, channel_.invstd);
@@ -59,6 +61,10 @@ class GradientTerms {
     if (gate.doubtful) {
       sums.slots[ChannelSums::kFirstDoubt] += fabs(ungated);
       sums.slots[ChannelSums::kSecondDoubt] += fabs(ungated * xhat.value);
+    }
+    if (slack != 0) {  // gradient_sum takes these slots four times.
+      sums.slots[ChannelSums::kFirstDoubt] += slack / 4;
+      sums.slots[ChannelSums::kSecondDoubt] += slack / 4 * fabs(xhat.value);
     }
   }
 
@@ -113,10 +119,11 @@ TWINFUSE_PORTABLE Expected gradient_coefficient(const Problem& problem, Port por
 TWINFUSE_PORTABLE Expected gated(const Channel& channel, const Element& at) {
   const Decision gate = channel.gate(at);
   const Op& op = channel.op;
-  const double dy = op.alpha1 * arriving(channel, at);
+  const auto [ungated, slack] = arriving(channel, at);
+  const double dy = op.alpha1 * ungated;
   const bool copied = op.alpha1 == 1 && !op.add && !op.pooled;
-  return {gate.passes ? dy : 0,
-          channel.problem.storage(copied ? 0 : dy) + (gate.doubtful ? 4 * fabs(dy) : 0)};
+  const double tolerance = channel.problem.storage(copied ? 0 : dy) + (gate.doubtful ? 4 * fabs(dy) : 0);
+  return {gate.passes ? dy : 0, slack != 0 ? tolerance + slack : tolerance};
 }
 
 // dbeta / M and dgamma / M, which a training kTailGrad takes off the gradient.
