@@ -3,6 +3,7 @@
 #include "gpu/nvrtc.hpp"
 #include "graph/engines.hpp"
 #include "graph/ops.hpp"
+#include "ops/options.hpp"
 
 namespace twinfuse::graph {
 namespace {
@@ -51,7 +52,7 @@ class GraphBackend final : public core::Backend {
 
   core::Offer offer(const Op& op, bool deterministic) const override {
     const Writer write = writer_for(op.kind);
-    if (write == nullptr || op.is_beyond_cudnn()) return {};
+    if (write == nullptr || !core::is_known_to_cudnn(op)) return {};
     if (deterministic && op.convolves_and_sums()) return core::refuse(gpu::kSumsVary);
     return gpu::or_refusal(op, [&] {
       const auto pattern = std::make_shared<Pattern>(cudnn_, op);

@@ -1,6 +1,7 @@
 #include "legacy/backend.hpp"
 
 #include "legacy/ops.hpp"
+#include "ops/options.hpp"
 
 namespace twinfuse::legacy {
 namespace {
@@ -20,7 +21,7 @@ class LegacyBackend final : public core::Backend {
   std::string versions() const override { return cudnn_->version(); }
 
   core::Offer offer(const Op& op, bool deterministic) const override {
-    if (op.is_beyond_cudnn() || op.kind == OpKind::kProducts) return {};
+    if (!core::is_known_to_cudnn(op)) return {};
     if (deterministic && op.convolves_and_sums()) return core::refuse(gpu::kSumsVary);
     if (op.is_convolution() &&
         (op.shape.pad_top != op.shape.pad_bottom || op.shape.pad_left != op.shape.pad_right)) {

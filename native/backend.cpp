@@ -8,6 +8,7 @@
 #include "native/kernels.hpp"
 #include "native/stem/kernels.hpp"
 #include "native/stem/offer.hpp"
+#include "ops/options.hpp"
 
 namespace twinfuse::native {
 namespace {
@@ -27,6 +28,13 @@ bool suits_gram(const Op& op) {
   const core::Geometry& g = op.shape;
   return core::is_16_bit(op.dtype) && g.c % kVector == 0 && g.k % kVector == 0 && g.c <= kMostGramChannels &&
          g.k <= kMostGramChannels;
+}
+
+bool is_known(const Op& op) {
+  return core::has_only<&Op::prologue, &Op::half_scale, &Op::moments, &Op::mode, &Op::residual, &Op::relu,
+                        &Op::gate, &Op::fork, &Op::add, &Op::bn_sums, &Op::eps, &Op::momentum, &Op::epilogue,
+                        &Op::alpha1, &Op::alpha2, &Op::gram, &Op::pivoted, &Op::corrected, &Op::pooled,
+                        &Op::passes_zero, &Op::no_bias>(op);
 }
 
 class NativeBackend final : public core::Backend {
@@ -53,6 +61,7 @@ class NativeBackend final : public core::Backend {
   std::string versions() const override { return cublas_ ? cublas_->version() : "no cuBLASLt"; }
 
   core::Offer offer(const Op& op, bool /*deterministic*/) const override {
+    if (!is_known(op)) return core::refuse("the op has an option that these kernels do not know");
     core::Offer offer = general_offer(op);
     if (has_stem_kernels_) add_stem_candidate(op, multiprocessors_, offer);
     return offer;
@@ -122,9 +131,7 @@ class NativeBackend final : public core::Backend {
     if (hopper_)
       offer = op.kind == OpKind::kWeightGrad ? offer_tiled_products(op, multiprocessors_)
                                              : offer_tiled_conv(op, multiprocessors_);
-    if (op.prologue || op.convolves_and_sums() || op.epilogue != core::Epilogue::kNone ||
-        op.is_beyond_cudnn())
-      return offer;
+    if (!core::has_only<&Op::add>(op)) return offer;
     const core::Offer gemm = cublas_ ? offer_gemm(cublas_, op) : core::Offer{.warning = no_cublas_};
     offer.candidates.insert(offer.candidates.end(), gemm.candidates.begin(), gemm.candidates.end());
     offer.refusal = gemm.refusal;

@@ -101,6 +101,7 @@ struct Geometry {
   bool is_pointwise() const {
     return r == 1 && s == 1 && stride_h == 1 && stride_w == 1 && groups == 1 && p() == h && q() == w;
   }
+  bool operator==(const Geometry&) const = default;
 };
 
 // Fields that a kind does not use keep their defaults.
@@ -144,17 +145,12 @@ struct Op {
   TWINFUSE_PORTABLE bool is_gram() const { return kind >= OpKind::kGramMoments && !is_layer_norm(); }
   bool is_exchange() const { return kind == OpKind::kSyncFinalize || kind == OpKind::kSyncCoefficients; }
   bool convolves_and_sums() const { return is_convolution() && (moments != Moments::kNone || bn_sums); }
-  // It has an option that neither of cuDNN's APIs can express.
-  bool is_beyond_cudnn() const {
-    if (kind == OpKind::kConvForward) return has_mask() || residual == Residual::kScaled;
-    if (kind == OpKind::kDataGrad) return corrected || has_mask() || (add && bn_sums);
-    return pivoted || pooled || (kind == OpKind::kReluGrad && (add || bn_sums));
-  }
   // One pass with no sum in it, so bound by memory whoever runs it.
   bool is_elementwise() const {
     return kind == OpKind::kTail || kind == OpKind::kReluGrad || kind == OpKind::kBnApply ||
            kind == OpKind::kBias || (kind == OpKind::kTailGrad && mode != Mode::kTrain);
   }
+  bool operator==(const Op&) const = default;
 };
 
 enum class Port {

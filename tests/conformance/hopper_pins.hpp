@@ -6,6 +6,7 @@
 #include <string>
 
 #include "compat/select/choice.hpp"
+#include "ops/options.hpp"
 
 namespace twinfuse::test {
 
@@ -56,8 +57,8 @@ inline std::string neglected_duty(const std::string& backend, const compat::Choi
     };
     return std::ranges::any_of(choice.kernels(), convolves) ? "" : "run the convolution itself";
   }
-  const bool whole = !op.is_beyond_cudnn() && ((backend == "legacy" && legacy_runs_whole(op)) ||
-                                               (backend == "graph" && graph_runs_whole(op)));
+  const bool whole = core::is_known_to_cudnn(op) && ((backend == "legacy" && legacy_runs_whole(op)) ||
+                                                     (backend == "graph" && graph_runs_whole(op)));
   return !whole || (choice.kernel && choice.kernel->backend == backend) ? "" : "run it as one op";
 }
 

@@ -6,6 +6,7 @@
 
 #include "conformance/backends.hpp"
 #include "ops/decompose.hpp"
+#include "ops/options.hpp"
 #include "support/op_catalogue.hpp"
 #include "support/op_run.hpp"
 #include "twinfuse/verify.hpp"
@@ -198,7 +199,8 @@ TEST(Describe, TellsApartOpsThatDifferInOneField) {
   with_sizes(&G::n, &G::h, &G::w, &G::c, &G::k, &G::groups);
   with_sizes(&G::r, &G::s, &G::stride_h, &G::stride_w, &G::pad_top, &G::pad_bottom, &G::pad_left,
              &G::pad_right, &G::dilation_h, &G::dilation_w);
-  for (const auto flag : {&Op::tf32, &Op::prologue, &Op::half_scale, &Op::relu, &Op::fork, &Op::bn_sums}) {
+  for (const auto flag :
+       {&Op::tf32, &Op::prologue, &Op::half_scale, &Op::relu, &Op::fork, &Op::bn_sums, &Op::no_bias}) {
     with(flag, true);
   }
   with(&Op::dtype, DType::kF16, DType::kBF16, DType::kF64);
@@ -216,6 +218,22 @@ TEST(Describe, TellsApartOpsThatDifferInOneField) {
   for (const Op& op : ops_of(specs_of_every_kind(8, DType::kF32))) kinds.insert(op.kind);
   kinds.erase(base.kind);
   for (const core::OpKind kind : kinds) with(&Op::kind, kind);
+}
+
+TEST(Options, AreUnknownToCudnnUnlessListedForThatKind) {
+  using core::Op;
+  using core::OpKind;
+  EXPECT_TRUE(core::is_known_to_cudnn({.kind = OpKind::kBias, .relu = true}));
+  EXPECT_FALSE(core::is_known_to_cudnn({.kind = OpKind::kBias, .relu = true, .no_bias = true}));
+  EXPECT_FALSE(core::is_known_to_cudnn({.kind = OpKind::kWeightGrad, .relu = true}));
+  EXPECT_FALSE(core::is_known_to_cudnn({.kind = OpKind::kTail, .pivoted = true}));
+  const Op summing{.kind = OpKind::kDataGrad, .gate = core::Gate::kRecompute, .bn_sums = true};
+  EXPECT_TRUE(core::is_known_to_cudnn(summing));
+  for (const auto option : {&Op::add, &Op::corrected, &Op::prologue}) {
+    Op more = summing;
+    more.*option = true;
+    EXPECT_FALSE(core::is_known_to_cudnn(more)) << core::describe(more);
+  }
 }
 
 // After an average pool, a weight gradient's terms share their sign, and f32 partial sums grow large.
