@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(twinfuse VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Fused conv + batch norm + ReLU training layers")
+project(twinfuse VERSION 0.2.0 LANGUAGES CXX DESCRIPTION "Fused conv + batch norm + ReLU training layers")
 
 option(TWINFUSE_CUDA "Build the GPU backends if a CUDA toolkit and cuDNN's headers are found" ON)
 option(TWINFUSE_MPI "Let twinfuse-train run as several ranks if MPI is found" ON)

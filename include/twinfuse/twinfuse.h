@@ -11,7 +11,7 @@
 #include <stdint.h>
 
 #define TWINFUSE_VERSION_MAJOR 0
-#define TWINFUSE_VERSION_MINOR 1
+#define TWINFUSE_VERSION_MINOR 2
 
 #pragma GCC visibility push(default)
 #ifdef __cplusplus

@@ -28,7 +28,7 @@ enum class InputKind {
 
 std::string_view to_string(InputKind kind);
 InputKind parse_input_kind(std::string_view text);
-TensorFile generate_inputs(const Spec& spec, std::uint64_t seed, InputKind kind);
+TensorFile generate_inputs_of_kind(const Spec& spec, std::uint64_t seed, InputKind kind);
 
 // Forward, and backward if `inputs` has dy. Gives y, dx, dz, grad.<parameter> and the updated running
 // statistics, in f32 (f64 for an f64 spec). `check` compares each op as a checked training step does.

@@ -69,10 +69,10 @@ InputKind parse_input_kind(std::string_view text) {
 }
 
 TensorFile generate_inputs(const Spec& spec, std::uint64_t seed) {
-  return generate_inputs(spec, seed, InputKind::kNoise);
+  return generate_inputs_of_kind(spec, seed, InputKind::kNoise);
 }
 
-TensorFile generate_inputs(const Spec& spec, std::uint64_t seed, InputKind kind) {
+TensorFile generate_inputs_of_kind(const Spec& spec, std::uint64_t seed, InputKind kind) {
   const core::Network& layer = spec.layer.network();
   Shape in = core::input_shape(layer, spec.input), out = core::output_shape(layer, in);
   if (layer.is(core::LayerKind::kLayerNorm) && in[1] * in[2] == 1) in = out = {in[0], in[3]};

@@ -11,7 +11,7 @@ using ::testing::AllOf;
 using ::testing::HasSubstr;
 using FaultKind = PlantedFault::Kind;
 
-// Under auto it has every junction, and the Gram form.
+// Under auto it has every fusion across members, and the Gram form.
 constexpr const char* kAuditedNetwork =
     "convbn n=4 c=3 h=24 w=24 k=32 r=3 pad=1 act=relu dtype={}; maxpool r=3 stride=2 pad=1; bottleneck "
     "width=8 k=32; "
@@ -58,7 +58,7 @@ TEST_P(Audit, RaisesNoAlarmOnAnyKindOfData) {
     for (const InputKind kind :
          {InputKind::kNoise, InputKind::kHarsh, InputKind::kFlat, InputKind::kConstant}) {
       SCOPED_TRACE(core::text(to_string(dtype), " on ", to_string(kind)));
-      EXPECT_NO_THROW(run_layer(context, spec, generate_inputs(spec, 1, kind), true));
+      EXPECT_NO_THROW(run_layer(context, spec, generate_inputs_of_kind(spec, 1, kind), true));
     }
     EXPECT_GT(context.check_summary().regions, 2 * kAuditedRegions);
   }

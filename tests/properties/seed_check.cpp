@@ -54,7 +54,7 @@ Result SeedChecker::operator()(const Task& task) {
   try {
     const Spec spec = parse_spec(random_spec(task.seed));
     const LayerCheck check =
-        check_layer(spec, generate_inputs(spec, task.seed, input_kind(task.seed)), options);
+        check_layer(spec, generate_inputs_of_kind(spec, task.seed, input_kind(task.seed)), options);
     const std::string found = findings(check.backends.front());
     return found.empty() ? Result{} : Result{Outcome::kWrong, found};
   } catch (const Error& error) {

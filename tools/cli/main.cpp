@@ -54,8 +54,8 @@ Replay problem_to_check(const Arguments& arguments) {
     return read_replay(arguments.subject);
   }
   const Spec spec = parse_spec(arguments.subject);
-  return {spec,
-          generate_inputs(spec, arguments.seed.value_or(0), arguments.data.value_or(InputKind::kNoise))};
+  return {spec, generate_inputs_of_kind(spec, arguments.seed.value_or(0),
+                                        arguments.data.value_or(InputKind::kNoise))};
 }
 
 int check(const Arguments& arguments) {
