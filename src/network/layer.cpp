@@ -203,7 +203,8 @@ std::vector<float> ParameterInfo::initial_values(std::uint64_t seed) const {
 Layer::Layer(std::shared_ptr<const Network> network) : network_(std::move(network)) {}
 
 Network& Layer::own_network() {
-  if (network_.use_count() > 1) network_ = std::make_shared<Network>(*network_);
+  // The copy of the pointer orders this after what another thread did before it let go of its own.
+  if (std::shared_ptr(network_).use_count() > 2) network_ = std::make_shared<Network>(*network_);
   return const_cast<Network&>(*network_);
 }
 

@@ -146,6 +146,9 @@ std::string Forms::describe(const Network& network, const core::Block& block,
     out += core::text(out.empty() ? "" : "; ", network.nodes()[node].name, " ",
                       words_for(chosen[knob.node].form, trains(network, node)),
                       note == notes.end() ? "" : note->second);
+    if (knob.partner < 0) continue;
+    if (const auto other = notes.find(network.path(block.first + knob.partner)); other != notes.end())
+      out += core::text("; ", network.nodes()[block.first + knob.partner].name, other->second);
   }
   return out;
 }

@@ -125,7 +125,9 @@ class Rules {
   std::optional<std::size_t> reader_of_data_gradient(std::size_t at) const {
     if (steps_[at].op.kind != OpKind::kDataGrad || steps_[at].op.gate != Gate::kNone) return std::nullopt;
     const auto reader = sole_reader(at, kDx);
-    return reader && steps_.could_run_after(*reader, at) ? reader : std::nullopt;
+    if (!reader || !steps_.could_run_after(*reader, at)) return std::nullopt;
+    // The audit knows of no other gate on a member's dy than its last ReLU's.
+    return !crosses(at, *reader) || steps_.member_at(*reader).ends_in_relu ? reader : std::nullopt;
   }
 
   // What is left of the batch norm's gradient is kBnApply.

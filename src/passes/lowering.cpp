@@ -32,7 +32,8 @@ void write_forward(Draft& draft, Lowered& out) {
                            .x = writer.place(block.first - 1),
                            .first_parameter = first,
                            .parameter_count = draft.first_parameter[block.end] - first,
-                           .has_batch_norm = !network.all<core::BatchNormalize>(block).empty()});
+                           .has_batch_norm = !network.all<core::BatchNormalize>(block).empty(),
+                           .ends_in_relu = network.as<core::Relu>(block.end - 1) != nullptr});
   }
   out.y = writer.place(network.output());
   if (network.has_residual()) out.z = writer.place(network.residual());

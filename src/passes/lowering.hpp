@@ -16,7 +16,7 @@ struct Member {
   Shape input, output;
   TensorId x = kNoTensor, dy = kNoTensor;
   std::size_t first_parameter = 0, parameter_count = 0;
-  bool has_batch_norm = false;
+  bool has_batch_norm = false, ends_in_relu = false;
   bool joined = false;    // A fusion has done away with x or with its gradient.
   bool dy_gated = false;  // A fusion has passed dy through the member's last ReLU already.
 };

@@ -30,8 +30,9 @@ struct Cost {
   }
 };
 
-// A form has to win by more than a timing's noise, so that the more exact one keeps a tie.
-constexpr double kFormMargin = 2;
+// Within a block an alternative has to win by more than a timing's noise, so that the more exact one keeps a
+// tie.
+constexpr double kMargin = 2;
 
 void append(Ops& to, const Ops& ops) { to.insert(to.end(), ops.begin(), ops.end()); }
 
@@ -80,16 +81,21 @@ class Search {
       decided_.clear();
       chosen = {};
       choose_forms(regions, chosen);
+      if (timed_) save();  // Nothing is saved once memory has run short, as it may for a fusion.
       Lowered lowered = lower(network, input, settings, chosen.forms);
       choose_fusions(lowered, across_members, chosen);
       again = resolve_forecasts(backend_ops(lowered.program));
     }
-    for (const auto& [key, record] : decided_) session_.save(key, policy_, record);
+    save();
     return chosen;
   }
 
  private:
   using Seen = std::map<std::string, ChoicePtr>;  // By the ops' descriptions.
+
+  void save() {
+    for (const auto& [key, record] : std::exchange(decided_, {})) session_.save(key, policy_, record);
+  }
 
   Policy trying() const { return timed_ ? policy_ : Policy{.own = policy_.own, .forecast = true}; }
 
@@ -137,7 +143,7 @@ class Search {
     for (std::size_t knob = 0; knob < best.knob_count(); ++knob) {
       for (const Forms& variant : best.variants(knob)) {
         const Cost each = cost(region.ops(variant), seen);
-        if (!each.beats(lowest, kFormMargin)) continue;
+        if (!each.beats(lowest, kMargin)) continue;
         best = variant;
         lowest = each;
       }
@@ -164,7 +170,7 @@ class Search {
       if (record == nullptr) {
         Seen seen;
         const Cost apart = cost(fusion.apart, seen);
-        const bool wins = cost(fusion.fused, seen).beats(apart, 0);
+        const bool wins = cost(fusion.fused, seen).beats(apart, fusion.crosses ? 0 : kMargin);
         record =
             &(decided_[key(fusion)] = record_of({wins ? 1 : 0}, wins ? fusion.fused : fusion.apart, seen));
       }

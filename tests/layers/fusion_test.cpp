@@ -100,6 +100,17 @@ TEST(Fusion, IsFollowedAtAnotherSize) {
   expect_a_plain_step(following, "basic n=3 h=5" + rest);
 }
 
+TEST(Fusion, WithinABlockHasToWinByMoreThanNoise) {
+  const auto schedule = [](double microseconds) {
+    Lab lab([=](const std::string& /*backend*/, const core::Op& op) {
+      return Ways{{.microseconds = op.kind == core::OpKind::kBnApply ? microseconds : 10}};
+    });
+    return Rig(lab.context(), "basic n=2 c=8 h=4 w=4").plan().report().schedules.at(0).schedule;
+  };
+  EXPECT_THAT(schedule(9), Not(HasSubstr("gradient sums")));
+  EXPECT_THAT(schedule(7), HasSubstr("gradient sums"));
+}
+
 TEST(Fusion, LeavesMembersApartForReplays) {
   const ScratchFolder folder;
   Lab lab(everything);

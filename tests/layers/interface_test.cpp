@@ -257,6 +257,25 @@ TEST(Module, FollowsItsMode) {
   expect_refusal([&] { module.backward(x); }, {"eval"});
 }
 
+TEST(Sequential, GrowsWithoutChangingItsCopies) {
+  Sequential sequence;
+  sequence.add(Bias({.channels = 2}));
+  const Layer before = sequence;
+  sequence.add(sequence).add(sequence);
+  expect_refusal([&] { sequence.add("0", Bias({.channels = 2})); }, {"0.bias"});
+  std::vector<std::string> names;
+  for (const ParameterInfo& each : sequence.add(Bias({.channels = 2})).parameters())
+    names.push_back(each.name);
+  EXPECT_THAT(names, ElementsAre("0.bias", "1.0.bias", "2.0.bias", "2.1.0.bias", "3.bias"));
+  EXPECT_EQ(before.parameters().size(), 1U);
+}
+
+TEST(Layers, RefuseAnUnknownActivation) {
+  // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange)
+  expect_refusal([] { return Bias({.channels = 2, .activation = static_cast<Activation>(99)}); },
+                 {"activation"});
+}
+
 TEST(MemoryMap, NeverOverlapsTwoLiveTensors) {
   std::mt19937 random(1);
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
