@@ -30,10 +30,9 @@ twinfuse_warnings(fuzz_harness)
 add_library(fuzz_number_mutator OBJECT EXCLUDE_FROM_ALL number_mutator.cpp)
 twinfuse_warnings(fuzz_number_mutator)
 
-twinfuse_fuzzer(spec
-  SOURCES src/base/tensor.cpp src/base/text.cpp src/network/layer.cpp src/network/network.cpp src/network/shapes.cpp
-          src/network/spec_text.cpp
-  LINKS fuzz_number_mutator twinfuse_network)
+get_target_property(network twinfuse_network SOURCES)
+list(TRANSFORM network PREPEND src/network/)
+twinfuse_fuzzer(spec SOURCES src/base/tensor.cpp src/base/text.cpp ${network} LINKS fuzz_number_mutator twinfuse_ops)
 twinfuse_fuzzer(safetensors
   SOURCES src/base/tensor.cpp src/base/text.cpp src/io/atomic_file.cpp src/io/header.cpp src/io/host_tensor.cpp src/io/tensor_file.cpp
   LINKS fuzz_number_mutator nlohmann_json::nlohmann_json)
