@@ -269,8 +269,8 @@ Sequential& Sequential::add(const Layer& layer) {
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the released signature.
 Sequential& Sequential::add(std::string name, const Layer& layer) {
-  const Layer member =
-      layer;  // NOLINT(performance-unnecessary-copy-initialization): it may be this sequence.
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): it may be this very sequence.
+  const Layer member = layer;
   own_network().append(name, member.network());
   return *this;
 }
