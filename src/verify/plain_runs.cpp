@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/jitter.hpp"
+#include "verify/layer_inputs.hpp"
 
 namespace twinfuse::api {
 namespace {
@@ -101,7 +102,9 @@ TensorFile PlainRuns::run(DType dtype, const TensorFile& inputs, const LayerDeci
   const auto impose = [&](const BackwardArgs& args) {
     for (std::size_t i = 0; i < imposed.size(); ++i) plan.impl().impose(i, imposed[i], args.saved, nullptr);
   };
-  return run_plan(cpu_, plan, in_type(spec_, dtype), inputs, {.tracer = tracer, .before_backward = impose});
+  const Spec spec = in_type(spec_, dtype);
+  return run_plan(cpu_, plan, spec, layer_inputs(spec, inputs),
+                  {.tracer = tracer, .before_backward = impose});
 }
 
 PlainRuns::Deciding PlainRuns::deciding_values(DType dtype, const TensorFile& inputs,
@@ -115,11 +118,12 @@ PlainRuns::Deciding PlainRuns::deciding_values(DType dtype, const TensorFile& in
     if (tracer) tracer(part);
   };
   const Plan& plan = plan_in(dtype);
-  TensorFile used = inputs;
+  const Spec spec = in_type(spec_, dtype);
+  TensorFile used = layer_inputs(spec, inputs);
   if (own == nullptr) used.tensors.erase("dy");
-  run_plan(cpu_, plan, in_type(spec_, dtype), used,
-           {.tracer = record,
-            .before_backward = [&](const BackwardArgs& args) { *own = download(cpu_, plan, args).taken; }});
+  run_plan(cpu_, plan, spec, used, {.tracer = record, .before_backward = [&](const BackwardArgs& args) {
+                                      *own = download(cpu_, plan, args).taken;
+                                    }});
   return values;
 }
 

@@ -3,6 +3,7 @@
 #include "api/impl.hpp"
 #include "twinfuse/verify.hpp"
 #include "verify/layer_inputs.hpp"
+#include "verify/run_layer.hpp"
 
 namespace twinfuse {
 
@@ -15,8 +16,7 @@ Profile profile(const Plan& plan, const ForwardArgs& forward, const BackwardArgs
 }
 
 Profile profile(const Context& context, const Spec& spec) {
-  const Plan plan =
-      context.plan(spec.layer, spec.input, spec.tf32 ? PlanOptions{} : PlanOptions{.tf32 = false});
+  const Plan plan = api::plan_spec(context, spec);
   const std::map<std::string, HostTensor> inputs = api::layer_inputs(spec, generate_inputs(spec)).tensors;
   std::vector<Buffer> buffers;
   const auto like = [&](TensorView view) {

@@ -114,14 +114,14 @@ Plan api::plan_spec(const Context& context, const Spec& spec) {
 }
 
 TensorFile run_layer(const Context& context, const Spec& spec, const TensorFile& inputs, bool check) {
-  const TensorFile given =
-      api::layer_inputs(spec, inputs);  // Bad inputs are refused before anything is planned.
+  // Bad inputs are refused before anything is planned.
+  const TensorFile given = api::layer_inputs(spec, inputs);
   return api::run_plan(context, api::plan_spec(context, spec), spec, given, {.check = check});
 }
 
 TensorFile api::run_plan(const Context& context, const Plan& plan, const Spec& spec, const TensorFile& inputs,
                          const RunHooks& hooks) {
-  const std::map<std::string, HostTensor> given = api::layer_inputs(spec, inputs).tensors;
+  const std::map<std::string, HostTensor>& given = inputs.tensors;
   const layers::Executable::Tracer* const tracer = hooks.tracer ? &hooks.tracer : nullptr;
   const Shape &in = plan.input_shape(), &out = plan.output_shape();
   const DType dtype = plan.dtype(), wide = wide_dtype(spec);

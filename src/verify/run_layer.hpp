@@ -13,7 +13,7 @@ struct RunHooks {
 };
 
 Plan plan_spec(const Context& context, const Spec& spec);
-// `plan` is the spec's, in that context.
+// `plan` is the spec's, in that context, and `inputs` are what layer_inputs gives for the spec.
 TensorFile run_plan(const Context& context, const Plan& plan, const Spec& spec, const TensorFile& inputs,
                     const RunHooks& hooks);
 
