@@ -1,6 +1,7 @@
 #include "passes/search.hpp"
 
 #include <algorithm>
+#include <set>
 #include <tuple>
 
 #include "network/shapes.hpp"
@@ -114,11 +115,10 @@ class Search {
       return known(region.key,
                    [&](const Record& each) { return Forms(region.plain).set_values(each.schedule); });
     };
-    std::map<std::string, const Region*> open;
+    std::set<std::string> open;
     Ops likely;
     for (const Region& region : regions) {
-      if (region.plain.knob_count() == 0 || recall(region) != nullptr ||
-          !open.emplace(region.key, &region).second)
+      if (region.plain.knob_count() == 0 || recall(region) != nullptr || !open.insert(region.key).second)
         continue;
       append(likely, region.ops(region.plain));
       for (std::size_t knob = 0; knob < region.plain.knob_count(); ++knob) {

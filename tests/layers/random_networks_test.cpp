@@ -124,6 +124,7 @@ void expect_near(const std::map<std::string, Values>& results, const std::map<st
   ASSERT_EQ(results.size(), right.size());
   for (const auto& [name, values] : results) {
     const Values& expected = right.at(name);
+    ASSERT_FALSE(values.empty()) << name;  // run_in_f64 leaves NaNs out.
     ASSERT_EQ(values.size(), expected.size()) << name;
     for (std::size_t i = 0; i < values.size(); ++i)
       ASSERT_NEAR(values[i], expected[i], 1e-8 * (1 + std::abs(expected[i]))) << name << " at " << i;

@@ -25,8 +25,8 @@ Binding absorb_bias(ForwardWriter& out, NodeId norm, Binding tensors) {
   const TensorId bias = absorbed_bias(out, norm), mean = tensors[kRunningMean];
   if (bias == kNoTensor) return tensors;
   const NodeId conv = out.input(norm);
-  if (synchronizes(out,
-                   norm)) {  // An exchange adds it by itself, as it alone knows whether there was a batch.
+  if (synchronizes(out, norm)) {
+    // An exchange adds it by itself, as it alone knows whether there was a batch.
     tensors[kShift] = bias;
   } else if (trains(out.network(), norm)) {  // It shows in the running mean alone, after the batch's own.
     const double momentum = out.network().as<BatchNormalize>(norm)->options.momentum;
