@@ -1,5 +1,7 @@
 #include "graph/backend.hpp"
 
+#include <map>
+
 #include "gpu/nvrtc.hpp"
 #include "graph/engines.hpp"
 #include "graph/ops.hpp"
@@ -12,34 +14,13 @@ using core::OpKind;
 using Writer = std::string (*)(Pattern&, const Op&);
 
 Writer writer_for(OpKind kind) {
-  switch (kind) {
-    case OpKind::kConvForward:
-      return conv_forward;
-    case OpKind::kWeightGrad:
-      return weight_grad;
-    case OpKind::kDataGrad:
-      return data_grad;
-    case OpKind::kFinalize:
-      return finalize;
-    case OpKind::kTail:
-      return tail;
-    case OpKind::kNorm:
-      return norm;
-    case OpKind::kTailGrad:
-      return tail_grad;
-    case OpKind::kReluGrad:
-      return relu_grad;
-    case OpKind::kBnApply:
-      return bn_apply;
-    case OpKind::kBias:
-      return bias;
-    case OpKind::kLayerNorm:
-      return layer_norm;
-    case OpKind::kLayerNormGrad:
-      return layer_norm_grad;
-    default:
-      return nullptr;
-  }
+  using enum OpKind;
+  static const std::map<OpKind, Writer> writers{
+      {kConvForward, conv_forward}, {kWeightGrad, weight_grad}, {kDataGrad, data_grad}, {kFinalize, finalize},
+      {kTail, pointwise}, {kBias, pointwise}, {kCopy, pointwise}, {kNorm, norm}, {kTailGrad, tail_grad},
+      {kActivationGrad, activation_grad}, {kBnApply, bn_apply}, {kLayerNorm, layer_norm}, {kLayerNormGrad, layer_norm_grad},
+      {kMaxPool, pooling}, {kAvgPool, pooling}, {kAvgPoolGrad, pooling}, {kResample, pooling}, {kResampleGrad, pooling}};
+  return writers.contains(kind) ? writers.at(kind) : nullptr;
 }
 
 class GraphBackend final : public core::Backend {
@@ -54,6 +35,8 @@ class GraphBackend final : public core::Backend {
     const Writer write = writer_for(op.kind);
     if (write == nullptr || !core::is_known_to_cudnn(op)) return {};
     if (deterministic && op.convolves_and_sums()) return core::refuse(gpu::kSumsVary);
+    if (op.has_slices() && (!op.slices.is_aligned() || op.shape.c % 8 != 0))
+      return core::refuse("the engines take a slice only if it starts and ends on a multiple of 8 channels");
     return gpu::or_refusal(op, [&] {
       const auto pattern = std::make_shared<Pattern>(cudnn_, op);
       const std::string refusal = write(*pattern, op);

@@ -4,14 +4,16 @@
 namespace twinfuse::graph {
 
 std::string conv_forward(Pattern& pattern, const Op& op) {
-  if (op.moments == core::Moments::kCentred) return "cuDNN gives raw sums, not centred ones";
+  if (op.moments() == core::Moments::kCentred) return "cuDNN gives raw sums, not centred ones";
 
   // One engine takes a scalar factor after the convolution for a vector on the device, and faults reading it.
-  if (op.alpha1 != 1 || op.alpha2 != 1)
+  if (op.epilogue.alpha != 1 || op.epilogue.residual_alpha != 1)
     return "a convolution's engines cannot be trusted with scalar factors: alpha1 and alpha2 must be 1 to "
            "fuse";
 
-  const bool followed = op.epilogue != core::Epilogue::kNone;
+  if (op.epilogue.factor != core::Factor::kNone || op.activation().kinks().count > (op.has_relu() ? 1 : 0))
+    return "a convolution's engines cannot be trusted with the scalars and broadcasts that these stages need";
+  const bool followed = op.epilogue.changes_values();
   const Tensor x = pattern.convolution_input();
   const Tensor y = followed ? pattern.intermediate({op.shape.n, op.shape.k, op.shape.p(), op.shape.q()})
                             : pattern.port(Port::kY);
@@ -26,8 +28,8 @@ std::string conv_forward(Pattern& pattern, const Op& op) {
   if (followed) epilogue(pattern, op, y);
 
   // The engine that has the prologue exists only with statistics, so unwanted ones go to scratch.
-  const bool wanted = op.moments == core::Moments::kRaw;
-  if (!wanted && !op.prologue) return {};
+  const bool wanted = op.moments() == core::Moments::kRaw;
+  if (!wanted && !op.prologue.affine) return {};
   const auto sum = [&](Port port) {
     return (wanted ? pattern.port(port) : pattern.scratch({1, op.shape.k, 1, 1}, DType::kF32)).descriptor;
   };

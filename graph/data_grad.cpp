@@ -6,7 +6,7 @@ namespace twinfuse::graph {
 
 std::string data_grad(Pattern& pattern, const Op& op) {
   const Tensor dx = pattern.port(Port::kDx);
-  const Tensor plain = op.add || op.bn_sums ? pattern.intermediate(dx.dims) : dx;
+  const Tensor plain = op.epilogue.accumulate || op.epilogue.bn_sums ? pattern.intermediate(dx.dims) : dx;
   pattern.add("DGRAD",
               pattern.operation(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR)
                   .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC, pattern.convolution())
@@ -15,10 +15,11 @@ std::string data_grad(Pattern& pattern, const Op& op) {
                   .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX, plain.descriptor)
                   .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA, 1.0F)
                   .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA, 0.0F));
-  if (op.add) pattern.pointwise(CUDNN_POINTWISE_ADD, plain, pattern.port(Port::kDx), dx);
-  if (!op.bn_sums) return {};
+  if (op.epilogue.accumulate) pattern.pointwise(CUDNN_POINTWISE_ADD, plain, pattern.port(Port::kDx), dx);
+  if (!op.epilogue.bn_sums) return {};
 
-  const BnInputs bn = recompute_relu_grad(pattern, plain, dx);
+  const auto [u, bn] = recompute_input(pattern, op);
+  chain(pattern, op.activation(), plain, u, dx);
   pattern.add(
       "BN_BWD_WEIGHTS",
       pattern.operation(CUDNN_BACKEND_OPERATION_BN_BWD_WEIGHTS_DESCRIPTOR)

@@ -25,6 +25,14 @@ constexpr cudnnBackendAttributeType_t attribute_type() {
     return CUDNN_TYPE_CONVOLUTION_MODE;
   else if constexpr (std::is_same_v<T, cudnnPointwiseMode_t>)
     return CUDNN_TYPE_POINTWISE_MODE;
+  else if constexpr (std::is_same_v<T, cudnnResampleMode_t>)
+    return CUDNN_TYPE_RESAMPLE_MODE;
+  else if constexpr (std::is_same_v<T, cudnnPaddingMode_t>)
+    return CUDNN_TYPE_PADDING_MODE;
+  else if constexpr (std::is_same_v<T, cudnnNanPropagation_t>)
+    return CUDNN_TYPE_NAN_PROPOGATION;
+  else if constexpr (std::is_same_v<T, cudnnFraction_t>)
+    return CUDNN_TYPE_FRACTION;
   else if constexpr (std::is_same_v<T, cudnnGenStatsMode_t>)
     return CUDNN_TYPE_GENSTATS_MODE;
   else if constexpr (std::is_same_v<T, cudnnBnFinalizeStatsMode_t>)

@@ -72,7 +72,7 @@ bool fits(const Descriptor& engine, const Op& op, bool deterministic) {
 bool crashes(const Descriptor& engine, const Op& op) {
   const core::Geometry& g = op.shape;
   const bool both = std::max(g.stride_h, g.stride_w) > 2 && std::max(g.dilation_h, g.dilation_w) > 1;
-  return op.bn_sums && both && engine.value<std::int64_t>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX) == 1;
+  return op.epilogue.bn_sums && both && engine.value<std::int64_t>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX) == 1;
 }
 
 bool compiles(const Descriptor& engine) {

@@ -5,7 +5,7 @@ namespace twinfuse::graph {
 
 std::string finalize(Pattern& pattern, const Op& op) {
   if (op.mode != Mode::kTrain) return "the graph API finalizes batch statistics only";
-  if (op.moments != core::Moments::kRaw) return "cuDNN takes raw sums, not centred ones";
+  if (op.moments() != core::Moments::kRaw) return "cuDNN takes raw sums, not centred ones";
 
   const auto port = [&](Port which) { return pattern.port(which).descriptor; };
   pattern.add("BN_FINALIZE",

@@ -4,12 +4,12 @@
 namespace twinfuse::graph {
 
 std::string norm(Pattern& pattern, const Op& op) {
-  if (op.gate == core::Gate::kLegacyWords) return "the norm engines pack a mask in element order only";
+  if (op.gate() == core::Gate::kLegacyWords) return "the norm engines pack a mask in element order only";
 
   const auto port = [&](Port which) { return pattern.port(which).descriptor; };
-  const bool residual = op.residual != core::Residual::kNone;
+  const bool residual = op.epilogue.residual != core::Residual::kNone;
   const Tensor y = pattern.port(Port::kY);
-  Tensor value = residual || op.relu ? pattern.intermediate(y.dims) : y;
+  Tensor value = residual || op.has_relu() ? pattern.intermediate(y.dims) : y;
   pattern.add("NORM_FWD",
               pattern.operation(CUDNN_BACKEND_OPERATION_NORM_FORWARD_DESCRIPTOR)
                   .set(CUDNN_ATTR_OPERATION_NORM_FWD_MODE, CUDNN_BATCH_NORM)
@@ -31,9 +31,9 @@ std::string norm(Pattern& pattern, const Op& op) {
 
   if (residual) {
     value = pattern.pointwise(CUDNN_POINTWISE_ADD, value, pattern.port(Port::kZ),
-                              op.relu ? std::nullopt : std::optional(y));
+                              op.has_relu() ? std::nullopt : std::optional(y));
   }
-  if (op.relu) pattern.pointwise(CUDNN_POINTWISE_RELU_FWD, value, {}, y);
+  if (op.has_relu()) pattern.pointwise(CUDNN_POINTWISE_RELU_FWD, value, {}, y);
   if (op.has_mask())
     pattern.pointwise(CUDNN_POINTWISE_CMP_GT, y, pattern.constant(0.0F), pattern.port(Port::kMask));
   return {};

@@ -1,6 +1,7 @@
 #include "graph/pattern.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "base/text.hpp"
 
@@ -9,33 +10,35 @@ namespace {
 
 using Extents = std::vector<std::int64_t>;
 
-std::string_view mode_name(cudnnPointwiseMode_t mode) {
-  switch (mode) {
-    case CUDNN_POINTWISE_ADD:
-      return "ADD";
-    case CUDNN_POINTWISE_SUB:
-      return "SUB";
-    case CUDNN_POINTWISE_MUL:
-      return "MUL";
-    case CUDNN_POINTWISE_RELU_FWD:
-      return "RELU";
-    case CUDNN_POINTWISE_RELU_BWD:
-      return "RELU_BWD";
-    case CUDNN_POINTWISE_CMP_GT:
-      return "CMP_GT";
-    default:
-      return "POINTWISE";
-  }
+struct PointwiseMode {
+  std::string_view name;
+  bool backward = false;  // It takes the gradient as dy, and the forward input as x.
+  bool compares = false;
+};
+
+PointwiseMode traits(cudnnPointwiseMode_t mode) {
+  static const std::map<cudnnPointwiseMode_t, PointwiseMode> modes{
+      {CUDNN_POINTWISE_ADD, {"ADD"}}, {CUDNN_POINTWISE_SUB, {"SUB"}}, {CUDNN_POINTWISE_MUL, {"MUL"}},
+      {CUDNN_POINTWISE_RELU_FWD, {"RELU"}}, {CUDNN_POINTWISE_RELU_BWD, {"RELU_BWD", true}},
+      {CUDNN_POINTWISE_SWISH_FWD, {"SWISH"}}, {CUDNN_POINTWISE_SWISH_BWD, {"SWISH_BWD", true}},
+      {CUDNN_POINTWISE_SIGMOID_FWD, {"SIGMOID"}}, {CUDNN_POINTWISE_SIGMOID_BWD, {"SIGMOID_BWD", true}},
+      {CUDNN_POINTWISE_GELU_FWD, {"GELU"}}, {CUDNN_POINTWISE_GELU_BWD, {"GELU_BWD", true}},
+      {CUDNN_POINTWISE_GELU_APPROX_TANH_FWD, {"GELU_TANH"}}, {CUDNN_POINTWISE_GELU_APPROX_TANH_BWD, {"GELU_TANH_BWD", true}},
+      {CUDNN_POINTWISE_SOFTPLUS_FWD, {"SOFTPLUS"}}, {CUDNN_POINTWISE_TANH_FWD, {"TANH"}},
+      {CUDNN_POINTWISE_CMP_GT, {"CMP_GT", false, true}}, {CUDNN_POINTWISE_CMP_GE, {"CMP_GE", false, true}},
+      {CUDNN_POINTWISE_CMP_LE, {"CMP_LE", false, true}}, {CUDNN_POINTWISE_LOGICAL_NOT, {"NOT", false, true}}};
+  return modes.at(mode);
 }
 
 }  // namespace
 
 Tensor Pattern::tensor(const Dims& dims, cudnnDataType_t type, std::optional<Source> source) {
   const auto [n, c, h, w] = dims;
+  const std::int64_t pitch = source && source->slice.pitch != 0 ? source->slice.pitch : c;
   Descriptor descriptor(*cudnn_, CUDNN_BACKEND_TENSOR_DESCRIPTOR);
   descriptor.set(CUDNN_ATTR_TENSOR_DATA_TYPE, type)
       .set(CUDNN_ATTR_TENSOR_DIMENSIONS, Extents{n, c, h, w})
-      .set(CUDNN_ATTR_TENSOR_STRIDES, Extents{h * w * c, 1, w * c, c})
+      .set(CUDNN_ATTR_TENSOR_STRIDES, Extents{h * w * pitch, 1, w * pitch, pitch})
       .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, ++last_uid_)
       .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, std::int64_t{16})
       .set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, !source)
@@ -60,7 +63,8 @@ Tensor Pattern::port(Port port) {
 }
 
 Tensor Pattern::port(Port port, const Dims& dims) {
-  return tensor(dims, gpu::cudnn_type(core::port_dtype(op_, port)), Source{.port = port});
+  const core::Slice* const slice = core::slice_at(op_.slices, port);
+  return tensor(dims, gpu::cudnn_type(core::port_dtype(op_, port)), Source{.port = port, .slice = slice != nullptr ? *slice : core::Slice{}});
 }
 
 Tensor Pattern::intermediate(const Dims& dims) { return tensor(dims, CUDNN_DATA_FLOAT, std::nullopt); }
@@ -89,15 +93,29 @@ void Pattern::add(std::string_view name, Descriptor& operation) {
   name_ += core::text(name_.empty() ? "" : "+", name);
 }
 
+Descriptor Pattern::pointwise_operation(cudnnPointwiseMode_t mode) const {
+  Descriptor math(*cudnn_, CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
+  math.set(CUDNN_ATTR_POINTWISE_MODE, mode).set(CUDNN_ATTR_POINTWISE_MATH_PREC, mode == CUDNN_POINTWISE_LOGICAL_NOT ? CUDNN_DATA_BOOLEAN : CUDNN_DATA_FLOAT).finalize();
+  return operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR).set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, math);
+}
+
+// The first operand has to have the result's dims, so a constant goes second, under the opposite condition.
+Tensor Pattern::select(const Tensor& condition, const Tensor& chosen, const Tensor& otherwise, const std::optional<Tensor>& into) {
+  const Tensor opposite = pointwise(CUDNN_POINTWISE_LOGICAL_NOT, condition, {});
+  Tensor y = into ? *into : intermediate(otherwise.dims);
+  add("SELECT", pointwise_operation(CUDNN_POINTWISE_BINARY_SELECT)
+                    .set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, otherwise.descriptor)
+                    .set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, chosen.descriptor)
+                    .set(CUDNN_ATTR_OPERATION_POINTWISE_TDESC, opposite.descriptor)
+                    .set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, y.descriptor));
+  return y;
+}
+
 Tensor Pattern::pointwise(cudnnPointwiseMode_t mode, const Tensor& x, const std::optional<Tensor>& b,
                           const std::optional<Tensor>& into) {
-  Tensor y = into ? *into : intermediate(x.dims);
-  Descriptor math(*cudnn_, CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
-  math.set(CUDNN_ATTR_POINTWISE_MODE, mode).set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_DATA_FLOAT).finalize();
-  Descriptor node = operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
-  node.set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, math);
-  // A backward mode takes the gradient as dy, and the forward input as x.
-  const bool backward = mode == CUDNN_POINTWISE_RELU_BWD;
+  const auto [name, backward, compares] = traits(mode);
+  Tensor y = into ? *into : tensor(x.dims, compares ? CUDNN_DATA_BOOLEAN : CUDNN_DATA_FLOAT, std::nullopt);
+  Descriptor node = pointwise_operation(mode);
   node.set(backward ? CUDNN_ATTR_OPERATION_POINTWISE_DYDESC : CUDNN_ATTR_OPERATION_POINTWISE_XDESC,
            x.descriptor);
   if (b)
@@ -105,7 +123,7 @@ Tensor Pattern::pointwise(cudnnPointwiseMode_t mode, const Tensor& x, const std:
              b->descriptor);
   node.set(backward ? CUDNN_ATTR_OPERATION_POINTWISE_DXDESC : CUDNN_ATTR_OPERATION_POINTWISE_YDESC,
            y.descriptor);
-  add(mode_name(mode), node);
+  add(name, node);
   return y;
 }
 
@@ -116,7 +134,7 @@ Tensor Pattern::scale_and_bias(const Tensor& x, Port scale, Port bias, const std
 
 Tensor Pattern::convolution_input() {
   Tensor x = port(Port::kX);
-  if (!op_.prologue) return x;
+  if (!op_.prologue.affine) return x;
   return pointwise(CUDNN_POINTWISE_RELU_FWD, scale_and_bias(x, Port::kScale, Port::kBias), {});
 }
 
@@ -145,7 +163,7 @@ Descriptor Pattern::variant_pack(core::Args args, void* scratch, void* workspace
     uids.push_back(source.uid);
     switch (source.kind) {
       case Source::Kind::kPort:
-        pointers.push_back(args[source.port]);
+        pointers.push_back(core::advance(args[source.port], source.slice.first * size_of(op_.dtype)));
         break;
       case Source::Kind::kScratch:
         pointers.push_back(core::advance(scratch, source.scratch_offset));

@@ -27,6 +27,7 @@ struct Source {
   std::int64_t uid = 0;
   Kind kind = Kind::kPort;
   Port port = Port::kX;
+  core::Slice slice = {};
   std::size_t scratch_offset = 0;
   alignas(16) std::int64_t value = 0;  // The bytes of a by-value scalar, which cuDNN reads from the host.
 };
@@ -52,6 +53,7 @@ class Pattern {
   // Without `into` the result is an intermediate.
   Tensor pointwise(cudnnPointwiseMode_t mode, const Tensor& x, const std::optional<Tensor>& b,
                    const std::optional<Tensor>& into = {});
+  Tensor select(const Tensor& condition, const Tensor& chosen, const Tensor& otherwise, const std::optional<Tensor>& into = {});
   Tensor scale_and_bias(const Tensor& x, Port scale, Port bias, const std::optional<Tensor>& into = {});
   // x, or relu(x * scale + bias) if the op has a prologue.
   Tensor convolution_input();
@@ -70,6 +72,7 @@ class Pattern {
 
  private:
   Tensor tensor(const Dims& dims, cudnnDataType_t type, std::optional<Source> source);
+  Descriptor pointwise_operation(cudnnPointwiseMode_t mode) const;
   std::size_t reserve_scratch(std::size_t bytes);
 
   gpu::CudnnPtr cudnn_;

@@ -6,19 +6,19 @@ namespace twinfuse::graph {
 std::string tail_grad(Pattern& pattern, const Op& op) {
   const auto port = [&](Port which) { return pattern.port(which).descriptor; };
   if (op.mode != Mode::kTrain) {
-    if (op.gate != core::Gate::kNone || op.fork) return "the norm engines know batch statistics only";
+    if (op.gate() != core::Gate::kNone || op.prologue.fork) return "the norm engines know batch statistics only";
     const Tensor scaled =
         pattern.pointwise(CUDNN_POINTWISE_MUL, pattern.port(Port::kDy), pattern.port(Port::kInvStd));
     pattern.pointwise(CUDNN_POINTWISE_MUL, scaled, pattern.port(Port::kGamma), pattern.port(Port::kDx));
     return {};
   }
-  if (op.gate != core::Gate::kBits && (op.gate != core::Gate::kNone || op.fork)) {
+  if (op.gate() != core::Gate::kBits && (op.gate() != core::Gate::kNone || op.prologue.fork)) {
     return "the backward norm engine takes a ReLU, and forks, only with a mask in element order";
   }
 
   Tensor dy = pattern.port(Port::kDy);
   if (op.has_mask()) {  // With a mask, the 16-bit engine exists only with the fork.
-    const Tensor fork = op.fork ? pattern.port(Port::kDz) : pattern.scratch(dy.dims, op.dtype);
+    const Tensor fork = op.prologue.fork ? pattern.port(Port::kDz) : pattern.scratch(dy.dims, op.dtype);
     dy = pattern.pointwise(CUDNN_POINTWISE_MUL, dy, pattern.port(Port::kMask), fork);
   }
   pattern.add("NORM_BWD", pattern.operation(CUDNN_BACKEND_OPERATION_NORM_BACKWARD_DESCRIPTOR)
@@ -34,28 +34,14 @@ std::string tail_grad(Pattern& pattern, const Op& op) {
   return {};
 }
 
-BnInputs recompute_relu_grad(Pattern& pattern, const Tensor& dy, const Tensor& into) {
+std::pair<Tensor, BnInputs> recompute_input(Pattern& pattern, const Op& op) {
   BnInputs bn{pattern.port(Port::kX), pattern.port(Port::kMean), pattern.port(Port::kInvStd),
               pattern.port(Port::kGamma)};
   Tensor value = pattern.pointwise(CUDNN_POINTWISE_SUB, bn.x, bn.mean);
   value = pattern.pointwise(CUDNN_POINTWISE_MUL, value, bn.invstd);
   value = pattern.pointwise(CUDNN_POINTWISE_MUL, value, bn.gamma);
-  value = pattern.pointwise(CUDNN_POINTWISE_ADD, value, pattern.port(Port::kBeta));
-  pattern.pointwise(CUDNN_POINTWISE_RELU_BWD, dy, value, into);
-  pattern.lower_beta();
-  return bn;
-}
-
-std::string relu_grad(Pattern& pattern, const Op& op) {
-  if (op.has_mask()) return "only the norm engines read a packed mask";
-  if (op.gate == core::Gate::kNone) {
-    pattern.pointwise(CUDNN_POINTWISE_MUL, pattern.port(Port::kDy),
-                      pattern.constant(static_cast<float>(op.alpha1)), pattern.port(Port::kDx));
-    return {};
-  }
-  const Tensor dy = pattern.port(Port::kDy);
-  recompute_relu_grad(pattern, dy, pattern.port(Port::kDx));
-  return {};
+  if (op.activation().function == Activation::kRelu) pattern.lower_beta();
+  return {pattern.pointwise(CUDNN_POINTWISE_ADD, value, pattern.port(Port::kBeta)), bn};
 }
 
 std::string bn_apply(Pattern& pattern, const Op& /*op*/) {

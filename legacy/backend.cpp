@@ -1,5 +1,7 @@
 #include "legacy/backend.hpp"
 
+#include <map>
+
 #include "legacy/ops.hpp"
 #include "ops/options.hpp"
 
@@ -29,35 +31,31 @@ class LegacyBackend final : public core::Backend {
           "legacy descriptors pad both sides of an axis equally, and this padding is unequal: the graph "
           "backend takes it");
     }
-    if (op.is_convolution() && op.prologue && may_fault(op)) {
+    if (op.is_convolution() && op.prologue.affine && may_fault(op)) {
       return core::refuse(
           "the fused ops' prologue can fault on an odd channel count, or an input that is no multiple of 16 "
           "bytes: pad the channels to a multiple of 8");
     }
-    return gpu::or_refusal(op, [&] {
-      switch (op.kind) {
-        case OpKind::kConvForward:
-          return op.epilogue == core::Epilogue::kNone ? conv_forward(cudnn_, op, deterministic)
-                                                      : conv_bias(cudnn_, op);
-        case OpKind::kWeightGrad:
-          return weight_grad(cudnn_, op, deterministic);
-        case OpKind::kDataGrad:
-          return data_grad(cudnn_, op, deterministic);
-        case OpKind::kFinalize:
-          return finalize(cudnn_, op);
-        case OpKind::kTail:
-          return tail(cudnn_, op);
-        case OpKind::kNorm:
-          return norm(cudnn_, op);
-        case OpKind::kTailGrad:
-          return tail_grad(cudnn_, op);
-        default:
-          return core::Offer{};
-      }
-    });
+    const bool fused = op.is_convolution() || op.kind == OpKind::kTail;
+    if (fused && (op.has_general_stages() || op.has_slices()))
+      return core::refuse("the fused ops take dense tensors, no factor, and no activation but a ReLU");
+    return gpu::or_refusal(op, [&] { return known_offer(op, deterministic); });
   }
 
  private:
+  core::Offer known_offer(const Op& op, bool deterministic) const {
+    using enum OpKind;
+    static const std::map<OpKind, core::Offer (*)(const CudnnPtr&, const Op&)> offers{
+        {kFinalize, finalize}, {kTail, tail}, {kNorm, norm}, {kTailGrad, tail_grad}, {kCopy, copy},
+        {kActivationGrad, activation_grad}, {kShuffle, shuffle}, {kMaxPool, pooling}, {kAvgPool, pooling},
+        {kAvgPoolGrad, pooling}, {kResample, pooling}, {kResampleGrad, pooling}};
+    if (op.kind == kConvForward)
+      return op.epilogue.changes_values() ? conv_bias(cudnn_, op) : conv_forward(cudnn_, op, deterministic);
+    if (op.kind == kWeightGrad) return weight_grad(cudnn_, op, deterministic);
+    if (op.kind == kDataGrad) return data_grad(cudnn_, op, deterministic);
+    return offers.contains(op.kind) ? offers.at(op.kind)(cudnn_, op) : core::Offer{};
+  }
+
   CudnnPtr cudnn_;
 };
 

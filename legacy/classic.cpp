@@ -47,7 +47,7 @@ void add_algorithms(const CudnnPtr& cudnn, const Call<Performance, Functions...>
       std::size_t bytes = 0;
       call.size(gpu::Cudnn::Lease(*cudnn), first, second, d.conv.get(), result, algorithm, &bytes);
       return core::make_plan(bytes, [=](const core::Args& args, void* workspace, Stream stream) {
-        const float alpha = 1, beta = op.add ? 1 : 0;
+        const float alpha = 1, beta = op.epilogue.accumulate ? 1 : 0;
         call.run(gpu::Cudnn::Lease(*cudnn, stream), &alpha, first, args[call.ports[0]], second,
                  args[call.ports[1]], d.conv.get(), algorithm, workspace, bytes, &beta, result,
                  args[call.ports[2]]);

@@ -4,15 +4,16 @@
 namespace twinfuse::legacy {
 
 core::Offer conv_bias(const CudnnPtr& cudnn, const Op& op) {
-  if (op.epilogue == core::Epilogue::kScaleBias) {
+  if (op.epilogue.affine == core::Affine::kScaleBias) {
     return core::refuse(
         "the legacy API cannot scale each channel after a convolution (fused op 4 is reserved); fold() moves "
         "the scale into the weights");
   }
+  if (op.epilogue.affine == core::Affine::kNone) return core::refuse("the fused call needs a bias");
   const Convolution d(*cudnn, op);
   // The bias is 1 x K x 1 x 1, in the activations' type.
   const TensorDescriptor channels = per_channel(*cudnn, op.shape.k, op.dtype);
-  const auto identity = activation(*cudnn, CUDNN_ACTIVATION_IDENTITY), rectifier = relu(*cudnn);
+  const auto identity = activation(*cudnn, Activation::kNone), rectifier = relu(*cudnn);
   // The only algorithm that is documented to take the identity.
   constexpr cudnnConvolutionFwdAlgo_t kAlgorithm = CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM;
   std::size_t bytes = 0;
@@ -28,21 +29,21 @@ core::Offer conv_bias(const CudnnPtr& cudnn, const Op& op) {
           {.extents = {1, 1, 1, op.shape.k}, .from = {args[Port::kBeta]}, .to = {bias, op.dtype}}, stream);
     }
     // z is required even when alpha2 is zero. It is not read then, so y stands in.
-    const bool residual = op.residual != core::Residual::kNone;
-    const auto alpha1 = static_cast<float>(op.alpha1), alpha2 = static_cast<float>(residual ? op.alpha2 : 0);
+    const bool residual = op.epilogue.residual != core::Residual::kNone;
+    const auto alpha1 = static_cast<float>(op.epilogue.alpha), alpha2 = static_cast<float>(residual ? op.epilogue.residual_alpha : 0);
     cudnn->ConvolutionBiasActivationForward(
         handle, &alpha1, d.x.get(), args[Port::kX], d.w.get(), args[Port::kW], d.conv.get(), kAlgorithm,
         workspace, bytes, &alpha2, d.y.get(), args[residual ? Port::kZ : Port::kY], channels.get(), bias,
         (fuse_relu ? rectifier : identity).get(), d.y.get(), args[Port::kY]);
-    if (!op.relu || fuse_relu) return;
+    if (!op.has_relu() || fuse_relu) return;
     const float one = 1, zero = 0;
     cudnn->ActivationForward(handle, rectifier.get(), &one, d.y.get(), args[Port::kY], &zero, d.y.get(),
                              args[Port::kY]);
   };
   const std::size_t workspace_bytes = core::aligned(bytes) + gpu::channel_vector_bytes(op.shape.k);
   core::Offer offer{{core::ready_candidate("cudnnConvolutionBiasActivationForward", workspace_bytes,
-                                           std::bind_front(run, op.relu))}};
-  if (op.relu) {  // For when the fused ReLU fails admission by turning a NaN into zero.
+                                           std::bind_front(run, op.has_relu()))}};
+  if (op.has_relu()) {  // For when the fused ReLU fails admission by turning a NaN into zero.
     offer.candidates.push_back(
         core::ready_candidate("cudnnConvolutionBiasActivationForward + cudnnActivationForward",
                               workspace_bytes, std::bind_front(run, false), core::Tier::kUnfused));

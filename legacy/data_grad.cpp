@@ -4,7 +4,7 @@
 namespace twinfuse::legacy {
 
 core::Offer data_grad(const CudnnPtr& cudnn, const Op& op, bool deterministic) {
-  if (op.bn_sums) return core::refuse("cudnnConvolutionBackwardData cannot take BN sums");
+  if (op.epilogue.bn_sums) return core::refuse("cudnnConvolutionBackwardData cannot take BN sums");
   core::Offer offer;
   add_classic(cudnn, op, deterministic, offer);
   return offer;

@@ -7,16 +7,6 @@
 namespace twinfuse::legacy {
 namespace {
 
-// Layers refuse tensors of 2^31 elements or more, so every extent fits.
-int narrow(std::int64_t extent) { return static_cast<int>(extent); }
-
-template <class Handle, class Destroy>
-gpu::Owned<Handle> create(const gpu::CudnnFunction<cudnnStatus_t(Handle*)>& make, const Destroy& destroy) {
-  Handle handle = nullptr;
-  make(&handle);
-  return gpu::own(handle, destroy);
-}
-
 cudnnMathType_t math_type(const Op& op) {
   // Anything but FMA_MATH lets f32 use TF32.
   return op.dtype == DType::kF32 && !op.tf32 ? CUDNN_FMA_MATH : CUDNN_TENSOR_OP_MATH;
@@ -43,10 +33,12 @@ TensorDescriptor bitmask(const gpu::Cudnn& cudnn, const core::Geometry& shape) {
   return tensor;
 }
 
-gpu::Owned<cudnnActivationDescriptor_t> activation(const gpu::Cudnn& cudnn, cudnnActivationMode_t mode) {
-  auto function = create(cudnn.CreateActivationDescriptor, cudnn.DestroyActivationDescriptor);
-  cudnn.SetActivationDescriptor(function.get(), mode, CUDNN_PROPAGATE_NAN, 0);
-  return function;
+TensorDescriptor sliced(const gpu::Cudnn& cudnn, const core::Geometry& shape, DType dtype, const core::Slice& slice) {
+  auto tensor = create(cudnn.CreateTensorDescriptor, cudnn.DestroyTensorDescriptor);
+  const int pitch = slice.pitch != 0 ? slice.pitch : narrow(shape.c), line = narrow(shape.w) * pitch;
+  cudnn.SetTensor4dDescriptorEx(tensor.get(), gpu::cudnn_type(dtype), narrow(shape.n), narrow(shape.c), narrow(shape.h),
+                                narrow(shape.w), narrow(shape.h) * line, 1, line, pitch);
+  return tensor;
 }
 
 Convolution::Convolution(const gpu::Cudnn& cudnn, const Op& op)

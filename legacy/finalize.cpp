@@ -5,7 +5,7 @@ namespace twinfuse::legacy {
 
 core::Offer finalize(const CudnnPtr& cudnn, const Op& op) {
   const bool training = op.mode == Mode::kTrain;
-  if (training && op.moments != core::Moments::kRaw)
+  if (training && op.moments() != core::Moments::kRaw)
     return core::refuse("cuDNN takes raw sums, not centred ones");
   if (op.mode == Mode::kFrozen)
     return core::refuse("fused op 3 does not give the mean and invstd that backward needs");

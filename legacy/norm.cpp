@@ -17,10 +17,10 @@ core::Offer norm(const CudnnPtr& cudnn, const Op& op) {
         handle, CUDNN_BATCHNORM_SPATIAL, &one, &zero, all.get(), args[Port::kX], all.get(), y, channels.get(),
         args[Port::kGamma], args[Port::kBeta], op.momentum, args[Port::kRunningMean], args[Port::kRunningVar],
         op.eps, args[Port::kMean], args[Port::kInvStd]);
-    if (op.residual != core::Residual::kNone) {
+    if (op.epilogue.residual != core::Residual::kNone) {
       cudnn->AddTensor(handle, &one, all.get(), args[Port::kZ], &one, all.get(), y);
     }
-    if (op.relu) cudnn->ActivationForward(handle, function.get(), &one, all.get(), y, &zero, all.get(), y);
+    if (op.has_relu()) cudnn->ActivationForward(handle, function.get(), &one, all.get(), y, &zero, all.get(), y);
   };
   return {{core::ready_candidate("cudnnBatchNormalizationForwardTraining", 0, run, core::Tier::kUnfused)}};
 }

@@ -17,5 +17,9 @@ core::Offer finalize(const CudnnPtr& cudnn, const Op& op);
 core::Offer tail(const CudnnPtr& cudnn, const Op& op);
 core::Offer norm(const CudnnPtr& cudnn, const Op& op);
 core::Offer tail_grad(const CudnnPtr& cudnn, const Op& op);
+core::Offer copy(const CudnnPtr& cudnn, const Op& op);
+core::Offer activation_grad(const CudnnPtr& cudnn, const Op& op);
+core::Offer shuffle(const CudnnPtr& cudnn, const Op& op);
+core::Offer pooling(const CudnnPtr& cudnn, const Op& op);  // Max and average, in both directions.
 
 }  // namespace twinfuse::legacy

@@ -4,7 +4,7 @@
 namespace twinfuse::legacy {
 
 core::Offer tail(const CudnnPtr& cudnn, const Op& op) {
-  if (op.has_mask() && !op.passes_zero) {
+  if (op.has_mask() && !op.epilogue.activation.passes_zero) {
     return core::refuse(
         "the mask of fused op 5 lets the gradient through at exactly zero, so it is taken from y instead");
   }
@@ -19,16 +19,16 @@ core::Offer tail(const CudnnPtr& cudnn, const Op& op) {
   fused.bind(CUDNN_PARAM_BN_EQSCALE_PLACEHOLDER, CUDNN_PTR_BN_EQSCALE, Port::kScale);
   fused.bind(CUDNN_PARAM_BN_EQBIAS_PLACEHOLDER, CUDNN_PTR_BN_EQBIAS, Port::kBias);
 
-  if (op.residual != core::Residual::kNone) {
+  if (op.epilogue.residual != core::Residual::kNone) {
     fused.describe(CUDNN_PARAM_ZDESC, all);
     fused.bind(CUDNN_PARAM_ZDATA_PLACEHOLDER, CUDNN_PTR_ZDATA, Port::kZ);
   }
-  if (op.residual == core::Residual::kScaled) {
+  if (op.epilogue.residual == core::Residual::kScaled) {
     fused.describe(CUDNN_PARAM_BN_Z_EQSCALEBIAS_DESC, channels);
     fused.bind(CUDNN_PARAM_BN_Z_EQSCALE_PLACEHOLDER, CUDNN_PTR_BN_Z_EQSCALE, Port::kZScale);
     fused.bind(CUDNN_PARAM_BN_Z_EQBIAS_PLACEHOLDER, CUDNN_PTR_BN_Z_EQBIAS, Port::kZBias);
   }
-  if (op.relu) fused.describe(CUDNN_PARAM_ACTIVATION_DESC, relu(*cudnn));
+  if (op.has_relu()) fused.describe(CUDNN_PARAM_ACTIVATION_DESC, relu(*cudnn));
   if (op.has_mask()) {
     fused.describe(CUDNN_PARAM_ACTIVATION_BITMASK_DESC, bitmask(*cudnn, op.shape));
     fused.bind(CUDNN_PARAM_ACTIVATION_BITMASK_PLACEHOLDER, CUDNN_PTR_ACTIVATION_BITMASK, Port::kMask);

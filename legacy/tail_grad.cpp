@@ -5,8 +5,8 @@ namespace twinfuse::legacy {
 
 core::Offer tail_grad(const CudnnPtr& cudnn, const Op& op) {
   if (op.mode != Mode::kTrain) return core::refuse("fused op 6 knows batch statistics only");
-  if (op.gate == core::Gate::kBits) return core::refuse("fused op 6 reads a mask in its own packing only");
-  if (op.fork != (op.gate == core::Gate::kLegacyWords)) {
+  if (op.gate() == core::Gate::kBits) return core::refuse("fused op 6 reads a mask in its own packing only");
+  if (op.prologue.fork != (op.gate() == core::Gate::kLegacyWords)) {
     return core::refuse("fused op 6 reads a mask if it forks, and otherwise recomputes the ReLU from x");
   }
   const TensorDescriptor all = activations(*cudnn, op.shape, op.dtype);
@@ -26,9 +26,9 @@ core::Offer tail_grad(const CudnnPtr& cudnn, const Op& op) {
   fused.bind(CUDNN_PARAM_BN_DBIAS_PLACEHOLDER, CUDNN_PTR_BN_DBIAS, Port::kDBeta);
   fused.scalar(CUDNN_SCALAR_DOUBLE_BN_EPSILON, 1e-5);  // Required, though invstd already holds eps.
 
-  if (op.gate != core::Gate::kNone) fused.describe(CUDNN_PARAM_ACTIVATION_DESC, relu(*cudnn));
-  if (op.gate == core::Gate::kRecompute) fused.lower_beta();
-  if (op.fork) {
+  if (op.gate() != core::Gate::kNone) fused.describe(CUDNN_PARAM_ACTIVATION_DESC, relu(*cudnn));
+  if (op.gate() == core::Gate::kRecompute) fused.lower_beta();
+  if (op.prologue.fork) {
     fused.describe(CUDNN_PARAM_ACTIVATION_BITMASK_DESC, bitmask(*cudnn, op.shape));
     fused.describe(CUDNN_PARAM_DZDESC, all);
     fused.bind(CUDNN_PARAM_ACTIVATION_BITMASK_PLACEHOLDER, CUDNN_PTR_ACTIVATION_BITMASK, Port::kMask);

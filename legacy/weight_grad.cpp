@@ -11,7 +11,7 @@ core::Offer weight_grad(const CudnnPtr& cudnn, const Op& op, bool deterministic)
   } else {
     const Convolution convolution(*cudnn, op);
     FusedOp fused(cudnn, CUDNN_FUSED_SCALE_BIAS_ACTIVATION_WGRAD, op);
-    if (op.prologue) fused.prologue();
+    if (op.prologue.affine) fused.prologue();
 
     fused.describe(CUDNN_PARAM_CONV_DESC, convolution.conv);
     fused.describe(CUDNN_PARAM_XDESC, convolution.x);
@@ -22,7 +22,7 @@ core::Offer weight_grad(const CudnnPtr& cudnn, const Op& op, bool deterministic)
     fused.bind(CUDNN_PARAM_DWDATA_PLACEHOLDER, CUDNN_PTR_DWDATA, Port::kDw);
     offer.candidates.push_back(fused.candidate("SCALE_BIAS_ACTIVATION_WGRAD"));
   }
-  if (!op.prologue) add_classic(cudnn, op, deterministic, offer);
+  if (!op.prologue.affine) add_classic(cudnn, op, deterministic, offer);
   return offer;
 }
 

@@ -5,7 +5,7 @@ twinfuse_library(native
           inspector/columns.cu inspector/inspector.cpp inspector/kernels.cu inspector/pairs.cu inspector/sums.cu
           inspector/tasks.cu
           norm/gradient.cu norm/gram.cu norm/layer_norm.cu norm/legacy_tail.cu norm/statistics.cu norm/tail.cu
-          pooling/pooling.cu
+          pooling/image_sums.cu pooling/pooling.cu pooling/resampling.cu
           stem/forward.cu stem/offer.cpp stem/pooling.cu stem/weight_gradient.cu
   USES base ops device definition gpu)
 

@@ -31,10 +31,27 @@ bool suits_gram(const Op& op) {
 }
 
 bool is_known(const Op& op) {
-  return core::has_only<&Op::prologue, &Op::half_scale, &Op::moments, &Op::mode, &Op::residual, &Op::relu,
-                        &Op::gate, &Op::fork, &Op::add, &Op::bn_sums, &Op::eps, &Op::momentum, &Op::epilogue,
-                        &Op::alpha1, &Op::alpha2, &Op::gram, &Op::pivoted, &Op::corrected, &Op::pooled,
-                        &Op::passes_zero, &Op::no_bias>(op);
+  using P = core::Prologue;
+  using E = core::Epilogue;
+  return core::has_only<&Op::half_scale, &Op::mode, &Op::eps, &Op::momentum, &Op::gram, &Op::resampling,
+                        &Op::slices, &Op::companion, &P::affine, &P::unpool, &P::activation, &P::fork, &P::factor,
+                        &P::moments, &P::shifted, &E::corrected, &E::affine, &E::alpha, &E::factor, &E::residual,
+                        &E::residual_alpha, &E::accumulate, &E::activation, &E::activates_first, &E::pivoted, &E::moments, &E::bn_sums>(op);
+}
+
+bool takes_slices(const Op& op) {
+  using core::Family;
+  if (op.epilogue.pivoted || op.epilogue.activation.passes_zero) return false;
+  return op.family() == Family::kPointwise || op.family() == Family::kNormGradient || op.family() == Family::kWindow ||
+         op.kind == OpKind::kStats || op.kind == OpKind::kBiasGrad || op.kind == OpKind::kFactorGrad ||
+         op.kind == OpKind::kAvgPool || op.kind == OpKind::kAvgPoolGrad;
+}
+
+// The one group that has a kernel.
+bool is_product_gradient(const Op& op) {
+  const core::Factor factor = op.epilogue.factor;
+  return op.kind == OpKind::kActivationGrad && op.epilogue == core::Epilogue{.factor = factor} &&
+         op.companion == core::Companion{true, OpKind::kFactorGrad, {.factor = factor}};
 }
 
 class NativeBackend final : public core::Backend {
@@ -62,6 +79,9 @@ class NativeBackend final : public core::Backend {
 
   core::Offer offer(const Op& op, bool /*deterministic*/) const override {
     if (!is_known(op)) return core::refuse("the op has an option that these kernels do not know");
+    if (op.dtype == DType::kF64) return core::refuse("the GPU backends do not compute in f64");
+    if (op.has_slices() && !takes_slices(op)) return core::refuse("this kernel takes dense tensors only");
+    if (op.companion.present) return is_product_gradient(op) ? image_sums(op) : core::Offer{};
     core::Offer offer = general_offer(op);
     if (has_stem_kernels_) add_stem_candidate(op, multiprocessors_, offer);
     return offer;
@@ -69,7 +89,6 @@ class NativeBackend final : public core::Backend {
 
  private:
   core::Offer general_offer(const Op& op) const {
-    if (op.dtype == DType::kF64) return core::refuse("the GPU backends do not compute in f64");
     switch (op.kind) {
       case OpKind::kConvForward:
       case OpKind::kWeightGrad:
@@ -90,40 +109,61 @@ class NativeBackend final : public core::Backend {
       case OpKind::kFinalize:
         return kernel(op, launch_finalize);
       case OpKind::kTail:
-        if (op.passes_zero) return kernel(op, launch_legacy_tail);
-        if (op.has_mask() && (op.gate != core::Gate::kBits || op.shape.c % kVector != 0)) {
-          return core::refuse(
-              "the tail kernel writes a mask only in element order, for a multiple of 8 channels");
-        }
-        [[fallthrough]];
       case OpKind::kAdd:
       case OpKind::kBias:
-        return kernel(op, launch_tail);
+      case OpKind::kCopy:
+        return tail(op);
       case OpKind::kNorm:
       case OpKind::kSyncFinalize:
       case OpKind::kSyncCoefficients:
         return {};
-      case OpKind::kReluMask:
-        return kernel(op, launch_relu_mask);
+      case OpKind::kActivationMask:
+        return kernel(op, launch_mask);
       case OpKind::kTailGrad:
-        if (op.pooled) return {};
+        if (op.prologue.unpool) return {};
         if (op.mode == Mode::kTrain) return kernel(op, launch_both_gradient_passes, true);
         return kernel(op, launch_gradient_apply);
-      case OpKind::kReluGrad:
-        if (op.add || op.bn_sums) return kernel(op, launch_gradient_epilogue, true);
+      case OpKind::kActivationGrad:
+        if (op.epilogue.accumulate || op.epilogue.bn_sums) return kernel(op, launch_gradient_epilogue, true);
         [[fallthrough]];
       case OpKind::kBnApply:
         return kernel(op, launch_gradient_apply);
       case OpKind::kBnSums:
       case OpKind::kBiasGrad:
         return kernel(op, launch_gradient_sums, true);
-      case OpKind::kMaxPool:
-      case OpKind::kMaxPoolGrad:
+      case OpKind::kFactorGrad:
+        return op.half_scale || op.prologue.activation.present() ? core::Offer{} : image_sums(op);
       case OpKind::kAvgPool:
+        return global_pool(op);
+      case OpKind::kMaxPool:
+      case OpKind::kPoolArgmax:
+      case OpKind::kMaxPoolGrad:
       case OpKind::kAvgPoolGrad:
-        return op.prologue ? core::Offer{} : kernel(op, launch_pooling);
+        return op.prologue.affine ? core::Offer{} : kernel(op, launch_pooling);
+      case OpKind::kResample:
+      case OpKind::kResampleGrad:
+      case OpKind::kShuffle:
+      case OpKind::kFill:
+        return kernel(op, launch_resampling);
     }
     return {};
+  }
+
+  core::Offer tail(const Op& op) const {
+    if (op.epilogue.activation.passes_zero) return op.has_general_stages() ? core::Offer{} : kernel(op, launch_legacy_tail);
+    if (op.has_mask() && (op.gate() != core::Gate::kBits || !op.has_relu() || !is_vectorized(op)))
+      return core::refuse("the tail kernel writes a mask only in element order, for a multiple of 8 channels");
+    return kernel(op, launch_tail);
+  }
+
+  core::Offer image_sums(const Op& op) const {
+    return {{candidate("image sums kernel", op, launch_image_sums, image_sum_bytes(op))}};
+  }
+
+  // One thread for all pixels of a channel is too few for a large image.
+  core::Offer global_pool(const Op& op) const {
+    constexpr std::int64_t kFewPixels = 128;
+    return op.shape.h * op.shape.w > kFewPixels && op.slices.y.pitch == 0 ? image_sums(op) : kernel(op, launch_pooling);
   }
 
   core::Offer convolution(const Op& op) const {
@@ -131,7 +171,7 @@ class NativeBackend final : public core::Backend {
     if (hopper_)
       offer = op.kind == OpKind::kWeightGrad ? offer_tiled_products(op, multiprocessors_)
                                              : offer_tiled_conv(op, multiprocessors_);
-    if (!core::has_only<&Op::add>(op)) return offer;
+    if (!core::has_only<&core::Epilogue::accumulate>(op)) return offer;
     const core::Offer gemm = cublas_ ? offer_gemm(cublas_, op) : core::Offer{.warning = no_cublas_};
     offer.candidates.insert(offer.candidates.end(), gemm.candidates.begin(), gemm.candidates.end());
     offer.refusal = gemm.refusal;
@@ -148,13 +188,15 @@ class NativeBackend final : public core::Backend {
     return offer;
   }
 
+  core::Candidate candidate(std::string name, const Op& op, void (*launch)(const Launch&), std::size_t bytes) const {
+    return core::ready_candidate(std::move(name), bytes,
+                                 [op, launch, count = multiprocessors_](const core::Args& args, void* workspace, Stream stream) {
+                                   launch({op, args, workspace, stream, count});
+                                 });
+  }
+
   core::Offer kernel(const Op& op, void (*launch)(const Launch&), bool sums = false) const {
-    const auto run = [op, launch, count = multiprocessors_](const core::Args& args, void* workspace,
-                                                            Stream stream) {
-      launch({op, args, workspace, stream, count});
-    };
-    const std::size_t bytes = sums ? partial_sum_bytes(op.shape.c, multiprocessors_) : 0;
-    return {{core::ready_candidate(core::text(core::name(op.kind), " kernel"), bytes, run)}};
+    return {{candidate(core::text(core::name(op.kind), " kernel"), op, launch, sums ? partial_sum_bytes(op.shape.c, multiprocessors_) : 0)}};
   }
 
   int multiprocessors_ = 0;

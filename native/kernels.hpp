@@ -15,6 +15,8 @@ struct Launch {
 
 // Channel counts that are a multiple of this take the vectorized kernels.
 inline constexpr int kVector = 8;
+inline bool is_vectorized(const core::Op& op) { return op.shape.c % kVector == 0 && op.slices.is_aligned(); }
+
 inline constexpr int kMostBlocksPerMultiprocessor = 8;
 
 // For the kernels that sum over rows: two doubles for each channel of each block.
@@ -25,14 +27,18 @@ inline std::size_t partial_sum_bytes(std::int64_t channels, int multiprocessors)
 
 void launch_statistics(const Launch& launch);
 void launch_finalize(const Launch& launch);
-void launch_tail(const Launch& launch);         // Also kAdd and kBias.
-void launch_legacy_tail(const Launch& launch);  // kTail with Op::passes_zero.
-void launch_relu_mask(const Launch& launch);
+void launch_tail(const Launch& launch);         // Also kAdd, kBias and kCopy.
+void launch_legacy_tail(const Launch& launch);  // kTail with ActivationStage::passes_zero.
+void launch_mask(const Launch& launch);
 void launch_gradient_sums(const Launch& launch);      // kBnSums, kBiasGrad, and kTailGrad's first pass.
-void launch_gradient_apply(const Launch& launch);     // kBnApply, kReluGrad, and kTailGrad's second pass.
-void launch_gradient_epilogue(const Launch& launch);  // kReluGrad with `add` or `bn_sums`.
+void launch_gradient_apply(const Launch& launch);     // kBnApply, kActivationGrad, and kTailGrad's second pass.
+void launch_gradient_epilogue(const Launch& launch);  // kActivationGrad with `accumulate` or `bn_sums`.
 void launch_gram(const Launch& launch);               // The three ops on small matrices.
-void launch_pooling(const Launch& launch);
+void launch_pooling(const Launch& launch);  // Max and global average, in both directions.
+void launch_resampling(const Launch& launch);  // kResample, kResampleGrad, kShuffle and kFill.
+// kFactorGrad, alone or as the companion of the product's other gradient; and kAvgPool of large images.
+void launch_image_sums(const Launch& launch);
+std::size_t image_sum_bytes(const core::Op& op);
 void launch_layer_norm(const Launch& launch);  // Both directions.
 void launch_direct_convolution(const Launch& launch);
 

@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "compat/check/fault.hpp"
+#include "compat/check/slices.hpp"
 #include "compat/out_of_memory.hpp"
 
 namespace twinfuse::compat {
@@ -175,9 +176,9 @@ void Checker::Pass::judge(const Instruction& instruction, const core::Problem& p
       &wrong, save);
   if (checker_.options_.on_mismatch != OnMismatch::kBan || !twin.lead || second.failed() || excused) return;
   for (const core::PortInfo& info : core::ports(kernel.op)) {
-    if (info.writes())
-      checker_.platform_.device->copy(problem.out[info.port], problem.other[info.port], info.bytes(),
-                                      stream_);
+    if (!info.writes()) continue;
+    copy_slice(*checker_.platform_.device, {problem.out[info.port], info.slice},
+               {problem.other[info.port], info.slice}, info.shape, info.dtype, stream_);
   }
 }
 

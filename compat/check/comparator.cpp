@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.hpp"
+#include "compat/check/slices.hpp"
 
 namespace twinfuse::compat {
 namespace {
@@ -18,7 +19,7 @@ constexpr std::size_t kFactors = 2;
 
 // A NaN or Inf has to reach these. Whether it also reaches, say, invstd depends on how a kernel clamps.
 bool carries_non_finite(Port port) {
-  return port <= Port::kDw || port == Port::kBias || port == Port::kMoment1 || port == Port::kMean ||
+  return core::class_of(port) == core::PortClass::kTensor || port == Port::kDFactor || port == Port::kBias || port == Port::kMoment1 || port == Port::kMean ||
          port == Port::kDGamma || port == Port::kDBeta || port == Port::kProducts || port == Port::kSums;
 }
 
@@ -118,7 +119,47 @@ std::vector<core::Tally> Comparator::tally(const std::vector<core::Scan>& scans,
   return tallies;
 }
 
+core::Problem Comparator::dense(core::Problem problem) {
+  if (!problem.op.has_slices()) return problem;
+  std::vector<std::pair<core::PortInfo, core::Args*>> copies;
+  std::vector<std::size_t> sizes;
+  const std::vector<core::PortInfo> ports = core::ports(problem.op);
+  for (const core::PortInfo& info : ports) {
+    for (core::Args* side : {&problem.in, &problem.out, &problem.other}) {
+      const bool used = side == &problem.in ? info.reads() : info.writes();
+      if (info.slice.pitch == 0 || !used || (*side)[info.port] == nullptr) continue;
+      copies.emplace_back(info, side);
+      sizes.push_back(info.dense_bytes());
+    }
+  }
+  const std::vector<void*> pieces = gathered_.carve(sizes);
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    const auto& [info, side] = copies[i];
+    copy_slice(*platform_.device, {pieces[i]}, {std::exchange((*side)[info.port], pieces[i]), info.slice}, info.shape,
+               info.dtype, stream_);
+    if (!info.writes()) problem.out[info.port] = problem.other[info.port] = pieces[i];
+  }
+  problem.op.slices = {};
+  return problem;
+}
+
 Finding Comparator::compare(core::Problem problem, Against against, const std::optional<Finding>& focus) {
+  problem = dense(problem);
+  Finding closest;
+  for (const core::Op& member : core::members(problem.op)) {
+    core::Problem own{member, {}, {}, {}, nullptr, nullptr, problem.exact, problem.noisy};
+    for (const core::PortInfo& info : core::ports(member)) {
+      for (const auto side : {&core::Problem::in, &core::Problem::out, &core::Problem::other})
+        (own.*side)[info.port] = (problem.*side)[info.port];
+    }
+    Finding finding = compare_member(own, against, focus);
+    if (finding.failed()) return finding;
+    if (finding.judged && finding.tally.share() >= closest.tally.share()) closest = std::move(finding);
+  }
+  return closest;
+}
+
+Finding Comparator::compare_member(core::Problem problem, Against against, const std::optional<Finding>& focus) {
   const core::Op& op = problem.op;
   const bool defined = against != Against::kItself && against != Against::kSameBits;
   const bool sampled = op.is_convolution() && defined && against != Against::kOtherRun;
@@ -163,9 +204,10 @@ core::Tally Comparator::compare(const core::Difference& difference) {
 }
 
 bool Comparator::inputs_are_finite(const core::Op& op, const core::Args& inputs) {
+  const core::Problem given = dense({op, inputs});
   std::vector<core::Scan> scans;
   for (const core::PortInfo& info : core::ports(op)) {
-    if (info.reads()) scans.push_back(measure(op, inputs, info));
+    if (info.reads()) scans.push_back(measure(given.op, given.in, info));
   }
   return std::ranges::all_of(tally(scans, make_room(scans.size(), 0)),
                              [](const core::Tally& each) { return each.share() <= 1; });

@@ -28,7 +28,7 @@ struct Finding {
 class Comparator {
  public:
   Comparator(const Platform& platform, Stream stream)
-      : platform_(platform), stream_(stream), scratch_(platform.device) {}
+      : platform_(platform), stream_(stream), scratch_(platform.device), gathered_(platform.device) {}
 
   // Waits for the stream, once. A convolution is held against its definition at samples, which include the
   // element that `focus` names. Two runs may round the values that they sum differently, so an exact run's
@@ -49,6 +49,9 @@ class Comparator {
     core::Tally* workspace;
   };
 
+  // With copies in place of its slices.
+  core::Problem dense(core::Problem problem);
+  Finding compare_member(core::Problem problem, core::Against against, const std::optional<Finding>& focus);
   Room make_room(std::size_t scans, std::int64_t sums);
   std::int64_t sample_count(const core::Op& op) const;
   void take_sums(core::Problem& problem, core::ChannelSums* sums);
@@ -57,7 +60,7 @@ class Comparator {
 
   const Platform& platform_;
   Stream stream_;
-  Scratch scratch_;
+  Scratch scratch_, gathered_;
   bool brief_ = false;
 };
 

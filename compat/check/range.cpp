@@ -8,7 +8,7 @@ namespace twinfuse::compat {
 
 bool finalizes_raw_sums(const core::Op& op) {
   const bool finalizes = op.kind == core::OpKind::kFinalize || op.kind == core::OpKind::kSyncFinalize;
-  return finalizes && op.moments == core::Moments::kRaw;
+  return finalizes && op.moments() == core::Moments::kRaw;
 }
 
 bool is_out_of_range(const Instruction& finalize, const core::Args& args, core::Device& device,

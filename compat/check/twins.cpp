@@ -18,7 +18,7 @@ std::vector<std::string> rivals(const Kernel& kernel) {
   if (kernel.backend == "graph") return {"legacy"};
   if (kernel.backend == kHelper) {
     // The graph API's convolutions are precompiled, but outside f16 those with sums are slow.
-    const bool sums = op.bn_sums || op.moments == core::Moments::kRaw;
+    const bool sums = op.epilogue.bn_sums || op.moments() == core::Moments::kRaw;
     const bool graph_is_fast = op.is_convolution() && (op.dtype == DType::kF16 || !sums);
     if (graph_is_fast) return {"graph", "legacy"};
     return {"legacy", "graph"};

@@ -42,30 +42,50 @@ TWINFUSE_PORTABLE Sources sources_of(const Problem& problem) {
   switch (op.kind) {
     case OpKind::kConvForward:
       return {.x = problem.out[Port::kY], .z = in[Port::kZ]};
-    case OpKind::kReluMask:
+    case OpKind::kActivationMask:
       return {.x = in[Port::kY]};
     case OpKind::kStats:
     case OpKind::kTail:
     case OpKind::kNorm:
     case OpKind::kBias:
+    case OpKind::kCopy:
       return {.x = in[Port::kX], .z = in[Port::kZ]};
     case OpKind::kAdd:
       return {.x = in[Port::kX], .old = in[Port::kY]};
     case OpKind::kDataGrad:
-    case OpKind::kReluGrad:
+    case OpKind::kActivationGrad:
       return {.x = in[Port::kX],
-              .dy = op.kind == OpKind::kReluGrad ? in[Port::kDy] : nullptr,
-              .old = op.add ? in[Port::kDx] : nullptr,
+              .dy = op.kind == OpKind::kActivationGrad ? in[Port::kDy] : nullptr,
+              .old = op.epilogue.accumulate ? in[Port::kDx] : nullptr,
               .mask = in[Port::kMask]};
     case OpKind::kTailGrad:
     case OpKind::kBnSums:
     case OpKind::kBnApply:
     case OpKind::kBiasGrad:
     case OpKind::kLayerNormGrad:
-      return {.x = in[Port::kX], .dy = op.pooled ? nullptr : in[Port::kDy], .mask = in[Port::kMask]};
-    default:
-      return {};
+      return {.x = in[Port::kX], .dy = op.prologue.unpool ? nullptr : in[Port::kDy], .mask = in[Port::kMask]};
+    case OpKind::kWeightGrad:
+    case OpKind::kProducts:
+    case OpKind::kFinalize:
+    case OpKind::kFill:
+    case OpKind::kFactorGrad:
+    case OpKind::kMaxPool:
+    case OpKind::kPoolArgmax:
+    case OpKind::kMaxPoolGrad:
+    case OpKind::kAvgPool:
+    case OpKind::kAvgPoolGrad:
+    case OpKind::kResample:
+    case OpKind::kResampleGrad:
+    case OpKind::kShuffle:
+    case OpKind::kSyncFinalize:
+    case OpKind::kSyncCoefficients:
+    case OpKind::kGramMoments:
+    case OpKind::kGramWeights:
+    case OpKind::kGramCorrection:
+    case OpKind::kLayerNorm:
+      break;
   }
+  return {};
 }
 
 // Tensors have fewer than 2^31 elements, so rows and elements count in 32 bits.
@@ -77,15 +97,16 @@ struct Channel {
   const Op& op;
   Sources sources;
   std::uint32_t c;
+  bool general = op.has_general_stages();
   std::uint32_t channels = static_cast<std::uint32_t>(summed_channels(op));
   std::int64_t rows = summed_rows(op);
   int p = static_cast<int>(op.shape.p()), q = static_cast<int>(op.shape.q());
 
   // A convolution's prologue belongs to the channels of its input, and a layer norm's mean to a row.
-  bool affine = !(op.is_convolution() && op.prologue);
+  bool affine = !(op.is_convolution() && op.prologue.affine);
   double scale = affine ? given(problem.in, Port::kScale) : 0;
   double bias = affine ? given(problem.in, Port::kBias) : 0;
-  double z_scale = given(problem.in, Port::kZScale, op.alpha2), z_bias = given(problem.in, Port::kZBias);
+  double z_scale = given(problem.in, Port::kZScale, op.epilogue.residual_alpha), z_bias = given(problem.in, Port::kZBias);
   double gamma = given(problem.in, Port::kGamma), beta = given(problem.in, Port::kBeta);
   double mean = statistic(Port::kMean), invstd = statistic(Port::kInvStd);
   double pivot = given(problem.out, Port::kPivot);
@@ -101,13 +122,13 @@ struct Channel {
   TWINFUSE_PORTABLE MaskBit fetch_bit(const void* mask, std::uint32_t row) const {
     if (mask == nullptr) return {};
     const std::uint64_t position =
-        op.gate == Gate::kBits ? index(row) : mask_position(op.gate, rows, channels, row, c);
+        op.gate() == Gate::kBits ? index(row) : mask_position(op.gate(), rows, channels, row, c);
     return {static_cast<const std::uint8_t*>(mask)[position / 8], static_cast<std::uint8_t>(position % 8)};
   }
 
   // In cudnnFusedOps' packing a set bit blocks the gradient.
   TWINFUSE_PORTABLE bool passes(MaskBit bit) const {
-    return ((bit.byte >> bit.shift & 1) != 0) == (op.gate == Gate::kBits);
+    return ((bit.byte >> bit.shift & 1) != 0) == (op.gate() == Gate::kBits);
   }
 
   TWINFUSE_PORTABLE RawElement fetch(std::uint32_t row) const {
@@ -122,9 +143,16 @@ struct Channel {
             passes(raw.mask)};
   }
 
-  // The gate of a backward op.
+  // One, if the op has no factor.
+  TWINFUSE_PORTABLE double factor(std::uint32_t row) const {
+    if (!general || op.factor() == Factor::kNone) return 1;
+    const auto pixels = static_cast<std::uint32_t>(op.kind == OpKind::kConvForward ? p * q : op.shape.h * op.shape.w);
+    return problem.input(Port::kFactor, factor_index(op.factor(), row, c, pixels, channels));
+  }
+
+  // The ReLU's gate of a backward op.
   TWINFUSE_PORTABLE Decision gate(const Element& at) const {
-    if (op.gate == Gate::kNone) return {};
+    if (op.gate() == Gate::kNone) return {};
     if (op.has_mask()) return {at.mask_passes};
     return recomputed(at.x, mean, gamma * invstd, beta, op);
   }
@@ -139,5 +167,16 @@ struct Channel {
     return op.is_layer_norm() ? 0 : given(op.kind == OpKind::kNorm ? problem.out : problem.in, port);
   }
 };
+
+// For a kernel that is only for ops without general stages. A function that takes either kind of channel then
+// leaves out their code.
+struct QuickChannel : Channel {
+  using Channel::Channel;
+  static constexpr bool general = false;  // NOLINT(readability-identifier-naming): it hides the member.
+  TWINFUSE_PORTABLE static double factor(std::uint32_t /*row*/) { return 1; }
+};
+
+template <bool kMayBeGeneral>
+using ChannelFor = std::conditional_t<kMayBeGeneral, Channel, QuickChannel>;
 
 }  // namespace twinfuse::core

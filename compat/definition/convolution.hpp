@@ -1,7 +1,7 @@
 // The three convolutions, and kProducts. One output element is a sum of `term_count` products.
 #pragma once
 
-#include "compat/definition/channel.hpp"
+#include "compat/definition/stages.hpp"
 
 namespace twinfuse::core {
 
@@ -30,7 +30,7 @@ TWINFUSE_PORTABLE bool sums_over_rows(const Op& op) {
 TWINFUSE_PORTABLE std::int64_t term_count(const Op& op) {
   const Geometry& g = op.shape;
   if (sums_over_rows(op)) return g.output_rows();
-  return (op.kind == OpKind::kConvForward ? g.c : g.k) / g.groups * g.r * g.s + (op.corrected ? g.c : 0);
+  return (op.kind == OpKind::kConvForward ? g.c : g.k) / g.groups * g.r * g.s + (op.epilogue.corrected ? g.c : 0);
 }
 
 // The terms of one output element. Tensors have fewer than 2^31 elements, so terms count in 32 bits.
@@ -53,7 +53,7 @@ class ConvolutionTerms {
   TWINFUSE_PORTABLE double operator()(int t) const {
     if (problem_.op.kind == OpKind::kConvForward) return forward(t);
     if (problem_.op.kind != OpKind::kDataGrad) return weight_gradient(t);
-    return problem_.op.corrected && t >= group_k_ ? correction(t - group_k_) : data_gradient(t);
+    return problem_.op.epilogue.corrected && t >= group_k_ ? correction(t - group_k_) : data_gradient(t);
   }
 
  private:
@@ -100,14 +100,15 @@ class ConvolutionTerms {
   int at_[4] = {};
 };
 
-TWINFUSE_PORTABLE Expected after_epilogue(const Channel& channel, const Element& at, Expected plain) {
+TWINFUSE_PORTABLE Expected after_epilogue(const auto& channel, const Element& at, Expected plain) {
   const Op& op = channel.op;
-  const bool scaled = op.epilogue == Epilogue::kScaleBias;
-  const double factor = scaled ? channel.scale : op.alpha1, bias = scaled ? channel.bias : channel.beta;
+  const bool scaled = op.epilogue.affine == Affine::kScaleBias;
+  const double outer = channel.factor(at.row), factor = outer * (scaled ? channel.scale : op.epilogue.alpha);
+  const double bias = outer * (scaled ? channel.bias : channel.beta);
   const double z = channel.z_scale * at.z, value = factor * plain.value + z + bias + channel.z_bias;
-  return {
-      op.relu ? relu(value) : value,
-      fabs(factor) * plain.tolerance + channel.problem.storage(fabs(bias) + fabs(z) + fabs(channel.z_bias))};
+  return activated(
+      channel, Port::kY,
+      {value, fabs(factor) * plain.tolerance + channel.problem.storage(fabs(bias) + fabs(z) + fabs(channel.z_bias))});
 }
 
 // Rounded inputs move a sum by about unit * size, where `size` is the root of its terms' summed squares.
@@ -133,24 +134,36 @@ struct SumRounding {
 // be far larger than the total.
 TWINFUSE_PORTABLE double one_way_rounding(const Problem& problem, const ChannelSums& terms) {
   const double partial = relu(terms.slots[ChannelSums::kFirstSize]);
-  const bool rounds_inputs = !problem.noisy && (problem.op.tf32 || problem.op.prologue);
+  const bool rounds_inputs = !problem.noisy && (problem.op.tf32 || problem.op.prologue.affine);
   return drift(problem, term_count(problem.op)) * (fabs(terms.slots[ChannelSums::kFirst]) + partial) +
          (rounds_inputs ? 4 * problem.unit() * partial : 0);
 }
 
+// What a data gradient adds to its sum.
+TWINFUSE_PORTABLE double addend_of(const Channel& channel, const Element& at) {
+  return channel.op.kind == OpKind::kConvForward ? 0 : channel.op.epilogue.corrected ? channel.bias : at.old;
+}
+
 // `sum` is that of the element's terms.
-TWINFUSE_PORTABLE Expected convolution_result(const Channel& channel, const Element& at, double sum,
-                                              const SumRounding& rounding) {
-  const Op& op = channel.op;
-  const bool forward = op.kind == OpKind::kConvForward;
-  const double old = forward ? 0 : op.corrected ? channel.bias : at.old;
-  const double magnitude = fabs(sum) + fabs(old);
-  Expected result{sum + old, 4 * (rounding.unit * (magnitude + rounding.size) + rounding.lost)};
+TWINFUSE_PORTABLE Expected before_gate(const auto& channel, const Element& at, double sum, const SumRounding& rounding) {
+  const double old = addend_of(channel, at);
+  Expected result{sum + old, 4 * (rounding.unit * (fabs(sum) + fabs(old) + rounding.size) + rounding.lost)};
   if (result.tolerance < rounding.least) result.tolerance = rounding.least;
   result.tolerance += rounding.one_way;
-  if (forward) return op.epilogue == Epilogue::kNone ? result : after_epilogue(channel, at, result);
+  const bool changed = channel.op.kind == OpKind::kConvForward && channel.op.epilogue.changes_values();
+  return changed ? after_epilogue(channel, at, result) : result;
+}
+
+TWINFUSE_PORTABLE Expected convolution_result(const auto& channel, const Element& at, double sum,
+                                              const SumRounding& rounding) {
+  Expected result = before_gate(channel, at, sum, rounding);
+  if (channel.op.kind != OpKind::kDataGrad) return result;
+  if (channel.general) {
+    result = times_derivative(channel, at, result);
+    return {result.value, result.tolerance + channel.problem.storage(result.value)};
+  }
   const Decision gate = channel.gate(at);
-  if (gate.doubtful) result.tolerance += 4 * (magnitude + 8 * rounding.size);
+  if (gate.doubtful) result.tolerance += 4 * (fabs(sum) + fabs(addend_of(channel, at)) + 8 * rounding.size);
   if (!gate.passes) result.value = 0;
   return result;
 }

@@ -4,23 +4,27 @@
 #include "compat/definition/gram.hpp"
 #include "compat/definition/layer_norm.hpp"
 #include "compat/definition/pooling.hpp"
+#include "compat/definition/resampling.hpp"
 #include "compat/definition/statistics.hpp"
 
 namespace twinfuse::core {
 
-// y of kAdd or kBias.
-TWINFUSE_PORTABLE Expected added(const Channel& channel, const Element& at) {
+// It is 1 where the gradient passes.
+TWINFUSE_PORTABLE Expected mask_bit(Decision gate) { return {gate.passes ? 1.0 : 0.0, gate.doubtful ? 4.0 : 0.0}; }
+
+// Of kAdd, kBias or kCopy.
+TWINFUSE_PORTABLE Expected added(const auto& channel, Port port, const Element& at) {
   const Problem& problem = channel.problem;
   const Op& op = problem.op;
-  const double x = op.alpha1 * at.x, z = op.alpha2 * at.z,
-               rest = op.kind == OpKind::kAdd ? at.old : channel.beta;
-  const double value = x + z + rest;
-  return {op.relu ? relu(value) : value,
-          problem.storage(value) + 8 * problem.math_unit() * (fabs(x) + fabs(z) + fabs(rest))};
+  const double factor = channel.factor(at.row), x = factor * op.epilogue.alpha * at.x, z = op.epilogue.residual_alpha * at.z;
+  const double rest = op.kind == OpKind::kAdd ? at.old : factor * channel.beta, value = x + z + rest;
+  if (port == Port::kMask) return mask_bit(decide(value, fabs(x) + fabs(z) + fabs(rest), 2 * problem.math_unit(), op));
+  return activated(channel, port,
+                   {value, problem.storage(value) + 8 * problem.math_unit() * (fabs(x) + fabs(z) + fabs(rest))});
 }
 
-// y or the mask of kTail or kNorm. A mask's value is 1 where the gradient passes.
-TWINFUSE_PORTABLE Expected tail_output(const Channel& channel, Port port, const Element& at) {
+// y, u or the mask of kTail or kNorm.
+TWINFUSE_PORTABLE Expected tail_output(const auto& channel, Port port, const Element& at) {
   const Problem& problem = channel.problem;
   const Op& op = problem.op;
   double value = 0, size = 0;
@@ -32,20 +36,24 @@ TWINFUSE_PORTABLE Expected tail_output(const Channel& channel, Port port, const 
     value = (at.x - channel.mean) * scale + channel.beta;
     size = (fabs(at.x) + fabs(channel.mean)) * fabs(scale) + fabs(channel.beta);
   }
+  // With an f16 scale the arithmetic may be f16 too.
+  const double unit = op.half_scale ? problem.unit() / 2 : 2 * problem.math_unit();
+  if (channel.general && op.epilogue.activates_first) {
+    const Expected first = activated(channel, port, {value, problem.storage(value) + 8 * unit * size});
+    const double factor = channel.factor(at.row), sum = first.value * factor + at.z;
+    return {sum, fabs(factor) * first.tolerance + problem.storage(sum) + 8 * unit * fabs(at.z)};
+  }
+  value *= channel.factor(at.row);
+  size *= fabs(channel.factor(at.row));
   // Unfused calls store the normalized value before they add to it.
-  const double stored = op.kind == OpKind::kNorm && op.residual != Residual::kNone ? fabs(value) : 0;
+  const double stored = op.kind == OpKind::kNorm && op.epilogue.residual != Residual::kNone ? fabs(value) : 0;
   const double z = at.z * channel.z_scale;
   value += z + channel.z_bias;
   size += fabs(z) + fabs(channel.z_bias);
-  // With an f16 scale the arithmetic may be f16 too.
-  const double unit = op.half_scale ? problem.unit() / 2 : 2 * problem.math_unit();
-  if (port == Port::kMask) {
-    const Decision gate = decide(value, size + stored * (problem.unit() / unit / 4), unit, op);
-    return {gate.passes ? 1.0 : 0.0, gate.doubtful ? 4.0 : 0.0};
-  }
-  if (op.pivoted) value = relu(value) - channel.pivot;
-  return {op.relu && !op.pivoted ? relu(value) : value,
-          problem.storage(fabs(value) + stored) + 8 * unit * size};
+  if (port == Port::kMask) return mask_bit(decide(value, size + stored * (problem.unit() / unit / 4), unit, op));
+  if (op.epilogue.pivoted) value = relu(value) - channel.pivot;
+  const Expected input{value, problem.storage(fabs(value) + stored) + 8 * unit * size};
+  return op.epilogue.pivoted ? input : activated(channel, port, input);
 }
 
 TWINFUSE_PORTABLE Expected channel_output(const Problem& problem, Port port, std::int64_t c) {
@@ -54,46 +62,48 @@ TWINFUSE_PORTABLE Expected channel_output(const Problem& problem, Port port, std
   if (port == Port::kPivot) return {pivot_of(problem.op.dtype, problem.input(Port::kBeta, c))};
   if (port == Port::kDGamma || port == Port::kDBeta || port == Port::kSums)
     return gradient_sum(problem, port, c);
-  return port >= Port::kCoefDy ? gradient_coefficient(problem, port, c) : finalized(problem, port, c);
+  const bool coefficient = port == Port::kCoefDy || port == Port::kCoefX || port == Port::kCoefBias;
+  return coefficient ? gradient_coefficient(problem, port, c) : finalized(problem, port, c);
 }
 
 // Whether an output is defined through a Channel, by expected_in_channel or convolution_result.
 TWINFUSE_PORTABLE bool lies_in_channels(const Op& op, Port port) {
-  return !is_per_channel(port) && !op.is_layer_norm() && !op.is_gram() && op.kind != OpKind::kAvgPool &&
-         op.kind != OpKind::kAvgPoolGrad;
+  using enum OpKind;
+  const OpKind kind = op.kind;
+  return !is_per_channel(port) &&
+         (op.is_convolution() || kind == kTail || kind == kNorm || kind == kAdd || kind == kBias || kind == kCopy ||
+          kind == kActivationMask || kind == kActivationGrad || kind == kTailGrad || kind == kBnApply ||
+          kind == kMaxPool || kind == kPoolArgmax || kind == kMaxPoolGrad);
 }
 
-TWINFUSE_PORTABLE Expected expected_in_channel(const Channel& channel, Port port, const Element& at,
+TWINFUSE_PORTABLE Expected expected_in_channel(const auto& channel, Port port, const Element& at,
                                                const GradientMeans& means) {
-  switch (channel.op.kind) {
-    case OpKind::kTail:
-    case OpKind::kNorm:
-      return tail_output(channel, port, at);
-    case OpKind::kConvForward:
-    case OpKind::kReluMask:
-      return {at.x <= 0 ? 0.0 : 1.0};
-    case OpKind::kReluGrad:
-      return gated(channel, at);
-    case OpKind::kTailGrad:
-      return port == Port::kDz ? gated(channel, at) : batch_norm_gradient(channel, at, means);
-    case OpKind::kBnApply:
-      return applied_coefficients(channel, at);
-    case OpKind::kMaxPool:
-      return max_pooled(channel, port, at.row);
-    case OpKind::kMaxPoolGrad:
-      return max_pool_gradient(channel, at.row);
-    default:
-      return added(channel, at);
-  }
+  using enum OpKind;
+  const OpKind kind = channel.op.kind;
+  if (kind == kTail || kind == kNorm) return tail_output(channel, port, at);
+  if (kind == kConvForward || kind == kActivationMask)  // A mask.
+    return {(channel.general ? channel.op.activation().kinks().inside(at.x) : !(at.x <= 0)) ? 1.0 : 0.0};
+  if (kind == kActivationGrad || (kind == kTailGrad && port == Port::kDz)) return gated(channel, port, at);
+  if (kind == kTailGrad) return batch_norm_gradient(channel, at, means);
+  if (kind == kBnApply) return applied_coefficients(channel, at);
+  if (kind == kMaxPool || kind == kPoolArgmax) return max_pooled(channel, port, at.row);
+  if (kind == kMaxPoolGrad) return max_pool_gradient(channel, at.row);
+  return added(channel, port, at);
 }
 
 // The other outputs.
 TWINFUSE_PORTABLE Expected expected(const Problem& problem, Port port, std::int64_t i) {
+  using enum OpKind;
+  const OpKind kind = problem.op.kind;
   if (problem.op.is_gram()) return GramDefinition(problem)(port, static_cast<int>(i));
-  if (problem.op.kind == OpKind::kLayerNorm) return layer_norm_output(problem, port, i);
-  if (problem.op.kind == OpKind::kLayerNormGrad) return layer_norm_gradient(problem, port, i);
-  if (problem.op.kind == OpKind::kAvgPool) return average_pooled(problem, i);
-  if (problem.op.kind == OpKind::kAvgPoolGrad) return average_pool_gradient(problem, i);
+  if (kind == kLayerNorm) return layer_norm_output(problem, port, i);
+  if (kind == kLayerNormGrad) return layer_norm_gradient(problem, port, i);
+  if (kind == kAvgPool) return average_pooled(problem, i);
+  if (kind == kAvgPoolGrad) return average_pool_gradient(problem, i);
+  if (kind == kResample || kind == kResampleGrad) return resampled(problem, static_cast<std::uint32_t>(i));
+  if (kind == kShuffle) return shuffled(problem, static_cast<std::uint32_t>(i));
+  if (kind == kFactorGrad) return factor_gradient(problem, i);
+  if (kind == kFill) return {rounded(problem.op.dtype, problem.op.epilogue.alpha)};
   return channel_output(problem, port, i);
 }
 

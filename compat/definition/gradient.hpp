@@ -1,12 +1,13 @@
-// The backward pass of ReLU and batch norm.
+// The backward pass of activations and batch norm.
 #pragma once
 
 #include "compat/definition/pooling.hpp"
+#include "compat/definition/stages.hpp"
 
 namespace twinfuse::core {
 
 TWINFUSE_PORTABLE bool takes_gradient_sums(const Op& op) {
-  return op.bn_sums || op.kind == OpKind::kBnSums || op.kind == OpKind::kBiasGrad ||
+  return op.epilogue.bn_sums || op.kind == OpKind::kBnSums || op.kind == OpKind::kBiasGrad ||
          op.kind == OpKind::kProducts || op.kind == OpKind::kLayerNormGrad ||
          (op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain);
 }
@@ -24,19 +25,26 @@ TWINFUSE_PORTABLE Normalized normalized(double x, double mean, double invstd) {
 // has a tolerance of its own, unless they have 16 bits and add up in f32.
 TWINFUSE_PORTABLE Expected arriving(const Channel& channel, const Element& at) {
   const Op& op = channel.op;
-  if (op.kind != OpKind::kTailGrad || !op.pooled) return {at.dy + at.old};
+  if (op.kind != OpKind::kTailGrad || !op.prologue.unpool) return {at.dy + at.old};
   const Expected sum = max_pool_gradient(channel, at.row);
   return {rounded(op.dtype, sum.value), is_16_bit(op.dtype) ? 0 : sum.tolerance};
 }
 
-// The terms of one channel's dbeta and dgamma.
-class GradientTerms {
+// With general stages: that gradient after the gate, and unless it is for dz after the factor too.
+TWINFUSE_PORTABLE Expected after_stages(const Channel& channel, Port port, const Element& at) {
+  const Expected gated = as_stored(channel.op.dtype, times_derivative(channel, at, arriving(channel, at)));
+  return port == Port::kDz ? gated : times_factor(channel, at.row, gated);
+}
+
+// The terms of one channel's dbeta and dgamma. See Channel for the argument.
+template <bool kMayBeGeneral>
+class TermsOfGradient {
  public:
   using Task = Problem;
   using Fetched = RawElement;
   static constexpr int kBatch = 4;
 
-  TWINFUSE_PORTABLE GradientTerms(const Problem& problem, std::uint32_t c)
+  TWINFUSE_PORTABLE TermsOfGradient(const Problem& problem, std::uint32_t c)
       : channel_(problem, c, summed_sources(problem)) {}
 
   TWINFUSE_PORTABLE RawElement fetch(std::uint32_t row) const { return channel_.fetch(row); }
@@ -44,8 +52,9 @@ class GradientTerms {
   TWINFUSE_PORTABLE void add(std::uint32_t row, const RawElement& raw, ChannelSums& sums) const {
     const Problem& problem = channel_.problem;
     const Element at = channel_.element(row, raw);
-    const Decision gate = problem.op.bn_sums ? Decision{} : channel_.gate(at);
-    const auto [ungated, slack] = arriving(channel_, at);
+    const bool general = channel_.general && !problem.op.epilogue.bn_sums;
+    const Decision gate = general || problem.op.epilogue.bn_sums ? Decision{} : channel_.gate(at);
+    const auto [ungated, slack] = general ? after_stages(channel_, Port::kDx, at) : arriving(channel_, at);
     const double g = gate.passes ? ungated : 0;
     const Normalized xhat = problem.op.is_layer_norm() ? normalized(at.x, problem.input(Port::kMean, row),
                                                                     problem.input(Port::kInvStd, row))
@@ -62,24 +71,27 @@ class GradientTerms {
       sums.slots[ChannelSums::kFirstDoubt] += fabs(ungated);
       sums.slots[ChannelSums::kSecondDoubt] += fabs(ungated * xhat.value);
     }
-    if (slack != 0) {  // gradient_sum takes these slots four times.
-      sums.slots[ChannelSums::kFirstDoubt] += slack / 4;
-      sums.slots[ChannelSums::kSecondDoubt] += slack / 4 * fabs(xhat.value);
+    if (slack != 0) {  // gradient_sum takes these slots four times, a margin that a pool's slack has already.
+      const double doubt = general ? slack : slack / 4;
+      sums.slots[ChannelSums::kFirstDoubt] += doubt;
+      sums.slots[ChannelSums::kSecondDoubt] += doubt * fabs(xhat.value);
     }
   }
 
  private:
   TWINFUSE_PORTABLE static Sources summed_sources(const Problem& problem) {
     // A data gradient's sums are judged against the gated dx that it wrote, which is judged on its own.
-    if (problem.op.bn_sums) return {.x = problem.in[Port::kX], .dy = problem.out[Port::kDx]};
+    if (problem.op.epilogue.bn_sums) return {.x = problem.in[Port::kX], .dy = problem.out[Port::kDx]};
     if (problem.op.kind == OpKind::kProducts)
       return {.dy = problem.op.gram ? problem.in[Port::kX] : problem.in[Port::kDy]};
     const Sources all = sources_of(problem);
     return {.x = all.x, .dy = all.dy, .mask = all.mask};
   }
 
-  Channel channel_;
+  ChannelFor<kMayBeGeneral> channel_;
 };
+
+using GradientTerms = TermsOfGradient<true>;
 
 // dbeta or dgamma.
 TWINFUSE_PORTABLE Expected gradient_sum(const Problem& problem, Port port, std::int64_t c) {
@@ -92,7 +104,7 @@ TWINFUSE_PORTABLE Expected gradient_sum(const Problem& problem, Port port, std::
   double tolerance = (64 * problem.math_unit() + adding) * size + 4 * slots[ChannelSums::kFirstDoubt] +
                      smallest(DType::kF32);
   // Sums of dx before it is rounded. On a flat area those roundings all go one way.
-  if (op.bn_sums && !problem.exact) {
+  if (op.epilogue.bn_sums && !problem.exact) {
     const auto rows = static_cast<double>(op.shape.rows());
     const double rounded =
         problem.noisy ? 4 * (fabs(sum) + sqrt(slots[ChannelSums::kFirstSquares])) : 2 * size;
@@ -115,13 +127,16 @@ TWINFUSE_PORTABLE Expected gradient_coefficient(const Problem& problem, Port por
           fabs(per_row) * dbeta.tolerance + slope.tolerance * fabs(mean) + floor};
 }
 
-// dy after the gate.
-TWINFUSE_PORTABLE Expected gated(const Channel& channel, const Element& at) {
+// dy after the gate, and for dx after the factor.
+TWINFUSE_PORTABLE Expected gated(const auto& channel, Port port, const Element& at) {
+  if (channel.general) {
+    const auto [value, slack] = after_stages(channel, port, at);
+    return {value, channel.problem.storage(value) + 4 * slack};
+  }
   const Decision gate = channel.gate(at);
   const Op& op = channel.op;
-  const auto [ungated, slack] = arriving(channel, at);
-  const double dy = op.alpha1 * ungated;
-  const bool copied = op.alpha1 == 1 && !op.add && !op.pooled;
+  const auto [dy, slack] = arriving(channel, at);
+  const bool copied = !op.epilogue.accumulate && !op.prologue.unpool;
   const double tolerance = channel.problem.storage(copied ? 0 : dy) + (gate.doubtful ? 4 * fabs(dy) : 0);
   return {gate.passes ? dy : 0, slack != 0 ? tolerance + slack : tolerance};
 }
@@ -139,11 +154,11 @@ TWINFUSE_PORTABLE GradientMeans gradient_means(const Problem& problem, std::int6
 }
 
 // dx of kTailGrad.
-TWINFUSE_PORTABLE Expected batch_norm_gradient(const Channel& channel, const Element& at,
+TWINFUSE_PORTABLE Expected batch_norm_gradient(const auto& channel, const Element& at,
                                                const GradientMeans& means) {
   const Problem& problem = channel.problem;
   const double scale = channel.gamma * channel.invstd, math = 16 * problem.math_unit();
-  Expected inner = gated(channel, at);
+  Expected inner = gated(channel, Port::kDx, at);
   inner.tolerance += math * fabs(inner.value);
   if (problem.op.mode == Mode::kTrain) {
     const Normalized xhat = normalized(at.x, channel.mean, channel.invstd);

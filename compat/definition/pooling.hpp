@@ -22,16 +22,17 @@ class PoolWindow {
 
   // -1 in the padding, and beyond the window.
   TWINFUSE_PORTABLE int input_row(int r, int s) const {
-    const int h = output_.h * g_.stride_h - g_.pad_top + r, w = output_.w * g_.stride_w - g_.pad_left + s;
+    const int h = output_.h * g_.stride_h - g_.pad_top + r * g_.dilation_h;
+    const int w = output_.w * g_.stride_w - g_.pad_left + s * g_.dilation_w;
     const int height = static_cast<int>(g_.h), width = static_cast<int>(g_.w);
     return r >= g_.r || h < 0 || h >= height || w < 0 || w >= width ? -1
                                                                     : (output_.n * height + h) * width + w;
   }
 
-  // After the prologue, if there is one.
+  // After the prologue, if there is one. Its activation is a ReLU.
   TWINFUSE_PORTABLE double value(int row) const {
     const double x = channel_.problem.input(Port::kX, channel_.index(row));
-    return channel_.op.prologue ? rounded(channel_.op.dtype, relu(x * channel_.scale + channel_.bias)) : x;
+    return channel_.op.prologue.affine ? rounded(channel_.op.dtype, relu(x * channel_.scale + channel_.bias)) : x;
   }
 
  private:
@@ -66,7 +67,7 @@ TWINFUSE_PORTABLE Expected max_pooled(const Channel& channel, Port port, std::ui
       }
     }
   }
-  if (!problem.op.prologue) return {port == Port::kY ? best : where};
+  if (!problem.op.prologue.affine) return {port == Port::kY ? best : where};
   return {best, problem.storage(best) + 16 * problem.math_unit() * (best + 2 * fabs(channel.bias))};
 }
 
@@ -80,19 +81,20 @@ TWINFUSE_PORTABLE Expected max_pool_gradient(const Channel& channel, std::uint32
   double sum = 0, size = 0;
   const auto add_window = [&](int p, int q) {
     const int r = down - p * g.stride_h, s = across - q * g.stride_w;
-    const bool holds = p >= 0 && p < channel.p && r < g.r && q >= 0 && q < channel.q && s < g.s;
+    const bool holds = p >= 0 && p < channel.p && q >= 0 && q < channel.q;
     const std::uint32_t pooled = channel.index(holds ? (at.n * channel.p + p) * channel.q + q : 0);
     const Raw given = load_raw(problem.in[Port::kDy], problem.op.dtype, pooled);
     const int tap = problem.in.as<std::uint8_t>(Port::kArgmax)[pooled];
-    const double dy = widen(holds && tap == r * g.s + s ? given : 0, problem.op.dtype);
+    const bool chosen = r == tap / g.s * g.dilation_h && s == tap % g.s * g.dilation_w;
+    const double dy = widen(holds && chosen ? given : 0, problem.op.dtype);
     sum += dy;
     size += fabs(dy);
   };
   // Four at a time, so that their loads overlap.
   TWINFUSE_UNROLL(1)
-  for (int up = 0; up * g.stride_h < g.r; up += 2) {
+  for (int up = 0; up * g.stride_h <= (g.r - 1) * g.dilation_h; up += 2) {
     TWINFUSE_UNROLL(1)
-    for (int left = 0; left * g.stride_w < g.s; left += 2) {
+    for (int left = 0; left * g.stride_w <= (g.s - 1) * g.dilation_w; left += 2) {
       TWINFUSE_UNROLL(4)
       for (int i = 0; i < 4; ++i) add_window(last_p - up - i / 2, last_q - left - i % 2);
     }

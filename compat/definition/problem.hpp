@@ -60,12 +60,19 @@ struct Problem {
   }
 };
 
+TWINFUSE_OUTLINED Activated<double> activate_exactly(Activation function, double leak, double u, bool inside) {
+  return activate(function, leak, u, inside);
+}
+
 // Element i of x after the prologue, if the op has one.
 TWINFUSE_PORTABLE double after_prologue(const Problem& problem, std::int64_t i, std::int64_t channel) {
   const double x = problem.input(Port::kX, i);
-  if (!problem.op.prologue) return x;
-  return rounded(problem.op.dtype,
-                 relu(x * problem.input(Port::kScale, channel) + problem.input(Port::kBias, channel)));
+  if (!problem.op.prologue.affine) return x;
+  const double u = x * problem.input(Port::kScale, channel) + problem.input(Port::kBias, channel);
+  const Activation function = problem.op.prologue.activation.function;
+  return rounded(problem.op.dtype, function == Activation::kRelu
+                                       ? relu(u)
+                                       : activate_exactly(function, problem.op.prologue.activation.leak, u, true).value);
 }
 
 // The [rows, channels] that an op's per-channel results are taken over, and that its mask covers.
@@ -74,7 +81,7 @@ TWINFUSE_PORTABLE std::int64_t summed_rows(const Op& op) {
 }
 
 TWINFUSE_PORTABLE std::int64_t summed_channels(const Op& op) {
-  return op.kind <= OpKind::kProducts ? op.shape.k : op.shape.c;
+  return op.is_convolution() && op.kind != OpKind::kDataGrad ? op.shape.k : op.shape.c;
 }
 
 // How many terms of a sum over rows one f32 accumulator may take in turn. Equal terms round the same way, so
@@ -83,7 +90,7 @@ TWINFUSE_PORTABLE std::int64_t summed_channels(const Op& op) {
 TWINFUSE_PORTABLE double chain_length(const Problem& problem) {
   if (problem.noisy) return 0;
   const auto rows = static_cast<double>(summed_rows(problem.op));
-  const bool own_kernel = problem.exact && problem.op.moments != Moments::kRaw;
+  const bool own_kernel = problem.exact && problem.op.moments() != Moments::kRaw;
   return own_kernel ? rows * static_cast<double>(summed_channels(problem.op)) * 0x1p-19 : rows / 128;
 }
 
@@ -102,11 +109,16 @@ struct Decision {
 
 // `size` adds up the magnitudes of the input's terms. If all are zero, the input is zero beyond doubt.
 TWINFUSE_PORTABLE Decision decide(double input, double size, double unit, const Op& op) {
-  return {!(op.passes_zero ? input < 0 : input <= 0),
+  return {!(op.epilogue.activation.passes_zero ? input < 0 : input <= 0),
           size != 0 && !(fabs(input) > 8 * unit * size + 4 * smallest(op.dtype))};
 }
 
-// Gate::kRecompute, where `scale` is gamma * invstd.
+// Whether the input of any activation is Kinks::inside.
+TWINFUSE_PORTABLE Decision decide(const Kinks& kinks, double input, double size, const Op& op) {
+  return {kinks.inside(input), kinks.count > 0 && decide(kinks.distance(input), size, math_roundoff(op), op).doubtful};
+}
+
+// A ReLU's Gate::kRecompute, where `scale` is gamma * invstd.
 TWINFUSE_PORTABLE Decision recomputed(double x, double mean, double scale, double beta, const Op& op) {
   return decide((x - mean) * scale + beta, (fabs(x) + fabs(mean)) * fabs(scale) + fabs(beta),
                 math_roundoff(op), op);

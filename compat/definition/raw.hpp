@@ -11,6 +11,13 @@
 #define TWINFUSE_UNROLL(times)
 #endif
 
+// For long arithmetic on scalars, which would bloat every kernel that might reach it.
+#ifdef __CUDACC__
+#define TWINFUSE_OUTLINED __host__ __device__ inline __noinline__
+#else
+#define TWINFUSE_OUTLINED inline
+#endif
+
 namespace twinfuse::core {
 
 // The bits of one element of a floating type or u8.

@@ -7,7 +7,7 @@ namespace twinfuse::core {
 
 TWINFUSE_PORTABLE bool takes_statistics(const Op& op) {
   return op.kind == OpKind::kStats || op.kind == OpKind::kNorm ||
-         (op.kind == OpKind::kConvForward && op.moments != Moments::kNone);
+         (op.kind == OpKind::kConvForward && op.moments() != Moments::kNone);
 }
 
 // A convolution's statistics are judged against the output that it wrote, which is judged on its own.
@@ -53,11 +53,11 @@ TWINFUSE_PORTABLE Statistics batch_statistics(const Problem& problem, std::int64
   const double chain = chain_length(problem), adding = (512 + chain) * problem.math_unit();
   // A pivot that is an outlier makes every term of its chain as large as its own.
   const double squaring =
-      adding + (op.moments == Moments::kRaw ? 0 : chain * chain / 4 * problem.math_unit());
+      adding + (op.moments() == Moments::kRaw ? 0 : chain * chain / 4 * problem.math_unit());
   // How far each value may be from the one summed.
   const bool unrounded = op.kind == OpKind::kConvForward && !problem.exact;
   const double moved = unrounded ? problem.storage(rms) : 16 * problem.math_unit() * rms;
-  const double cancelled = op.moments == Moments::kRaw ? rms : deviation;
+  const double cancelled = op.moments() == Moments::kRaw ? rms : deviation;
   // The definition's own sums are about the first value, which may be an outlier.
   const double own = 0x1p-40 * fabs(offset), floor = smallest(DType::kF32);
   return {{mean, moved + adding * cancelled + own + floor},
@@ -71,9 +71,9 @@ TWINFUSE_PORTABLE Statistics stored_statistics(const Problem& problem, const Arg
   const auto rows = static_cast<double>(summed_rows(op));
   const double first = load(args[Port::kMoment1], op.stat_dtype(), c);
   const double second = load(args[Port::kMoment2], op.stat_dtype(), c) / rows;
-  const double mean = op.moments == Moments::kRaw ? first / rows : first;
+  const double mean = op.moments() == Moments::kRaw ? first / rows : first;
   return {{mean, 8 * problem.math_unit() * fabs(mean)},
-          {op.moments == Moments::kRaw ? second - mean * mean : second, 16 * problem.math_unit() * second}};
+          {op.moments() == Moments::kRaw ? second - mean * mean : second, 16 * problem.math_unit() * second}};
 }
 
 // One per-channel output of kFinalize or kNorm.
@@ -92,7 +92,7 @@ TWINFUSE_PORTABLE Expected finalized(const Problem& problem, Port port, std::int
     const Expected fresh = port == Port::kRunningMean ? stats.mean : stats.variance;
     const double weight = op.momentum * (port == Port::kRunningVar ? rows / (rows - 1) : 1);
     const double old = problem.input(port, c);
-    const double shift = op.pivoted && port == Port::kRunningMean ? problem.input(Port::kShift, c) : 0;
+    const double shift = op.prologue.shifted && port == Port::kRunningMean ? problem.input(Port::kShift, c) : 0;
     return {
         (1 - op.momentum) * old + weight * (fresh.value + shift),
         math * (fabs(old) + weight * (fabs(fresh.value) + fabs(shift))) + weight * fresh.tolerance + floor};

@@ -8,7 +8,7 @@ namespace twinfuse::core {
 
 // Judges the elements of one channel, for a port that lies_in_channels. A kernel that is made for one kind of
 // op leaves out the parts that it cannot reach.
-template <bool kMayConvolve, bool kMayBeTailGrad>
+template <bool kMayConvolve, bool kMayBeTailGrad, bool kMayBeGeneral>
 class JudgeOfChannel {
  public:
   using Task = Scan;
@@ -74,18 +74,18 @@ class JudgeOfChannel {
   // A mask is compared as one value an element.
   TWINFUSE_PORTABLE double observed(std::uint32_t row, Raw raw, MaskBit bit) const {
     if (scan_.port == Port::kMask) return channel_.passes(bit) ? 1 : 0;
-    if (scan_.port == Port::kArgmax && channel_.op.prologue)
+    if (scan_.port == Port::kArgmax && channel_.op.prologue.affine)
       return value_at_tap(channel_, row, static_cast<int>(raw));
     return widen(raw, dtype());
   }
 
   const Scan& scan_;
-  Channel channel_;
+  ChannelFor<kMayBeGeneral> channel_;
   SumRounding rounding_;
   GradientMeans means_;
 };
 
-using ChannelJudge = JudgeOfChannel<true, true>;
+using ChannelJudge = JudgeOfChannel<true, true, true>;
 
 // For the other ports.
 TWINFUSE_PORTABLE void judge_alone(const Scan& scan, std::uint32_t i, Expected defined, Tally& tally) {
@@ -99,7 +99,7 @@ TWINFUSE_PORTABLE void visit(const Scan& scan, std::int64_t number, Tally& tally
   const Problem& problem = scan.problem;
   const auto i = static_cast<std::uint32_t>(scan.element(number));
   if (scan.against == Against::kItself) {
-    const bool activated = scan.port == Port::kX && problem.op.prologue;
+    const bool activated = scan.port == Port::kX && problem.op.prologue.affine;
     const double value =
         activated ? after_prologue(problem, i, i % problem.op.shape.c) : problem.output(scan.port, i);
     scan.judge(i, value, 0, {}, tally);
@@ -157,7 +157,7 @@ class RowProductTerms : public InStretches {
   };
   static constexpr int kBatch = 4;
 
-  static bool suits(const Op& op) { return sums_over_rows(op) && op.shape.is_pointwise() && !op.prologue; }
+  static bool suits(const Op& op) { return sums_over_rows(op) && op.shape.is_pointwise() && !op.prologue.affine; }
 
   TWINFUSE_PORTABLE RowProductTerms(const Scan& scan, std::uint32_t sample)
       : op_(scan.problem.op),

@@ -28,7 +28,9 @@ struct TrialData {
 
   TWINFUSE_PORTABLE void apply(std::int64_t item) const {
     const std::int64_t i = ends_only && item > 0 ? elements - item : item;
-    store(data, port_dtype(op, port), i,
+    const Slice* const slice = slice_at(op.slices, port);
+    const bool of_result = (port == Port::kY || port == Port::kDy || port == Port::kZ) && op.is_convolution();
+    store(data, port_dtype(op, port), slice == nullptr ? i : slice->place(i, of_result ? op.shape.k : op.shape.c),
           kind == TrialKind::kNoise  ? value(i)
           : kind == TrialKind::kFlat ? flat(i)
                                      : spoiled(i));
@@ -72,15 +74,15 @@ struct TrialData {
       case Port::kRunningVar:
         return positive;
       case Port::kMoment1:
-        return op.moments == Moments::kRaw ? rows * mean : mean;
+        return op.moments() == Moments::kRaw ? rows * mean : mean;
       case Port::kSums:
         return rows * mean;
       case Port::kMoment2:
-        return rows * (positive + (op.moments == Moments::kRaw ? mean * mean : 0));
+        return rows * (positive + (op.moments() == Moments::kRaw ? mean * mean : 0));
       case Port::kBias:
       case Port::kZBias:
       case Port::kBeta:
-        return dead ? 0 : 0.5 * bell(random) + (op.pivoted && c % 4 == 3 ? 4 : 0);
+        return dead ? 0 : 0.5 * bell(random) + (op.epilogue.pivoted && c % 4 == 3 ? 4 : 0);
       default:
         return dead ? 0 : (c % 8 == 7 ? -positive : positive);
     }
@@ -96,8 +98,21 @@ struct TrialData {
     return i / op.shape.k * runs / rows % 2 == 0 ? height : -height;
   }
 
+  // Whether the port is the very input of an activation other than a ReLU.
+  TWINFUSE_PORTABLE bool is_activated() const {
+    const Port input = op.kind == OpKind::kActivationMask ? Port::kY : op.kind == OpKind::kCopy ? Port::kX : Port::kU;
+    return port == input && !op.activation().is_relu_or_none();
+  }
+
+  // Wide enough for every piece of the activation, and now and then right on a kink.
+  TWINFUSE_PORTABLE double activation_input(std::uint64_t random) const {
+    const Kinks kinks = op.activation().kinks();
+    return random % 8 > 0 ? 4 * bell(random) : random % 16 == 0 ? kinks.low : kinks.high;
+  }
+
   TWINFUSE_PORTABLE double value(std::int64_t i) const {
     if (is_per_channel(port)) return channel_value(i);
+    if (is_activated()) return activation_input(bits(port, i));
     const Geometry& g = op.shape;
     const std::uint64_t random = bits(port, i);
     const double noise = bell(random);
@@ -123,6 +138,8 @@ struct TrialData {
         if (op.kind == OpKind::kWeightGrad)
           return (noise + swing(i)) * fmin(1.0, 32 / sqrt(static_cast<double>(g.output_rows())));
         return op.is_convolution() ? noise : noise + 0.5 + 0.5 * bell(bits(Port::kX, i));
+      case Port::kFactor:
+        return i % 4 == 1 ? 0 : (i % 8 == 6 ? -1 : 1) * (0.5 + uniform(random));
       case Port::kMask:
         return static_cast<double>(random % 256);
       case Port::kArgmax:
@@ -177,7 +194,7 @@ struct TrialData {
 
   // A NaN in the first element going forward; an Inf in every third channel of the last pixel going back.
   TWINFUSE_PORTABLE double spoiled(std::int64_t i) const {
-    const bool gated = op.gate == Gate::kRecompute || op.bn_sums || op.kind == OpKind::kTailGrad ||
+    const bool gated = op.gate() == Gate::kRecompute || op.epilogue.bn_sums || op.kind == OpKind::kTailGrad ||
                        op.kind == OpKind::kBnSums || op.kind == OpKind::kLayerNormGrad;
     const bool forward = (port == Port::kX && !gated) || port == Port::kMoment1 || port == Port::kMoment2 ||
                          port == Port::kProducts || port == Port::kDGamma;

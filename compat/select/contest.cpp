@@ -39,8 +39,8 @@ bool Selector::Session::may_try(const Entry& entry, const Op& op, const Policy& 
   // Our direct convolution is far slower than compiling one of cuDNN's.
   if (!policy.compile && entry.backend->name() == kHelper && entry.candidate.tier == core::Tier::kLastResort)
     return false;
-  // Among all backends, an elementwise op is not worth compiling: ours already runs at the speed of memory.
-  return !entry.candidate.compiles || (policy.compile && !(policy.own.empty() && op.is_elementwise()));
+  // Among all backends, such an op is not worth compiling: ours already runs at the speed of memory.
+  return !entry.candidate.compiles || (policy.compile && !(policy.own.empty() && op.is_memory_bound()));
 }
 
 std::string Selector::Session::prohibition(const Kernel& kernel) const {

@@ -40,7 +40,7 @@ struct Fusion {
 
 // Each op in the form that a layer of this type would ask of this backend.
 std::vector<Fusion> fusions(DType dtype, const std::string& backend, bool on_gpu) {
-  using core::Epilogue;
+  using core::Affine;
   using core::Gate;
   using enum core::OpKind;
   const bool half = dtype == DType::kF16;
@@ -50,40 +50,29 @@ std::vector<Fusion> fusions(DType dtype, const std::string& backend, bool on_gpu
   const core::Geometry image = kConv.input();
   core::Geometry odd = kConv;
   odd.c = kOddChannels;
-  const auto with_epilogue = [](Epilogue epilogue) {
-    return Op{.shape = kConv, .relu = true, .epilogue = epilogue};
+  const auto with_epilogue = [](Affine affine) {
+    return Op{.shape = kConv, .epilogue = {.affine = affine, .activation = core::kRelu}};
   };
   std::vector<Fusion> all{
-      {"conv + statistics", {.shape = kConv, .moments = moments}},
-      {"prologue + conv", {.shape = kConv, .prologue = true, .half_scale = half}},
+      {"conv + statistics", {.shape = kConv, .epilogue = {.moments = moments}}},
+      {"prologue + conv", {.shape = kConv, .half_scale = half, .prologue = {.affine = true, .activation = core::kRelu}}},
       {"prologue + conv + statistics",
-       {.shape = kConv, .prologue = true, .half_scale = half, .moments = moments}},
-      {"prologue + conv, odd channels", {.shape = odd, .prologue = true, .half_scale = half}},
+       {.shape = kConv, .half_scale = half, .prologue = {.affine = true, .activation = core::kRelu}, .epilogue = {.moments = moments}}},
+      {"prologue + conv, odd channels", {.shape = odd, .half_scale = half, .prologue = {.affine = true, .activation = core::kRelu}}},
       {"prologue + weight gradient",
-       {.kind = kWeightGrad, .shape = kConv, .prologue = true, .half_scale = half}},
-      {"data gradient + add", {.kind = kDataGrad, .shape = kConv, .add = true}},
+       {.kind = kWeightGrad, .shape = kConv, .half_scale = half, .prologue = {.affine = true, .activation = core::kRelu}}},
+      {"data gradient + add", {.kind = kDataGrad, .shape = kConv, .epilogue = {.accumulate = true}}},
       {"data gradient + BN sums",
-       {.kind = kDataGrad, .shape = kConv, .gate = Gate::kRecompute, .bn_sums = true}},
+       {.kind = kDataGrad, .shape = kConv, .epilogue = {.activation = core::gated_relu(Gate::kRecompute), .bn_sums = true}}},
       {"BN finalize",
-       {.kind = kFinalize,
-        .shape = image,
-        .half_scale = half,
-        .moments = moments,
-        .eps = kEps,
-        .momentum = kMomentum}},
+       {.kind = kFinalize, .shape = image, .half_scale = half, .eps = kEps, .momentum = kMomentum, .prologue = {.moments = moments}}},
       {"scale + bias + add + ReLU",
-       {.kind = kTail, .shape = image, .half_scale = half, .residual = add, .relu = true}},
+       {.kind = kTail, .shape = image, .half_scale = half, .epilogue = {.residual = add, .activation = core::kRelu}}},
       {"BN + add + ReLU + mask",
-       {.kind = kNorm,
-        .shape = image,
-        .residual = add,
-        .relu = true,
-        .gate = mask,
-        .eps = kEps,
-        .momentum = kMomentum}},
-      {"BN gradient + mask + fork", {.kind = kTailGrad, .shape = image, .gate = mask, .fork = true}},
-      {"conv + bias + ReLU", with_epilogue(Epilogue::kBias)},
-      {"conv + scale + bias + ReLU", with_epilogue(Epilogue::kScaleBias)},
+       {.kind = kNorm, .shape = image, .eps = kEps, .momentum = kMomentum, .epilogue = {.residual = add, .activation = core::gated_relu(mask)}}},
+      {"BN gradient + mask + fork", {.kind = kTailGrad, .shape = image, .prologue = {.activation = core::gated_relu(mask), .fork = true}}},
+      {"conv + bias + ReLU", with_epilogue(Affine::kBias)},
+      {"conv + scale + bias + ReLU", with_epilogue(Affine::kScaleBias)},
       {"layer norm", {.kind = kLayerNorm, .shape = kRows, .eps = kEps}},
       {"layer norm gradient", {.kind = kLayerNormGrad, .shape = kRows}},
   };

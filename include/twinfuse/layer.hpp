@@ -23,7 +23,19 @@ enum class Mode {
   kEval,    // Running statistics, forward only.
 };
 
-enum class Activation { kNone, kRelu };
+// Each has the values and gradients of its namesake in PyTorch, also at its kinks.
+enum class Activation {
+  kNone,
+  kRelu,
+  kRelu6,
+  kLeakyRelu,  // Its slope below zero is an option beside it.
+  kSilu,
+  kHardswish,
+  kHardsigmoid,
+  kSigmoid,
+  kGelu,
+  kGeluTanh,
+};
 
 struct Size2 {
   constexpr Size2(int both) : h(both), w(both) {}

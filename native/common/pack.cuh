@@ -44,12 +44,18 @@ struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Pack {
   }
 };
 
+// Of a Pack in a tensor that may be a slice.
+template <class P>
+__device__ unsigned place_of(const core::Slice& slice, unsigned row, unsigned pack, unsigned packs) {
+  return slice.pitch == 0 ? row * packs + pack : row * (slice.pitch / P::kSize) + slice.first / P::kSize + pack;
+}
+
 // Calls `body` with a value of the Pack type that suits the op.
 template <class Body>
 void with_pack(const core::Op& op, const Body& body) {
   const auto with_width = [&](auto scalar) {
     using T = decltype(scalar);
-    if (op.shape.c % kVector == 0) return body(Pack<T, kVector>{});
+    if (is_vectorized(op)) return body(Pack<T, kVector>{});
     body(Pack<T, 1>{});
   };
   if (op.dtype == DType::kF16) return with_width(__half{});

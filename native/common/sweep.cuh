@@ -23,10 +23,15 @@ struct Sweep {
     return (direction == Direction::kReverse ? rows - 1 - step : step) * packs + pack();
   }
 
+  // Of the Pack at `index` of a dense tensor, in one that may be a slice.
+  template <class P>
+  __device__ unsigned place(const core::Slice& slice, unsigned index) const {
+    return slice.pitch == 0 ? index : place_of<P>(slice, index / packs, pack(), packs);
+  }
+
   // Calls use(load(index), index) for each of this thread's Packs, with several loads in flight.
-  template <class Load, class Use>
+  template <unsigned kInFlight = 4, class Load, class Use>
   __device__ void run(const Load& load, const Use& use) const {
-    constexpr unsigned kInFlight = 4;
     const unsigned stride = gridDim.x * gpu::kThreads / lanes;
     unsigned step = first();
     for (; step + (kInFlight - 1) * stride < rows; step += kInFlight * stride) {

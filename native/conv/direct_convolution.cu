@@ -93,7 +93,7 @@ void launch_direct_convolution(const Launch& launch) {
     const Direct<typename decltype(pack)::Scalar> direct{g,     launch.args,    g.p(),
                                                          g.q(), g.c / g.groups, g.k / g.groups};
     direct_kernel<<<gpu::blocks_for(count * 32), gpu::kThreads, 0, gpu::cuda_stream(launch.stream)>>>(
-        direct, result.port, count, launch.op.add);
+        direct, result.port, count, launch.op.epilogue.accumulate);
   });
   gpu::check(cudaGetLastError(), "The direct convolution kernel");
 }

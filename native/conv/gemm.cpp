@@ -39,7 +39,7 @@ class Product {
  public:
   // With several `batches`, each matrix follows the one of the batch before.
   Product(std::shared_ptr<const gpu::CublasLt> cublas, const core::Op& op, std::int32_t batches = 1)
-      : cublas_(std::move(cublas)), matrices_(matrices(op)), beta_(op.add ? 1 : 0) {
+      : cublas_(std::move(cublas)), matrices_(matrices(op)), beta_(op.epilogue.accumulate ? 1 : 0) {
     const gpu::CublasLt& lt = *cublas_;
     cublasLtMatmulDesc_t matmul = nullptr;
     lt.check(

@@ -26,8 +26,8 @@ __global__ void __launch_bounds__(kThreads, kBatch > 1 ? resident_blocks(kAgains
   fix<kAgainst>(scan.against);
   fix_pool<kUsualPool>(scan.problem.op);
   constexpr auto kFixedKind = static_cast<OpKind>(kKind);
-  using Judge = core::JudgeOfChannel<!is_fixed<kKind> || kFixedKind <= OpKind::kDataGrad,
-                                     !is_fixed<kKind> || kFixedKind == OpKind::kTailGrad>;
+  using Judge = core::JudgeOfChannel<!is_fixed<kKind> || core::family_of(kFixedKind) == core::Family::kConvolution,
+                                     !is_fixed<kKind> || kFixedKind == OpKind::kTailGrad, !is_fixed<kKind>>;
   Tally own;
 #pragma unroll 1
   for (unsigned worker = blockIdx.x * kThreads + threadIdx.x; worker < columns.workers();
@@ -46,6 +46,7 @@ struct Form {
   static void offer(const Scan& scan, Kernel& kernel) {
     constexpr int kBatch = core::ChannelJudge::kBatch;
     const core::Op& op = scan.problem.op;
+    if (op.has_general_stages() && scan.against != Against::kItself) return;
     if (op.kind != kKind || scan.port != kPort || (kUsualPool && !has_usual_pool(op))) return;
     if constexpr (is_fixed<kAgainst>) {
       if (scan.against != kAgainst) return;
@@ -74,8 +75,8 @@ Kernel kernel_for(const Scan& scan) {
   constexpr Against kItself = Against::kItself, kDefinition = Against::kDefinition;
   return kernel_among<
       Form<kConvForward, kY, kItself>, Form<kConvForward, kMask>, Form<kDataGrad, kDx, kItself>,
-      Form<kTail, kY>, Form<kTail, kMask>, Form<kNorm, kY>, Form<kNorm, kMask>, Form<kReluMask, kMask>,
-      Form<kReluGrad, kDx>, Form<kTailGrad, kDx>, Form<kTailGrad, kDz>, Form<kBnApply, kDx>, Form<kAdd, kY>,
+      Form<kTail, kY>, Form<kTail, kMask>, Form<kNorm, kY>, Form<kNorm, kMask>, Form<kActivationMask, kMask>,
+      Form<kActivationGrad, kDx>, Form<kTailGrad, kDx>, Form<kTailGrad, kDz>, Form<kBnApply, kDx>, Form<kAdd, kY>, Form<kCopy, kY>,
       Form<kMaxPool, kY, kAny, true>, Form<kMaxPool, kArgmax, kAny, true>, Form<kMaxPoolGrad, kDx>,
       Form<kTailGrad, kDx, kAny, true>, Form<kTail, kY, kDefinition>, Form<kBnApply, kDx, kDefinition>>(scan);
 }

@@ -32,16 +32,17 @@ __device__ __forceinline__ void fix(Field& field) {
 // A ResNet's max pool has kernels of its own, in which the loops over a window unroll.
 inline bool has_usual_pool(const core::Op& op) {
   const core::Geometry& g = op.shape;
-  return (op.pooled || op.kind == core::OpKind::kMaxPool) && g.r == 3 && g.s == 3 && g.stride_h == 2 &&
-         g.stride_w == 2;
+  return (op.prologue.unpool || op.kind == core::OpKind::kMaxPool) && g.r == 3 && g.s == 3 && g.stride_h == 2 &&
+         g.stride_w == 2 && g.dilation_h == 1 && g.dilation_w == 1;
 }
 
 template <bool kUsualPool>
 __device__ __forceinline__ void fix_pool(core::Op& op) {
   if constexpr (kUsualPool) {
-    op.pooled = op.kind == core::OpKind::kTailGrad;
+    op.prologue.unpool = op.kind == core::OpKind::kTailGrad;
     op.shape.r = op.shape.s = 3;
     op.shape.stride_h = op.shape.stride_w = 2;
+    op.shape.dilation_h = op.shape.dilation_w = 1;
   }
 }
 

@@ -13,7 +13,7 @@ using gpu::kThreads;
 
 __device__ __noinline__ void judge_exactly(const Scan& scan, std::uint32_t i, Tally& tally) {
   const auto channels = static_cast<std::uint32_t>(core::summed_channels(scan.problem.op));
-  const core::ChannelJudge judge(scan, i % channels);
+  const core::JudgeOfChannel<true, true, false> judge(scan, i % channels);
   judge.add(i / channels, judge.fetch(i / channels), tally);
 }
 
@@ -29,14 +29,12 @@ struct Tolerance {
 };
 
 __device__ __noinline__ Tolerance read_off_definition(const Scan& scan, std::uint32_t c) {
-  core::Problem ungated = scan.problem;
-  ungated.op.gate = core::Gate::kNone;
-  const core::Channel channel(ungated, c, {});
-  const core::SumRounding rounding(ungated, scan.typical_term_size());
+  const core::QuickChannel channel(scan.problem, c, {});
+  const core::SumRounding rounding(scan.problem, scan.typical_term_size());
   const auto at = [&](double value, double addend) {
     core::Element element;
     element.z = element.old = addend;
-    return 2 * core::convolution_result(channel, element, value, rounding).tolerance;
+    return 2 * core::before_gate(channel, element, value, rounding).tolerance;
   };
   const double step = fmax(rounding.size, 1.0), constant = at(0, 0);
   return {static_cast<float>(constant), static_cast<float>((at(step, 0) - constant) / step),
@@ -139,8 +137,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 bool suits_pair_scan(const Scan& scan) {
   const core::Op& op = scan.problem.op;
-  if (scan.against != core::Against::kOtherRun || !scan.goes_by_columns()) return false;
-  if (scan.port == Port::kMask) return op.gate == core::Gate::kBits;
+  if (scan.against != core::Against::kOtherRun || !scan.goes_by_columns() || op.has_general_stages()) return false;
+  if (scan.port == Port::kMask) return op.gate() == core::Gate::kBits;
   // In far longer sums the tolerance has a floor, and is no longer linear.
   return scan.is_of_sums() && core::is_16_bit(core::port_dtype(op, scan.port)) &&
          core::summed_channels(op) % kVector == 0 && core::term_count(op) < 1 << 20;

@@ -78,18 +78,20 @@ void launch_typed(DType dtype, const typename Body::Task& task, std::int64_t row
 }  // namespace
 
 void launch_channel_sums(const core::Problem& problem, ChannelSums* sums, Stream stream) {
-  using core::GradientTerms;
+  using GradientTerms = core::TermsOfGradient<false>;
   const core::Op& op = problem.op;
   const std::int64_t rows = core::summed_rows(op), channels = core::summed_channels(op);
   decltype(&launch_typed<core::StatisticsTerms>) typed = nullptr;
   if (core::takes_statistics(op)) typed = launch_typed<core::StatisticsTerms>;
   if (op.kind == OpKind::kProducts) typed = launch_typed<GradientTerms, OpKind::kProducts>;
   if (op.kind == OpKind::kDataGrad) typed = launch_typed<GradientTerms, OpKind::kDataGrad>;
-  if (op.kind == OpKind::kReluGrad) typed = launch_typed<GradientTerms, OpKind::kReluGrad>;
+  if (op.kind == OpKind::kActivationGrad) typed = launch_typed<GradientTerms, OpKind::kActivationGrad>;
   if (op.kind == OpKind::kTailGrad) typed = launch_typed<GradientTerms, OpKind::kTailGrad>;
   if (has_usual_pool(op)) typed = launch_typed<GradientTerms, OpKind::kTailGrad, true>;
   if (op.kind == OpKind::kBnSums) typed = launch_typed<GradientTerms, OpKind::kBnSums>;
-  if (typed == nullptr) return launch<GradientTerms>(problem, rows, channels, sums, stream);
+  // A data gradient's sums are of what it wrote, whatever its stages.
+  if (typed == nullptr || (op.family() == core::Family::kNormGradient && op.has_general_stages()))
+    return launch<core::GradientTerms>(problem, rows, channels, sums, stream);
   typed(op.dtype, problem, rows, channels, sums, stream);
 }
 

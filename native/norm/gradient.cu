@@ -1,123 +1,67 @@
-// The ReLU and batch norm gradients: one pass that sums, and one that writes.
+// The gradients of activations and batch norm: one pass that sums, and one that writes.
 #include "native/common/channel_sums.cuh"
 #include "native/common/coefficients.cuh"
-#include "ops/mask.hpp"
+#include "native/norm/gradient_readers.cuh"
 
 namespace twinfuse::native {
 namespace {
 
 using core::Gate;
 
-// Reads dy through the op's gate, and x beside it if the op has an x.
-template <class P, Gate kGate>
-class GatedReader {
- public:
-  struct Loaded {
-    P dy, x;
-    unsigned mask;
-  };
+template <class Reader, int kWidth = Reader::Packed::kSize>
+struct GradientSums {
+  float first[kWidth] = {}, second[kWidth] = {};
 
-  __device__ GatedReader(const Sweep& sweep, const Launch& launch) : sweep_(sweep), args_(launch.args) {
-    if constexpr (kGate == Gate::kRecompute) {
+  // Returns the gradient as Reader::gradient does.
+  __device__ auto add(const Reader& reader, const typename Reader::Loaded& loaded) {
+    float g[kWidth];
+    const auto gated = reader.gradient(loaded, g);
 #pragma unroll
-      for (int i = 0; i < P::kSize; ++i) {
-        scale_[i] = channel_value(Port::kGamma, i) * channel_value(Port::kInvStd, i);
-        beta_[i] = channel_value(Port::kBeta, i);
-      }
+    for (int i = 0; i < kWidth; ++i) {
+      first[i] += g[i];
+      second[i] = fmaf(g[i], reader.centred(loaded, i), second[i]);
     }
-#pragma unroll
-    for (int i = 0; i < P::kSize; ++i) mean_[i] = channel_value(Port::kMean, i);
+    return gated;
   }
-
-  // Zero if the op has no such port.
-  __device__ float channel_value(Port port, int i) const {
-    return args_[port] == nullptr ? 0 : args_.template as<float>(port)[sweep_.pack() * P::kSize + i];
-  }
-
-  __device__ Loaded load(unsigned index) const {
-    Loaded loaded{P::load(args_[Port::kDy], index), {}, 0};
-    if (args_[Port::kX] != nullptr) loaded.x = P::load(args_[Port::kX], index);
-    if constexpr (kGate == Gate::kBits) {
-      const auto* bytes = args_.template as<std::uint8_t>(Port::kMask);
-      loaded.mask = P::kSize == 8 ? bytes[index] : bytes[index / 8] >> (index % 8);
-    } else if constexpr (kGate == Gate::kLegacyWords) {
-      const std::int64_t first = core::mask_position(kGate, sweep_.rows, sweep_.packs * P::kSize,
-                                                     index / sweep_.packs, sweep_.pack() * P::kSize);
-      // Neighbouring channels take turns among four words.
-      const std::uint32_t* words = args_.template as<std::uint32_t>(Port::kMask) + (first >> 5);
-#pragma unroll
-      for (int i = 0; i < P::kSize; ++i) loaded.mask |= (~words[i % 4] >> ((first & 31) + i / 4) & 1U) << i;
-    }
-    return loaded;
-  }
-
-  __device__ float centred(const Loaded& loaded, int i) const { return loaded.x[i] - mean_[i]; }
-
-  __device__ float gradient(const Loaded& loaded, int i) const {
-    if constexpr (kGate == Gate::kNone) {
-      return loaded.dy[i];
-    } else if constexpr (kGate == Gate::kRecompute) {
-      return fmaf(centred(loaded, i), scale_[i], beta_[i]) <= 0 ? 0 : loaded.dy[i];
-    } else {
-      return ((loaded.mask >> i) & 1U) != 0 ? loaded.dy[i] : 0;
-    }
-  }
-
- private:
-  const Sweep& sweep_;
-  const core::Args& args_;
-  float mean_[P::kSize], scale_[P::kSize], beta_[P::kSize];
 };
 
-template <class P, Gate kGate>
+template <class Reader>
 __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(Sweep sweep, Launch launch) {
-  float first[P::kSize] = {}, second[P::kSize] = {};
+  GradientSums<Reader> sums;
   if (sweep.active()) {
-    const GatedReader<P, kGate> reader(sweep, launch);
-    sweep.run([&](unsigned index) { return reader.load(index); },
-              [&](const auto& loaded, unsigned /*index*/) {
-#pragma unroll
-                for (int i = 0; i < P::kSize; ++i) {
-                  const float g = reader.gradient(loaded, i);
-                  first[i] += g;
-                  second[i] = fmaf(g, reader.centred(loaded, i), second[i]);
-                }
-              });
+    const Reader reader(sweep, launch);
+    sweep.run<Reader::kInFlight>([&](unsigned index) { return reader.load(index); },
+              [&](const auto& loaded, unsigned /*index*/) { sums.add(reader, loaded); });
   }
-  store_block_sums(sweep, first, second, launch.workspace);
+  store_block_sums(sweep, sums.first, sums.second, launch.workspace);
 }
 
-template <class P, Gate kGate>
+template <class Reader>
 struct EpilogueInputs {
-  typename GatedReader<P, kGate>::Loaded loaded;
-  P old;
+  typename Reader::Loaded loaded;
+  typename Reader::Packed old;
 };
 
 // dx = the gated dy [+ dx], and its sums.
-template <class P, Gate kGate>
+template <class Reader>
 __global__ void __launch_bounds__(gpu::kThreads, 2) epilogue_kernel(Sweep sweep, Launch launch) {
-  float first[P::kSize] = {}, second[P::kSize] = {};
+  using P = typename Reader::Packed;
+  GradientSums<Reader> sums;
   if (sweep.active()) {
-    const GatedReader<P, kGate> reader(sweep, launch);
+    const Reader reader(sweep, launch);
     void* const dx = launch.args[Port::kDx];
-    sweep.run(
+    const auto place = [&](unsigned index) { return reader.place(launch.op.slices.dx, index); };
+    sweep.run<Reader::kInFlight>(
         [&](unsigned index) {
-          return EpilogueInputs<P, kGate>{reader.load(index), launch.op.add ? P::load(dx, index) : P{}};
+          return EpilogueInputs<Reader>{reader.load(index), launch.op.epilogue.accumulate ? P::load(dx, place(index)) : P{}};
         },
-        [&](EpilogueInputs<P, kGate> in, unsigned index) {
-          P gated;
+        [&](EpilogueInputs<Reader> in, unsigned index) {
 #pragma unroll
-          for (int i = 0; i < P::kSize; ++i) {
-            in.loaded.dy.set(i, in.loaded.dy[i] + in.old[i]);
-            const float g = reader.gradient(in.loaded, i);
-            gated.set(i, g);
-            first[i] += g;
-            second[i] = fmaf(g, reader.centred(in.loaded, i), second[i]);
-          }
-          gated.store(dx, index);
+          for (int i = 0; i < P::kSize; ++i) in.loaded.dy.set(i, in.loaded.dy[i] + in.old[i]);
+          sums.add(reader, in.loaded).store(dx, place(index));
         });
   }
-  if (launch.op.bn_sums) store_block_sums(sweep, first, second, launch.workspace);
+  if (launch.op.epilogue.bn_sums) store_block_sums(sweep, sums.first, sums.second, launch.workspace);
 }
 
 struct WriteGradients {
@@ -137,12 +81,13 @@ struct WriteGradients {
   }
 };
 
-template <class P, Gate kGate>
+template <class Reader>
 __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(Sweep sweep, Launch launch) {
+  using P = typename Reader::Packed;
   if (!sweep.active()) return;
   const core::Op& op = launch.op;
-  const GatedReader<P, kGate> reader(sweep, launch);
-  const bool uses_x = op.kind != core::OpKind::kReluGrad && op.mode == Mode::kTrain;
+  const Reader reader(sweep, launch);
+  const bool uses_x = op.kind != core::OpKind::kActivationGrad && op.mode == Mode::kTrain;
   Coefficients each[P::kSize];
 #pragma unroll
   for (int i = 0; i < P::kSize; ++i) {
@@ -153,36 +98,38 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(Sweep sweep, La
       each[i] = coefficients(value(Port::kGamma), value(Port::kMean), value(Port::kInvStd),
                              value(Port::kDGamma), value(Port::kDBeta), static_cast<float>(sweep.rows));
     } else {
-      each[i] = {static_cast<float>(op.alpha1), 0, 0};
+      each[i] = {1, 0, 0};
     }
   }
-  sweep.run([&](unsigned index) { return reader.load(index); },
+  sweep.run<Reader::kInFlight>([&](unsigned index) { return reader.load(index); },
             [&](const auto& loaded, unsigned index) {
-              P dx, dz;
+              float g[P::kSize];
+              const P dz = reader.gradient(loaded, g);
+              P dx;
 #pragma unroll
-              for (int i = 0; i < P::kSize; ++i) {
-                const float g = reader.gradient(loaded, i);
-                dz.set(i, g);
-                dx.set(i, fmaf(g, each[i].dy, uses_x ? fmaf(loaded.x[i], each[i].x, each[i].constant) : 0));
-              }
-              dx.store(launch.args[Port::kDx], index);
-              if (op.fork) dz.store(launch.args[Port::kDz], index);
+              for (int i = 0; i < P::kSize; ++i)
+                dx.set(i, fmaf(g[i], each[i].dy, uses_x ? fmaf(loaded.x[i], each[i].x, each[i].constant) : 0));
+              dx.store(launch.args[Port::kDx], reader.place(op.slices.dx, index));
+              if (op.prologue.fork) dz.store(launch.args[Port::kDz], index);
             });
 }
 
-// Calls body(pack, gate) with both as types.
+// Calls `body` with a null pointer to the reader that suits the op.
 template <class Body>
-void with_pack_and_gate(const core::Op& op, const Body& body) {
+void with_reader(const core::Op& op, const Body& body) {
   with_pack(op, [&](auto pack) {
-    switch (op.gate) {
+    using P = decltype(pack);
+    switch (is_general(op) ? Gate::kInput : op.gate()) {
       case Gate::kNone:
-        return body(pack, std::integral_constant<Gate, Gate::kNone>{});
+        return body(static_cast<GatedReader<P, Gate::kNone>*>(nullptr));
       case Gate::kRecompute:
-        return body(pack, std::integral_constant<Gate, Gate::kRecompute>{});
+        return body(static_cast<GatedReader<P, Gate::kRecompute>*>(nullptr));
       case Gate::kBits:
-        return body(pack, std::integral_constant<Gate, Gate::kBits>{});
+        return body(static_cast<GatedReader<P, Gate::kBits>*>(nullptr));
       case Gate::kLegacyWords:
-        return body(pack, std::integral_constant<Gate, Gate::kLegacyWords>{});
+        return body(static_cast<GatedReader<P, Gate::kLegacyWords>*>(nullptr));
+      case Gate::kInput:
+        return body(static_cast<GeneralReader<P>*>(nullptr));
     }
   });
 }
@@ -196,27 +143,24 @@ void finish_gradient_sums(const Launch& launch, unsigned blocks) {
 void launch_gradient_epilogue(const Launch& launch) {
   with_pack(launch.op, [&](auto pack) {
     using P = decltype(pack);
-    const auto kernel =
-        launch.op.has_mask() ? epilogue_kernel<P, Gate::kBits> : epilogue_kernel<P, Gate::kRecompute>;
+    const auto quick = launch.op.has_mask() ? epilogue_kernel<GatedReader<P, Gate::kBits>>
+                                            : epilogue_kernel<GatedReader<P, Gate::kRecompute>>;
+    const auto kernel = is_general(launch.op) ? epilogue_kernel<GeneralReader<P>> : quick;
     const unsigned blocks = launch_sweep(kernel, P::kSize, Direction::kReverse, launch);
-    if (launch.op.bn_sums) finish_gradient_sums(launch, blocks);
+    if (launch.op.epilogue.bn_sums) finish_gradient_sums(launch, blocks);
   });
 }
 
 void launch_gradient_sums(const Launch& launch) {
-  with_pack_and_gate(launch.op, [&](auto pack, auto gate) {
-    using P = decltype(pack);
-    finish_gradient_sums(
-        launch, launch_sweep(sums_kernel<P, decltype(gate)::value>, P::kSize, Direction::kReverse, launch));
+  with_reader(launch.op, [&]<class Reader>(Reader* /*none*/) {
+    finish_gradient_sums(launch, launch_sweep(sums_kernel<Reader>, Reader::Packed::kSize, Direction::kReverse, launch));
   });
 }
 
 void launch_gradient_apply(const Launch& launch) {
   const bool after_sums = launch.op.kind == core::OpKind::kTailGrad && launch.op.mode == Mode::kTrain;
-  with_pack_and_gate(launch.op, [&](auto pack, auto gate) {
-    using P = decltype(pack);
-    launch_sweep(apply_kernel<P, decltype(gate)::value>, P::kSize,
-                 after_sums ? Direction::kForward : Direction::kReverse, launch);
+  with_reader(launch.op, [&]<class Reader>(Reader* /*none*/) {
+    launch_sweep(apply_kernel<Reader>, Reader::Packed::kSize, after_sums ? Direction::kForward : Direction::kReverse, launch);
   });
 }
 

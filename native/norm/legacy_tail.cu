@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(gpu::kThreads) legacy_tail_kernel(Launch launc
       for (int i = 0; i < P::kSize; ++i) {
         const float value = fmaf(z[i], z_scale[at + i], fmaf(x[i], scale[at + i], bias[at + i]));
         negative |= (value < 0 ? 1U : 0U) << (at + i);
-        y.set(i, launch.op.relu ? core::relu(value) : value);
+        y.set(i, launch.op.has_relu() ? core::relu(value) : value);
       }
       y.store(args[Port::kY], index);
     }

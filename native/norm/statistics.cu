@@ -6,15 +6,17 @@ namespace twinfuse::native {
 namespace {
 
 // Each thread sums in f32 around its first value, so a large mean cancels before anything is rounded.
-template <class P>
+template <class P, bool kSliced>
 __global__ void __launch_bounds__(gpu::kThreads) statistics_kernel(Sweep sweep, Launch launch) {
   double2 sums[P::kSize] = {};
   if (sweep.active()) {
-    const void* x = launch.args[Port::kX];
-    const P pivot = P::load(x, sweep.index(sweep.first()));
+    const auto load = [&](unsigned index) {
+      return P::load(launch.args[Port::kX], kSliced ? sweep.place<P>(launch.op.slices.x, index) : index);
+    };
+    const P pivot = load(sweep.index(sweep.first()));
     float first[P::kSize] = {}, second[P::kSize] = {};
     unsigned count = 0;
-    sweep.run([&](unsigned index) { return P::load(x, index); },
+    sweep.run(load,
               [&](const P& values, unsigned /*index*/) {
                 ++count;
 #pragma unroll
@@ -32,7 +34,7 @@ __global__ void __launch_bounds__(gpu::kThreads) statistics_kernel(Sweep sweep, 
 
 struct WriteMoments {
   __device__ static void write(const Launch& launch, unsigned c, double2 total) {
-    const bool raw = launch.op.moments == core::Moments::kRaw;
+    const bool raw = launch.op.moments() == core::Moments::kRaw;
     const double mean = total.x / static_cast<double>(launch.op.shape.rows());
     launch.args.as<float>(Port::kMoment1)[c] = static_cast<float>(raw ? total.x : mean);
     launch.args.as<float>(Port::kMoment2)[c] =
@@ -55,11 +57,11 @@ struct Finalize {
       const auto rows = static_cast<double>(op.shape.rows());
       mean = args.as<float>(Port::kMoment1)[c];
       variance = args.as<float>(Port::kMoment2)[c] / rows;
-      if (op.moments == core::Moments::kRaw) {
+      if (op.moments() == core::Moments::kRaw) {
         mean /= rows;
         variance = core::relu(variance - mean * mean);
       }
-      const double shift = op.pivoted ? args.as<float>(Port::kShift)[c] : 0;
+      const double shift = op.prologue.shifted ? args.as<float>(Port::kShift)[c] : 0;
       running_mean = static_cast<float>((1 - op.momentum) * running_mean + op.momentum * (mean + shift));
       running_var =
           static_cast<float>((1 - op.momentum) * running_var + op.momentum * variance * rows / (rows - 1));
@@ -87,7 +89,8 @@ void finish_statistics(const Launch& launch, unsigned blocks) {
 void launch_statistics(const Launch& launch) {
   with_pack(launch.op, [&](auto pack) {
     using P = decltype(pack);
-    finish_statistics(launch, launch_sweep(statistics_kernel<P>, P::kSize, Direction::kReverse, launch));
+    const auto kernel = launch.op.has_slices() ? statistics_kernel<P, true> : statistics_kernel<P, false>;
+ finish_statistics(launch, launch_sweep(kernel, P::kSize, Direction::kReverse, launch));
   });
 }
 

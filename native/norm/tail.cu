@@ -1,5 +1,5 @@
-// Scale, bias, residual, ReLU and mask in one pass.
-#include "native/common/sweep.cuh"
+// Scale, bias, factor, residual, activation and mask in one pass.
+#include "native/common/stages.cuh"
 #include "ops/mask.hpp"
 
 namespace twinfuse::native {
@@ -7,72 +7,124 @@ namespace {
 
 template <class P>
 struct TailInputs {
-  P x, z;
+  P x, z, factor;
 };
 
 // Where a port is null, the op's alphas stand in for the scales, and zero for a bias.
+template <class P>
+struct TailCoefficients {
+  __device__ TailCoefficients(const Sweep& sweep, const Launch& launch) {
+    const core::Op& op = launch.op;
+    const auto value = [&](Port port, int i, double absent) {
+      const unsigned c = sweep.pack() * P::kSize + i;
+      if (launch.args[port] == nullptr) return static_cast<float>(absent);
+      return op.half_scale ? static_cast<float>(launch.args.as<__half>(port)[c]) : launch.args.as<float>(port)[c];
+    };
+#pragma unroll
+    for (int i = 0; i < P::kSize; ++i) {
+      scale[i] = value(Port::kScale, i, op.epilogue.alpha);
+      bias[i] = value(Port::kBias, i, 0);
+      z_scale[i] = value(Port::kZScale, i, op.epilogue.residual_alpha);
+      z_bias[i] = value(Port::kZBias, i, 0);
+    }
+  }
+
+  float scale[P::kSize], bias[P::kSize], z_scale[P::kSize], z_bias[P::kSize];
+};
+
 template <class P, bool kResidual>
 __global__ void __launch_bounds__(gpu::kThreads) tail_kernel(Sweep sweep, Launch launch) {
   if (!sweep.active()) return;
   const core::Args& args = launch.args;
-  const auto channel_value = [&](Port port, int i, float absent) {
-    const unsigned c = sweep.pack() * P::kSize + i;
-    if (args[port] == nullptr) return absent;
-    return launch.op.half_scale ? static_cast<float>(args.as<__half>(port)[c]) : args.as<float>(port)[c];
-  };
-  float scale[P::kSize], bias[P::kSize], z_scale[P::kSize], pivot[P::kSize] = {};
+  TailCoefficients<P> each(sweep, launch);
+  float pivot[P::kSize] = {};
 #pragma unroll
   for (int i = 0; i < P::kSize; ++i) {
-    scale[i] = channel_value(Port::kScale, i, static_cast<float>(launch.op.alpha1));
-    z_scale[i] = channel_value(Port::kZScale, i, static_cast<float>(launch.op.alpha2));
-    bias[i] = channel_value(Port::kBias, i, 0) + channel_value(Port::kZBias, i, 0);
-    if (kResidual || !launch.op.pivoted) continue;
-    pivot[i] = static_cast<float>(core::pivot_of(launch.op.dtype, channel_value(Port::kBeta, i, 0)));
-    if (sweep.first() == 0) args.as<float>(Port::kPivot)[sweep.pack() * P::kSize + i] = pivot[i];
+    each.bias[i] += each.z_bias[i];
+    if (kResidual || !launch.op.epilogue.pivoted) continue;
+    const unsigned c = sweep.pack() * P::kSize + i;
+    pivot[i] = static_cast<float>(core::pivot_of(launch.op.dtype, args.as<float>(Port::kBeta)[c]));
+    if (sweep.first() == 0) args.as<float>(Port::kPivot)[c] = pivot[i];
   }
   sweep.run(
       [&](unsigned index) {
-        return TailInputs<P>{P::load(args[Port::kX], index),
-                             kResidual ? P::load(args[Port::kZ], index) : P{}};
+        return TailInputs<P>{P::load(args[Port::kX], index), kResidual ? P::load(args[Port::kZ], index) : P{}};
       },
       [&](const TailInputs<P>& in, unsigned index) {
         P y;
         unsigned passes = 0;
 #pragma unroll
         for (int i = 0; i < P::kSize; ++i) {
-          float value = fmaf(in.x[i], scale[i], bias[i]);
-          if constexpr (kResidual) value = fmaf(in.z[i], z_scale[i], value);
+          float value = fmaf(in.x[i], each.scale[i], each.bias[i]);
+          if constexpr (kResidual) value = fmaf(in.z[i], each.z_scale[i], value);
           passes |= (value <= 0 ? 0U : 1U) << i;
-          y.set(i, (launch.op.relu ? core::relu(value) : value) - pivot[i]);
+          y.set(i, (launch.op.has_relu() ? core::relu(value) : value) - pivot[i]);
         }
         y.store(args[Port::kY], index);
-        if (launch.op.has_mask())
+        if (launch.op.has_mask()) args.as<std::uint8_t>(Port::kMask)[index] = static_cast<std::uint8_t>(passes);
+      });
+}
+
+template <class P>
+__global__ void __launch_bounds__(gpu::kThreads, 2) general_tail_kernel(Sweep sweep, Launch launch) {
+  if (!sweep.active()) return;
+  const core::Args& args = launch.args;
+  const core::Op& op = launch.op;
+  const TailCoefficients<P> each(sweep, launch);
+  const Factors<P> factors(sweep, launch);
+  const auto load = [&](Port port, const core::Slice& slice, unsigned index) {
+    return args[port] != nullptr ? P::load(args[port], sweep.place<P>(slice, index)) : P{};
+  };
+  sweep.run(
+      [&](unsigned index) {
+        return TailInputs<P>{load(Port::kX, op.slices.x, index), load(Port::kZ, op.slices.z, index), factors.load(index)};
+      },
+      [&](const TailInputs<P>& in, unsigned index) {
+        float values[P::kSize];
+        const auto multiply_and_add = [&] {
+          factors.multiply(in.factor, values);
+#pragma unroll
+          for (int i = 0; i < P::kSize; ++i) values[i] = fmaf(in.z[i], each.z_scale[i], values[i] + each.z_bias[i]);
+        };
+#pragma unroll
+        for (int i = 0; i < P::kSize; ++i) values[i] = fmaf(in.x[i], each.scale[i], each.bias[i]);
+        if (!op.epilogue.activates_first) multiply_and_add();
+        if (args[Port::kU] != nullptr) round_all<P>(values).store(args[Port::kU], index);
+        if (op.has_mask()) {
+          unsigned passes = 0;
+#pragma unroll
+          for (int i = 0; i < P::kSize; ++i) passes |= (values[i] <= 0 ? 0U : 1U) << i;
           args.as<std::uint8_t>(Port::kMask)[index] = static_cast<std::uint8_t>(passes);
+        }
+        activate_all(op.epilogue.activation, values);
+        if (op.epilogue.activates_first) multiply_and_add();
+        round_all<P>(values).store(args[Port::kY], sweep.place<P>(op.slices.y, index));
       });
 }
 
 // One thread a 32-bit word.
 template <class T>
-struct ReluMask {
+struct MaskWords {
   core::Op op;
   core::Args args;
 
   __host__ __device__ std::int64_t count() const {
-    return core::mask_bytes(op.gate, op.shape.rows(), op.shape.c) / 4;
+    return core::mask_bytes(op.gate(), op.shape.rows(), op.shape.c) / 4;
   }
 
   __device__ void apply(std::int64_t word) const {
     const std::int64_t rows = op.shape.rows(), channels = op.shape.c;
-    const auto blocked = [&](std::int64_t i) { return static_cast<float>(args.as<T>(Port::kY)[i]) <= 0; };
+    const core::Kinks kinks = op.activation().kinks();
+    const auto blocked = [&](std::int64_t i) { return !kinks.inside(static_cast<float>(args.as<T>(Port::kY)[i])); };
     std::uint32_t bits = 0;
-    if (op.gate == core::Gate::kBits && word * 32 + 32 <= rows * channels) {
+    if (op.gate() == core::Gate::kBits && word * 32 + 32 <= rows * channels) {
 #pragma unroll
       for (int part = 0; part < 32 / kVector; ++part) {
         const auto y = Pack<T, kVector>::load(args[Port::kY], word * (32 / kVector) + part);
 #pragma unroll
-        for (int i = 0; i < kVector; ++i) bits |= (y[i] <= 0 ? 0U : 1U) << (part * kVector + i);
+        for (int i = 0; i < kVector; ++i) bits |= (kinks.inside(y[i]) ? 1U : 0U) << (part * kVector + i);
       }
-    } else if (op.gate == core::Gate::kBits) {
+    } else if (op.gate() == core::Gate::kBits) {
       for (int bit = 0; bit < 32 && word * 32 + bit < rows * channels; ++bit) {
         bits |= (blocked(word * 32 + bit) ? 0U : 1U) << bit;
       }
@@ -93,18 +145,21 @@ struct ReluMask {
 
 void launch_tail(const Launch& launch) {
   Launch tail = launch;
-  if (launch.op.kind == core::OpKind::kAdd) tail.args[Port::kZ] = launch.args[Port::kY];
+  if (launch.op.kind == core::OpKind::kAdd) {
+    tail.args[Port::kZ] = launch.args[Port::kY];
+    tail.op.slices.z = launch.op.slices.y;
+  }
   if (launch.op.kind == core::OpKind::kBias) tail.args[Port::kBias] = launch.args[Port::kBeta];
   with_pack(launch.op, [&](auto pack) {
     using P = decltype(pack);
-    launch_sweep(tail.args[Port::kZ] != nullptr ? tail_kernel<P, true> : tail_kernel<P, false>, P::kSize,
-                 Direction::kReverse, tail);
+    const auto quick = tail.args[Port::kZ] != nullptr ? tail_kernel<P, true> : tail_kernel<P, false>;
+    launch_sweep(is_general(launch.op) ? general_tail_kernel<P> : quick, P::kSize, Direction::kReverse, tail);
   });
 }
 
-void launch_relu_mask(const Launch& launch) {
+void launch_mask(const Launch& launch) {
   with_pack(launch.op, [&](auto pack) {
-    gpu::for_each(ReluMask<typename decltype(pack)::Scalar>{launch.op, launch.args}, "The mask kernel",
+    gpu::for_each(MaskWords<typename decltype(pack)::Scalar>{launch.op, launch.args}, "The mask kernel",
                   launch.stream);
   });
 }

@@ -1,131 +1,132 @@
-// Max and global average pooling. Each thread writes one Pack.
-#include "native/common/pack.cuh"
+// Max and global average pooling.
+#include "native/pooling/window.cuh"
 
 namespace twinfuse::native {
 namespace {
 
-// The geometry in 32 bits, with channels counted in Packs.
-struct Pool {
-  core::Args args;
-  int n, h, w, packs, p, q, r, s, stride_h, stride_w, pad_top, pad_left;
-
-  struct Position {
-    int n, row, column, pack;
-  };
-  __device__ Position position(unsigned index, unsigned height, unsigned width) const {
-    const unsigned pixel = index / packs, line = pixel / width;
-    return {static_cast<int>(line / height), static_cast<int>(line % height), static_cast<int>(pixel % width),
-            static_cast<int>(index % packs)};
-  }
+struct Taps {
+  int r, s, stride_h, stride_w, pad_top, pad_left, dilation_h, dilation_w;
 };
 
+// Writes whichever of y and argmax the op has.
 template <class P>
-struct MaxPool : Pool {
-  __host__ __device__ std::int64_t count() const { return std::int64_t{n} * p * q * packs; }
+struct MaxPool {
+  Window<P> of;
+  Taps taps;
+
+  __host__ __device__ std::int64_t count() const { return std::int64_t{of.n} * of.p * of.q * of.packs; }
+
+  // How many taps of an axis lie before position `end`.
+  __device__ static int before(int end, int dilation) {
+    return end <= 0 ? 0 : dilation == 1 ? end : (end + dilation - 1) / dilation;
+  }
 
   __device__ void apply(std::int64_t index) const {
-    const Position at = position(index, p, q);
-    const int top = at.row * stride_h - pad_top, left = at.column * stride_w - pad_left;
-    const int first_r = max(0, -top), first_s = max(0, -left), last_r = min(r, h - top),
-              last_s = min(s, w - left);
+    const auto at = of.position(index, of.p, of.q);
+    const int top = at.row * taps.stride_h - taps.pad_top, left = at.column * taps.stride_w - taps.pad_left;
+    const int first_r = before(-top, taps.dilation_h), last_r = min(taps.r, before(of.h - top, taps.dilation_h));
+    const int first_s = before(-left, taps.dilation_w), last_s = min(taps.s, before(of.w - left, taps.dilation_w));
     float best[P::kSize];
     int where[P::kSize];
 #pragma unroll
     for (int i = 0; i < P::kSize; ++i) {
       best[i] = -INFINITY;
-      where[i] = first_r * s + first_s;
+      where[i] = first_r * taps.s + first_s;
     }
     for (int row = first_r; row < last_r; ++row) {
+      const int line = (at.n * of.h + top + row * taps.dilation_h) * of.w + left;
 #pragma unroll 3
       for (int column = first_s; column < last_s; ++column) {
-        const P x = P::load(args[Port::kX], ((at.n * h + top + row) * w + left + column) * packs + at.pack);
+        const P x = of.load(Port::kX, of.slices.x, line + column * taps.dilation_w, at.pack);
 #pragma unroll
         for (int i = 0; i < P::kSize; ++i) {
           if (x[i] > best[i] || isnan(x[i])) {
             best[i] = x[i];
-            where[i] = row * s + column;
+            where[i] = row * taps.s + column;
           }
         }
       }
     }
-    P y;
     Pack<std::uint8_t, P::kSize> argmax;
 #pragma unroll
-    for (int i = 0; i < P::kSize; ++i) {
-      y.set(i, best[i]);
-      argmax.values[i] = static_cast<std::uint8_t>(where[i]);
-    }
-    y.store(args[Port::kY], index);
-    argmax.store(args[Port::kArgmax], index);
+    for (int i = 0; i < P::kSize; ++i) argmax.values[i] = static_cast<std::uint8_t>(where[i]);
+    if (of.args[Port::kY] != nullptr) of.store(Port::kY, of.slices.y, index, best);
+    if (of.args[Port::kArgmax] != nullptr) argmax.store(of.args[Port::kArgmax], index);
   }
 };
 
 // Gathers from the windows that cover the pixel, so that nothing needs atomics.
-template <class P>
-struct MaxPoolGrad : Pool {
-  __host__ __device__ std::int64_t count() const { return std::int64_t{n} * h * w * packs; }
+template <class P, bool kDilated>
+struct MaxPoolGrad {
+  Window<P> of;
+  Taps taps;
+
+  __host__ __device__ std::int64_t count() const { return std::int64_t{of.n} * of.h * of.w * of.packs; }
 
   __device__ void apply(std::int64_t index) const {
-    const Position at = position(index, h, w);
-    const int down = at.row + pad_top, across = at.column + pad_left;
-    const int last_p = min(p - 1, down / stride_h), last_q = min(q - 1, across / stride_w);
+    const auto at = of.position(index, of.h, of.w);
+    const int down = at.row + taps.pad_top, across = at.column + taps.pad_left;
+    const int last_p = min(of.p - 1, down / taps.stride_h), last_q = min(of.q - 1, across / taps.stride_w);
+    const int dilation_h = kDilated ? taps.dilation_h : 1, dilation_w = kDilated ? taps.dilation_w : 1;
     float sum[P::kSize] = {};
-    for (int row = last_p; row >= 0 && down - row * stride_h < r; --row) {
-      for (int column = last_q; column >= 0 && across - column * stride_w < s; --column) {
-        const unsigned pooled = ((at.n * p + row) * q + column) * packs + at.pack;
-        const int tap = (down - row * stride_h) * s + across - column * stride_w;
-        const auto argmax = Pack<std::uint8_t, P::kSize>::load(args[Port::kArgmax], pooled);
-        const P dy = P::load(args[Port::kDy], pooled);
+    for (int row = last_p; row >= 0 && down - row * taps.stride_h < taps.r * dilation_h; --row) {
+      for (int column = last_q; column >= 0 && across - column * taps.stride_w < taps.s * dilation_w; --column) {
+        const int r = down - row * taps.stride_h, s = across - column * taps.stride_w;
+        if (r % dilation_h != 0 || s % dilation_w != 0) continue;
+        const int pixel = (at.n * of.p + row) * of.q + column, tap = r / dilation_h * taps.s + s / dilation_w;
+        const auto argmax = Pack<std::uint8_t, P::kSize>::load(of.args[Port::kArgmax], pixel * of.packs + at.pack);
+        const P dy = of.load(Port::kDy, of.slices.dy, pixel, at.pack);
 #pragma unroll
         for (int i = 0; i < P::kSize; ++i) sum[i] += argmax.values[i] == tap ? dy[i] : 0;
       }
     }
-    P dx;
-#pragma unroll
-    for (int i = 0; i < P::kSize; ++i) dx.set(i, sum[i]);
-    dx.store(args[Port::kDx], index);
+    of.store(Port::kDx, of.slices.dx, index, sum);
   }
 };
 
 template <class P>
-struct AvgPool : Pool {
-  __host__ __device__ std::int64_t count() const { return std::int64_t{n} * packs; }
+struct AvgPool {
+  Window<P> of;
+
+  __host__ __device__ std::int64_t count() const { return std::int64_t{of.n} * of.packs; }
 
   __device__ void apply(std::int64_t index) const {
     constexpr int kRun = 64;  // Pixels summed in f32 before they go to the f64 total.
-    const Position at = position(index, 1, 1);
-    const int pixels = h * w;
+    const auto at = of.position(index, 1, 1);
+    const int pixels = of.h * of.w;
     double total[P::kSize] = {};
     for (int start = 0; start < pixels; start += min(kRun, pixels - start)) {
       float sum[P::kSize] = {};
 #pragma unroll 8
       for (int pixel = 0; pixel < min(kRun, pixels - start); ++pixel) {
-        const P x = P::load(args[Port::kX], (at.n * pixels + start + pixel) * packs + at.pack);
+        const P x = of.load(Port::kX, of.slices.x, at.n * pixels + start + pixel, at.pack);
 #pragma unroll
         for (int i = 0; i < P::kSize; ++i) sum[i] += x[i];
       }
 #pragma unroll
       for (int i = 0; i < P::kSize; ++i) total[i] += sum[i];
     }
-    P y;
+    float means[P::kSize];
 #pragma unroll
-    for (int i = 0; i < P::kSize; ++i) y.set(i, static_cast<float>(total[i] / pixels));
-    y.store(args[Port::kY], index);
+    for (int i = 0; i < P::kSize; ++i) means[i] = static_cast<float>(total[i] / pixels);
+    of.store(Port::kY, of.slices.y, index, means);
   }
 };
 
 template <class P>
-struct AvgPoolGrad : Pool {
-  __host__ __device__ std::int64_t count() const { return std::int64_t{n} * h * w * packs; }
+struct AvgPoolGrad {
+  Window<P> of;
+
+  __host__ __device__ std::int64_t count() const { return std::int64_t{of.n} * of.h * of.w * of.packs; }
 
   __device__ void apply(std::int64_t index) const {
-    const Position at = position(index, h, w);
-    const P dy = P::load(args[Port::kDy], at.n * packs + at.pack);
-    const float share = 1.0F / static_cast<float>(h * w);
-    P dx;
+    const auto at = of.position(index, of.h, of.w);
+    const P dy = of.load(Port::kDy, of.slices.dy, at.n, at.pack);
+    const float share = 1.0F / static_cast<float>(of.h * of.w);
+    float dx[P::kSize];
 #pragma unroll
-    for (int i = 0; i < P::kSize; ++i) dx.set(i, dy[i] * share);
-    dx.store(args[Port::kDx], index);
+    for (int i = 0; i < P::kSize; ++i) dx[i] = dy[i] * share;
+    of.store(Port::kDx, of.slices.dx, index, dx);
   }
 };
 
@@ -135,21 +136,15 @@ void launch_pooling(const Launch& launch) {
   with_pack(launch.op, [&](auto pack) {
     using P = decltype(pack);
     const core::Geometry& g = launch.op.shape;
-    const auto narrow = [](std::int64_t value) { return static_cast<int>(value); };
-    const Pool pool{launch.args,   narrow(g.n),   narrow(g.h), narrow(g.w), narrow(g.c / P::kSize),
-                    narrow(g.p()), narrow(g.q()), g.r,         g.s,         g.stride_h,
-                    g.stride_w,    g.pad_top,     g.pad_left};
+    const core::OpKind kind = launch.op.kind;
+    const Window<P> window(launch, g);
+    const Taps taps{g.r, g.s, g.stride_h, g.stride_w, g.pad_top, g.pad_left, g.dilation_h, g.dilation_w};
     const auto run = [&](const auto& task) { gpu::for_each(task, "A pooling kernel", launch.stream); };
-    switch (launch.op.kind) {
-      case core::OpKind::kMaxPool:
-        return run(MaxPool<P>{pool});
-      case core::OpKind::kMaxPoolGrad:
-        return run(MaxPoolGrad<P>{pool});
-      case core::OpKind::kAvgPool:
-        return run(AvgPool<P>{pool});
-      default:
-        return run(AvgPoolGrad<P>{pool});
-    }
+    if (kind == core::OpKind::kAvgPool) return run(AvgPool<P>{window});
+    if (kind == core::OpKind::kAvgPoolGrad) return run(AvgPoolGrad<P>{window});
+    if (kind != core::OpKind::kMaxPoolGrad) return run(MaxPool<P>{window, taps});
+    if (g.dilation_h > 1 || g.dilation_w > 1) return run(MaxPoolGrad<P, true>{window, taps});
+    run(MaxPoolGrad<P, false>{window, taps});
   });
 }
 

@@ -108,7 +108,7 @@ __device__ void scale_and_activate(const Tiling& tiling, const Launch& launch, R
     for (int i = 0; i < kWarpRows * 4; ++i) {
       float& value = results[i / 4][j][i % 4];
       value = i % 2 == 0 ? fmaf(value, scale.x, bias.x) : fmaf(value, scale.y, bias.y);
-      if (launch.op.relu && value <= 0) value = 0;
+      if (launch.op.has_relu() && value <= 0) value = 0;
     }
   }
 }
@@ -191,7 +191,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     forward_kernel(const __grid_constant__ Tiling tiling, const __grid_constant__ Launch launch) {
   auto& shared = shared_memory<ForwardShared>();
-  const bool moments = launch.op.moments != core::Moments::kNone;
+  const bool moments = launch.op.moments() != core::Moments::kNone;
   Tile next = tiling.tile(blockIdx.x);
   tiling.fetch(next, shared.patch);
   stage_filter(tiling, launch.args.as<unsigned short>(Port::kW), shared);
@@ -206,7 +206,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     if (index + gridDim.x < tiling.count) tiling.fetch(next, shared.patch);
     Results results = {};
     convolve<T>(tiling, shared, results);
-    if (launch.op.epilogue == core::Epilogue::kScaleBias) scale_and_activate(tiling, launch, results);
+    if (launch.op.epilogue.affine == core::Affine::kScaleBias) scale_and_activate(tiling, launch, results);
     store<T>(tiling, tile, results, launch.args[Port::kY]);
     if (moments) add_moments<T>(tiling, tile, results, totals);
   }
@@ -239,7 +239,7 @@ bool stem_kernels_are_usable() {
 }
 
 std::size_t stem_forward_bytes(const core::Op& op, int multiprocessors) {
-  if (op.moments == core::Moments::kNone) return 0;
+  if (op.moments() == core::Moments::kNone) return 0;
   return sizeof(double2) * stem::grid_for(op.shape, multiprocessors).x * stem::kWarps * op.shape.k;
 }
 
@@ -248,7 +248,7 @@ void launch_stem_forward(const Launch& launch) {
   const dim3 grid = grid_for(launch.op.shape, launch.multiprocessors);
   const auto kernel = launch.op.dtype == DType::kF16 ? forward_kernel<__half> : forward_kernel<__nv_bfloat16>;
   launch_tiles<ForwardShared>(kernel, grid, forward_patch(launch.op.shape), launch);
-  if (launch.op.moments != core::Moments::kNone) finish_statistics(launch, grid.x * kWarps);
+  if (launch.op.moments() != core::Moments::kNone) finish_statistics(launch, grid.x * kWarps);
 }
 
 }  // namespace twinfuse::native

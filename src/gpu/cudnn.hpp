@@ -33,6 +33,10 @@
   X(ConvolutionBackwardData)                                                                                  \
   X(GetConvolutionBackwardFilterAlgorithm_v7) X(GetConvolutionBackwardFilterWorkspaceSize)                    \
   X(ConvolutionBackwardFilter)                                                                                \
+  X(SetActivationDescriptorSwishBeta) X(ActivationBackward) X(SetTensor4dDescriptorEx) X(TransformTensor)     \
+  X(CreateOpTensorDescriptor) X(DestroyOpTensorDescriptor) X(SetOpTensorDescriptor) X(OpTensor)               \
+  X(CreatePoolingDescriptor) X(DestroyPoolingDescriptor) X(SetPooling2dDescriptor)                            \
+  X(PoolingForward) X(PoolingBackward)                                                                        \
   X(BatchNormalizationForwardTraining) X(AddTensor) X(ActivationForward) X(ConvolutionBiasActivationForward)
 // clang-format on
 

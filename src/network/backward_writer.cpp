@@ -60,27 +60,27 @@ void BackwardWriter::deliver(NodeId node, NodeId value, TensorId part) {
   } else if (topology().sole_user(value) != kNoNode) {
     hand_on(value, {part});  // Nothing will add to it, so it may be shared.
   } else {
-    add(node, on(value, {.kind = OpKind::kReluGrad}), {{Port::kDy, part}, {Port::kDx, claim(value)}});
+    add(node, on(value, {.kind = OpKind::kActivationGrad}), {{Port::kDy, part}, {Port::kDx, claim(value)}});
   }
 }
 
 TensorId BackwardWriter::mask(NodeId node, const Gradient& gradient) const {
   const Binding& decisions = gradient.decisions;
   if (gradient.gate != Gate::kBits || decisions[Port::kMask] != kNoTensor) return decisions[Port::kMask];
-  return add(node, on(node, {.kind = OpKind::kReluMask, .gate = Gate::kBits}), decisions)[Port::kMask];
+  return add(node, on(node, {.kind = OpKind::kActivationMask, .epilogue = {.activation = gated_relu(Gate::kBits)}}), decisions)[Port::kMask];
 }
 
 TensorId BackwardWriter::gated(NodeId node, const Gradient& gradient, NodeId into) {
   if (gradient.gate == Gate::kNone) return gradient.dy;
   const Binding tensors{
       {Port::kDy, gradient.dy}, {Port::kMask, mask(node, gradient)}, {Port::kDx, claim(into)}};
-  return add(node, on(node, {.kind = OpKind::kReluGrad, .gate = gradient.gate}), tensors)[Port::kDx];
+  return add(node, on(node, {.kind = OpKind::kActivationGrad, .epilogue = {.activation = gated_relu(gradient.gate)}}), tensors)[Port::kDx];
 }
 
 TensorId BackwardWriter::scaled(NodeId node, TensorId dy, double alpha, NodeId into) {
   if (alpha == 1) return dy;
-  return add(node, on(node, {.kind = OpKind::kReluGrad, .alpha1 = alpha}),
-             {{Port::kDy, dy}, {Port::kDx, claim(into)}})[Port::kDx];
+  return add(node, on(node, {.kind = OpKind::kCopy, .epilogue = {.alpha = alpha}}),
+             {{Port::kX, dy}, {Port::kY, claim(into)}})[Port::kY];
 }
 
 }  // namespace twinfuse::core

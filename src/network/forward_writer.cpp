@@ -42,7 +42,7 @@ Binding ForwardWriter::close(NodeId value, const OpenOp& op) {
 }
 
 OpenOp ForwardWriter::copy(NodeId node, NodeId value) {
-  return {node, on(value, {.kind = OpKind::kBias, .no_bias = true}), {{Port::kX, tensor(value)}}};
+  return {node, on(value, {.kind = OpKind::kCopy}), {{Port::kX, tensor(value)}}};
 }
 
 }  // namespace twinfuse::core

@@ -42,7 +42,7 @@ struct NodeChoice {
 // Where the backward pass finds the decisions of one ReLU or max pool. Every choice of forms has the same
 // ones, in order.
 struct Decider {
-  Op op;  // kMaxPool; or kReluGrad, whose gate is Gate::kNone if the signs of y decide.
+  Op op;  // kMaxPool; or kActivationGrad, whose gate is Gate::kNone if the signs of y decide.
   Binding tensors;
   std::size_t member = 0;
 };

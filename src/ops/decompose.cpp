@@ -1,3 +1,4 @@
+// One rule: peel off the outermost stage. Each function below peels one kind of stage if the op has it.
 #include "ops/decompose.hpp"
 
 namespace twinfuse::core {
@@ -5,133 +6,206 @@ namespace {
 
 using enum Port;
 
-// An op of another kind on the same input, with default options.
-Op on_input(const Op& op, OpKind kind) {
-  return {.kind = kind, .shape = op.shape.input(), .dtype = op.dtype};
-}
+class Peeler {
+ public:
+  Peeler(const Op& op, const Binding& own, Program& program) : op_(op), own_(own), program_(program) {}
 
-// The op without its mask, which is then taken from y.
-void split_mask(const Op& op, const Geometry& output, const Binding& own, Program& program) {
-  Op unmasked = op;
-  unmasked.gate = Gate::kNone;
-  program.add(unmasked, own);
-  program.add({.kind = OpKind::kReluMask, .shape = output, .dtype = op.dtype, .gate = op.gate}, own);
-}
-
-void split_prologue(const Op& op, const Binding& own, Program& program) {
-  Op tail = on_input(op, OpKind::kTail), simpler = op;
-  tail.relu = true;
-  tail.half_scale = op.half_scale;
-  simpler.prologue = simpler.half_scale = false;
-  const TensorId activated = program.add(tail, own.with({{kY, kNoTensor}}))[kY];
-  program.add(simpler, own.with({{kX, activated}}));
-}
-
-// The correction goes into dx first, and the rest adds to it there.
-void split_correction(const Op& op, const Binding& own, Program& program) {
-  Op correction{OpKind::kConvForward, op.shape, op.dtype, op.tf32}, rest = op;
-  correction.shape.k = op.shape.c;
-  correction.epilogue = Epilogue::kScaleBias;
-  rest.corrected = false;
-  rest.add = true;
-  program.add(correction, own.with({{kX, own[kZ]}, {kW, own[kCorrection]}, {kY, own[kDx]}}));
-  program.add(rest, own);
-}
-
-void split_data_gradient(const Op& op, const Binding& own, Program& program) {
-  const TensorId plain =
-      program.add({op.kind, op.shape, op.dtype, op.tf32}, own.with({{kDx, kNoTensor}}))[kDx];
-  if (op.gate == Gate::kNone) {
-    program.add(on_input(op, OpKind::kAdd), {{kX, plain}, {kY, own[kDx]}});
-    return;
+  // From the outside in: the epilogue's stages backwards, then the prologue's, then a core that has parts.
+  bool peel() {
+    return group() || slices() || moments() || saved_for_backward() || convolution_epilogue() || activation() || correction() ||
+           gradient_epilogue() || gradient_sums() || norm_prologue() || unpool() || gradient_prologue() || core();
   }
-  Op rest = on_input(op, OpKind::kReluGrad);
-  rest.gate = op.gate;
-  rest.add = op.add;
-  rest.bn_sums = op.bn_sums;
-  program.add(rest, own.with({{kDy, plain}}));
-}
 
-void split_convolution(const Op& op, const Binding& own, Program& program) {
-  if (op.moments != Moments::kNone) {
-    Op simpler = op;
-    simpler.moments = Moments::kNone;
-    program.add(simpler, own);
-    program.add(
-        {.kind = OpKind::kStats, .shape = op.shape.output(), .dtype = op.dtype, .moments = op.moments},
-        own.with({{kX, own[kY]}}));
-  } else if (op.kind == OpKind::kConvForward && op.has_mask()) {
-    split_mask(op, op.shape.output(), own, program);
-  } else if (op.epilogue != Epilogue::kNone) {
-    const Op rest{.kind = op.epilogue == Epilogue::kBias ? OpKind::kBias : OpKind::kTail,
-                  .shape = op.shape.output(),
-                  .dtype = op.dtype,
-                  .residual = op.residual,
-                  .relu = op.relu,
-                  .alpha1 = op.alpha1,
-                  .alpha2 = op.alpha2};
-    const TensorId plain =
-        program.add({op.kind, op.shape, op.dtype, op.tf32}, own.with({{kY, kNoTensor}}))[kY];
-    program.add(rest, own.with({{kX, plain}}));
-  } else if (op.prologue) {
-    split_prologue(op, own, program);
-  } else if (op.corrected) {
-    split_correction(op, own, program);
-  } else if (op.add || op.gate != Gate::kNone) {
-    split_data_gradient(op, own, program);
+ private:
+  // An op of another kind, with default options, on this one's input or on what its epilogue sees.
+  Op on_input(OpKind kind) const { return {.kind = kind, .shape = op_.shape.input(), .dtype = op_.dtype}; }
+  Op on_result(OpKind kind) const {
+    return op_.kind == OpKind::kConvForward ? Op{kind, op_.shape.output(), op_.dtype} : on_input(kind);
   }
-}
 
-void split_tail(const Op& op, const Binding& own, Program& program) {
-  if (op.passes_zero) return;  // Its mask cannot be taken from y.
-  if (op.has_mask()) {
-    split_mask(op, op.shape.input(), own, program);
-  } else if (op.kind == OpKind::kNorm) {
-    Op stats = on_input(op, OpKind::kStats), tail = on_input(op, OpKind::kTail);
-    stats.moments = Moments::kCentred;
-    Op finalize = stats;
-    finalize.kind = OpKind::kFinalize;
-    finalize.eps = op.eps;
-    finalize.momentum = op.momentum;
-    tail.residual = op.residual;
-    tail.relu = op.relu;
-    program.add(tail, program.add(finalize, program.add(stats, own)));
+  Binding add(const Op& op, const Binding& tensors) { return program_.add(op, tensors); }
+
+  // Runs `op`, with a temporary in place of its result at `port`.
+  TensorId temporary(const Op& op, Port port) { return add(op, own_.with({{port, kNoTensor}}))[port]; }
+
+  bool group() {
+    if (!op_.companion.present) return false;
+    for (const Op& member : members(op_)) add(member, own_);
+    return true;
   }
-}
 
-// Only kReluGrad with sums can recompute a gate and add as well, so that one stays whole.
-void split_gate(const Op& op, const Binding& own, Program& program) {
-  if (!op.bn_sums || (op.add && op.gate == Gate::kRecompute)) return;
-  Op gate = op;
-  gate.bn_sums = false;
-  program.add(gate, own);
-  program.add(on_input(op, OpKind::kBnSums), own.with({{kDy, own[kDx]}}));
-}
-
-void split_gradient(const Op& op, const Binding& own, Program& program) {
-  if (op.pooled) {
-    Op rest = op;
-    rest.pooled = false;
-    rest.shape = op.shape.input();
-    const TensorId spread =
-        program.add({OpKind::kMaxPoolGrad, op.shape, op.dtype}, own.with({{kDx, kNoTensor}}))[kDx];
-    program.add(rest, own.with({{kDy, spread}}));
-  } else if (op.gate != Gate::kNone) {
-    Op gate = on_input(op, OpKind::kReluGrad), ungated = op;
-    gate.gate = op.gate;
-    ungated.gate = Gate::kNone;
-    ungated.fork = false;
-    const TensorId gated = program.add(gate, own.with({{kDx, own[kDz]}}))[kDx];
-    program.add(ungated, own.with({{kDy, gated}}));
-  } else if (op.fork) {
-    Op unforked = op;
-    unforked.fork = false;
-    program.add(on_input(op, OpKind::kReluGrad), own.with({{kDx, own[kDz]}}));
-    program.add(unforked, own);
-  } else if (op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain) {
-    program.add(on_input(op, OpKind::kBnApply), program.add(on_input(op, OpKind::kBnSums), own));
+  // Copies make each slice dense.
+  bool slices() {
+    Op dense = op_;
+    dense.slices = {};
+    if (!op_.has_slices() || dense == on_input(OpKind::kCopy)) return false;
+    const auto copy = [&](const PortInfo& info, const Slices& slices) {
+      const Shape& shape = info.shape;
+      return Op{.kind = OpKind::kCopy, .shape = {shape[0], shape[1], shape[2], shape[3]}, .dtype = op_.dtype, .slices = slices};
+    };
+    std::vector<PortInfo> sliced = ports(op_);
+    std::erase_if(sliced, [](const PortInfo& info) { return info.slice.pitch == 0; });
+    Binding tensors = own_;
+    for (const PortInfo& info : sliced)
+      tensors[info.port] = info.reads() ? add(copy(info, {.x = info.slice}), {{kX, own_[info.port]}})[kY] : kNoTensor;
+    tensors = add(dense, tensors);
+    for (const PortInfo& info : sliced) {
+      if (info.writes()) add(copy(info, {.y = info.slice}), {{kX, tensors[info.port]}, {kY, own_[info.port]}});
+    }
+    return true;
   }
-}
+
+  bool moments() {
+    if (op_.kind != OpKind::kConvForward || op_.epilogue.moments == Moments::kNone) return false;
+    Op rest = op_, stats = on_result(OpKind::kStats);
+    stats.epilogue.moments = std::exchange(rest.epilogue.moments, Moments::kNone);
+    add(rest, own_);
+    add(stats, own_.with({{kX, own_[kY]}}));
+    return true;
+  }
+
+  // A mask is taken from y. An activation that keeps its input starts from that.
+  bool saved_for_backward() {
+    const ActivationStage& activation = op_.epilogue.activation;
+    const bool writes_y = own_[kY] != kNoTensor && op_.kind != OpKind::kActivationMask;
+    if (!writes_y || activation.gate == Gate::kNone || activation.passes_zero) return false;
+    Op rest = op_, last = on_result(activation.has_mask() ? OpKind::kActivationMask : OpKind::kCopy);
+    if (activation.has_mask()) {
+      last.epilogue.activation = std::exchange(rest.epilogue.activation, activation.with(Gate::kNone));
+      add(rest, own_);
+      add(last, own_);
+    } else {
+      last.epilogue.activation = std::exchange(rest.epilogue.activation, {}).with(Gate::kNone);
+      add(rest, own_.with({{kY, own_[kU]}}));
+      add(last, own_.with({{kX, own_[kU]}}));
+    }
+    return true;
+  }
+
+  // It goes as a whole, since each part would round.
+  bool convolution_epilogue() {
+    if (op_.kind != OpKind::kConvForward || op_.epilogue == Epilogue{}) return false;
+    const Affine affine = op_.epilogue.affine;
+    Op rest = on_result(affine == Affine::kNone ? OpKind::kCopy : affine == Affine::kBias ? OpKind::kBias : OpKind::kTail);
+    rest.epilogue = op_.epilogue;
+    rest.epilogue.affine = Affine::kNone;
+    add(rest, own_.with({{kX, temporary(op_.bare(), kY)}}));
+    return true;
+  }
+
+  // With all that follows it. A ReLU stays where it is, since every API has that one in its fused ops.
+  bool activation() {
+    const Epilogue& epilogue = op_.epilogue;
+    const bool forward = op_.kind == OpKind::kTail || op_.kind == OpKind::kBias;
+    if (!forward || (epilogue.activation.is_relu_or_none() && !epilogue.activates_first)) return false;
+    Op rest = op_, last = on_input(OpKind::kCopy);
+    if (epilogue.activates_first) {
+      rest.epilogue = {.activation = epilogue.activation};
+      last.epilogue = {.factor = epilogue.factor, .residual = epilogue.residual};
+    } else {
+      last.epilogue.activation = std::exchange(rest.epilogue.activation, {});
+    }
+    add(last, own_.with({{kX, temporary(rest, kY)}}));
+    return true;
+  }
+
+  // The correction goes into dx first, and the rest adds to it there.
+  bool correction() {
+    if (!op_.epilogue.corrected) return false;
+    Op first{OpKind::kConvForward, op_.shape, op_.dtype, op_.tf32}, rest = op_;
+    first.shape.k = op_.shape.c;
+    first.epilogue.affine = Affine::kScaleBias;
+    rest.epilogue.corrected = false;
+    rest.epilogue.accumulate = true;
+    add(first, own_.with({{kX, own_[kZ]}, {kW, own_[kCorrection]}, {kY, own_[kDx]}}));
+    add(rest, own_);
+    return true;
+  }
+
+  bool gradient_epilogue() {
+    if (op_.kind != OpKind::kDataGrad || op_.epilogue == Epilogue{}) return false;
+    const TensorId plain = temporary(op_.bare(), kDx);
+    Op rest = on_input(OpKind::kActivationGrad);
+    rest.epilogue = op_.epilogue;
+    if (op_.gate() == Gate::kNone) {
+      add(on_input(OpKind::kAdd), {{kX, plain}, {kY, own_[kDx]}});
+    } else {
+      add(rest, own_.with({{kDy, plain}}));
+    }
+    return true;
+  }
+
+  // Only kActivationGrad with sums can recompute a gate and accumulate as well, so that one stays whole.
+  bool gradient_sums() {
+    const Epilogue& epilogue = op_.epilogue;
+    if (!epilogue.bn_sums || (epilogue.accumulate && op_.gate() == Gate::kRecompute)) return false;
+    Op rest = op_;
+    rest.epilogue.bn_sums = false;
+    add(rest, own_);
+    add(on_input(OpKind::kBnSums), own_.with({{kDy, own_[kDx]}}));
+    return true;
+  }
+
+  bool norm_prologue() {
+    if (!op_.prologue.affine) return false;
+    Op tail = on_input(OpKind::kTail), rest = op_;
+    tail.epilogue.activation = std::exchange(rest.prologue.activation, {});
+    tail.half_scale = std::exchange(rest.half_scale, false);
+    rest.prologue.affine = false;
+    add(rest, own_.with({{kX, temporary(tail, kY)}}));
+    return true;
+  }
+
+  bool unpool() {
+    if (!op_.prologue.unpool) return false;
+    Op rest = op_;
+    rest.prologue.unpool = false;
+    rest.shape = op_.shape.input();
+    add(rest, own_.with({{kDy, temporary({OpKind::kMaxPoolGrad, op_.shape, op_.dtype}, kDx)}}));
+    return true;
+  }
+
+  // The gate together with the fork, or else the fork, or else the factor.
+  bool gradient_prologue() {
+    if (op_.family() != Family::kNormGradient || op_.prologue == Prologue{}) return false;
+    Op first = on_input(OpKind::kActivationGrad), rest = op_;
+    rest.prologue = {.factor = op_.prologue.factor};
+    if (op_.gate() != Gate::kNone) {
+      first.epilogue.activation = op_.prologue.activation;
+      add(rest, own_.with({{kDy, add(first, own_.with({{kDx, own_[kDz]}}))[kDx]}}));
+    } else if (op_.prologue.fork) {
+      add(on_input(OpKind::kCopy), {{kX, own_[kDy]}, {kY, own_[kDz]}});
+      add(rest, own_);
+    } else {
+      first.epilogue.factor = std::exchange(rest.prologue.factor, Factor::kNone);
+      add(rest, own_.with({{kDy, temporary(first, kDx)}}));
+    }
+    return true;
+  }
+
+  bool core() {
+    if (op_.kind == OpKind::kNorm) {
+      Op stats = on_input(OpKind::kStats), finalize = on_input(OpKind::kFinalize), tail = on_input(OpKind::kTail);
+      stats.epilogue.moments = finalize.prologue.moments = Moments::kCentred;
+      finalize.eps = op_.eps;
+      finalize.momentum = op_.momentum;
+      tail.epilogue = op_.epilogue;
+      add(tail, add(finalize, add(stats, own_)));
+    } else if (op_.kind == OpKind::kTailGrad && op_.mode == Mode::kTrain) {
+      add(on_input(OpKind::kBnApply), add(on_input(OpKind::kBnSums), own_));
+    } else if (op_.kind == OpKind::kMaxPool && op_.mode != Mode::kEval) {
+      Op values = op_;
+      values.mode = Mode::kEval;
+      add(values, own_);
+      add({OpKind::kPoolArgmax, op_.shape, op_.dtype}, own_);
+    }
+    return !program_.steps.empty();
+  }
+
+  const Op& op_;
+  const Binding& own_;
+  Program& program_;
+};
 
 }  // namespace
 
@@ -143,12 +217,7 @@ std::optional<Program> decompose(const Op& op) {
     own[info.port] = static_cast<TensorId>(info.port);
     program.tensor_bytes[own[info.port]] = info.bytes();
   }
-  if (op.is_convolution()) split_convolution(op, own, program);
-  if (op.kind == OpKind::kTail || op.kind == OpKind::kNorm) split_tail(op, own, program);
-  if (op.kind == OpKind::kTailGrad || op.kind == OpKind::kBnSums) split_gradient(op, own, program);
-  if (op.kind == OpKind::kReluGrad) split_gate(op, own, program);
-  if (op.kind == OpKind::kMaxPool && op.prologue) split_prologue(op, own, program);
-  if (program.steps.empty()) return std::nullopt;
+  if (!Peeler(op, own, program).peel()) return std::nullopt;
   return program;
 }
 

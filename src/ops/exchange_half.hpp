@@ -42,7 +42,7 @@ struct ExchangeHalf {
     const auto rows = static_cast<double>(op.shape.rows());
     double first = forward ? read(Port::kMoment1, c) : read(Port::kDBeta, c);
     double second = forward ? read(Port::kMoment2, c) : read(Port::kDGamma, c);
-    if (op.moments == Moments::kCentred) {
+    if (op.moments() == Moments::kCentred) {
       second += rows * first * first;
       first *= rows;
     }
@@ -55,7 +55,7 @@ struct ExchangeHalf {
     const double mean = sum / fmax(rows, 1.0), gamma = read(Port::kGamma, c);
     const double variance = guard(op, c, mean, relu(squares / fmax(rows, 1.0) - mean * mean), gamma);
     if (rows > 1) {
-      blend(Port::kRunningMean, c, mean + (op.add ? read(Port::kShift, c) : 0));
+      blend(Port::kRunningMean, c, mean + (op.prologue.shifted ? read(Port::kShift, c) : 0));
       blend(Port::kRunningVar, c, variance * rows / (rows - 1));
     }
     // Backward recomputes the ReLU from the stored values.

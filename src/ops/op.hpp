@@ -1,4 +1,4 @@
-// An op is a plain value. Its ports say what it reads and writes.
+// An op is a plain value: a prologue, a core and an epilogue. Its ports say what it reads and writes.
 #pragma once
 
 #include <cstddef>
@@ -7,37 +7,44 @@
 #include <string_view>
 #include <vector>
 
-#include "base/numeric.hpp"
-#include "twinfuse/layer.hpp"
+#include "ops/resample.hpp"
+#include "ops/stages.hpp"
 
 namespace twinfuse::core {
 
-// Below, M = n * h * w, xhat = (x - mean) * invstd, and g is dy after the op's gate. Brackets are optional.
+// The cores. Below, M = n * h * w, xhat = (x - mean) * invstd, and g is dy after the prologue.
 enum class OpKind {
-  kConvForward,  // y = conv([relu(x * scale + bias)] or x, w); [moments of y, or the epilogue]
-  kWeightGrad,   // dw from dy and the same input
+  kConvForward,  // y = conv(x, w)
+  kWeightGrad,   // dw from dy and x
   kProducts,  // products = dy^T x as wide as statistics, and sums = sum(dy). With `gram`, x stands in for dy.
-  kDataGrad,  // dx = conv_transpose(dy, w) [+ dx, or + the correction], gated; [kBnSums reads it as dy]
-  kStats,     // moments of x
+  kDataGrad,  // dx = conv_transpose(dy, w)
+  kStats,     // Nothing but the epilogue's moments, of x.
   kFinalize,  // moments or running values to mean, invstd, scale = gamma * invstd, bias = beta - mean * scale
-  kTail,      // y = [relu](x * scale + bias [+ z [* z_scale + z_bias]]); [mask]
+  kTail,      // y = x * scale + bias
+  kBias,      // y = x + beta
+  kCopy,      // y = x
   kNorm,      // kStats, kFinalize and kTail in one, for training; a residual is plain
-  kReluMask,  // mask of y, which is an input here
-  kReluGrad,  // dx = alpha1 * g; or with `add` or `bn_sums`, all that kDataGrad does after its convolution
-  kTailGrad,  // [dz = g]; training: dgamma, dbeta, dx = gamma * invstd * (g - (dbeta + xhat * dgamma) / M)
-              //           frozen: dx = gamma * invstd * g
-  kBnSums,    // dbeta = sum(g), dgamma = sum(g * xhat); training adds kBnApply's coefficients
-  kBnApply,   // dx = coef_dy * dy + coef_x * x + coef_bias
-  kAdd,       // y += alpha1 * x
-  kBias,      // y = [relu](alpha1 * x [+ alpha2 * z] [+ beta])
-  kBiasGrad,  // dbeta = sum(dy)
-  kMaxPool,   // y, and argmax = row * s + column in the window: the first maximum, or the last NaN. After a
-              // prologue, any that is the maximum within rounding.
+  kAdd,       // y += x
+  kFill,      // y = alpha
+  kActivationMask,  // The mask of the activation's input, which is at the port y. A ReLU's output will do.
+  kActivationGrad,  // dx = dy; with `accumulate` or `bn_sums`, all that kDataGrad does after its convolution
+  kTailGrad,        // training: dgamma, dbeta, dx = gamma * invstd * (g - (dbeta + xhat * dgamma) / M)
+                    // frozen: dx = gamma * invstd * g
+  kBnSums,          // dbeta = sum(g), dgamma = sum(g * xhat); training adds kBnApply's coefficients
+  kBnApply,         // dx = coef_dy * dy + coef_x * x + coef_bias
+  kBiasGrad,        // dbeta = sum(dy)
+  kFactorGrad,      // dfactor = sum(dy * x) over all that shares a value of the prologue's factor
+  kMaxPool,  // y, and argmax = row * s + column in the window: the first maximum, or the last NaN. After a
+             // prologue, any that is the maximum within rounding.
+  kPoolArgmax,   // That argmax alone.
   kMaxPoolGrad,  // dx from dy and argmax
   kAvgPool,      // y[n, c] = mean over h and w
   kAvgPoolGrad,
+  kResample,  // See resample.hpp.
+  kResampleGrad,
+  kShuffle,  // y = x, with its channels seen as [groups, c / groups] and transposed
   // The exchanges of a synchronized batch norm, where M is that of all ranks. No backend is asked for them.
-  kSyncFinalize,      // kFinalize of all ranks' moments. With `add`, the running mean also takes in `shift`.
+  kSyncFinalize,      // kFinalize of all ranks' moments
   kSyncCoefficients,  // kBnApply's coefficients, from all ranks' dgamma and dbeta
   // A batch norm after a 1x1 convolution w, without that convolution's output. mu = sums / M is the mean of
   // its input, s = gamma * invstd, and b = -s * invstd * dgamma / M.
@@ -50,122 +57,167 @@ enum class OpKind {
   kLayerNormGrad,  // dx, dgamma and dbeta of that
 };
 
-// What the ports moment1 and moment2 hold for each channel, of the tensor as it is stored. The count is part
-// of the op's shape.
-enum class Moments {
-  kNone,
-  kCentred,  // mean, and sum of (x - mean)^2
-  kRaw,      // sum of x, and sum of x^2: cuDNN's form, for 16-bit activations only
+enum class Family {
+  kConvolution,
+  kPointwise,     // Each element of the result comes from one element of each operand.
+  kNormGradient,  // Its activation and its factor are in the prologue.
+  kWindow,
+  kGram,
+  kLayerNorm,
+  kExchange,
+  kOther,
 };
 
-// How the ReLU's decisions pass from forward to backward. Every form blocks the gradient at exactly zero,
-// unless Op::passes_zero is set.
-enum class Gate {
-  kNone,
-  kRecompute,    // From xhat * gamma + beta; no tensor.
-  kBits,         // A mask with one bit an element, lowest first, set where the gradient passes.
-  kLegacyWords,  // A mask in cudnnFusedOps' packing; see mask.hpp.
-};
-
-enum class Residual { kNone, kPlain, kScaled };
-
-// What a convolution does to its result. It excludes a prologue and moments.
-enum class Epilogue {
-  kNone,
-  kBias,       // As kBias does.
-  kScaleBias,  // As kTail does, with an f32 scale. A mask is in Gate::kBits, and follows y as it is stored.
-};
-
-// The input is [n, h, w, c]. The rest matters to convolutions and max pooling, whose output is [n, p, q, k].
-struct Geometry {
-  std::int64_t n = 1, h = 1, w = 1, c = 1, k = 1;
-  int r = 1, s = 1;
-  int stride_h = 1, stride_w = 1;
-  int pad_top = 0, pad_bottom = 0, pad_left = 0, pad_right = 0;
-  int dilation_h = 1, dilation_w = 1;
-  std::int64_t groups = 1;
-
-  TWINFUSE_PORTABLE std::int64_t p() const {
-    return (h + pad_top + pad_bottom - std::int64_t{dilation_h} * (r - 1) - 1) / stride_h + 1;
+TWINFUSE_PORTABLE constexpr Family family_of(OpKind kind) {
+  switch (kind) {
+    case OpKind::kConvForward:
+    case OpKind::kWeightGrad:
+    case OpKind::kProducts:
+    case OpKind::kDataGrad:
+      return Family::kConvolution;
+    case OpKind::kTail:
+    case OpKind::kBias:
+    case OpKind::kCopy:
+    case OpKind::kAdd:
+    case OpKind::kFill:
+    case OpKind::kActivationGrad:
+    case OpKind::kBnApply:
+    case OpKind::kShuffle:
+      return Family::kPointwise;
+    case OpKind::kTailGrad:
+    case OpKind::kBnSums:
+      return Family::kNormGradient;
+    case OpKind::kMaxPool:
+    case OpKind::kPoolArgmax:
+    case OpKind::kMaxPoolGrad:
+    case OpKind::kResample:
+    case OpKind::kResampleGrad:
+      return Family::kWindow;
+    case OpKind::kGramMoments:
+    case OpKind::kGramWeights:
+    case OpKind::kGramCorrection:
+      return Family::kGram;
+    case OpKind::kLayerNorm:
+    case OpKind::kLayerNormGrad:
+      return Family::kLayerNorm;
+    case OpKind::kSyncFinalize:
+    case OpKind::kSyncCoefficients:
+      return Family::kExchange;
+    case OpKind::kStats:
+    case OpKind::kFinalize:
+    case OpKind::kNorm:
+    case OpKind::kActivationMask:
+    case OpKind::kBiasGrad:
+    case OpKind::kFactorGrad:
+    case OpKind::kAvgPool:
+    case OpKind::kAvgPoolGrad:
+      break;
   }
-  TWINFUSE_PORTABLE std::int64_t q() const {
-    return (w + pad_left + pad_right - std::int64_t{dilation_w} * (s - 1) - 1) / stride_w + 1;
-  }
-  TWINFUSE_PORTABLE std::int64_t rows() const { return n * h * w; }
-  TWINFUSE_PORTABLE std::int64_t output_rows() const { return n * p() * q(); }
-  // The input or the output alone, for ops that work on each channel.
-  Geometry input() const { return {.n = n, .h = h, .w = w, .c = c}; }
-  Geometry output() const { return {.n = n, .h = p(), .w = q(), .c = k}; }
-  Shape input_shape() const { return {n, h, w, c}; }
-  // Whether the convolution is a plain matrix product.
-  bool is_pointwise() const {
-    return r == 1 && s == 1 && stride_h == 1 && stride_w == 1 && groups == 1 && p() == h && q() == w;
-  }
-  bool operator==(const Geometry&) const = default;
+  return Family::kOther;
+}
+
+// A second op on the same shape and type, which makes a group with the first. Both read the same tensor at a
+// port that they share, and neither reads what the other writes.
+struct Companion {
+  bool present = false;
+  OpKind kind = OpKind::kConvForward;
+  Prologue prologue = {};
+
+  bool operator==(const Companion&) const = default;
 };
 
 // Fields that a kind does not use keep their defaults.
 struct Op {
+  // The core, and the types of its operands.
   OpKind kind = OpKind::kConvForward;
   Geometry shape = {};
   DType dtype = DType::kF32;  // Of activations, conv weights and their gradients.
   bool tf32 = false;          // An f32 convolution may round its inputs to TF32.
-  bool prologue = false;
-  bool half_scale = false;  // The scale and bias ports are f16, as cuDNN's f16 fusions need. Training only.
-  Moments moments = Moments::kNone;
-  Mode mode = Mode::kTrain;
-  Residual residual = Residual::kNone;
-  bool relu = false;
-  Gate gate = Gate::kNone;
-  bool fork = false;
-  bool add = false;
-  bool bn_sums = false;  // Comes with a gate.
+  bool half_scale = false;    // The scale and bias ports are f16, as cuDNN's f16 fusions need. Training only.
+  Mode mode = Mode::kTrain;   // A kMaxPool in eval mode writes no argmax.
   double eps = 0;
   double momentum = 0;
-  Epilogue epilogue = Epilogue::kNone;
-  double alpha1 = 1;
-  double alpha2 = 1;
   bool gram = false;
-  // kTail writes each channel's pivot and takes it off y. kFinalize adds the shift that this caused back to
-  // the running mean.
-  bool pivoted = false;
-  bool corrected = false;  // kDataGrad adds scale * (z correction^T) + bias, where z is shaped like dx.
-  bool pooled = false;     // kTailGrad starts with kMaxPoolGrad, whose shape it has. Never with `fork`.
-  // For a kTail that writes Gate::kLegacyWords by cudnnFusedOps' rule: only a negative input of the ReLU
-  // blocks the gradient.
-  bool passes_zero = false;
-  bool no_bias = false;  // kBias has no beta, which leaves a residual and a ReLU.
+  Resampling resampling = Resampling::kSum;
+
+  Prologue prologue = {};
+  Epilogue epilogue = {};
+  Slices slices = {};
+  Companion companion = {};
+
+  TWINFUSE_PORTABLE Family family() const { return family_of(kind); }
+  TWINFUSE_PORTABLE bool is_convolution() const { return family() == Family::kConvolution; }
+  TWINFUSE_PORTABLE bool is_layer_norm() const { return family() == Family::kLayerNorm; }
+  TWINFUSE_PORTABLE bool is_gram() const { return family() == Family::kGram; }
+  bool is_exchange() const { return family() == Family::kExchange; }
+
+  // The activation that may have a gate, the factor, and the moments, whichever stage has them.
+  TWINFUSE_PORTABLE ActivationStage activation() const {
+    if (family() == Family::kNormGradient) return prologue.activation;
+    return epilogue.activation;
+  }
+  void set_activation(const ActivationStage& stage) {
+    (family() == Family::kNormGradient ? prologue.activation : epilogue.activation) = stage;
+  }
+  TWINFUSE_PORTABLE Factor factor() const {
+    const Factor before = prologue.factor, after = epilogue.factor;
+    return before != Factor::kNone ? before : after;
+  }
+  TWINFUSE_PORTABLE Moments moments() const {
+    const Moments before = prologue.moments, after = epilogue.moments;
+    return before != Moments::kNone ? before : after;
+  }
+
+  TWINFUSE_PORTABLE Gate gate() const {
+    const Gate before = prologue.activation.gate, after = epilogue.activation.gate;
+    return before != Gate::kNone ? before : after;
+  }
+  TWINFUSE_PORTABLE bool has_mask() const { return is_mask(gate()); }
+  TWINFUSE_PORTABLE bool has_relu() const { return epilogue.activation.function == Activation::kRelu; }
+  // Kernels have quicker forms for the ops that have neither a factor nor any activation but a ReLU.
+  TWINFUSE_PORTABLE bool has_general_stages() const {
+    return factor() != Factor::kNone || epilogue.activates_first || !prologue.activation.is_relu_or_none() ||
+           !epilogue.activation.is_relu_or_none();
+  }
+  bool has_slices() const { return slices != Slices{}; }
 
   // Of every per-channel port but scale and bias.
   TWINFUSE_PORTABLE DType stat_dtype() const { return dtype == DType::kF64 ? DType::kF64 : DType::kF32; }
   TWINFUSE_PORTABLE DType scale_dtype() const { return half_scale ? DType::kF16 : stat_dtype(); }
-  TWINFUSE_PORTABLE bool has_mask() const { return gate == Gate::kBits || gate == Gate::kLegacyWords; }
-  TWINFUSE_PORTABLE bool is_convolution() const { return kind <= OpKind::kDataGrad; }
-  TWINFUSE_PORTABLE bool is_layer_norm() const { return kind >= OpKind::kLayerNorm; }
-  TWINFUSE_PORTABLE bool is_gram() const { return kind >= OpKind::kGramMoments && !is_layer_norm(); }
-  bool is_exchange() const { return kind == OpKind::kSyncFinalize || kind == OpKind::kSyncCoefficients; }
-  bool convolves_and_sums() const { return is_convolution() && (moments != Moments::kNone || bn_sums); }
-  // One pass with no sum in it, so bound by memory whoever runs it.
-  bool is_elementwise() const {
-    return kind == OpKind::kTail || kind == OpKind::kReluGrad || kind == OpKind::kBnApply ||
-           kind == OpKind::kBias || (kind == OpKind::kTailGrad && mode != Mode::kTrain);
+
+  bool convolves_and_sums() const {
+    return is_convolution() && (epilogue.moments != Moments::kNone || epilogue.bn_sums);
   }
+
+  // One pass with little arithmetic in it, so bound by memory whoever runs it.
+  bool is_memory_bound() const {
+    return family() == Family::kPointwise || family() == Family::kWindow || kind == OpKind::kAvgPool ||
+           kind == OpKind::kAvgPoolGrad || (kind == OpKind::kTailGrad && mode != Mode::kTrain);
+  }
+
+  // The core alone.
+  Op bare() const { return {kind, shape, dtype, tf32}; }
+
   bool operator==(const Op&) const = default;
 };
 
+// The ops of a group; or the op itself.
+std::vector<Op> members(const Op& op);
+
 enum class Port {
-  // Dense NHWC, or KRSC.
   kX,
   kZ,
   kY,
   kDy,
   kDx,
   kDz,
+  kU,
   kW,
   kScaledW,
   kCorrection,
   kDw,
-  // One value a channel. A layer norm's mean and invstd have one a row.
+  kFactor,
+  kDFactor,
   kScale,
   kBias,
   kZScale,
@@ -186,21 +238,112 @@ enum class Port {
   kCoefDy,
   kCoefX,
   kCoefBias,
-  // [k, 1, 1, c], as wide as statistics.
   kProducts,
   kWCov,
-  // Bytes.
   kMask,
   kArgmax,
+  kCount,  // No port.
 };
-inline constexpr int kPortCount = static_cast<int>(Port::kArgmax) + 1;
 
-TWINFUSE_PORTABLE bool is_per_channel(Port port) { return port >= Port::kScale && port <= Port::kCoefBias; }
+inline constexpr int kPortCount = static_cast<int>(Port::kCount);
+
+enum class PortClass {
+  kTensor,     // NHWC or KRSC, in the op's type.
+  kFactor,     // See Factor.
+  kScale,      // One value a channel, in Op::scale_dtype.
+  kStatistic,  // One value a channel; a layer norm's mean and invstd have one a row.
+  kMatrix,     // [k, 1, 1, c], as wide as statistics.
+  kBytes,
+};
+
+TWINFUSE_PORTABLE constexpr PortClass class_of(Port port) {
+  switch (port) {
+    case Port::kX:
+    case Port::kZ:
+    case Port::kY:
+    case Port::kDy:
+    case Port::kDx:
+    case Port::kDz:
+    case Port::kU:
+    case Port::kW:
+    case Port::kScaledW:
+    case Port::kCorrection:
+    case Port::kDw:
+      return PortClass::kTensor;
+    case Port::kFactor:
+    case Port::kDFactor:
+      return PortClass::kFactor;
+    case Port::kScale:
+    case Port::kBias:
+    case Port::kZScale:
+    case Port::kZBias:
+      return PortClass::kScale;
+    case Port::kMoment1:
+    case Port::kMoment2:
+    case Port::kGamma:
+    case Port::kBeta:
+    case Port::kRunningMean:
+    case Port::kRunningVar:
+    case Port::kMean:
+    case Port::kInvStd:
+    case Port::kPivot:
+    case Port::kShift:
+    case Port::kSums:
+    case Port::kDGamma:
+    case Port::kDBeta:
+    case Port::kCoefDy:
+    case Port::kCoefX:
+    case Port::kCoefBias:
+      return PortClass::kStatistic;
+    case Port::kProducts:
+    case Port::kWCov:
+      return PortClass::kMatrix;
+    case Port::kMask:
+    case Port::kArgmax:
+    case Port::kCount:
+      break;
+  }
+  return PortClass::kBytes;
+}
+
+TWINFUSE_PORTABLE bool is_per_channel(Port port) {
+  return class_of(port) == PortClass::kScale || class_of(port) == PortClass::kStatistic;
+}
 
 TWINFUSE_PORTABLE DType port_dtype(const Op& op, Port port) {
-  if (port <= Port::kDw) return op.dtype;
-  if (port <= Port::kZBias) return op.scale_dtype();
-  return port <= Port::kWCov ? op.stat_dtype() : DType::kU8;
+  switch (class_of(port)) {
+    case PortClass::kTensor:
+      return op.dtype;
+    case PortClass::kFactor:
+      return op.factor() == Factor::kChannel ? op.stat_dtype() : op.dtype;
+    case PortClass::kScale:
+      return op.scale_dtype();
+    case PortClass::kStatistic:
+    case PortClass::kMatrix:
+      return op.stat_dtype();
+    case PortClass::kBytes:
+      break;
+  }
+  return DType::kU8;
+}
+
+// Null for a port that is always dense. `Record` is Slices, const or not.
+template <class Record>
+TWINFUSE_PORTABLE auto* slice_at(Record& slices, Port port) {
+  return port == Port::kX    ? &slices.x
+         : port == Port::kZ  ? &slices.z
+         : port == Port::kY  ? &slices.y
+         : port == Port::kDy ? &slices.dy
+         : port == Port::kDx ? &slices.dx
+                             : nullptr;
+}
+
+// Of the factor for channel c of a row. An image has `pixels` rows.
+TWINFUSE_PORTABLE std::uint32_t factor_index(Factor factor, std::uint32_t row, std::uint32_t c,
+                                             std::uint32_t pixels, std::uint32_t channels) {
+  if (factor == Factor::kChannel) return c;
+  if (factor == Factor::kElement) return row * channels + c;
+  return factor == Factor::kImage ? row / pixels : row / pixels * channels + c;
 }
 
 // What a pivoted tail takes off a channel: its result where x is the mean. The type holds it exactly.
@@ -209,7 +352,7 @@ TWINFUSE_PORTABLE double pivot_of(DType dtype, double beta) { return round_to(dt
 // Whether a finalizing op's batch is the same value in every row. Its scale is then zero and its bias is
 // beta, which is exact where x * scale and mean * scale would only nearly cancel.
 TWINFUSE_PORTABLE bool is_constant(const Op& op, double variance) {
-  return op.moments == Moments::kCentred && variance == 0;
+  return op.prologue.moments == Moments::kCentred && variance == 0;
 }
 
 enum class Access { kRead, kWrite, kUpdate };
@@ -219,18 +362,25 @@ struct PortInfo {
   Access access;
   DType dtype;
   Shape shape;
+  Slice slice = {};
 
   bool reads() const { return access != Access::kWrite; }
   bool writes() const { return access != Access::kRead; }
-  std::size_t bytes() const { return element_count(shape) * size_of(dtype); }
+  std::size_t dense_bytes() const { return element_count(shape) * size_of(dtype); }
+  // Of the whole tensor that the port's pointer points at.
+  std::size_t bytes() const {
+    return slice.pitch == 0 ? dense_bytes() : dense_bytes() / shape.back() * slice.pitch;
+  }
 };
 
-// One pointer for each of an op's ports, 16-byte aligned, and null for the rest. Outputs overlap nothing.
+// One pointer for each of an op's ports, 16-byte aligned, and null for the rest. Outputs overlap nothing,
+// though an input and an output may be different slices of one tensor.
 struct Args {
   void* pointers[kPortCount] = {};
 
   TWINFUSE_PORTABLE void*& operator[](Port port) { return pointers[static_cast<int>(port)]; }
   TWINFUSE_PORTABLE void* operator[](Port port) const { return pointers[static_cast<int>(port)]; }
+
   template <class T>
   TWINFUSE_PORTABLE T* as(Port port) const {
     return static_cast<T*>((*this)[port]);
@@ -238,12 +388,16 @@ struct Args {
 };
 
 std::vector<PortInfo> ports(const Op& op);
+
 std::string_view name(OpKind kind);
 std::string_view name(Port port);
+
 // One line that tells the op from every other; reports print it and caches use it as a key.
 std::string describe(const Op& op);
+
 // The bytes that the op must move, per-channel ports aside. An input counts twice if a reduction comes first.
 std::size_t traffic(const Op& op);
+
 // The multiplications and additions of a convolution. Zero for the other ops, which memory alone bounds.
 double flops(const Op& op);
 

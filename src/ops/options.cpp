@@ -2,45 +2,74 @@
 
 namespace twinfuse::core {
 
+std::optional<CudnnPooling> cudnn_pooling(const Op& op) {
+  Geometry g = op.shape;
+  const bool forward = op.kind != OpKind::kAvgPoolGrad && op.kind != OpKind::kResampleGrad;
+  if (op.kind == OpKind::kAvgPool || op.kind == OpKind::kAvgPoolGrad) {
+    g.k = g.c;
+    g.r = static_cast<int>(g.h);
+    g.s = static_cast<int>(g.w);
+    return CudnnPooling{CudnnPooling::kMean, g, forward};
+  }
+  if (g.pad_top != g.pad_bottom || g.pad_left != g.pad_right || g.dilation_h != 1 || g.dilation_w != 1) return std::nullopt;
+  if (op.kind == OpKind::kMaxPool && op.mode == Mode::kEval) return CudnnPooling{CudnnPooling::kMax, g, forward};
+  if (op.resampling == Resampling::kMean) return CudnnPooling{CudnnPooling::kMean, g, forward};
+  if (op.resampling == Resampling::kMeanInside) return CudnnPooling{CudnnPooling::kMeanInside, g, forward};
+  return std::nullopt;
+}
+
 bool is_known_to_cudnn(const Op& op) {
   using enum OpKind;
+  using P = Prologue;
+  using E = Epilogue;
+  // Neither API has another activation before a convolution, or in a batch norm's gradient.
+  if (!op.prologue.activation.is_relu_or_none() || (op.prologue.affine && !op.prologue.activation.present())) return false;
   switch (op.kind) {
     case kConvForward:
-      return op.residual != Residual::kScaled &&
-             has_only<&Op::prologue, &Op::half_scale, &Op::moments, &Op::epilogue, &Op::residual, &Op::relu,
-                      &Op::alpha1, &Op::alpha2>(op);
+      return op.epilogue.residual != Residual::kScaled && op.gate() == Gate::kNone &&
+             has_only<&P::affine, &P::activation, &Op::half_scale, &E::affine, &E::alpha, &E::factor, &E::residual,
+                      &E::residual_alpha, &E::activation, &E::moments>(op);
     case kWeightGrad:
-      return has_only<&Op::prologue, &Op::half_scale>(op);
+      return has_only<&P::affine, &P::activation, &Op::half_scale>(op);
     case kDataGrad:
-      return op.gate == Gate::kRecompute && op.bn_sums ? has_only<&Op::gate, &Op::bn_sums>(op)
-                                                       : has_only<&Op::add>(op);
+      return op.activation() == gated_relu(Gate::kRecompute) && op.epilogue.bn_sums ? has_only<&E::activation, &E::bn_sums>(op)
+                                                                  : has_only<&E::accumulate>(op);
     case kFinalize:
-      return has_only<&Op::half_scale, &Op::moments, &Op::mode, &Op::eps, &Op::momentum>(op);
+      return has_only<&Op::half_scale, &P::moments, &Op::mode, &Op::eps, &Op::momentum>(op);
     case kTail:
-      return has_only<&Op::half_scale, &Op::residual, &Op::relu, &Op::gate, &Op::passes_zero>(op);
-    case kNorm:
-      return has_only<&Op::residual, &Op::relu, &Op::gate, &Op::eps, &Op::momentum>(op);
-    case kTailGrad:
-      return has_only<&Op::mode, &Op::gate, &Op::fork>(op);
-    case kReluGrad:
-      return has_only<&Op::gate>(op) || has_only<&Op::alpha1>(op);
+      return has_only<&Op::half_scale, &E::factor, &E::residual, &E::activation, &Op::slices>(op);
     case kBias:
-      return has_only<&Op::residual, &Op::relu, &Op::alpha1, &Op::alpha2>(op);
+    case kCopy:
+      return has_only<&E::alpha, &E::factor, &E::residual, &E::residual_alpha, &E::activation, &Op::slices>(op);
+    case kNorm:
+      return op.activation().is_relu_or_none() && has_only<&E::residual, &E::activation, &Op::eps, &Op::momentum>(op);
+    case kTailGrad:
+      return has_only<&Op::mode, &P::activation, &P::fork>(op);
+    case kActivationGrad:
+      return has_only<&E::activation, &E::factor, &Op::slices>(op);
     case kLayerNorm:
       return has_only<&Op::mode, &Op::eps>(op);
+    case kMaxPool:
+      return has_only<&Op::mode>(op);
+    case kResample:
+    case kResampleGrad:
+      return has_only<&Op::resampling>(op);
     case kBnApply:
     case kLayerNormGrad:
+    case kAvgPool:
+    case kAvgPoolGrad:
+    case kShuffle:
       return has_only<>(op);
     case kProducts:
     case kStats:
-    case kReluMask:
+    case kActivationMask:
     case kBnSums:
     case kAdd:
+    case kFill:
     case kBiasGrad:
-    case kMaxPool:
+    case kFactorGrad:
+    case kPoolArgmax:
     case kMaxPoolGrad:
-    case kAvgPool:
-    case kAvgPoolGrad:
     case kSyncFinalize:
     case kSyncCoefficients:
     case kGramMoments:

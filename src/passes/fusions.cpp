@@ -13,7 +13,7 @@ using core::Step;
 using enum core::Port;
 
 bool has_sums_to_give(const Op& op) {
-  return op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain && !op.pooled;
+  return op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain && !op.prologue.unpool;
 }
 
 // `base`, with what it lacks from `more`.
@@ -34,13 +34,13 @@ class Rules {
     const auto from = reader_of_data_gradient(at);
     if (!from) return;
     const Step conv = steps_[at], gate = steps_[*from];
-    if (gate.op.kind != OpKind::kReluGrad || gate.op.alpha1 != 1 ||
-        (gate.op.gate != Gate::kBits && !gate.op.bn_sums))
+    if (gate.op.kind != OpKind::kActivationGrad ||
+        (gate.op.gate() != Gate::kBits && !gate.op.epilogue.bn_sums))
       return;
     Op fused = conv.op;
-    fused.gate = gate.op.gate;
-    fused.bn_sums = gate.op.bn_sums;
-    if (!offer(fused.bn_sums ? kSumsRule : "its gate in the data gradient", *from, at, {conv.op, gate.op},
+    fused.epilogue.activation = gate.op.activation();
+    fused.epilogue.bn_sums = gate.op.epilogue.bn_sums;
+    if (!offer(fused.epilogue.bn_sums ? kSumsRule : "its gate in the data gradient", *from, at, {conv.op, gate.op},
                {fused}))
       return;
     steps_.member_at(*from).dy_gated |= crosses(at, *from);
@@ -48,11 +48,11 @@ class Rules {
     steps_.rewrite(at, fused, joined(conv.tensors.with({{kDx, gated}}), gate.tensors));
     steps_.erase(*from);
     steps_.merge(conv.tensors[kDx], gated);
-    if (fused.bn_sums) return;
+    if (fused.epilogue.bn_sums) return;
     // A projection's batch norm may read the gated gradient too.
     for (const std::size_t user : steps_.users(gated, at)) {
       const Step& step = steps_[user];
-      if (has_sums_to_give(step.op) && step.op.gate == Gate::kNone && !step.op.fork &&
+      if (has_sums_to_give(step.op) && step.op.gate() == Gate::kNone && !step.op.prologue.fork &&
           step.tensors[kDy] == gated && steps_.could_run_after(user, at))
         return take_sums(at, user);
     }
@@ -63,21 +63,21 @@ class Rules {
     const auto from = reader_of_data_gradient(at);
     if (!from) return;
     const Op& tail = steps_[*from].op;
-    if (has_sums_to_give(tail) && (tail.gate == Gate::kBits || tail.gate == Gate::kRecompute))
+    if (has_sums_to_give(tail) && (tail.gate() == Gate::kBits || tail.gate() == Gate::kRecompute))
       take_sums(at, *from);
   }
 
   // A max pool applies the scale, bias and ReLU before it, so that their result is never written.
   void tail_in_max_pool(std::size_t at) {
     const Step& tail = steps_[at];
-    if (tail.op.kind != OpKind::kTail || !tail.op.relu || tail.op.residual != core::Residual::kNone ||
-        tail.op.has_mask() || tail.op.pivoted)
+    if (tail.op.kind != OpKind::kTail || !tail.op.has_relu() || tail.op.epilogue.residual != core::Residual::kNone ||
+        tail.op.has_mask() || tail.op.epilogue.pivoted)
       return;
     const auto next = sole_reader(at, kY);
     if (!next || steps_[*next].op.kind != OpKind::kMaxPool) return;
     const Step& pool = steps_[*next];
     Op fused = pool.op;
-    fused.prologue = true;
+    fused.prologue = core::norm_prologue(core::kRelu);
     fused.half_scale = tail.op.half_scale;
     if (!offer("applied by the max pool", at, *next, {tail.op, pool.op}, {fused})) return;
     steps_.member_at(*next).joined |= crosses(at, *next);
@@ -91,9 +91,9 @@ class Rules {
     const auto next = pool.op.kind == OpKind::kMaxPoolGrad ? sole_reader(at, kDx) : std::nullopt;
     if (!next) return;
     const Step& tail = steps_[*next];
-    if (!has_sums_to_give(tail.op) || tail.op.gate != Gate::kRecompute || tail.op.fork) return;
+    if (!has_sums_to_give(tail.op) || tail.op.gate() != Gate::kRecompute || tail.op.prologue.fork) return;
     Op fused = tail.op;
-    fused.pooled = true;
+    fused.prologue.unpool = true;
     fused.shape = pool.op.shape;
     if (!offer("its gradient from the pooled one", *next, at, {pool.op, tail.op}, {fused})) return;
     steps_.member_at(at).joined |= crosses(at, *next);
@@ -123,7 +123,7 @@ class Rules {
 
   // Of one that has no gate yet, if the reader could run at once.
   std::optional<std::size_t> reader_of_data_gradient(std::size_t at) const {
-    if (steps_[at].op.kind != OpKind::kDataGrad || steps_[at].op.gate != Gate::kNone) return std::nullopt;
+    if (steps_[at].op.kind != OpKind::kDataGrad || steps_[at].op.gate() != Gate::kNone) return std::nullopt;
     const auto reader = sole_reader(at, kDx);
     if (!reader || !steps_.could_run_after(*reader, at)) return std::nullopt;
     // The audit knows of no other gate on a member's dy than its last ReLU's.
@@ -134,12 +134,12 @@ class Rules {
   void take_sums(std::size_t at, std::size_t from) {
     const Step conv = steps_[at], tail = steps_[from];
     Op fused = conv.op;
-    fused.bn_sums = true;
-    if (fused.gate == Gate::kNone) fused.gate = tail.op.gate;
+    fused.epilogue.bn_sums = true;
+    if (fused.gate() == Gate::kNone) fused.epilogue.activation = tail.op.activation();
     const Op apply{OpKind::kBnApply, tail.op.shape, tail.op.dtype};
     if (!offer(kSumsRule, from, at, {conv.op, tail.op}, {fused, apply})) return;
     steps_.member_at(from).dy_gated |= crosses(at, from);
-    const TensorId gated = tail.op.fork ? tail.tensors[kDz] : conv.tensors[kDx];
+    const TensorId gated = tail.op.prologue.fork ? tail.tensors[kDz] : conv.tensors[kDx];
     const Binding made = steps_.rewrite(at, fused, joined(conv.tensors.with({{kDx, gated}}), tail.tensors));
     steps_.rewrite(from, apply, made.with({{kDy, gated}, {kDx, tail.tensors[kDx]}}));
     steps_.merge(conv.tensors[kDx], gated);

@@ -186,7 +186,7 @@ class Search {
     Record record{.schedule = std::move(decision)};
     for (const auto& [name, choice] : seen) {
       const bool missed =
-          choice->op.is_convolution() && !choice->kernel && choice->op.moments != core::Moments::kCentred;
+          choice->op.is_convolution() && !choice->kernel && choice->op.moments() != core::Moments::kCentred;
       for (const CandidateReport& each : choice->rejected) {
         if (each.verdict == Verdict::kRefused && missed) record.rejected.push_back(each);
       }

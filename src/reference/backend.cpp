@@ -28,10 +28,10 @@ void dispatch(const Call<T>& call) {
       return tail(call);
     case kNorm:
       return norm(call);
-    case kReluMask:
-      return relu_mask(call);
-    case kReluGrad:
-      return relu_grad(call);
+    case kActivationMask:
+      return activation_mask(call);
+    case kActivationGrad:
+      return activation_grad(call);
     case kTailGrad:
       return tail_grad(call);
     case kBnSums:
@@ -40,11 +40,22 @@ void dispatch(const Call<T>& call) {
       return bn_apply(call);
     case kAdd:
       return add(call);
+    case kFill:
+      return fill(call);
+    case kFactorGrad:
+      return factor_grad(call);
+    case kResample:
+    case kResampleGrad:
+      return resample(call);
+    case kShuffle:
+      return shuffle(call);
+    case kCopy:
     case kBias:
       return add_bias(call);
     case kBiasGrad:
       return bias_grad(call);
     case kMaxPool:
+    case kPoolArgmax:
       return max_pool(call);
     case kMaxPoolGrad:
       return max_pool_grad(call);
@@ -72,9 +83,11 @@ template <class T>
 core::Candidate candidate(const core::Op& op, const char* name) {
   return core::ready_candidate(name, 0, [op](const core::Args& args, void*, Stream) {
     try {
-      const Call<T> call(op, args);
-      dispatch(call);
-      call.write_back();
+      for (const core::Op& member : core::members(op)) {
+        const Call<T> call(member, args);
+        dispatch(call);
+        call.write_back();
+      }
     } catch (const std::bad_alloc&) {
       core::fail(ErrorCode::kOutOfMemory, "There is not enough host memory to compute ", core::describe(op),
                  ". Use a smaller batch.");

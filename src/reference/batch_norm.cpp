@@ -42,7 +42,7 @@ Statistics read_moments(const Call<T>& call) {
   const core::Op& op = call.op();
   Statistics batch{{call[kMoment1], call[kMoment1] + op.shape.c},
                    {call[kMoment2], call[kMoment2] + op.shape.c}};
-  if (op.moments != core::Moments::kRaw) return batch;
+  if (op.moments() != core::Moments::kRaw) return batch;
   for (std::int64_t c = 0; c < op.shape.c; ++c) {
     const double sum = batch.mean[c];
     batch.mean[c] = sum / static_cast<double>(op.shape.rows());
@@ -85,7 +85,7 @@ Folded<T> fold_batch(const Call<T>& call, const Statistics& batch) {
   for (std::int64_t c = 0; c < op.shape.c; ++c) {
     call[kMean][c] = static_cast<T>(core::round_to(op.stat_dtype(), batch.mean[c]));
     call[kInvStd][c] = inverse_std<T>(op, batch.centred_squares[c] / count);
-    blend(call[kRunningMean][c], batch.mean[c] + (op.pivoted ? call[kShift][c] : 0));
+    blend(call[kRunningMean][c], batch.mean[c] + (op.prologue.shifted ? call[kShift][c] : 0));
     blend(call[kRunningVar][c], batch.centred_squares[c] / std::max(count - 1, 1.0));
   }
   std::vector<T> invstd(call[kInvStd], call[kInvStd] + op.shape.c);
@@ -110,7 +110,7 @@ Folded<T> fold_running(const Call<T>& call) {
 // y = [relu](value(i, channel))
 template <class T, class Value>
 void activate(const Call<T>& call, const Value& value) {
-  if (const core::Geometry& shape = call.op().shape; call.op().passes_zero) {
+  if (const core::Geometry& shape = call.op().shape; call.op().epilogue.activation.passes_zero) {
     const Scratch<T> passes = make_scratch<T>(shape.rows() * shape.c);
     for_each_element(shape, [value, to = passes.get()](std::int64_t i, std::int64_t c) {
       to[i] = value(i, c) < 0 ? 0 : 1;
@@ -119,7 +119,7 @@ void activate(const Call<T>& call, const Value& value) {
   }
   const core::Op& op = call.op();
   T* const y = call[kY];
-  if (op.relu) {
+  if (op.has_relu()) {
     for_each_element(op.shape, [=](std::int64_t i, std::int64_t c) { y[i] = core::relu(value(i, c)); });
   } else {
     for_each_element(op.shape, [=](std::int64_t i, std::int64_t c) { y[i] = value(i, c); });
@@ -131,17 +131,19 @@ void apply_tail(const Call<T>& call, const T* scale, const T* bias) {
   const core::Op& op = call.op();
   const T *x = call[kX], *z = call[kZ], *z_scale = call[kZScale], *z_bias = call[kZBias];
   const auto normal = [=](std::int64_t i, std::int64_t c) { return x[i] * scale[c] + bias[c]; };
-  if (op.residual == core::Residual::kNone) {
+  if (op.has_general_stages()) {
+    apply_epilogue(call, op.shape, x, scale, bias);
+  } else if (op.epilogue.residual == core::Residual::kNone) {
     activate(call, normal);
-  } else if (op.residual == core::Residual::kPlain) {
+  } else if (op.epilogue.residual == core::Residual::kPlain) {
     activate(call, [=](std::int64_t i, std::int64_t c) { return normal(i, c) + z[i]; });
   } else {
     activate(call,
              [=](std::int64_t i, std::int64_t c) { return normal(i, c) + (z[i] * z_scale[c] + z_bias[c]); });
   }
-  if (!op.has_mask() || op.passes_zero) return;
+  if (!op.has_mask() || op.epilogue.activation.passes_zero) return;
   round_values(call[kY], op.shape.rows() * op.shape.c, op.dtype);
-  relu_mask(call);
+  activation_mask(call);
 }
 
 }  // namespace
@@ -152,7 +154,7 @@ void write_moments(const Call<T>& call, const core::Geometry& shape, const T* va
     std::ranges::copy(first, call[kMoment1]);
     std::ranges::copy(second, call[kMoment2]);
   };
-  if (call.op().moments == core::Moments::kRaw) {
+  if (call.op().moments() == core::Moments::kRaw) {
     write(sum_values(shape, values), sum_squares(shape, values, std::vector<double>(shape.c)));
   } else {
     const Statistics batch = measure(shape, values);
@@ -176,7 +178,7 @@ void finalize(const Call<T>& call) {
 template <class T>
 void tail(const Call<T>& call) {
   apply_tail(call, call[kScale], call[kBias]);
-  if (!call.op().pivoted) return;
+  if (!call.op().epilogue.pivoted) return;
   T* const pivot = call[kPivot];
   for (std::int64_t c = 0; c < call.op().shape.c; ++c)
     pivot[c] = static_cast<T>(core::pivot_of(call.op().dtype, call[kBeta][c]));

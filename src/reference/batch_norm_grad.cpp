@@ -8,20 +8,24 @@ namespace {
 
 using enum core::Port;
 
-// The gated gradient: in dz if the op forks, dy itself if it has no gate, and otherwise in `spare`.
+// The gradient after the prologue. Unless that is dy or dz, it is in `spare`.
 template <class T>
 const T* gated_gradient(const Call<T>& call, T* spare) {
   const core::Op& op = call.op();
   const T* dy = call[kDy];
-  if (op.pooled) {  // Into dx, which is also `spare`.
+  if (op.prologue.unpool) {  // Into dx, which is also `spare`.
     max_pool_grad(call);
     round_values(call[kDx], op.shape.rows() * op.shape.c, op.dtype);
     dy = call[kDx];
   }
-  if (!op.fork && op.gate == core::Gate::kNone) return dy;
-  T* const gated = op.fork ? call[kDz] : spare;
-  apply_gate(call, dy, gated);
-  return gated;
+  if (op.prologue.fork || op.gate() != core::Gate::kNone) {
+    T* const gated = op.prologue.fork ? call[kDz] : spare;
+    apply_gate(call, dy, gated);
+    dy = gated;
+  }
+  if (op.factor() == core::Factor::kNone) return dy;
+  apply_factor(call, dy, spare);
+  return spare;
 }
 
 }  // namespace
@@ -70,7 +74,7 @@ void tail_grad(const Call<T>& call) {
 template <class T>
 void bn_sums(const Call<T>& call) {
   const core::Op& op = call.op();
-  const bool needs_spare = !op.fork && op.gate != core::Gate::kNone;
+  const bool needs_spare = op.prologue != core::Prologue{};
   const Scratch<T> spare = make_scratch<T>(needs_spare ? op.shape.rows() * op.shape.c : 0);
   write_bn_sums(call, gated_gradient(call, spare.get()));
 }

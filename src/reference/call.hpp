@@ -23,7 +23,7 @@ template <class T>
 void round_values(T* values, std::int64_t count, DType dtype);
 
 // One run of an op, with every floating port as an array of T, which is float or double.
-// A port stored as T is used in place. A narrower one gets a wide copy, which write_back rounds and stores.
+// A dense port of T is used in place. Any other gets a copy, which write_back rounds and stores.
 template <class T>
 class Call {
  public:

@@ -85,11 +85,14 @@ void conv_forward(const Call<T>& call) {
     const Matrix<const T> columns{weights.get() + tile.group * size * filters, size, filters, filters};
     multiply(patches.gather(tile, input), columns, output_of(g, tile, call[kY]));
   });
-  if (op.epilogue != core::Epilogue::kNone) apply_epilogue(call, g.output(), call[kY]);
-  if (op.moments == core::Moments::kNone && !op.has_mask()) return;
+  if (op.epilogue.changes_values()) {
+    const bool scaled = op.epilogue.affine == core::Affine::kScaleBias;
+    apply_epilogue<T>(call, g.output(), call[kY], scaled ? call[kScale] : nullptr, call[scaled ? kBias : kBeta]);
+  }
+  if (op.moments() == core::Moments::kNone && !op.has_mask()) return;
   round_values(call[kY], g.output_rows() * g.k, op.dtype);
   write_mask(call, g.output(), call[kY]);
-  if (op.moments != core::Moments::kNone) write_moments(call, g.output(), call[kY]);
+  if (op.moments() != core::Moments::kNone) write_moments(call, g.output(), call[kY]);
 }
 
 // Each range of pixels sums into a copy of dw of its own; the copies are then added in order.
@@ -123,9 +126,9 @@ void data_grad(const Call<T>& call) {
   const core::Op& op = call.op();
   const Geometry& g = op.shape;
   T* const dx = call[kDx];
-  if (op.corrected) {
+  if (op.epilogue.corrected) {
     write_correction(call);
-  } else if (!op.add) {
+  } else if (!op.epilogue.accumulate) {
     for_each_index(g.rows() * g.c, [=](std::int64_t i) { dx[i] = 0; });
   }
   for_each_tile<T>(g, task_rows(g, g.p() * g.q(), kMostTasks), [&](const Tile& tile, Patches<T>& patches) {
@@ -133,10 +136,10 @@ void data_grad(const Call<T>& call) {
              patches.matrix(tile));
     patches.scatter(tile, dx);
   });
-  if (op.gate == core::Gate::kNone) return;
+  if (op.gate() == core::Gate::kNone) return;
   round_values(dx, g.rows() * g.c, op.dtype);
   apply_gate(call, dx, dx);
-  if (op.bn_sums) write_bn_sums(call, dx);
+  if (op.epilogue.bn_sums) write_bn_sums(call, dx);
 }
 
 TWINFUSE_INSTANTIATE(conv_forward);

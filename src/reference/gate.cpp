@@ -1,7 +1,8 @@
-// Recording the ReLU's decisions, and applying them to a gradient.
+// Recording an activation's decisions, and applying them to a gradient.
 #include <array>
 
 #include "ops/mask.hpp"
+#include "reference/activation.hpp"
 #include "reference/kernels.hpp"
 #include "reference/loops.hpp"
 
@@ -89,13 +90,32 @@ void gate_by_recomputing(const Call<T>& call, const T* dy, T* gated) {
   });
 }
 
+// For any activation but a ReLU.
+template <class T>
+void apply_derivative(const Call<T>& call, const T* dy, T* gated) {
+  const core::Op& op = call.op();
+  const core::ActivationStage stage = op.activation();
+  for_each_position(op.shape, [&](std::int64_t i, std::int64_t row, std::int64_t c) {
+    const T u = stage.gate == Gate::kRecompute
+                    ? (call[kX][i] - call[kMean][c]) * (call[kGamma][c] * call[kInvStd][c]) + call[kBeta][c]
+                    : call[kU][i];
+    const bool inside = stage.has_mask() ? core::mask_passes(call.bytes(kMask), stage.gate, op.shape.rows(), op.shape.c, row, c)
+                                         : is_inside(stage.function, u);
+    const double derivative = curve_at(stage, u, inside).derivative;
+    gated[i] = derivative == 0 && stage.kinks().count > 0 && !inside ? T{0} : static_cast<T>(dy[i] * derivative);
+  });
+  round_values(gated, op.shape.rows() * op.shape.c, op.dtype);
+}
+
 }  // namespace
 
 template <class T>
 void apply_gate(const Call<T>& call, const T* dy, T* gated) {
   const core::Geometry& shape = call.op().shape;
   const std::uint8_t* const mask = call.bytes(kMask);
-  switch (call.op().gate) {
+  if (!call.op().activation().is_relu_or_none()) return apply_derivative(call, dy, gated);
+  switch (call.op().gate()) {
+    case Gate::kInput:  // Never a ReLU's.
     case Gate::kNone:
       return for_each_index(shape.rows() * shape.c, [=](std::int64_t i) { gated[i] = dy[i]; });
     case Gate::kRecompute:
@@ -114,8 +134,8 @@ void write_mask(const Call<T>& call, const core::Geometry& shape, const T* y) {
   const core::Op& op = call.op();
   if (!op.has_mask()) return;
   std::uint8_t* const mask = call.bytes(kMask);
-  std::fill_n(mask, core::mask_bytes(op.gate, shape.rows(), shape.c), 0);
-  if (op.gate == Gate::kBits) {
+  std::fill_n(mask, core::mask_bytes(op.gate(), shape.rows(), shape.c), 0);
+  if (op.gate() == Gate::kBits) {
     write_bits(shape, y, reinterpret_cast<Word*>(mask));
   } else {
     write_legacy_words(shape, y, mask);
@@ -123,31 +143,32 @@ void write_mask(const Call<T>& call, const core::Geometry& shape, const T* y) {
 }
 
 template <class T>
-void relu_mask(const Call<T>& call) {
-  write_mask(call, call.op().shape, call[kY]);
+void activation_mask(const Call<T>& call) {
+  const core::Op& op = call.op();
+  if (op.activation().is_relu_or_none()) return write_mask(call, op.shape, call[kY]);
+  std::vector<T> inside(call[kY], call[kY] + op.shape.rows() * op.shape.c);
+  for (T& value : inside) value = is_inside(op.activation().function, value) ? 1 : 0;
+  write_mask(call, op.shape, inside.data());
 }
 
 template <class T>
-void relu_grad(const Call<T>& call) {
+void activation_grad(const Call<T>& call) {
   const core::Op& op = call.op();
-  if (op.add) {
+  if (op.epilogue.accumulate) {
     const std::int64_t count = op.shape.rows() * op.shape.c;
     for_each_index(count, [dx = call[kDx], dy = call[kDy]](std::int64_t i) { dx[i] += dy[i]; });
     round_values(call[kDx], count, op.dtype);
   }
-  apply_gate(call, call[op.add ? kDx : kDy], call[kDx]);
-  if (op.bn_sums) write_bn_sums(call, call[kDx]);
-  if (op.fork) std::copy_n(call[kDx], op.shape.rows() * op.shape.c, call[kDz]);
-  if (op.alpha1 == 1) return;
-  for_each_index(op.shape.rows() * op.shape.c,
-                 [dx = call[kDx], alpha = static_cast<T>(op.alpha1)](std::int64_t i) { dx[i] *= alpha; });
+  apply_gate(call, call[op.epilogue.accumulate ? kDx : kDy], call[kDx]);
+  if (op.epilogue.bn_sums) write_bn_sums(call, call[kDx]);
+  if (op.factor() != core::Factor::kNone) apply_factor(call, call[kDx], call[kDx]);
 }
 
 template void apply_gate(const Call<float>&, const float*, float*);
 template void apply_gate(const Call<double>&, const double*, double*);
 template void write_mask(const Call<float>&, const core::Geometry&, const float*);
 template void write_mask(const Call<double>&, const core::Geometry&, const double*);
-TWINFUSE_INSTANTIATE(relu_mask);
-TWINFUSE_INSTANTIATE(relu_grad);
+TWINFUSE_INSTANTIATE(activation_mask);
+TWINFUSE_INSTANTIATE(activation_grad);
 
 }  // namespace twinfuse::reference

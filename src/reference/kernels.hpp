@@ -25,8 +25,8 @@ template <class T> void tail(const Call<T>& call);
 template <class T> void norm(const Call<T>& call);
 
 // gate.cpp
-template <class T> void relu_mask(const Call<T>& call);
-template <class T> void relu_grad(const Call<T>& call);
+template <class T> void activation_mask(const Call<T>& call);
+template <class T> void activation_grad(const Call<T>& call);
 
 // batch_norm_grad.cpp
 template <class T> void tail_grad(const Call<T>& call);
@@ -37,6 +37,11 @@ template <class T> void bn_apply(const Call<T>& call);
 template <class T> void add(const Call<T>& call);
 template <class T> void add_bias(const Call<T>& call);
 template <class T> void bias_grad(const Call<T>& call);
+template <class T> void fill(const Call<T>& call);
+template <class T> void factor_grad(const Call<T>& call);
+// resampling.cpp
+template <class T> void resample(const Call<T>& call);
+template <class T> void shuffle(const Call<T>& call);
 
 // gram.cpp
 template <class T> void products(const Call<T>& call);
@@ -63,15 +68,19 @@ const T* activated_input(const Call<T>& call, Scratch<T>& storage);
 template <class T>
 void write_mask(const Call<T>& call, const core::Geometry& shape, const T* y);
 
-// y from `values`, the input of `shape`, as kBias or a convolution's epilogue has it. `values` may be y.
+// y, and u if the op has it, from `values`, the input of `shape`. `values` may be y. A scale or a bias may be null.
 template <class T>
-void apply_epilogue(const Call<T>& call, const core::Geometry& shape, const T* values);
+void apply_epilogue(const Call<T>& call, const core::Geometry& shape, const T* values, const T* scale, const T* bias);
+
+// product = the gradient times the op's factor, rounded. The two may be the same array.
+template <class T>
+void apply_factor(const Call<T>& call, const T* gradient, T* product);
 
 // Writes the ports moment1 and moment2 for `values`, the input of `shape`.
 template <class T>
 void write_moments(const Call<T>& call, const core::Geometry& shape, const T* values);
 
-// gated = dy where the op's gate passes, and 0 elsewhere. The two may be the same array.
+// gated = dy times the derivative of the op's activation, rounded. The two may be the same array.
 template <class T>
 void apply_gate(const Call<T>& call, const T* dy, T* gated);
 

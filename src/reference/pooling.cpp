@@ -42,12 +42,16 @@ void max_pool(const Call<T>& call) {
   const core::Geometry& g = call.op().shape;
   Scratch<T> storage;
   const T* const input = activated_input(call, storage);
+  // In place of the result that the op does not have.
+  const std::int64_t count = g.output_rows() * g.c;
+  std::vector<T> values(call[kY] == nullptr ? count : 0);
+  std::vector<std::uint8_t> places(call.op().mode == Mode::kEval ? count : 0);
   parallel_for(g.n, [&](std::int64_t n) {
     const T* const image = input + n * g.h * g.w * g.c;
     for_each_window(g, n, [&](std::int64_t at, const std::vector<std::int64_t>& taps) {
       const std::int64_t channels = g.c;
-      T* const y = call[kY] + at;
-      std::uint8_t* const argmax = call.bytes(kArgmax) + at;
+      T* const y = (values.empty() ? call[kY] : values.data()) + at;
+      std::uint8_t* const argmax = (places.empty() ? call.bytes(kArgmax) : places.data()) + at;
       std::fill_n(y, channels, -std::numeric_limits<T>::infinity());
       std::fill_n(argmax, channels, 0);
       bool first = true;

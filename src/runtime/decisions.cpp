@@ -12,7 +12,7 @@ using core::Port;
 
 std::vector<Port> deciding_ports(const core::Op& op) {
   if (op.kind == core::OpKind::kMaxPool) return {Port::kArgmax};
-  if (op.gate == core::Gate::kRecompute)
+  if (op.gate() == core::Gate::kRecompute)
     return {Port::kX, Port::kMean, Port::kInvStd, Port::kGamma, Port::kBeta};
   return {op.has_mask() ? Port::kMask : Port::kY};
 }
@@ -53,7 +53,7 @@ std::optional<Decisions> Executable::decisions(std::size_t decider, const Backwa
   const bool pools = op.kind == core::OpKind::kMaxPool;
   const std::size_t bytes = pools ? element_count(op.shape.output().input_shape())
                                   : core::mask_bytes(core::Gate::kBits, op.shape.rows(), op.shape.c);
-  if (pools || op.gate == core::Gate::kBits) {
+  if (pools || op.gate() == core::Gate::kBits) {
     const Buffer copy = device.allocate(bytes);
     device.queue_copy(copy.data(), sources[deciding_ports(op).front()], bytes, args.stream);
     return Decisions{copy, copy};

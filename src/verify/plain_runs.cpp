@@ -25,8 +25,7 @@ std::vector<double> widened(const void* data, DType dtype, std::int64_t count) {
 
 // Of an op that has just run: its output before the ReLU.
 std::vector<double> before_relu(const compat::Platform& platform, core::Op op, core::Args args) {
-  op.relu = false;
-  op.gate = core::Gate::kNone;
+  op.epilogue.activation = {};
   const std::int64_t count =
       element_count((op.is_convolution() ? op.shape.output() : op.shape).input_shape());
   const Buffer y = platform.device->allocate(count * size_of(op.dtype));
@@ -112,7 +111,7 @@ PlainRuns::Deciding PlainRuns::deciding_values(DType dtype, const TensorFile& in
   Deciding values;
   const auto record = [&](const Executable::Part& part) {
     if (part.op == nullptr) return;
-    if (part.op->relu) values.push_back(before_relu(engine_->platform, *part.op, *part.args));
+    if (part.op->has_relu() && (*part.args)[Port::kY] != nullptr && part.op->kind != core::OpKind::kActivationMask) values.push_back(before_relu(engine_->platform, *part.op, *part.args));
     if (part.op->kind == core::OpKind::kMaxPool)
       values.push_back(widened((*part.args)[Port::kX], dtype, element_count(part.op->shape.input_shape())));
     if (tracer) tracer(part);

@@ -37,7 +37,7 @@ TEST(Admission, DropsAFlawedPlanAndKeepsTheReason) {
                            Case{kConv, Flaw::kOnePercentOff, Verdict::kWrong, "y["},
                            Case{kConv, Flaw::kUnwrittenElement, Verdict::kWrong, "y[1, 0, 0, 0]"},
                            Case{kConv, Flaw::kSwallowsNan, Verdict::kWrong, "hides a NaN"},
-                           Case{OpKind::kReluGrad, Flaw::kPassesAtZero, Verdict::kWrong, "dx["},
+                           Case{OpKind::kActivationGrad, Flaw::kPassesAtZero, Verdict::kWrong, "dx["},
                            Case{OpKind::kFinalize, Flaw::kBiasedVariance, Verdict::kWrong, "running_var["}}) {
     for (const bool tune : {false, true}) {
       SCOPED_TRACE(testing::Message() << each.reason << ", tune=" << tune);
@@ -116,7 +116,7 @@ Script fused_statistics(double microseconds) {
   return [=](const std::string& backend, const Op& op) {
     if (op.kind != kConv) return basic_ops(backend, op);
     if (backend != "graph") return Ways{};
-    return op.moments == core::Moments::kNone ? Ways{{"plain", 10}} : Ways{{"fused", microseconds}};
+    return op.moments() == core::Moments::kNone ? Ways{{"plain", 10}} : Ways{{"fused", microseconds}};
   };
 }
 
@@ -202,7 +202,7 @@ TEST(OutOfMemory, IsAnErrorIfNothingFitsAndTheContextGoesOn) {
 
 TEST(OutOfMemory, ASkippedCandidateDoesNotFailAnotherSchedule) {
   Lab lab([](const std::string& backend, const Op& op) {
-    if (op.moments == core::Moments::kRaw) return Ways{};
+    if (op.moments() == core::Moments::kRaw) return Ways{};
     return with_ways(kConv, {{"graph", {kGreedy, {"modest", 9}}}})(backend, op);
   });
   lab.memory_limit = 8 * kMebibyte;

@@ -21,7 +21,7 @@ constexpr const char* kFlatSpec = "convbn n=2 c=8 h=12 w=12 k=8 r=1 dtype=bf16";
 // The graph backend has this one way to convolve and take statistics, and it is the fastest.
 Script fused_statistics(const Way& way) {
   return [way](const std::string& backend, const Op& op) {
-    if (op.kind == kConv && op.moments != core::Moments::kNone)
+    if (op.kind == kConv && op.moments() != core::Moments::kNone)
       return backend == "graph" ? Ways{way} : Ways{};
     return op.is_convolution() && backend == "legacy" ? Ways{Way{}} : basic_ops(backend, op);
   };
@@ -31,7 +31,7 @@ Script fused_statistics(const Way& way) {
 Script raw_sums_only(bool half_scale) {
   return [half_scale](const std::string& backend, const Op& op) {
     const bool folds = op.kind == core::OpKind::kFinalize || op.kind == core::OpKind::kTail;
-    const bool refused = op.moments == core::Moments::kCentred || (folds && op.half_scale != half_scale);
+    const bool refused = op.moments() == core::Moments::kCentred || (folds && op.half_scale != half_scale);
     return refused ? Ways{} : basic_ops(backend, op);
   };
 }
@@ -66,7 +66,7 @@ TEST(FlatData, OnlyItsOwnBackendRunsAPlanThatIsNotExact) {
   const Rig mixed(lab.context(), kFlatSpec);
   EXPECT_EQ(lab.count(Lab::Event::kRun, "early"), 0);
   lab.script = [either = lab.script](const std::string& backend, const Op& op) {
-    return backend == "graph" && op.moments == core::Moments::kCentred ? Ways{} : either(backend, op);
+    return backend == "graph" && op.moments() == core::Moments::kCentred ? Ways{} : either(backend, op);
   };
   const Context context = lab.context({.backend = BackendChoice::kGraph});
   Rig named(context, kFlatSpec);
@@ -79,7 +79,7 @@ TEST(FlatData, OnlyItsOwnBackendRunsAPlanThatIsNotExact) {
 
 TEST(FlatData, AutoHasNoRawSumsAndNoF16Scale) {
   Lab lab([](const std::string& /*backend*/, const Op& op) {
-    return Ways{{"plan", op.moments == core::Moments::kRaw || op.half_scale ? 0.1 : 10}};
+    return Ways{{"plan", op.moments() == core::Moments::kRaw || op.half_scale ? 0.1 : 10}};
   });
   const Rig rig(lab.context(), "bottleneck n=2 c=8 h=4 w=4 width=8 stride=2 dtype=f16");
   EXPECT_GT(lab.count(Lab::Event::kOffer, "moments=centred"), 0);

@@ -16,22 +16,22 @@ inline bool pads_unequally(const core::Geometry& g) {
 
 inline bool legacy_runs_whole(const core::Op& op) {
   using enum core::OpKind;
-  if (op.kind == kFinalize) return op.moments == core::Moments::kRaw || op.mode == Mode::kEval;
+  if (op.kind == kFinalize) return op.moments() == core::Moments::kRaw || op.mode == Mode::kEval;
   if (op.kind == kNorm) return !op.has_mask();
   if (op.kind == kTail) return !op.has_mask() && (op.half_scale || op.dtype == DType::kF32);
   if (op.kind != kTailGrad || op.mode != Mode::kTrain) return false;
-  return op.fork ? op.gate == core::Gate::kLegacyWords && op.shape.c % 8 == 0 : !op.has_mask();
+  return op.prologue.fork ? op.gate() == core::Gate::kLegacyWords && op.shape.c % 8 == 0 : !op.has_mask();
 }
 
 inline bool graph_runs_whole(const core::Op& op) {
   using enum core::OpKind;
-  const bool even = op.shape.c % 8 == 0, bare = op.gate == core::Gate::kNone && !op.fork;
-  if (op.kind == kFinalize) return op.moments == core::Moments::kRaw;
-  if (op.kind == kTail || op.kind == kReluGrad) return !op.has_mask();
+  const bool even = op.shape.c % 8 == 0, bare = op.gate() == core::Gate::kNone && !op.prologue.fork;
+  if (op.kind == kFinalize) return op.moments() == core::Moments::kRaw;
+  if (op.kind == kTail || op.kind == kActivationGrad) return !op.has_mask();
   if (op.kind == kNorm)
-    return even && op.gate != core::Gate::kLegacyWords && (op.relu || op.residual == core::Residual::kNone);
+    return even && op.gate() != core::Gate::kLegacyWords && (op.has_relu() || op.epilogue.residual == core::Residual::kNone);
   if (op.kind == kTailGrad)
-    return op.mode != Mode::kTrain ? bare : even && (bare || (op.fork && op.gate == core::Gate::kBits));
+    return op.mode != Mode::kTrain ? bare : even && (bare || (op.prologue.fork && op.gate() == core::Gate::kBits));
   return op.kind == kBias || op.kind == kBnApply || op.is_layer_norm();
 }
 
@@ -66,7 +66,7 @@ inline std::string neglected_duty(const std::string& backend, const compat::Choi
 // the graph API's f32 weight gradients with unequal padding. Another plan of the same API still has to run
 // the op.
 inline bool is_known_to_be_wrong(const std::string& backend, const core::Op& op) {
-  if (backend == "legacy") return op.prologue && op.shape.c % 2 == 1;
+  if (backend == "legacy") return op.prologue.affine && op.shape.c % 2 == 1;
   return backend == "graph" && op.kind == core::OpKind::kWeightGrad && op.dtype == DType::kF32 &&
          pads_unequally(op.shape);
 }

@@ -98,7 +98,7 @@ void expect_errors_caught(OpRun& run, const core::PortInfo& info) {
     return expect_caught(run, "One bit", [&] {
       const std::int64_t rows = core::summed_rows(op), c = core::summed_channels(op);
       const std::int64_t i = Output{problem.out[Port::kY], op.dtype, rows * c}.largest();
-      const std::int64_t bit = core::mask_position(op.gate, rows, c, i / c, i % c);
+      const std::int64_t bit = core::mask_position(op.gate(), rows, c, i / c, i % c);
       static_cast<std::uint8_t*>(out.data)[bit / 8] ^= 1U << (bit % 8);
     });
   }
@@ -114,7 +114,7 @@ void expect_errors_caught(OpRun& run, const core::PortInfo& info) {
   const double right = out.at(largest);
   expect_caught(run, "One element", [&] { out.set(largest, right == 0 ? 1e-3 : 1.25 * right); });
   expect_caught(run, "A NaN", [&] { out.set(out.count - 1, NAN); });
-  if (op.alpha1 == 0) return;  // Its output is all zeros, which no scale changes.
+  if (op.epilogue.alpha == 0) return;  // Its output is all zeros, which no scale changes.
   expect_caught(run, "A uniform scale", [&] {
     const double scale = 1 + std::max(32 * problem.unit(), 1e-3);
     for (std::int64_t i = 0; i < out.count; ++i) out.set(i, scale * out.at(i));
@@ -182,7 +182,7 @@ TEST(Describe, TellsApartOpsThatDifferInOneField) {
     EXPECT_TRUE(seen.insert(core::describe(op)).second) << core::describe(op);
   };
   const auto with = [&](auto field, auto... values) {
-    for (const auto value : {values...}) {
+    for (const auto& value : {values...}) {
       Op op = base;
       op.*field = value;
       expect_new(op);
@@ -199,21 +199,32 @@ TEST(Describe, TellsApartOpsThatDifferInOneField) {
   with_sizes(&G::n, &G::h, &G::w, &G::c, &G::k, &G::groups);
   with_sizes(&G::r, &G::s, &G::stride_h, &G::stride_w, &G::pad_top, &G::pad_bottom, &G::pad_left,
              &G::pad_right, &G::dilation_h, &G::dilation_w);
-  for (const auto flag :
-       {&Op::tf32, &Op::prologue, &Op::half_scale, &Op::relu, &Op::fork, &Op::bn_sums, &Op::no_bias}) {
-    with(flag, true);
-  }
+  using core::Epilogue, core::Prologue, core::Gate, core::Factor;
+  with(&Op::tf32, true);
+  with(&Op::half_scale, true);
   with(&Op::dtype, DType::kF16, DType::kBF16, DType::kF64);
-  with(&Op::moments, core::Moments::kCentred, core::Moments::kRaw);
   with(&Op::mode, Mode::kFrozen, Mode::kEval);
-  with(&Op::residual, core::Residual::kPlain, core::Residual::kScaled);
-  with(&Op::gate, core::Gate::kRecompute, core::Gate::kBits, core::Gate::kLegacyWords);
   with(&Op::eps, 0.1, std::nextafter(0.1, 1.0));
   with(&Op::momentum, 0.1, std::nextafter(0.1, 1.0));
-  with(&Op::epilogue, core::Epilogue::kBias, core::Epilogue::kScaleBias);
-  with(&Op::alpha1, 0.0, std::nextafter(1.0, 2.0));
-  with(&Op::alpha2, 0.0, std::nextafter(1.0, 2.0));
-  expect_new({.kind = core::OpKind::kDataGrad, .shape = base.shape, .add = true});
+  with(&Op::resampling, core::Resampling::kMean, core::Resampling::kBilinear, core::Resampling::kBilinearCorners);
+  with(&Op::slices, core::Slices{.x = {0, 8}}, core::Slices{.x = {4, 8}}, core::Slices{.y = {4, 8}}, core::Slices{.y = {4, 16}});
+  with(&Op::companion, core::Companion{true, core::OpKind::kStats});
+  with(&Op::prologue, Prologue{.affine = true}, Prologue{.fork = true}, Prologue{.unpool = true}, Prologue{.shifted = true});
+  with(&Op::epilogue, Epilogue{.bn_sums = true}, Epilogue{.corrected = true},
+       Epilogue{.moments = core::Moments::kCentred}, Epilogue{.moments = core::Moments::kRaw},
+       Epilogue{.residual = core::Residual::kPlain}, Epilogue{.residual = core::Residual::kScaled},
+       Epilogue{.affine = core::Affine::kBias}, Epilogue{.affine = core::Affine::kScaleBias},
+       Epilogue{.factor = Factor::kImage, .activation = core::kRelu}, Epilogue{.factor = Factor::kImage, .activation = core::kRelu, .activates_first = true});
+  for (const double near : {0.0, std::nextafter(1.0, 2.0)})
+    with(&Op::epilogue, Epilogue{.alpha = near}, Epilogue{.residual_alpha = near}, Epilogue{.activation = {Activation::kLeakyRelu, Gate::kNone, near + 0.5}});
+  for (const Gate gate : {Gate::kRecompute, Gate::kBits, Gate::kLegacyWords, Gate::kInput}) with(&Op::epilogue, Epilogue{.activation = core::gated_relu(gate)});
+  for (const Factor factor : {Factor::kChannel, Factor::kImage, Factor::kImageChannel, Factor::kElement}) with(&Op::epilogue, Epilogue{.factor = factor});
+  for (int i = 1; i < core::kActivationCount; ++i) {
+    const core::ActivationStage stage{static_cast<Activation>(i)};
+    with(&Op::epilogue, Epilogue{.activation = stage});
+    with(&Op::prologue, core::norm_prologue(stage));
+  }
+  expect_new({.kind = core::OpKind::kDataGrad, .shape = base.shape, .epilogue = {.accumulate = true}});
   std::set<core::OpKind> kinds;
   for (const Op& op : ops_of(specs_of_every_kind(8, DType::kF32))) kinds.insert(op.kind);
   kinds.erase(base.kind);
@@ -223,17 +234,16 @@ TEST(Describe, TellsApartOpsThatDifferInOneField) {
 TEST(Options, AreUnknownToCudnnUnlessListedForThatKind) {
   using core::Op;
   using core::OpKind;
-  EXPECT_TRUE(core::is_known_to_cudnn({.kind = OpKind::kBias, .relu = true}));
-  EXPECT_FALSE(core::is_known_to_cudnn({.kind = OpKind::kBias, .relu = true, .no_bias = true}));
-  EXPECT_FALSE(core::is_known_to_cudnn({.kind = OpKind::kWeightGrad, .relu = true}));
-  EXPECT_FALSE(core::is_known_to_cudnn({.kind = OpKind::kTail, .pivoted = true}));
-  const Op summing{.kind = OpKind::kDataGrad, .gate = core::Gate::kRecompute, .bn_sums = true};
+  EXPECT_TRUE(core::is_known_to_cudnn({.kind = OpKind::kBias, .epilogue = {.activation = core::kRelu}}));
+  EXPECT_FALSE(core::is_known_to_cudnn({.kind = OpKind::kTail, .epilogue = {.activation = core::kRelu, .activates_first = true}}));
+  EXPECT_FALSE(core::is_known_to_cudnn({.kind = OpKind::kWeightGrad, .epilogue = {.activation = core::kRelu}}));
+  EXPECT_FALSE(core::is_known_to_cudnn({.kind = OpKind::kTail, .epilogue = {.pivoted = true}}));
+  const Op summing{.kind = OpKind::kDataGrad, .epilogue = {.activation = core::gated_relu(core::Gate::kRecompute), .bn_sums = true}};
   EXPECT_TRUE(core::is_known_to_cudnn(summing));
-  for (const auto option : {&Op::add, &Op::corrected, &Op::prologue}) {
-    Op more = summing;
-    more.*option = true;
-    EXPECT_FALSE(core::is_known_to_cudnn(more)) << core::describe(more);
-  }
+  std::vector<Op> others(4, summing);
+  others[0].epilogue.accumulate = others[1].epilogue.corrected = others[2].prologue.affine = true;
+  others[3].epilogue.activation.function = Activation::kSilu;
+  for (const Op& more : others) EXPECT_FALSE(core::is_known_to_cudnn(more)) << core::describe(more);
 }
 
 // After an average pool, a weight gradient's terms share their sign, and f32 partial sums grow large.

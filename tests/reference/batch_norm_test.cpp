@@ -27,20 +27,19 @@ constexpr double kEps = 2.75;
 
 TEST(ReferenceStats, TakesCentredAndRawMoments) {
   const Tensors in{{kX, {1, 10, 2, 10, 3, 10, 4, 10}}};
-  Op op{
-      .kind = OpKind::kStats, .shape = {.n = 4, .c = 2}, .dtype = DType::kF16, .moments = Moments::kCentred};
+  Op op{.kind = OpKind::kStats, .shape = {.n = 4, .c = 2}, .dtype = DType::kF16, .epilogue = {.moments = Moments::kCentred}};
   EXPECT_THAT(run(op, in)[kMoment1], ElementsAre(2.5, 10));
   EXPECT_THAT(run(op, in)[kMoment2], ElementsAre(5, 0));
-  op.moments = Moments::kRaw;
+  op.epilogue.moments = Moments::kRaw;
   EXPECT_THAT(run(op, in)[kMoment1], ElementsAre(10, 40));
   EXPECT_THAT(run(op, in)[kMoment2], ElementsAre(30, 400));
 }
 
 TEST(ReferenceFinalize, NormalizesWithTheBiasedVarianceAndTracksTheUnbiased) {
   for (const Moments moments : {Moments::kCentred, Moments::kRaw}) {
-    const Tensors in = run({.kind = OpKind::kStats, .shape = {.n = 4}, .moments = moments}, one_to_four());
+    const Tensors in = run({.kind = OpKind::kStats, .shape = {.n = 4}, .epilogue = {.moments = moments}}, one_to_four());
     Tensors out = run(
-        {.kind = OpKind::kFinalize, .shape = {.n = 4}, .moments = moments, .eps = kEps, .momentum = 0.1}, in);
+        {.kind = OpKind::kFinalize, .shape = {.n = 4}, .eps = kEps, .momentum = 0.1, .prologue = {.moments = moments}}, in);
     EXPECT_THAT(out[kMean], ElementsAre(2.5));
     EXPECT_THAT(out[kInvStd], ElementsAre(0.5));
     EXPECT_THAT(out[kScale], ElementsAre(1.5));
@@ -51,7 +50,7 @@ TEST(ReferenceFinalize, NormalizesWithTheBiasedVarianceAndTracksTheUnbiased) {
 }
 
 TEST(ReferenceFinalize, ClampsANegativeRawVarianceButKeepsNan) {
-  const Op op{.kind = OpKind::kFinalize, .shape = {.n = 4, .c = 2}, .moments = Moments::kRaw, .eps = 0.25};
+  const Op op{.kind = OpKind::kFinalize, .shape = {.n = 4, .c = 2}, .eps = 0.25, .prologue = {.moments = Moments::kRaw}};
   Tensors in = make_inputs(op, small_integers);
   in[kMoment1] = {8, 8};
   in[kMoment2] = {15, kNan};
@@ -73,11 +72,7 @@ TEST(ReferenceFinalize, RoundsAHalfScale) {
   Tensors in = one_to_four();
   in[kMoment1] = {0};
   in[kMoment2] = {36};
-  const Op op{.kind = OpKind::kFinalize,
-              .shape = {.n = 4},
-              .dtype = DType::kF16,
-              .half_scale = true,
-              .moments = Moments::kCentred};
+  const Op op{.kind = OpKind::kFinalize, .shape = {.n = 4}, .dtype = DType::kF16, .half_scale = true, .prologue = {.moments = Moments::kCentred}};
   in[kGamma] = {1};
   EXPECT_THAT(run(op, in)[kScale], ElementsAre(1365.0 / 4096));
 }
@@ -88,10 +83,10 @@ TEST(ReferenceTail, AddsEachKindOfResidual) {
   for (const DType dtype : {DType::kF16, DType::kBF16, DType::kF32, DType::kF64}) {
     Op op{.kind = OpKind::kTail, .shape = {.n = 2, .c = 2}, .dtype = dtype};
     EXPECT_THAT(run(op, in)[kY], ElementsAre(3, -2, -5, -4));
-    op.residual = core::Residual::kPlain;
+    op.epilogue.residual = core::Residual::kPlain;
     EXPECT_THAT(run(op, in)[kY], ElementsAre(4, 3, -3, -5));
-    op.residual = core::Residual::kScaled;
-    op.relu = true;
+    op.epilogue.residual = core::Residual::kScaled;
+    op.epilogue.activation = core::kRelu;
     EXPECT_THAT(run(op, in)[kY], ElementsAre(6, 7, 1, 0));
   }
 }
@@ -99,13 +94,7 @@ TEST(ReferenceTail, AddsEachKindOfResidual) {
 TEST(ReferenceNorm, IsStatsFinalizeAndTail) {
   Tensors in = one_to_four();
   in[kZ] = {0, 0, 0, 1};
-  Tensors out = run({.kind = OpKind::kNorm,
-                     .shape = {.n = 4},
-                     .residual = core::Residual::kPlain,
-                     .relu = true,
-                     .gate = core::Gate::kBits,
-                     .eps = kEps,
-                     .momentum = 0.1},
+  Tensors out = run({.kind = OpKind::kNorm, .shape = {.n = 4}, .eps = kEps, .momentum = 0.1, .epilogue = {.residual = core::Residual::kPlain, .activation = core::gated_relu(core::Gate::kBits)}},
                     in);
   EXPECT_THAT(out[kY], ElementsAre(0, 0.25, 1.75, 4.25));
   EXPECT_EQ(out[kMask][0], 0b1110);
@@ -114,7 +103,7 @@ TEST(ReferenceNorm, IsStatsFinalizeAndTail) {
 }
 
 TEST(ReferenceNorm, KeepsANanInItsChannel) {
-  const Op op{.kind = OpKind::kNorm, .shape = {.n = 2, .c = 2}, .relu = true};
+  const Op op{.kind = OpKind::kNorm, .shape = {.n = 2, .c = 2}, .epilogue = {.activation = core::kRelu}};
   Tensors in = make_inputs(op, small_integers);
   in[kX] = {kNan, -1, 0, 1};
   in[kGamma] = {1, 1};
@@ -152,11 +141,7 @@ TEST(ReferenceTailGrad, GivesKnownValues) {
   EXPECT_THAT(out[kDBeta], ElementsAre(12));
   EXPECT_THAT(out[kDGamma], ElementsAre(6));
   EXPECT_THAT(out[kDx], ElementsAre(9.75, -6.75, -11.25, 8.25));
-  out = run({.kind = OpKind::kTailGrad,
-             .shape = {.n = 4},
-             .mode = Mode::kFrozen,
-             .gate = core::Gate::kRecompute,
-             .fork = true},
+  out = run({.kind = OpKind::kTailGrad, .shape = {.n = 4}, .mode = Mode::kFrozen, .prologue = {.activation = core::gated_relu(core::Gate::kRecompute), .fork = true}},
             backward_inputs());
   EXPECT_THAT(out[kDz], ElementsAre(0, 0, 0, 8));
   EXPECT_THAT(out[kDx], ElementsAre(0, 0, 0, 24));
@@ -173,7 +158,7 @@ TEST(ReferenceBnSums, GivesTheCoefficientsOfBnApply) {
 
 TEST(ReferenceBnSums, SumsTheGatedGradient) {
   Tensors out =
-      run({.kind = OpKind::kBnSums, .shape = {.n = 4}, .mode = Mode::kFrozen, .gate = core::Gate::kRecompute},
+      run({.kind = OpKind::kBnSums, .shape = {.n = 4}, .mode = Mode::kFrozen, .prologue = {.activation = core::gated_relu(core::Gate::kRecompute)}},
           backward_inputs());
   EXPECT_THAT(out[kDBeta], ElementsAre(8));
   EXPECT_THAT(out[kDGamma], ElementsAre(12));

@@ -109,8 +109,8 @@ std::vector<double> input(const Case& of, Port port) {
     const double half = static_cast<double>(bits % 9) / 2 - 2, positive = (1 << bits % 3) / 2.0;
     values[i] = port == kMask ? static_cast<double>(bits % 2) : half;
     if (port == kInvStd || port == kRunningVar) values[i] = positive;
-    if (port == kMoment1) values[i] = kCount * half;
-    if (port == kMoment2) values[i] = kCount * (4 + positive);
+    if (port == kMoment1) values[i] = kValueCount * half;
+    if (port == kMoment2) values[i] = kValueCount * (4 + positive);
   }
   return values;
 }

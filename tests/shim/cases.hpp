@@ -27,7 +27,7 @@ struct Case {
   bool cudnn_runs = false;  // cuDNN itself is known to get it right, in f16 and f32.
 };
 
-inline constexpr std::int64_t kCount = 32;
+inline constexpr std::int64_t kValueCount = 32;
 inline constexpr double kEps = 0.001, kMomentum = 0.25;
 
 // With each optional tensor present and absent, and in each layout. The first is the op as frameworks call

@@ -39,7 +39,7 @@ FusedCall::FusedCall(Site& site, const Case& of) : site_(site), case_(of), input
   if (of.op < 2) add_convolution();
   if (of.op == 2 || of.op == 3 || of.op == 6) scalar(CUDNN_SCALAR_DOUBLE_BN_EPSILON, kEps);
   if (of.op == 2) {
-    scalar(CUDNN_SCALAR_INT64_T_BN_ACCUMULATION_COUNT, kCount);
+    scalar(CUDNN_SCALAR_INT64_T_BN_ACCUMULATION_COUNT, kValueCount);
     scalar(CUDNN_SCALAR_DOUBLE_BN_EXP_AVG_FACTOR, kMomentum);
   }
   reset();

@@ -30,15 +30,15 @@ class Definition {
   void finalize() {
     for (std::int64_t c = 0; c < g_.c; ++c) {
       const bool training = case_.op == 2;
-      const double mean = training ? in(kMoment1, c) / kCount : in(kRunningMean, c);
-      const double variance = training ? in(kMoment2, c) / kCount - mean * mean : in(kRunningVar, c);
+      const double mean = training ? in(kMoment1, c) / kValueCount : in(kRunningMean, c);
+      const double variance = training ? in(kMoment2, c) / kValueCount - mean * mean : in(kRunningVar, c);
       out(kMean, c) = mean;
       out(kInvStd, c) = 1 / std::sqrt(variance + kEps);
       out(kScale, c) = in(kGamma, c, 1) * out(kInvStd, c);
       out(kBias, c) = in(kBeta, c) - mean * out(kScale, c);
       if (!training) continue;
       out(kRunningMean, c) = std::lerp(in(kRunningMean, c), mean, kMomentum);
-      out(kRunningVar, c) = std::lerp(in(kRunningVar, c), variance * kCount / (kCount - 1), kMomentum);
+      out(kRunningVar, c) = std::lerp(in(kRunningVar, c), variance * kValueCount / (kValueCount - 1), kMomentum);
     }
   }
 

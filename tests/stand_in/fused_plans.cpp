@@ -36,7 +36,7 @@ Args declared_pointers(const ConstPack& constants, const Op& op, const VariantPa
 // cuDNN's prologue succeeds with wrong numbers on an odd channel count. This one loses the last channel.
 void convolve(const Op& op, Args args) {
   std::map<core::Port, std::vector<std::byte>> spoilt;
-  if (op.prologue && op.shape.c % 2 == 1) {
+  if (op.prologue.affine && op.shape.c % 2 == 1) {
     const std::size_t element = size_of(op.scale_dtype());
     for (const core::Port port : {kScale, kBias}) {
       spoilt[port].resize(op.shape.c * element);

@@ -52,17 +52,17 @@ void require_mask(const ConstPack& pack, Op& op) {
   const Shape dims{core::round_up(op.shape.rows(), 32), core::round_up(op.shape.c, 64) / 32, 1};
   bad_param_unless(mask.dims == dims && mask.type == CUDNN_DATA_INT32 && mask.format == CUDNN_TENSOR_NHWC,
                    "The mask is not ", core::shape_text(dims), " in int32 and NHWC.");
-  op.gate = core::Gate::kLegacyWords;
+  op.set_activation(op.activation().with(core::Gate::kLegacyWords));
 }
 
 Op convolution(const ConstPack& pack, OpKind kind, Label filter, Label output) {
   bad_param_unless(pack.convolution.has_value(), "The convolution descriptor is missing.");
   Op op = convolution_op(kind, tensor(pack, CUDNN_PARAM_XDESC), tensor(pack, filter), *pack.convolution,
                          tensor(pack, output));
-  op.prologue = has_prologue(pack);
-  not_supported_unless(op.prologue == has_relu(pack),
+  op.prologue = core::norm_prologue(core::relu_if(has_prologue(pack)));
+  not_supported_unless(op.prologue.affine == has_relu(pack),
                        "The stand-in's prologue is scale, bias and ReLU together.");
-  if (op.prologue) require_scale(pack, CUDNN_PARAM_BN_EQSCALEBIAS_DESC, op);
+  if (op.prologue.affine) require_scale(pack, CUDNN_PARAM_BN_EQSCALEBIAS_DESC, op);
   return op;
 }
 
@@ -72,7 +72,7 @@ Op conv_forward(const ConstPack& pack) {
   require_per_channel(pack, CUDNN_PARAM_YSTATS_DESC, op.shape.k, DType::kF32);
   // cuDNN gives no reason either.
   not_supported_unless(accepts_statistics() && op.dtype == DType::kF16, "");
-  op.moments = core::Moments::kRaw;
+  op.epilogue.moments = core::Moments::kRaw;
   return op;
 }
 
@@ -83,7 +83,7 @@ Op finalize(const ConstPack& pack, Mode mode) {
   require_per_channel(pack, CUDNN_PARAM_BN_SCALEBIAS_MEANVAR_DESC, op.shape.c, DType::kF32);
   if (mode == Mode::kEval) return op;
   require_per_channel(pack, CUDNN_PARAM_YSTATS_DESC, op.shape.c, DType::kF32);
-  op.moments = core::Moments::kRaw;
+  op.epilogue.moments = core::Moments::kRaw;
   return op;
 }
 
@@ -94,32 +94,32 @@ Op elementwise(const ConstPack& pack, OpKind kind) {
 
 Op tail(const ConstPack& pack) {
   Op op = elementwise(pack, OpKind::kTail);
-  op.relu = has_relu(pack);
+  op.epilogue.activation = core::relu_if(has_relu(pack));
   require_like_x(pack, CUDNN_PARAM_YDESC);
   require_scale(pack, CUDNN_PARAM_BN_EQSCALEBIAS_DESC, op);
   if (pack.declares(kZ)) {
     require_like_x(pack, CUDNN_PARAM_ZDESC);
-    op.residual = core::Residual::kPlain;
+    op.epilogue.residual = core::Residual::kPlain;
   }
   if (pack.declares(kZScale) || pack.declares(kZBias)) {
     require_scale(pack, CUDNN_PARAM_BN_Z_EQSCALEBIAS_DESC, op);
-    op.residual = core::Residual::kScaled;
+    op.epilogue.residual = core::Residual::kScaled;
   }
   if (pack.declares(kMask)) require_mask(pack, op);
-  op.passes_zero = op.has_mask();
+  op.epilogue.activation.passes_zero = op.has_mask();
   return op;
 }
 
 // Without dz, cuDNN recomputes the ReLU from x even if it is given a mask.
 Op tail_grad(const ConstPack& pack) {
   Op op = elementwise(pack, OpKind::kTailGrad);
-  op.fork = pack.declares(kDz);
+  op.prologue.fork = pack.declares(kDz);
   require_like_x(pack, CUDNN_PARAM_DYDESC);
   require_like_x(pack, CUDNN_PARAM_DXDESC);
-  if (op.fork) require_like_x(pack, CUDNN_PARAM_DZDESC);
+  if (op.prologue.fork) require_like_x(pack, CUDNN_PARAM_DZDESC);
   require_per_channel(pack, CUDNN_PARAM_BN_SCALEBIAS_MEANVAR_DESC, op.shape.c, DType::kF32);
-  if (has_relu(pack)) op.gate = core::Gate::kRecompute;
-  if (has_relu(pack) && op.fork) require_mask(pack, op);
+  if (has_relu(pack)) op.set_activation(core::gated_relu(core::Gate::kRecompute));
+  if (has_relu(pack) && op.prologue.fork) require_mask(pack, op);
   return op;
 }
 

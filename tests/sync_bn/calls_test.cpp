@@ -78,7 +78,7 @@ TEST_F(Schedules, AgreeOnAnyPairOfMembers) {
 
 TEST_F(Schedules, AgreeOnRawAndCentredSums) {
   Lab raw([](const std::string& /*backend*/, const core::Op& op) {
-    return op.moments == core::Moments::kCentred ? Ways{} : Ways{Way{}};
+    return op.moments() == core::Moments::kCentred ? Ways{} : Ways{Way{}};
   });
   std::vector<Ranks::Member> all = members();
   all[1].context = raw.context({.backend = BackendChoice::kLegacy, .tune = false});

@@ -37,8 +37,8 @@ core::Candidate idle() {
 }
 
 core::Offer quirky(const Op& op, core::Offer right) {
-  if (op.prologue && op.shape.c % 2 == 1) return {{idle()}};
-  if (op.prologue && op.dtype == DType::kBF16) return core::refuse("no prologue in bf16");
+  if (op.prologue.affine && op.shape.c % 2 == 1) return {{idle()}};
+  if (op.prologue.affine && op.dtype == DType::kBF16) return core::refuse("no prologue in bf16");
   if (op.kind == OpKind::kLayerNorm) return {};
   if (op.kind == OpKind::kTail) right.candidates.insert(right.candidates.begin(), idle());
   if (op.kind == OpKind::kFinalize) {

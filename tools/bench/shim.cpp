@@ -24,11 +24,7 @@ std::vector<Op> resnet50_convolutions(std::int64_t batch) {
   std::set<std::string> seen;
   const auto add = [&](int side, int c, int k, int r, int stride, bool prologue) {
     const int pad = r / 2;
-    const Op op{.shape = {batch, side, side, c, k, r, r, stride, stride, pad, pad, pad, pad},
-                .dtype = DType::kF16,
-                .prologue = prologue,
-                .half_scale = prologue,
-                .moments = core::Moments::kRaw};
+    const Op op{.shape = {batch, side, side, c, k, r, r, stride, stride, pad, pad, pad, pad}, .dtype = DType::kF16, .half_scale = prologue, .prologue = {.affine = prologue, .activation = core::relu_if(prologue)}, .epilogue = {.moments = core::Moments::kRaw}};
     if (seen.insert(core::describe(op)).second) ops.push_back(op);
   };
   add(224, 3, 64, 7, 2, false);
@@ -98,7 +94,7 @@ example::FusedOp shim_side(const Op& op, const GraphSide& tensors) {
   fused.tensor(LABELS(YDESC, YDATA), tensors.array(Port::kY));
   fused.tensor(LABELS(YSTATS_DESC, YSUM), tensors.array(Port::kMoment1));
   fused.tensor(LABELS(YSTATS_DESC, YSQSUM), tensors.array(Port::kMoment2));
-  if (op.prologue) fused.scale_bias_relu(tensors.array(Port::kScale), tensors.array(Port::kBias));
+  if (op.prologue.affine) fused.scale_bias_relu(tensors.array(Port::kScale), tensors.array(Port::kBias));
   return fused;
 }
 
@@ -155,7 +151,7 @@ void print(const Op& op, double graph, double shim, bool json) {
     return;
   }
   const std::string shape = core::text(g.h, "px ", g.c, ">", g.k, " ", g.r, "x", g.s, "/", g.stride_h,
-                                       op.prologue ? " prologue" : "");
+                                       op.prologue.affine ? " prologue" : "");
   std::cout << std::left << std::setw(30) << shape << std::right << std::fixed << std::setprecision(1)
             << " graph " << std::setw(6) << graph << " us  shim " << std::setw(6) << shim << " us  "
             << std::setprecision(2) << shim / graph << (shim > kTarget * graph ? "  over the target" : "")

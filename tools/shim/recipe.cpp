@@ -29,10 +29,10 @@ class Translator {
     require({kX, filter, output});
     Op op = on_x(kind);
     read_window(op, filter);
-    if (kind == OpKind::kConvForward && (has(kMoment1) || has(kMoment2))) op.moments = core::Moments::kRaw;
-    op.prologue = has_relu();
-    op.half_scale = op.prologue && takes_half_scale(op);
-    if (op.prologue || !(has(kScale) || has(kBias))) return add(op);
+    if (kind == OpKind::kConvForward && (has(kMoment1) || has(kMoment2))) op.epilogue.moments = core::Moments::kRaw;
+    op.prologue = core::norm_prologue(core::relu_if(has_relu()));
+    op.half_scale = op.prologue.affine && takes_half_scale(op);
+    if (op.prologue.affine || !(has(kScale) || has(kBias))) return add(op);
     // The ops' prologue always ends in a ReLU.
     Op affine = on_x(OpKind::kTail);
     affine.half_scale = takes_half_scale(affine);
@@ -53,7 +53,7 @@ class Translator {
     if (op.half_scale) op.dtype = DType::kF16;
     if (training) {
       op.shape.n = kTypicalCount;
-      op.moments = core::Moments::kRaw;
+      op.prologue.moments = core::Moments::kRaw;
       op.momentum = kTypicalMomentum;
     }
     add(op);
@@ -63,15 +63,14 @@ class Translator {
   void tail() {
     require({kX, kY});
     Op op = on_x(OpKind::kTail);
-    op.relu = has_relu();
+    op.epilogue.activation = core::relu_if(has_relu());
     op.half_scale = takes_half_scale(op);
-    if (has(kZ)) op.residual = core::Residual::kPlain;
+    if (has(kZ)) op.epilogue.residual = core::Residual::kPlain;
     if (has(kZScale) || has(kZBias)) {
       require({kZ}, "to scale or shift it");
-      op.residual = core::Residual::kScaled;
+      op.epilogue.residual = core::Residual::kScaled;
     }
-    op.passes_zero = has(kMask);
-    if (has(kMask)) op.gate = Gate::kLegacyWords;
+    if (has(kMask)) op.epilogue.activation = {op.activation().function, Gate::kLegacyWords, 0, true};
     add(op);
   }
 
@@ -80,18 +79,19 @@ class Translator {
   void tail_grad() {
     require({kX, kDy});
     Op op = on_x(OpKind::kTailGrad);
-    op.fork = has(kDz);
+    op.prologue.fork = has(kDz);
     if (has_relu()) {
-      if (op.fork) require({kMask}, "for the gradient of a ReLU after a residual");
-      op.gate = op.fork || (has(kMask) && !has(kBeta)) ? Gate::kLegacyWords : Gate::kRecompute;
+      if (op.prologue.fork) require({kMask}, "for the gradient of a ReLU after a residual");
+      op.set_activation(core::gated_relu(op.prologue.fork || (has(kMask) && !has(kBeta)) ? Gate::kLegacyWords : Gate::kRecompute));
     }
     if (has(kMean) || has(kInvStd)) {
       require({kMean, kInvStd}, "if it is given the other saved statistic");
     } else {
       Op statistics = on_x(OpKind::kStats);
-      statistics.moments = core::Moments::kCentred;
+      statistics.epilogue.moments = core::Moments::kCentred;
       add(statistics);
       statistics.kind = OpKind::kFinalize;
+      std::swap(statistics.prologue.moments, statistics.epilogue.moments);
       statistics.eps = kTypicalEps;
       add(statistics);
     }

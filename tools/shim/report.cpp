@@ -24,9 +24,9 @@ std::string convolution_spec(const Recipe& recipe) {
   const core::Geometry& g = op.shape;
   const auto pair = [](int h, int w) { return h == w ? text(h) : text(h, ",", w); };
   const std::string input = input_text(g, op.dtype) + (op.dtype == DType::kF32 && !op.tf32 ? " tf32=0" : "");
-  const bool after_norm = op.prologue || recipe.program.steps.size() > 1;
+  const bool after_norm = op.prologue.affine || recipe.program.steps.size() > 1;
   return text(
-      after_norm ? text("batchnorm", input, op.prologue ? " act=relu" : "", "; convbn") : "convbn" + input,
+      after_norm ? text("batchnorm", input, op.prologue.affine ? " act=relu" : "", "; convbn") : "convbn" + input,
       " k=", g.k, " r=", g.r, g.s == g.r ? "" : text(" s=", g.s), " stride=", pair(g.stride_h, g.stride_w),
       " pad=", pair(g.pad_top, g.pad_left),
       g.dilation_h == 1 && g.dilation_w == 1 ? "" : " dilation=" + pair(g.dilation_h, g.dilation_w),
@@ -40,9 +40,9 @@ std::string layer_spec(const Recipe& recipe, std::int64_t count) {
     if (count > 0) op.shape.n = count;
     if (const Layout* scale = recipe.given(core::Port::kScale)) op.dtype = scale->dtype;
   }
-  const bool relu = op.relu || (op.kind == OpKind::kTailGrad && op.gate != core::Gate::kNone);
+  const bool relu = op.has_relu() || (op.kind == OpKind::kTailGrad && op.gate() != core::Gate::kNone);
   return text("batchnorm", input_text(op.shape, op.dtype), relu ? " act=relu" : "",
-              op.fork || op.residual != core::Residual::kNone ? " residual=1" : "",
+              op.prologue.fork || op.epilogue.residual != core::Residual::kNone ? " residual=1" : "",
               op.mode == Mode::kEval ? " mode=eval" : "");
 }
 

@@ -215,7 +215,7 @@ void Shim::make_with_cudnn(cudnnHandle_t handle, cudnnFusedOpsPlan_t plan, cudnn
            return status;
          });
   if (!outcome.recipe) return;
-  if (const core::Op& op = outcome.recipe->main_op(); op.prologue && op.shape.c % 2 == 1) {
+  if (const core::Op& op = outcome.recipe->main_op(); op.prologue.affine && op.shape.c % 2 == 1) {
     log_.say(core::text("cuDNN accepted ", core::describe(op),
                         ", but its prologue is known to give wrong numbers ",
                         "on an odd channel count. TWINFUSE_FUSEDOPS=auto gives right ones."));

@@ -29,10 +29,12 @@ Geometry transposed(const Geometry& g) {
 bool suits(const Op& op) {
   const Geometry& g = op.shape;
   const bool forward = op.kind == OpKind::kConvForward;
-  if (!core::is_16_bit(op.dtype) || op.prologue || g.groups != 1 || g.c % kVector != 0 || g.k % kVector != 0)
+  if (!core::is_16_bit(op.dtype) || op.prologue.affine || g.groups != 1 || g.c % kVector != 0 || g.k % kVector != 0)
     return false;
-  if (op.has_mask() && (op.gate != core::Gate::kBits || (forward ? g.k : g.c) % 32 != 0)) return false;
+  if (op.has_mask() && (op.gate() != core::Gate::kBits || (forward ? g.k : g.c) % 32 != 0)) return false;
+  if (op.activation().has_input() || (op.factor() != core::Factor::kNone && !(forward && op.factor() == core::Factor::kImage))) return false;
   if (forward) return can_map_windows(g);
+  if (op.has_general_stages() && !op.epilogue.bn_sums) return false;
   return op.kind == OpKind::kDataGrad && g.stride_h == 1 && g.stride_w == 1 && can_map_windows(transposed(g));
 }
 
@@ -51,12 +53,12 @@ TiledConv lay_out(const Op& op, int tile_columns, bool resident, int multiproces
   conv.tile_columns = tile_columns;
   conv.row_shares = std::clamp(multiprocessors / conv.column_tiles, 1, conv.row_tiles);
   conv.panels = panels_for(g.c);
-  conv.correction_panels = op.corrected ? panels_for(g.k) : 0;
+  conv.correction_panels = op.epilogue.corrected ? panels_for(g.k) : 0;
   conv.pointwise = g.is_pointwise();
-  conv.adds = op.add || op.residual != core::Residual::kNone;
+  conv.adds = op.epilogue.accumulate || op.epilogue.residual != core::Residual::kNone;
   // A narrowing convolution follows a widening one, whose last rows are still in the L2 cache.
   conv.reversed = forward && conv.pointwise && g.c > g.k;
-  const int result_bytes = 2 * (conv.adds && op.bn_sums ? 2 : 1) * kTileRows * tile_columns * 2;
+  const int result_bytes = 2 * (conv.adds && op.epilogue.bn_sums ? 2 : 1) * kTileRows * tile_columns * 2;
   const std::int64_t filter_panels = std::int64_t{g.r} * g.s * conv.panels + conv.correction_panels;
   conv.resident_bytes = resident ? static_cast<int>(std::min<std::int64_t>(
                                        filter_panels * tile_columns * kPanelRowBytes, kTileMemory))
@@ -82,14 +84,14 @@ void run(TiledConv conv, const core::Args& args, void* workspace, Stream stream)
                            forward ? conv.tile_columns : kPanel);
   conv.output = like_output(forward ? kY : kDx);
   if (conv.adds) conv.addend = forward ? like_output(kZ) : conv.output;
-  if (op.bn_sums) conv.x = like_output(kX);
-  if (op.corrected) {
+  if (op.epilogue.bn_sums) conv.x = like_output(kX);
+  if (op.epilogue.corrected) {
     conv.z = like_output(kZ);
     conv.correction = map_filter(args[kCorrection], conv.columns, 1, conv.columns, conv.tile_columns);
   }
   launch_tiled_conv(conv);
-  if (op.bn_sums) finish_gradient_sums(conv.launch, conv.row_shares);
-  if (op.moments != core::Moments::kNone) finish_statistics(conv.launch, conv.row_shares);
+  if (op.epilogue.bn_sums) finish_gradient_sums(conv.launch, conv.row_shares);
+  if (op.moments() != core::Moments::kNone) finish_statistics(conv.launch, conv.row_shares);
 }
 
 }  // namespace
@@ -101,6 +103,8 @@ core::Offer offer_tiled_conv(const Op& op, int multiprocessors) {
   if (!suits(op)) return offer;
   for (const int tile_columns : {2 * kPanel, kPanel}) {
     for (const bool resident : {true, false}) {
+      // The general stages' registers do not fit beside a wide tile's sums.
+      if (tile_columns > kPanel && op.has_general_stages() && op.epilogue.bn_sums) continue;
       const TiledConv conv = lay_out(op, tile_columns, resident, multiprocessors);
       if ((tile_columns > kPanel && conv.columns <= kPanel) || (resident && conv.stages < kFewestStages))
         continue;

@@ -156,7 +156,7 @@ __device__ __forceinline__ void consume(const Share<kColumns>& share, Pipeline p
                                         Shared<kColumns>& shared) {
   using Epilogue = TileEpilogue<T, kColumns, kKind>;
   constexpr int kTileBytes = kTileRows * kColumns * 2;
-  constexpr bool kReadsX = kKind == TileKind::kGradientSums;
+  constexpr bool kReadsX = Epilogue::kReadsX;
   const TiledConv& conv = share.conv;
   const int own = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0),
             steps = conv.shape.r * conv.shape.s * conv.panels;
@@ -242,10 +242,14 @@ template <class T, int kColumns>
 void launch_as(const TiledConv& conv) {
   const core::Op& op = conv.launch.op;
   const bool forward = op.kind == core::OpKind::kConvForward, sums = op.convolves_and_sums();
-  const auto kernel = forward ? (sums ? tiled_conv_kernel<T, kColumns, TileKind::kStatistics>
+  auto kernel = forward ? (sums ? tiled_conv_kernel<T, kColumns, TileKind::kStatistics>
                                       : tiled_conv_kernel<T, kColumns, TileKind::kAffine>)
                               : (sums ? tiled_conv_kernel<T, kColumns, TileKind::kGradientSums>
                                       : tiled_conv_kernel<T, kColumns, TileKind::kGradient>);
+  if (op.has_general_stages() && forward) kernel = tiled_conv_kernel<T, kColumns, TileKind::kGeneralAffine>;
+  if constexpr (kColumns == kPanel) {
+    if (op.has_general_stages() && !forward) kernel = tiled_conv_kernel<T, kColumns, TileKind::kGeneralGradientSums>;
+  }
   constexpr int kBytes = sizeof(Shared<kColumns>);
   gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
              "Asking for shared memory");

@@ -3,12 +3,14 @@
 #pragma once
 
 #include "native/common/pivoted_sums.cuh"
+#include "native/common/stages.cuh"
 #include "native/conv/sm90/hopper.cuh"
 #include "native/conv/sm90/tiled_conv.hpp"
 
 namespace twinfuse::native {
 
-enum class TileKind { kStatistics, kAffine, kGradient, kGradientSums };
+// The general kinds take any activation, and going forward a factor for each image.
+enum class TileKind { kStatistics, kAffine, kGeneralAffine, kGradient, kGradientSums, kGeneralGradientSums };
 
 // Factors and constants for two neighbouring columns.
 struct alignas(16) ColumnPair {
@@ -17,8 +19,8 @@ struct alignas(16) ColumnPair {
 
 template <int kColumns>
 struct ColumnTables {
-  ColumnPair main[kColumns / 2];   // Forward, the epilogue's; backward, those that recompute the ReLU.
-  ColumnPair other[kColumns / 2];  // Forward, the residual's scale; backward, the correction's.
+  ColumnPair main[kColumns / 2];   // Forward, the epilogue's; backward, those that recompute the activation's input.
+  ColumnPair other[kColumns / 2];  // Forward, the residual's; backward, the correction's.
   float2 means[kColumns / 2];      // Backward, the batch norm's.
 
   __device__ void fill(const TiledConv& conv, int first_column, int i) {
@@ -33,12 +35,12 @@ struct ColumnTables {
       (&table[i / 2].bias.x)[i % 2] = bias;
     };
     if (op.kind == core::OpKind::kConvForward) {
-      set(main, value(kScale, static_cast<float>(op.alpha1)),
-          value(kBias, 0) + value(kBeta, 0) + value(kZBias, 0));
-      set(other, value(kZScale, static_cast<float>(op.alpha2)), 0);
+      const float bias = value(kBias, 0) + value(kBeta, 0), z_bias = value(kZBias, 0);
+      set(main, value(kScale, static_cast<float>(op.epilogue.alpha)), op.has_general_stages() ? bias : bias + z_bias);
+      set(other, value(kZScale, static_cast<float>(op.epilogue.residual_alpha)), z_bias);
       return;
     }
-    const bool recomputes = op.gate == core::Gate::kRecompute;
+    const bool recomputes = op.gate() == core::Gate::kRecompute;
     set(main, recomputes ? value(kGamma, 0) * value(kInvStd, 0) : 0, recomputes ? value(kBeta, 0) : 1);
     (&means[i / 2].x)[i % 2] = value(kMean, 0);
     set(other, value(kScale, 0), value(kBias, 0));
@@ -48,15 +50,24 @@ struct ColumnTables {
 template <class T, int kColumns, TileKind kKind>
 class TileEpilogue {
  public:
-  static constexpr bool kForward = kKind == TileKind::kStatistics || kKind == TileKind::kAffine;
-  static constexpr bool kSums = kKind == TileKind::kStatistics || kKind == TileKind::kGradientSums;
+  static constexpr bool kForward = kKind == TileKind::kStatistics || kKind == TileKind::kAffine || kKind == TileKind::kGeneralAffine;
+  static constexpr bool kReadsX = kKind == TileKind::kGradientSums || kKind == TileKind::kGeneralGradientSums;
+  static constexpr bool kSums = kKind == TileKind::kStatistics || kReadsX;
   using Tile = float[2][kColumns / 2];  // The upper and the lower 64 rows.
 
   __device__ TileEpilogue(const TiledConv& conv, const ColumnTables<kColumns>& tables, int first_column)
       : conv_(conv), tables_(tables), first_column_(first_column) {}
 
-  // Fetches the mask, ahead of the products.
+  // Fetches the mask or the factors, ahead of the products.
   __device__ __forceinline__ void begin(int first_row) {
+    if constexpr (kKind == TileKind::kGeneralAffine) {
+      const T* const factors = conv_.launch.args.as<T>(core::Port::kFactor);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int image = min(first_row + own_row(i), conv_.rows - 1) / (conv_.height * conv_.width);
+        factors_[i] = factors != nullptr ? static_cast<float>(factors[image]) : 1;
+      }
+    }
     if constexpr (!kForward) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -95,7 +106,10 @@ class TileEpilogue {
                            ((block % 4 * 2 + lane / 16) ^ (lane % 8)) * 16;
         hopper::Block values, inputs;
         if (kKind != TileKind::kStatistics && conv_.adds) values.load(result + offset);
-        if (kKind == TileKind::kGradientSums) inputs.load(x + offset);
+        if (kReadsX) inputs.load(x + offset);
+        if constexpr (kKind == TileKind::kGeneralAffine || kKind == TileKind::kGeneralGradientSums) {
+          finish_block(&tile[half][8 * block], values, inputs, block, half);
+        } else {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float* const sums = &tile[half][8 * block + 2 * i];
@@ -103,10 +117,11 @@ class TileEpilogue {
               finish_pair({sums[0], sums[1]}, hopper::unpack<T>(values.pairs[i]),
                           hopper::unpack<T>(inputs.pairs[i]), 2 * block + i / 2, 2 * half + i % 2);
         }
+        }
         values.store(result + offset);
       }
     }
-    if (kKind == TileKind::kAffine && conv_.launch.op.has_mask()) store_mask(first_row);
+    if (kForward && !kSums && conv_.launch.op.has_mask()) store_mask(first_row);
   }
 
   // This warp's sums over all its tiles, for each column: of y and y^2, or of g and g * (x - mean).
@@ -197,10 +212,7 @@ class TileEpilogue {
       const float2 z_scale = tables_.other[4 * j + quad_lane()].scale;
       value = {activate(fmaf(addend.x, z_scale.x, fmaf(value.x, pair.scale.x, pair.bias.x))),
                activate(fmaf(addend.y, z_scale.y, fmaf(value.y, pair.scale.y, pair.bias.y)))};
-      const std::uint32_t stored = hopper::pack<T>(value.x, value.y);
-      if ((stored & 0x7fffU) != 0) bits |= bit_of(j);
-      if ((stored & 0x7fff0000U) != 0) bits |= 2 * bit_of(j);
-      return stored;
+      return pack_and_mark(value, j, row);
     } else {
       const float2 mean = tables_.means[4 * j + quad_lane()], offset{x.x - mean.x, x.y - mean.y};
       const bool low = (bits & bit_of(j)) != 0 && !(kSums && fmaf(offset.x, pair.scale.x, pair.bias.x) <= 0);
@@ -213,8 +225,56 @@ class TileEpilogue {
     }
   }
 
+  // The mask has a bit for each result that is not zero.
+  __device__ __forceinline__ std::uint32_t pack_and_mark(float2 value, int j, int row) {
+    const std::uint32_t stored = hopper::pack<T>(value.x, value.y);
+    if ((stored & 0x7fffU) != 0) bits_[row] |= bit_of(j);
+    if ((stored & 0x7fff0000U) != 0) bits_[row] |= 2 * bit_of(j);
+    return stored;
+  }
+
+  // finish_pair for the general kinds, four pairs at once. `results` comes with the addends.
+  __device__ __forceinline__ void finish_block(const float* sums, hopper::Block& results, const hopper::Block& inputs,
+                                               int block, int half) {
+    float values[8], u[8];
+    float2 offsets[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int column = 4 * (2 * block + i / 2) + quad_lane();
+      const ColumnPair &own = tables_.main[column], &other = tables_.other[column];
+      const float2 addend = hopper::unpack<T>(results.pairs[i]);
+      if constexpr (kForward) {
+        const float factor = factors_[2 * half + i % 2];
+        values[2 * i] = fmaf(fmaf(sums[2 * i], own.scale.x, own.bias.x), factor, fmaf(addend.x, other.scale.x, other.bias.x));
+        values[2 * i + 1] = fmaf(fmaf(sums[2 * i + 1], own.scale.y, own.bias.y), factor, fmaf(addend.y, other.scale.y, other.bias.y));
+      } else {
+        const float2 x = hopper::unpack<T>(inputs.pairs[i]), mean = tables_.means[column];
+        offsets[i] = {x.x - mean.x, x.y - mean.y};
+        u[2 * i] = fmaf(offsets[i].x, own.scale.x, own.bias.x);
+        u[2 * i + 1] = fmaf(offsets[i].y, own.scale.y, own.bias.y);
+        values[2 * i] = sums[2 * i] + addend.x;
+        values[2 * i + 1] = sums[2 * i + 1] + addend.y;
+      }
+    }
+    if constexpr (kForward) {
+      activate_all(conv_.launch.op.epilogue.activation, values);
+    } else {
+      chain_all(conv_.launch.op.epilogue.activation, u, 0, values);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int j = 2 * block + i / 2, row = 2 * half + i % 2;
+      if constexpr (kForward) {
+        results.pairs[i] = pack_and_mark({values[2 * i], values[2 * i + 1]}, j, row);
+      } else {  // Rows beyond the last have no bits.
+        results.pairs[i] = bits_[row] != 0 ? hopper::pack<T>(values[2 * i], values[2 * i + 1]) : 0;
+        add_to_sums(j, hopper::unpack<T>(results.pairs[i]), offsets[i]);
+      }
+    }
+  }
+
   __device__ float activate(float value) const {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(conv_.launch.op.relu ? 0.0F : -INFINITY));
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(conv_.launch.op.has_relu() ? 0.0F : -INFINITY));
     return value;
   }
 
@@ -222,6 +282,7 @@ class TileEpilogue {
   const ColumnTables<kColumns>& tables_;
   int first_column_;
   std::uint32_t bits_[4] = {};
+  float factors_[4] = {};
   float2 sums_[kColumns / 4] = {};
   std::uint32_t pivots_[kColumns / 8] = {};  // Pairs of T.
   float inside_[4] = {}, count_ = 0;  // 1 for each of this tile's rows that exists; their total so far.

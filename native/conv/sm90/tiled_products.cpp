@@ -8,7 +8,7 @@ namespace twinfuse::native {
 
 core::Offer offer_tiled_products(const core::Op& op, int multiprocessors) {
   const core::Geometry& g = op.shape;
-  if (!core::is_16_bit(op.dtype) || op.prologue || !g.is_pointwise() || g.c % kVector != 0 ||
+  if (!core::is_16_bit(op.dtype) || op.prologue.affine || !g.is_pointwise() || g.c % kVector != 0 ||
       g.k % kVector != 0)
     return {};
   // A part that is any shorter writes more than it reads.

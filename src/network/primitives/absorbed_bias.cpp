@@ -31,9 +31,9 @@ Binding absorb_bias(ForwardWriter& out, NodeId norm, Binding tensors) {
   } else if (trains(out.network(), norm)) {  // It shows in the running mean alone, after the batch's own.
     const double momentum = out.network().as<BatchNormalize>(norm)->options.momentum;
     out.add_at_end_of_block(
-        {conv, per_channel(out, norm, {.kind = OpKind::kAdd, .alpha1 = momentum}), {{kX, bias}, {kY, mean}}});
+        {conv, per_channel(out, norm, {.kind = OpKind::kAdd, .epilogue = {.alpha = momentum}}), {{kX, bias}, {kY, mean}}});
   } else {
-    const Op less = per_channel(out, norm, {.kind = OpKind::kBias, .alpha1 = -1});
+    const Op less = per_channel(out, norm, {.kind = OpKind::kBias, .epilogue = {.alpha = -1}});
     tensors[kRunningMean] = out.add(conv, less, {{kX, bias}, {kBeta, mean}})[kY];
   }
   return tensors;
@@ -45,9 +45,9 @@ void write_absorbed_bias_gradient(BackwardWriter& out, NodeId norm) {
   const NodeId conv = out.input(norm);
   const Binding tensors = norm_tensors(out, norm);
   const Op frozen{.kind = OpKind::kTailGrad, .mode = Mode::kFrozen},
-      training{.kind = OpKind::kReluGrad, .alpha1 = 0};
+      training{.kind = OpKind::kCopy, .epilogue = {.alpha = 0}};
   out.add(conv, per_channel(out, norm, trains(out.network(), norm) ? training : frozen),
-          tensors.with({{kDy, tensors[kDBeta]}, {kDx, out.gradient(conv, 1)}}));
+          tensors.with({{kDy, tensors[kDBeta]}, {kDx, out.gradient(conv, 1)}, {kX, tensors[kDBeta]}, {kY, out.gradient(conv, 1)}}));
 }
 
 }  // namespace twinfuse::core

@@ -11,8 +11,8 @@ namespace {
 
 // Only an op that adds a bias has a factor for its residual.
 bool takes_residual(const OpenOp* open, double alpha) {
-  if (open == nullptr || open->op.residual != Residual::kNone || open->op.relu) return false;
-  return open->op.kind == OpKind::kBias || open->op.epilogue == Epilogue::kBias ||
+  if (open == nullptr || open->op.epilogue.residual != Residual::kNone || open->op.has_relu()) return false;
+  return open->op.kind == OpKind::kBias || open->op.epilogue.affine == Affine::kBias ||
          (open->norm != kNoNode && alpha == 1);
 }
 
@@ -20,7 +20,7 @@ bool takes_residual(const OpenOp* open, double alpha) {
 bool takes_scaled(const OpenOp& main, const OpenOp* other) {
   if (main.norm == kNoNode || main.op.kind == OpKind::kNorm || other == nullptr) return false;
   const Op& tail = other->op;
-  return tail.kind == OpKind::kTail && tail.residual == Residual::kNone && !tail.relu &&
+  return tail.kind == OpKind::kTail && tail.epilogue == Epilogue{} &&
          tail.half_scale == main.op.half_scale;
 }
 
@@ -41,11 +41,11 @@ void Add::forward(ForwardWriter& out, NodeId node) const {
   out.saved(node).joined = sum.norm != kNoNode;
   if (takes_scaled(sum, out.open(second))) {
     const Binding tail = out.take(second).tensors;
-    sum.op.residual = Residual::kScaled;
+    sum.op.epilogue.residual = Residual::kScaled;
     sum.tensors = sum.tensors.with({{kZ, tail[kX]}, {kZScale, tail[kScale]}, {kZBias, tail[kBias]}});
   } else {
-    sum.op.residual = Residual::kPlain;
-    sum.op.alpha2 = alpha;
+    sum.op.epilogue.residual = Residual::kPlain;
+    sum.op.epilogue.residual_alpha = alpha;
     sum.tensors[kZ] = out.tensor(second);
   }
   out.define(node, sum);

@@ -24,13 +24,13 @@ Binding write_input(ForwardWriter& out, NodeId norm, const Binding& tensors) {
   const Moments moments = moments_of(out, norm);
   if (out.topology().conv_before(norm) != kNoNode) {
     OpenOp conv = out.take(x);
-    conv.op.moments = moments;
+    conv.op.epilogue.moments = moments;
     const Binding made = out.close(x, conv);
     return tensors.with({{kX, made[kY]}, {kMoment1, made[kMoment1]}, {kMoment2, made[kMoment2]}});
   }
   const Binding with_x = tensors.with({{kX, out.tensor(x)}});
   if (moments == Moments::kNone) return with_x;
-  return out.add(norm, out.on(norm, {.kind = OpKind::kStats, .moments = moments}), with_x);
+  return out.add(norm, out.on(norm, {.kind = OpKind::kStats, .epilogue = {.moments = moments}}), with_x);
 }
 
 // kTailGrad in three steps: the gate and this rank's sums, the exchange, and dx.
@@ -38,7 +38,7 @@ Binding write_synchronized_gradient(BackwardWriter& out, NodeId norm, Gate gate,
   const auto add = [&](const Op& op, const Binding& on) { return out.add(norm, out.on(norm, op), on); };
   const bool gates = gate != Gate::kNone;
   if (gates || fork) {
-    tensors[kDz] = add({.kind = OpKind::kReluGrad, .gate = gate, .bn_sums = gates},
+    tensors[kDz] = add({.kind = OpKind::kActivationGrad, .epilogue = {.activation = gated_relu(gate), .bn_sums = gates}},
                        tensors.with({{kDx, tensors[kDz]}}))[kDx];
   }
   if (gates) tensors[kDy] = tensors[kDz];
@@ -52,7 +52,7 @@ void write_sums(BackwardWriter& out, NodeId norm, Gate gate, Binding tensors) {
     const NodeId conv = out.input(norm);
     tensors[kX] = out.add(conv, out.saved(conv).op, out.saved(conv).tensors)[kY];
   }
-  out.add(norm, out.on(norm, {.kind = OpKind::kBnSums, .mode = Mode::kFrozen, .gate = gate}), tensors);
+  out.add(norm, out.on(norm, {.kind = OpKind::kBnSums, .mode = Mode::kFrozen, .prologue = {.activation = gated_relu(gate)}}), tensors);
 }
 
 }  // namespace
@@ -95,20 +95,13 @@ void BatchNormalize::forward(ForwardWriter& out, NodeId node) const {
                           (form == Form::kHalfScale || form == Form::kFolded);
   const bool exchanges = synchronizes(out, node);
   tensors = out.add(node,
-                    out.on(node, {.kind = exchanges ? OpKind::kSyncFinalize : OpKind::kFinalize,
-                                  .half_scale = half_scale,
-                                  .moments = moments,
-                                  .mode = options.mode,
-                                  .add = exchanges && absorbed_bias(out, node) != kNoTensor,
-                                  .eps = options.eps,
-                                  .momentum = options.mode == Mode::kTrain ? options.momentum : 0,
-                                  .pivoted = form == Form::kGram}),
+                    out.on(node, {.kind = exchanges ? OpKind::kSyncFinalize : OpKind::kFinalize, .half_scale = half_scale, .mode = options.mode, .eps = options.eps, .momentum = options.mode == Mode::kTrain ? options.momentum : 0, .prologue = {.moments = moments, .shifted = (exchanges && absorbed_bias(out, node) != kNoTensor) || (form == Form::kGram)}}),
                     tensors);
   if (!runs_in_convolution(form))
     return out.define(node,
                       {node, out.on(node, {.kind = OpKind::kTail, .half_scale = half_scale}), tensors, node});
   OpenOp conv = out.take(out.input(node));
-  conv.op.epilogue = Epilogue::kScaleBias;
+  conv.op.epilogue.affine = Affine::kScaleBias;
   out.define(node, {conv.node, conv.op,
                     conv.tensors.with({{kScale, tensors[kScale]}, {kBias, tensors[kBias]}}), node});
 }
@@ -130,7 +123,7 @@ void BatchNormalize::backward(BackwardWriter& out, NodeId node, const Gradient& 
   if (options.mode == Mode::kTrain ? only_sums : frozen_sums) write_sums(out, node, gradient.gate, tensors);
   if (only_sums) return;
   const Op whole =
-      out.on(node, {.kind = OpKind::kTailGrad, .mode = options.mode, .gate = gradient.gate, .fork = fork});
+      out.on(node, {.kind = OpKind::kTailGrad, .mode = options.mode, .prologue = {.activation = gated_relu(gradient.gate), .fork = fork}});
   tensors = synchronizes(out, node) ? write_synchronized_gradient(out, node, gradient.gate, fork, tensors)
                                     : out.add(node, whole, tensors);
   out.deliver(node, gradient.fork, tensors[kDz]);

@@ -28,7 +28,7 @@ void Conv::forward(ForwardWriter& out, NodeId node) const {
   Binding tensors;
   if (out.form(out.topology().previous_norm(norm)) == Form::kFolded) {
     const OpenOp tail = out.take(x);
-    op.prologue = true;
+    op.prologue = norm_prologue(relu_if(true));
     op.half_scale = tail.op.half_scale;
     tensors = {{kX, tail.tensors[kX]}, {kScale, tail.tensors[kScale]}, {kBias, tail.tensors[kBias]}};
   } else if (out.form(norm) == Form::kGram) {
@@ -39,8 +39,8 @@ void Conv::forward(ForwardWriter& out, NodeId node) const {
   tensors[kW] = out.parameter(node, 0);
   out.saved(node) = {op, tensors};
   if (bias && norm == kNoNode) {
-    op.epilogue = Epilogue::kBias;
-    op.alpha1 = alpha;
+    op.epilogue.affine = Affine::kBias;
+    op.epilogue.alpha = alpha;
     tensors[kBeta] = out.parameter(node, 1);
   }
   out.define(node, {node, op, tensors});
@@ -57,7 +57,7 @@ void Conv::backward(BackwardWriter& out, NodeId node, const Gradient& gradient) 
   Op data{OpKind::kDataGrad, saved.op.shape, saved.op.dtype, saved.op.tf32};
   Binding sources{{kW, saved.tensors[kW]}, {kDy, dy}};
   if (out.form(norm) == Form::kGram) {
-    data.corrected = true;
+    data.epilogue.corrected = true;
     sources = write_gram_gradients(out, norm, dy);
   } else {
     write_absorbed_bias_gradient(out, norm);
@@ -66,8 +66,8 @@ void Conv::backward(BackwardWriter& out, NodeId node, const Gradient& gradient) 
     out.add(node, weight, saved.tensors.with({{kDy, dy}, {kDw, out.gradient(node, 0)}}));
   }
   if (!out.wants(x)) return;
-  data.add = out.gradient_of(x) != kNoTensor;
-  out.add(node, data, sources.with({{kDx, data.add ? out.gradient_of(x) : out.claim(x)}}));
+  data.epilogue.accumulate = out.gradient_of(x) != kNoTensor;
+  out.add(node, data, sources.with({{kDx, data.epilogue.accumulate ? out.gradient_of(x) : out.claim(x)}}));
 }
 
 }  // namespace twinfuse::core

@@ -19,7 +19,7 @@ Op like(const Saved& conv, Op op) {
 
 Binding write_pivoted_input(ForwardWriter& out, NodeId value) {
   OpenOp tail = out.take(value);
-  tail.op.pivoted = true;
+  tail.op.epilogue.pivoted = true;
   const Binding made = out.close(value, tail);
   return {{kX, made[kY]}, {kPivot, made[kPivot]}};
 }
@@ -30,7 +30,7 @@ Binding write_gram_moments(ForwardWriter& out, NodeId norm, const Binding& tenso
   Op gram = like(saved, {.kind = OpKind::kProducts, .gram = true});
   gram.shape.k = gram.shape.c;
   const Binding made =
-      out.add(conv, like(saved, {.kind = OpKind::kGramMoments, .moments = Moments::kCentred}),
+      out.add(conv, like(saved, {.kind = OpKind::kGramMoments, .epilogue = {.moments = Moments::kCentred}}),
               out.add(conv, gram, saved.tensors));
   return tensors.with({{kMoment1, made[kMoment1]},
                        {kMoment2, made[kMoment2]},

@@ -1,0 +1,93 @@
+// The activations and their gradients as pointwise ops. Those that have no mode are put together from others.
+#include "graph/ops.hpp"
+
+namespace twinfuse::graph {
+namespace {
+
+Tensor with_constant(Pattern& pattern, cudnnPointwiseMode_t mode, const Tensor& x, double value, const std::optional<Tensor>& into = {}) {
+  return pattern.pointwise(mode, x, pattern.constant(static_cast<float>(value)), into);
+}
+
+// x, but `bound` wherever x compares so with it. Unlike a minimum or a maximum, that keeps a NaN.
+Tensor clip(Pattern& pattern, cudnnPointwiseMode_t comparison, const Tensor& x, double bound, const std::optional<Tensor>& into = {}) {
+  const Tensor beyond = with_constant(pattern, comparison, x, bound);
+  return pattern.select(beyond, pattern.constant(static_cast<float>(bound)), x, into);
+}
+
+Tensor hardsigmoid(Pattern& pattern, const Tensor& u, const std::optional<Tensor>& into) {
+  const Tensor shifted = with_constant(pattern, CUDNN_POINTWISE_ADD, u, 3);
+  const Tensor clipped = clip(pattern, CUDNN_POINTWISE_CMP_GE, clip(pattern, CUDNN_POINTWISE_CMP_LE, shifted, 0), 6);
+  return with_constant(pattern, CUDNN_POINTWISE_MUL, clipped, 1.0 / 6, into);
+}
+
+// The backward modes do not say which side a kink belongs to, so here each piece is chosen by a comparison.
+Tensor piecewise_gradient(Pattern& pattern, const core::Kinks& kinks, const Tensor& dy, const Tensor& u, const std::optional<Tensor>& into) {
+  const auto times = [&](double factor) {
+    return factor == 0 ? pattern.constant(0.0F) : factor == 1 ? dy : with_constant(pattern, CUDNN_POINTWISE_MUL, dy, factor);
+  };
+  const auto curved = [&] {
+    const Tensor rise = with_constant(pattern, CUDNN_POINTWISE_MUL, u, kinks.curvature);
+    return pattern.pointwise(CUDNN_POINTWISE_MUL, dy, with_constant(pattern, CUDNN_POINTWISE_ADD, rise, kinks.slope));
+  };
+  Tensor value = kinks.curvature != 0 ? curved() : times(kinks.slope);
+  if (kinks.count > 1) {
+    const Tensor above = times(kinks.above);
+    value = pattern.select(with_constant(pattern, CUDNN_POINTWISE_CMP_GE, u, kinks.high), above, value);
+  }
+  const Tensor below = times(kinks.below);
+  return pattern.select(with_constant(pattern, CUDNN_POINTWISE_CMP_LE, u, kinks.low), below, value, into);
+}
+
+}  // namespace
+
+Tensor activate(Pattern& pattern, const core::ActivationStage& stage, const Tensor& u, const Tensor& into) {
+  switch (stage.function) {
+    case Activation::kNone:
+      break;
+    case Activation::kRelu:
+      return pattern.pointwise(CUDNN_POINTWISE_RELU_FWD, u, {}, into);
+    case Activation::kRelu6:
+      return clip(pattern, CUDNN_POINTWISE_CMP_GE, clip(pattern, CUDNN_POINTWISE_CMP_LE, u, 0), 6, into);
+    case Activation::kLeakyRelu: {
+      const Tensor leaked = with_constant(pattern, CUDNN_POINTWISE_MUL, u, stage.leak);
+      return pattern.select(with_constant(pattern, CUDNN_POINTWISE_CMP_LE, u, 0), leaked, u, into);
+    }
+    case Activation::kSilu:
+      return pattern.pointwise(CUDNN_POINTWISE_SWISH_FWD, u, {}, into);
+    case Activation::kHardswish:
+      return pattern.pointwise(CUDNN_POINTWISE_MUL, hardsigmoid(pattern, u, {}), u, into);
+    case Activation::kHardsigmoid:
+      return hardsigmoid(pattern, u, into);
+    case Activation::kSigmoid:
+      return pattern.pointwise(CUDNN_POINTWISE_SIGMOID_FWD, u, {}, into);
+    case Activation::kGelu:
+      return pattern.pointwise(CUDNN_POINTWISE_GELU_FWD, u, {}, into);
+    case Activation::kGeluTanh:
+      return pattern.pointwise(CUDNN_POINTWISE_GELU_APPROX_TANH_FWD, u, {}, into);
+  }
+  return u;
+}
+
+Tensor chain(Pattern& pattern, const core::ActivationStage& stage, const Tensor& dy, const Tensor& u, const std::optional<Tensor>& into) {
+  switch (stage.function) {
+    case Activation::kRelu:
+      return pattern.pointwise(CUDNN_POINTWISE_RELU_BWD, dy, u, into);
+    case Activation::kSilu:
+      return pattern.pointwise(CUDNN_POINTWISE_SWISH_BWD, dy, u, into);
+    case Activation::kSigmoid:
+      return pattern.pointwise(CUDNN_POINTWISE_SIGMOID_BWD, dy, u, into);
+    case Activation::kGelu:
+      return pattern.pointwise(CUDNN_POINTWISE_GELU_BWD, dy, u, into);
+    case Activation::kGeluTanh:
+      return pattern.pointwise(CUDNN_POINTWISE_GELU_APPROX_TANH_BWD, dy, u, into);
+    case Activation::kNone:
+    case Activation::kRelu6:
+    case Activation::kLeakyRelu:
+    case Activation::kHardswish:
+    case Activation::kHardsigmoid:
+      break;
+  }
+  return piecewise_gradient(pattern, stage.kinks(), dy, u, into);
+}
+
+}  // namespace twinfuse::graph

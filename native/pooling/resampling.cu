@@ -1,0 +1,94 @@
+// The ops that move values between pixels or channels.
+#include "native/pooling/window.cuh"
+
+namespace twinfuse::native {
+namespace {
+
+// The gradient gathers too, so that nothing needs atomics.
+template <class P, bool kForward>
+struct Resample {
+  Window<P> of;
+  core::ResampleAxis down, across;
+  float alpha;
+
+  __host__ __device__ std::int64_t count() const {
+    return std::int64_t{of.n} * (kForward ? of.p * of.q : of.h * of.w) * of.packs;
+  }
+
+  __device__ static float weight(const core::ResampleAxis& axis, int own, int other) {
+    return kForward ? axis.weight<float>(own, other) : axis.weight<float>(other, own);
+  }
+
+  __device__ void apply(std::int64_t index) const {
+    const auto at = of.position(index, kForward ? of.p : of.h, kForward ? of.q : of.w);
+    const core::Range rows = kForward ? down.sources(at.row) : down.targets(at.row);
+    const core::Range columns = kForward ? across.sources(at.column) : across.targets(at.column);
+    const int height = kForward ? of.h : of.p, width = kForward ? of.w : of.q;
+    float sum[P::kSize] = {};
+    for (int row = rows.first; row < rows.end; ++row) {
+      const float share = alpha * weight(down, at.row, row);
+      for (int column = columns.first; column < columns.end; ++column) {
+        const P values = of.load(kForward ? Port::kX : Port::kDy, kForward ? of.slices.x : of.slices.dy,
+                                 (at.n * height + row) * width + column, at.pack);
+        const float both = share * weight(across, at.column, column);
+#pragma unroll
+        for (int i = 0; i < P::kSize; ++i) sum[i] = fmaf(both, values[i], sum[i]);
+      }
+    }
+    of.store(kForward ? Port::kY : Port::kDx, kForward ? of.slices.y : of.slices.dx, index, sum);
+  }
+};
+
+template <class P>
+struct Shuffle {
+  Window<P> of;
+  int groups;
+
+  __host__ __device__ std::int64_t count() const { return std::int64_t{of.n} * of.h * of.w * of.packs; }
+
+  __device__ void apply(std::int64_t index) const {
+    using One = Pack<typename P::Scalar, 1>;
+    const int channels = of.packs * P::kSize, row = static_cast<int>(index) / of.packs;
+    float values[P::kSize];
+#pragma unroll
+    for (int i = 0; i < P::kSize; ++i) {
+      const int c = static_cast<int>(index) % of.packs * P::kSize + i, source = c % groups * (channels / groups) + c / groups;
+      values[i] = One::load(of.args[Port::kX], place_of<One>(of.slices.x, row, source, channels))[0];
+    }
+    of.store(Port::kY, of.slices.y, index, values);
+  }
+};
+
+template <class P>
+struct Fill {
+  Window<P> of;
+  float value;
+
+  __host__ __device__ std::int64_t count() const { return std::int64_t{of.n} * of.h * of.w * of.packs; }
+
+  __device__ void apply(std::int64_t index) const {
+    float values[P::kSize];
+#pragma unroll
+    for (float& each : values) each = value;
+    of.store(Port::kY, of.slices.y, index, values);
+  }
+};
+
+}  // namespace
+
+void launch_resampling(const Launch& launch) {
+  with_pack(launch.op, [&](auto pack) {
+    using P = decltype(pack);
+    const core::Op& op = launch.op;
+    const Window<P> window(launch, op.shape);
+    const auto alpha = static_cast<float>(op.epilogue.alpha);
+    const auto down = core::ResampleAxis::down(op.resampling, op.shape), across = core::ResampleAxis::across(op.resampling, op.shape);
+    const auto run = [&](const auto& task) { gpu::for_each(task, "A resampling kernel", launch.stream); };
+    if (op.kind == core::OpKind::kFill) return run(Fill<P>{window, alpha});
+    if (op.kind == core::OpKind::kShuffle) return run(Shuffle<P>{window, static_cast<int>(op.shape.groups)});
+    if (op.kind == core::OpKind::kResample) return run(Resample<P, true>{window, down, across, alpha});
+    run(Resample<P, false>{window, down, across, alpha});
+  });
+}
+
+}  // namespace twinfuse::native
