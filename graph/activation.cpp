@@ -4,30 +4,37 @@
 namespace twinfuse::graph {
 namespace {
 
-Tensor with_constant(Pattern& pattern, cudnnPointwiseMode_t mode, const Tensor& x, double value, const std::optional<Tensor>& into = {}) {
+Tensor with_constant(Pattern& pattern, cudnnPointwiseMode_t mode, const Tensor& x, double value,
+                     const std::optional<Tensor>& into = {}) {
   return pattern.pointwise(mode, x, pattern.constant(static_cast<float>(value)), into);
 }
 
 // x, but `bound` wherever x compares so with it. Unlike a minimum or a maximum, that keeps a NaN.
-Tensor clip(Pattern& pattern, cudnnPointwiseMode_t comparison, const Tensor& x, double bound, const std::optional<Tensor>& into = {}) {
+Tensor clip(Pattern& pattern, cudnnPointwiseMode_t comparison, const Tensor& x, double bound,
+            const std::optional<Tensor>& into = {}) {
   const Tensor beyond = with_constant(pattern, comparison, x, bound);
   return pattern.select(beyond, pattern.constant(static_cast<float>(bound)), x, into);
 }
 
 Tensor hardsigmoid(Pattern& pattern, const Tensor& u, const std::optional<Tensor>& into) {
   const Tensor shifted = with_constant(pattern, CUDNN_POINTWISE_ADD, u, 3);
-  const Tensor clipped = clip(pattern, CUDNN_POINTWISE_CMP_GE, clip(pattern, CUDNN_POINTWISE_CMP_LE, shifted, 0), 6);
+  const Tensor clipped =
+      clip(pattern, CUDNN_POINTWISE_CMP_GE, clip(pattern, CUDNN_POINTWISE_CMP_LE, shifted, 0), 6);
   return with_constant(pattern, CUDNN_POINTWISE_MUL, clipped, 1.0 / 6, into);
 }
 
 // The backward modes do not say which side a kink belongs to, so here each piece is chosen by a comparison.
-Tensor piecewise_gradient(Pattern& pattern, const core::Kinks& kinks, const Tensor& dy, const Tensor& u, const std::optional<Tensor>& into) {
+Tensor piecewise_gradient(Pattern& pattern, const core::Kinks& kinks, const Tensor& dy, const Tensor& u,
+                          const std::optional<Tensor>& into) {
   const auto times = [&](double factor) {
-    return factor == 0 ? pattern.constant(0.0F) : factor == 1 ? dy : with_constant(pattern, CUDNN_POINTWISE_MUL, dy, factor);
+    return factor == 0   ? pattern.constant(0.0F)
+           : factor == 1 ? dy
+                         : with_constant(pattern, CUDNN_POINTWISE_MUL, dy, factor);
   };
   const auto curved = [&] {
     const Tensor rise = with_constant(pattern, CUDNN_POINTWISE_MUL, u, kinks.curvature);
-    return pattern.pointwise(CUDNN_POINTWISE_MUL, dy, with_constant(pattern, CUDNN_POINTWISE_ADD, rise, kinks.slope));
+    return pattern.pointwise(CUDNN_POINTWISE_MUL, dy,
+                             with_constant(pattern, CUDNN_POINTWISE_ADD, rise, kinks.slope));
   };
   Tensor value = kinks.curvature != 0 ? curved() : times(kinks.slope);
   if (kinks.count > 1) {
@@ -68,7 +75,8 @@ Tensor activate(Pattern& pattern, const core::ActivationStage& stage, const Tens
   return u;
 }
 
-Tensor chain(Pattern& pattern, const core::ActivationStage& stage, const Tensor& dy, const Tensor& u, const std::optional<Tensor>& into) {
+Tensor chain(Pattern& pattern, const core::ActivationStage& stage, const Tensor& dy, const Tensor& u,
+             const std::optional<Tensor>& into) {
   switch (stage.function) {
     case Activation::kRelu:
       return pattern.pointwise(CUDNN_POINTWISE_RELU_BWD, dy, u, into);

@@ -15,11 +15,24 @@ using Writer = std::string (*)(Pattern&, const Op&);
 
 Writer writer_for(OpKind kind) {
   using enum OpKind;
-  static const std::map<OpKind, Writer> writers{
-      {kConvForward, conv_forward}, {kWeightGrad, weight_grad}, {kDataGrad, data_grad}, {kFinalize, finalize},
-      {kTail, pointwise}, {kBias, pointwise}, {kCopy, pointwise}, {kNorm, norm}, {kTailGrad, tail_grad},
-      {kActivationGrad, activation_grad}, {kBnApply, bn_apply}, {kLayerNorm, layer_norm}, {kLayerNormGrad, layer_norm_grad},
-      {kMaxPool, pooling}, {kAvgPool, pooling}, {kAvgPoolGrad, pooling}, {kResample, pooling}, {kResampleGrad, pooling}};
+  static const std::map<OpKind, Writer> writers{{kConvForward, conv_forward},
+                                                {kWeightGrad, weight_grad},
+                                                {kDataGrad, data_grad},
+                                                {kFinalize, finalize},
+                                                {kTail, pointwise},
+                                                {kBias, pointwise},
+                                                {kCopy, pointwise},
+                                                {kNorm, norm},
+                                                {kTailGrad, tail_grad},
+                                                {kActivationGrad, activation_grad},
+                                                {kBnApply, bn_apply},
+                                                {kLayerNorm, layer_norm},
+                                                {kLayerNormGrad, layer_norm_grad},
+                                                {kMaxPool, pooling},
+                                                {kAvgPool, pooling},
+                                                {kAvgPoolGrad, pooling},
+                                                {kResample, pooling},
+                                                {kResampleGrad, pooling}};
   return writers.contains(kind) ? writers.at(kind) : nullptr;
 }
 

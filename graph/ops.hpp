@@ -24,14 +24,15 @@ void epilogue(Pattern& pattern, const Op& op, Tensor value);
 
 // The activation of `u`, and `dy` times its derivative there.
 Tensor activate(Pattern& pattern, const core::ActivationStage& stage, const Tensor& u, const Tensor& into);
-Tensor chain(Pattern& pattern, const core::ActivationStage& stage, const Tensor& dy, const Tensor& u, const std::optional<Tensor>& into);
+Tensor chain(Pattern& pattern, const core::ActivationStage& stage, const Tensor& dy, const Tensor& u,
+             const std::optional<Tensor>& into);
 
 struct BnInputs {
   Tensor x, mean, invstd, gamma;
 };
 
-// Returns (x - mean) * invstd * gamma + beta, and what it read. cuDNN's fused data gradient matches these very
-// operations in this order, and wants the same tensors again for its sums.
+// Returns (x - mean) * invstd * gamma + beta, and what it read. cuDNN's fused data gradient matches these
+// very operations in this order, and wants the same tensors again for its sums.
 std::pair<Tensor, BnInputs> recompute_input(Pattern& pattern, const Op& op);
 
 }  // namespace twinfuse::graph

@@ -18,15 +18,24 @@ struct PointwiseMode {
 
 PointwiseMode traits(cudnnPointwiseMode_t mode) {
   static const std::map<cudnnPointwiseMode_t, PointwiseMode> modes{
-      {CUDNN_POINTWISE_ADD, {"ADD"}}, {CUDNN_POINTWISE_SUB, {"SUB"}}, {CUDNN_POINTWISE_MUL, {"MUL"}},
-      {CUDNN_POINTWISE_RELU_FWD, {"RELU"}}, {CUDNN_POINTWISE_RELU_BWD, {"RELU_BWD", true}},
-      {CUDNN_POINTWISE_SWISH_FWD, {"SWISH"}}, {CUDNN_POINTWISE_SWISH_BWD, {"SWISH_BWD", true}},
-      {CUDNN_POINTWISE_SIGMOID_FWD, {"SIGMOID"}}, {CUDNN_POINTWISE_SIGMOID_BWD, {"SIGMOID_BWD", true}},
-      {CUDNN_POINTWISE_GELU_FWD, {"GELU"}}, {CUDNN_POINTWISE_GELU_BWD, {"GELU_BWD", true}},
-      {CUDNN_POINTWISE_GELU_APPROX_TANH_FWD, {"GELU_TANH"}}, {CUDNN_POINTWISE_GELU_APPROX_TANH_BWD, {"GELU_TANH_BWD", true}},
-      {CUDNN_POINTWISE_SOFTPLUS_FWD, {"SOFTPLUS"}}, {CUDNN_POINTWISE_TANH_FWD, {"TANH"}},
-      {CUDNN_POINTWISE_CMP_GT, {"CMP_GT", false, true}}, {CUDNN_POINTWISE_CMP_GE, {"CMP_GE", false, true}},
-      {CUDNN_POINTWISE_CMP_LE, {"CMP_LE", false, true}}, {CUDNN_POINTWISE_LOGICAL_NOT, {"NOT", false, true}}};
+      {CUDNN_POINTWISE_ADD, {"ADD"}},
+      {CUDNN_POINTWISE_SUB, {"SUB"}},
+      {CUDNN_POINTWISE_MUL, {"MUL"}},
+      {CUDNN_POINTWISE_RELU_FWD, {"RELU"}},
+      {CUDNN_POINTWISE_RELU_BWD, {"RELU_BWD", true}},
+      {CUDNN_POINTWISE_SWISH_FWD, {"SWISH"}},
+      {CUDNN_POINTWISE_SWISH_BWD, {"SWISH_BWD", true}},
+      {CUDNN_POINTWISE_SIGMOID_FWD, {"SIGMOID"}},
+      {CUDNN_POINTWISE_SIGMOID_BWD, {"SIGMOID_BWD", true}},
+      {CUDNN_POINTWISE_GELU_FWD, {"GELU"}},
+      {CUDNN_POINTWISE_GELU_BWD, {"GELU_BWD", true}},
+      {CUDNN_POINTWISE_GELU_APPROX_TANH_FWD, {"GELU_TANH"}},
+      {CUDNN_POINTWISE_GELU_APPROX_TANH_BWD, {"GELU_TANH_BWD", true}},
+
+      {CUDNN_POINTWISE_CMP_GT, {"CMP_GT", false, true}},
+      {CUDNN_POINTWISE_CMP_GE, {"CMP_GE", false, true}},
+      {CUDNN_POINTWISE_CMP_LE, {"CMP_LE", false, true}},
+      {CUDNN_POINTWISE_LOGICAL_NOT, {"NOT", false, true}}};
   return modes.at(mode);
 }
 
@@ -64,7 +73,8 @@ Tensor Pattern::port(Port port) {
 
 Tensor Pattern::port(Port port, const Dims& dims) {
   const core::Slice* const slice = core::slice_at(op_.slices, port);
-  return tensor(dims, gpu::cudnn_type(core::port_dtype(op_, port)), Source{.port = port, .slice = slice != nullptr ? *slice : core::Slice{}});
+  return tensor(dims, gpu::cudnn_type(core::port_dtype(op_, port)),
+                Source{.port = port, .slice = slice != nullptr ? *slice : core::Slice{}});
 }
 
 Tensor Pattern::intermediate(const Dims& dims) { return tensor(dims, CUDNN_DATA_FLOAT, std::nullopt); }
@@ -95,12 +105,17 @@ void Pattern::add(std::string_view name, Descriptor& operation) {
 
 Descriptor Pattern::pointwise_operation(cudnnPointwiseMode_t mode) const {
   Descriptor math(*cudnn_, CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
-  math.set(CUDNN_ATTR_POINTWISE_MODE, mode).set(CUDNN_ATTR_POINTWISE_MATH_PREC, mode == CUDNN_POINTWISE_LOGICAL_NOT ? CUDNN_DATA_BOOLEAN : CUDNN_DATA_FLOAT).finalize();
-  return operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR).set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, math);
+  math.set(CUDNN_ATTR_POINTWISE_MODE, mode)
+      .set(CUDNN_ATTR_POINTWISE_MATH_PREC,
+           mode == CUDNN_POINTWISE_LOGICAL_NOT ? CUDNN_DATA_BOOLEAN : CUDNN_DATA_FLOAT)
+      .finalize();
+  return operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR)
+      .set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, math);
 }
 
 // The first operand has to have the result's dims, so a constant goes second, under the opposite condition.
-Tensor Pattern::select(const Tensor& condition, const Tensor& chosen, const Tensor& otherwise, const std::optional<Tensor>& into) {
+Tensor Pattern::select(const Tensor& condition, const Tensor& chosen, const Tensor& otherwise,
+                       const std::optional<Tensor>& into) {
   const Tensor opposite = pointwise(CUDNN_POINTWISE_LOGICAL_NOT, condition, {});
   Tensor y = into ? *into : intermediate(otherwise.dims);
   add("SELECT", pointwise_operation(CUDNN_POINTWISE_BINARY_SELECT)

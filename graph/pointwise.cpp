@@ -7,7 +7,8 @@ void epilogue(Pattern& pattern, const Op& op, Tensor value) {
   const core::Epilogue& stages = op.epilogue;
   const bool scaled = op.kind == core::OpKind::kTail || stages.affine == core::Affine::kScaleBias;
   const bool biased = scaled || op.kind == core::OpKind::kBias || stages.affine == core::Affine::kBias;
-  const bool multiplies = stages.factor != core::Factor::kNone, adds = stages.residual != core::Residual::kNone;
+  const bool multiplies = stages.factor != core::Factor::kNone,
+             adds = stages.residual != core::Residual::kNone;
   // The convolutions' precompiled engines want the residual before the bias.
   const bool bias_last = op.is_convolution() && !multiplies;
 
@@ -18,12 +19,17 @@ void epilogue(Pattern& pattern, const Op& op, Tensor value) {
   };
   const auto residual = [&] {
     Tensor z = pattern.port(Port::kZ);
-    if (stages.residual == core::Residual::kScaled) return pattern.scale_and_bias(z, Port::kZScale, Port::kZBias);
-    return stages.residual_alpha == 1 ? z : pattern.pointwise(CUDNN_POINTWISE_MUL, z, pattern.constant(static_cast<float>(stages.residual_alpha)));
+    if (stages.residual == core::Residual::kScaled)
+      return pattern.scale_and_bias(z, Port::kZScale, Port::kZBias);
+    return stages.residual_alpha == 1
+               ? z
+               : pattern.pointwise(CUDNN_POINTWISE_MUL, z,
+                                   pattern.constant(static_cast<float>(stages.residual_alpha)));
   };
   if (scaled) with_port(CUDNN_POINTWISE_MUL, Port::kScale);
   if (stages.alpha != 1 || (!biased && !stages.changes_values()))
-    steps.emplace_back(CUDNN_POINTWISE_MUL, [&] { return pattern.constant(static_cast<float>(stages.alpha)); });
+    steps.emplace_back(CUDNN_POINTWISE_MUL,
+                       [&] { return pattern.constant(static_cast<float>(stages.alpha)); });
   if (biased && !bias_last) with_port(CUDNN_POINTWISE_ADD, scaled ? Port::kBias : Port::kBeta);
   if (multiplies) with_port(CUDNN_POINTWISE_MUL, Port::kFactor);
   if (adds) steps.emplace_back(CUDNN_POINTWISE_ADD, residual);
@@ -47,12 +53,15 @@ std::string pointwise(Pattern& pattern, const Op& op) {
 std::string activation_grad(Pattern& pattern, const Op& op) {
   if (op.has_mask()) return "only the norm engines read a packed mask";
   const bool multiplies = op.factor() != core::Factor::kNone;
-  if (multiplies && op.gate() != core::Gate::kNone) return "the engines round nothing between a gate and a factor";
+  if (multiplies && op.gate() != core::Gate::kNone)
+    return "the engines round nothing between a gate and a factor";
   const Tensor dy = pattern.port(Port::kDy), dx = pattern.port(Port::kDx);
   if (op.gate() == core::Gate::kNone) {
-    pattern.pointwise(CUDNN_POINTWISE_MUL, dy, multiplies ? pattern.port(Port::kFactor) : pattern.constant(1.0F), dx);
+    pattern.pointwise(CUDNN_POINTWISE_MUL, dy,
+                      multiplies ? pattern.port(Port::kFactor) : pattern.constant(1.0F), dx);
   } else {
-    chain(pattern, op.activation(), dy, op.gate() == core::Gate::kInput ? pattern.port(Port::kU) : recompute_input(pattern, op).first, dx);
+    chain(pattern, op.activation(), dy,
+          op.gate() == core::Gate::kInput ? pattern.port(Port::kU) : recompute_input(pattern, op).first, dx);
   }
   return {};
 }

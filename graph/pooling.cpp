@@ -17,16 +17,25 @@ struct ResampleWindow {
 
 // cuDNN's one upsampling doubles both sides of an f32 image.
 std::optional<ResampleWindow> window_of(const Op& op) {
-  const auto both = [](std::int64_t h, std::int64_t w, std::int64_t parts = 1) { return Fractions{{h, parts}, {w, parts}}; };
+  const auto both = [](std::int64_t h, std::int64_t w, std::int64_t parts = 1) {
+    return Fractions{{h, parts}, {w, parts}};
+  };
   const bool doubles = op.shape.p() == 2 * op.shape.h && op.shape.q() == 2 * op.shape.w;
-  if (op.resampling == core::Resampling::kBilinear && op.kind == core::OpKind::kResample && doubles && op.dtype == DType::kF32)
-    return ResampleWindow{CUDNN_RESAMPLE_BILINEAR, CUDNN_EDGE_VAL_PAD, both(2, 2), both(1, 1, 2), both(1, 1, 2), both(1, 1)};
+  if (op.resampling == core::Resampling::kBilinear && op.kind == core::OpKind::kResample && doubles &&
+      op.dtype == DType::kF32)
+    return ResampleWindow{CUDNN_RESAMPLE_BILINEAR, CUDNN_EDGE_VAL_PAD, both(2, 2),
+                          both(1, 1, 2),           both(1, 1, 2),      both(1, 1)};
   const std::optional<core::CudnnPooling> pool = core::cudnn_pooling(op);
   if (!pool) return std::nullopt;
-  constexpr std::array kModes{CUDNN_RESAMPLE_MAXPOOL, CUDNN_RESAMPLE_AVGPOOL_INCLUDE_PADDING, CUDNN_RESAMPLE_AVGPOOL_EXCLUDE_PADDING};
+  constexpr std::array kModes{CUDNN_RESAMPLE_MAXPOOL, CUDNN_RESAMPLE_AVGPOOL_INCLUDE_PADDING,
+                              CUDNN_RESAMPLE_AVGPOOL_EXCLUDE_PADDING};
   const core::Geometry& g = pool->window;
-  return ResampleWindow{kModes.at(pool->method), pool->method == core::CudnnPooling::kMax ? CUDNN_NEG_INF_PAD : CUDNN_ZERO_PAD,
-                both(g.r, g.s), both(g.stride_h, g.stride_w), both(g.pad_top, g.pad_left), both(g.pad_bottom, g.pad_right)};
+  return ResampleWindow{kModes.at(pool->method),
+                        pool->method == core::CudnnPooling::kMax ? CUDNN_NEG_INF_PAD : CUDNN_ZERO_PAD,
+                        both(g.r, g.s),
+                        both(g.stride_h, g.stride_w),
+                        both(g.pad_top, g.pad_left),
+                        both(g.pad_bottom, g.pad_right)};
 }
 
 }  // namespace

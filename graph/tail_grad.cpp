@@ -6,7 +6,8 @@ namespace twinfuse::graph {
 std::string tail_grad(Pattern& pattern, const Op& op) {
   const auto port = [&](Port which) { return pattern.port(which).descriptor; };
   if (op.mode != Mode::kTrain) {
-    if (op.gate() != core::Gate::kNone || op.prologue.fork) return "the norm engines know batch statistics only";
+    if (op.gate() != core::Gate::kNone || op.prologue.fork)
+      return "the norm engines know batch statistics only";
     const Tensor scaled =
         pattern.pointwise(CUDNN_POINTWISE_MUL, pattern.port(Port::kDy), pattern.port(Port::kInvStd));
     pattern.pointwise(CUDNN_POINTWISE_MUL, scaled, pattern.port(Port::kGamma), pattern.port(Port::kDx));

@@ -46,8 +46,9 @@ class LegacyBackend final : public core::Backend {
   core::Offer known_offer(const Op& op, bool deterministic) const {
     using enum OpKind;
     static const std::map<OpKind, core::Offer (*)(const CudnnPtr&, const Op&)> offers{
-        {kFinalize, finalize}, {kTail, tail}, {kNorm, norm}, {kTailGrad, tail_grad}, {kCopy, copy},
-        {kActivationGrad, activation_grad}, {kShuffle, shuffle}, {kMaxPool, pooling}, {kAvgPool, pooling},
+        {kFinalize, finalize},   {kTail, tail},        {kNorm, norm},
+        {kTailGrad, tail_grad},  {kCopy, copy},        {kActivationGrad, activation_grad},
+        {kShuffle, shuffle},     {kMaxPool, pooling},  {kAvgPool, pooling},
         {kAvgPoolGrad, pooling}, {kResample, pooling}, {kResampleGrad, pooling}};
     if (op.kind == kConvForward)
       return op.epilogue.changes_values() ? conv_bias(cudnn_, op) : conv_forward(cudnn_, op, deterministic);

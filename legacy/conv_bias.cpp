@@ -30,7 +30,8 @@ core::Offer conv_bias(const CudnnPtr& cudnn, const Op& op) {
     }
     // z is required even when alpha2 is zero. It is not read then, so y stands in.
     const bool residual = op.epilogue.residual != core::Residual::kNone;
-    const auto alpha1 = static_cast<float>(op.epilogue.alpha), alpha2 = static_cast<float>(residual ? op.epilogue.residual_alpha : 0);
+    const auto alpha1 = static_cast<float>(op.epilogue.alpha),
+               alpha2 = static_cast<float>(residual ? op.epilogue.residual_alpha : 0);
     cudnn->ConvolutionBiasActivationForward(
         handle, &alpha1, d.x.get(), args[Port::kX], d.w.get(), args[Port::kW], d.conv.get(), kAlgorithm,
         workspace, bytes, &alpha2, d.y.get(), args[residual ? Port::kZ : Port::kY], channels.get(), bias,

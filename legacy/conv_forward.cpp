@@ -28,7 +28,8 @@ core::Offer conv_forward(const CudnnPtr& cudnn, const Op& op, bool deterministic
 
   core::Offer offer{{fused.candidate("SCALE_BIAS_ACTIVATION_CONV_BNSTATS")}};
   offer.candidates.front().exact = op.moments() == core::Moments::kNone;
-  if (!op.prologue.affine && op.moments() == core::Moments::kNone) add_classic(cudnn, op, deterministic, offer);
+  if (!op.prologue.affine && op.moments() == core::Moments::kNone)
+    add_classic(cudnn, op, deterministic, offer);
   return offer;
 }
 

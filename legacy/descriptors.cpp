@@ -33,11 +33,12 @@ TensorDescriptor bitmask(const gpu::Cudnn& cudnn, const core::Geometry& shape) {
   return tensor;
 }
 
-TensorDescriptor sliced(const gpu::Cudnn& cudnn, const core::Geometry& shape, DType dtype, const core::Slice& slice) {
+TensorDescriptor sliced(const gpu::Cudnn& cudnn, const core::Geometry& shape, DType dtype,
+                        const core::Slice& slice) {
   auto tensor = create(cudnn.CreateTensorDescriptor, cudnn.DestroyTensorDescriptor);
   const int pitch = slice.pitch != 0 ? slice.pitch : narrow(shape.c), line = narrow(shape.w) * pitch;
-  cudnn.SetTensor4dDescriptorEx(tensor.get(), gpu::cudnn_type(dtype), narrow(shape.n), narrow(shape.c), narrow(shape.h),
-                                narrow(shape.w), narrow(shape.h) * line, 1, line, pitch);
+  cudnn.SetTensor4dDescriptorEx(tensor.get(), gpu::cudnn_type(dtype), narrow(shape.n), narrow(shape.c),
+                                narrow(shape.h), narrow(shape.w), narrow(shape.h) * line, 1, line, pitch);
   return tensor;
 }
 

@@ -11,7 +11,8 @@ TensorDescriptor activations(const gpu::Cudnn& cudnn, const core::Geometry& shap
 TensorDescriptor per_channel(const gpu::Cudnn& cudnn, std::int64_t channels, DType dtype);
 TensorDescriptor bitmask(const gpu::Cudnn& cudnn, const core::Geometry& shape);
 // Its strides are those of the whole tensor. It starts at the slice's first channel.
-TensorDescriptor sliced(const gpu::Cudnn& cudnn, const core::Geometry& shape, DType dtype, const core::Slice& slice);
+TensorDescriptor sliced(const gpu::Cudnn& cudnn, const core::Geometry& shape, DType dtype,
+                        const core::Slice& slice);
 
 // Layers refuse tensors of 2^31 elements or more, so every extent fits.
 inline int narrow(std::int64_t extent) { return static_cast<int>(extent); }

@@ -20,7 +20,8 @@ core::Offer norm(const CudnnPtr& cudnn, const Op& op) {
     if (op.epilogue.residual != core::Residual::kNone) {
       cudnn->AddTensor(handle, &one, all.get(), args[Port::kZ], &one, all.get(), y);
     }
-    if (op.has_relu()) cudnn->ActivationForward(handle, function.get(), &one, all.get(), y, &zero, all.get(), y);
+    if (op.has_relu())
+      cudnn->ActivationForward(handle, function.get(), &one, all.get(), y, &zero, all.get(), y);
   };
   return {{core::ready_candidate("cudnnBatchNormalizationForwardTraining", 0, run, core::Tier::kUnfused)}};
 }

@@ -13,18 +13,21 @@ core::Offer pooling(const CudnnPtr& cudnn, const Op& op) {
                               CUDNN_POOLING_AVERAGE_COUNT_EXCLUDE_PADDING};
   const core::Geometry& g = pool->window;
   const auto window = create(cudnn->CreatePoolingDescriptor, cudnn->DestroyPoolingDescriptor);
-  cudnn->SetPooling2dDescriptor(window.get(), kModes.at(pool->method), CUDNN_PROPAGATE_NAN, g.r, g.s, g.pad_top, g.pad_left,
-                                g.stride_h, g.stride_w);
+  cudnn->SetPooling2dDescriptor(window.get(), kModes.at(pool->method), CUDNN_PROPAGATE_NAN, g.r, g.s,
+                                g.pad_top, g.pad_left, g.stride_h, g.stride_w);
   const TensorDescriptor x = activations(*cudnn, g, op.dtype), y = activations(*cudnn, g.output(), op.dtype);
   const auto run = [=, forward = pool->forward](const core::Args& args, void* /*workspace*/, Stream stream) {
     const gpu::Cudnn::Lease handle(*cudnn, stream);
     const float one = 1, zero = 0;
-    if (forward) return cudnn->PoolingForward(handle, window.get(), &one, x.get(), args[Port::kX], &zero, y.get(), args[Port::kY]);
+    if (forward)
+      return cudnn->PoolingForward(handle, window.get(), &one, x.get(), args[Port::kX], &zero, y.get(),
+                                   args[Port::kY]);
     // A mean's gradient reads neither x nor y.
-    cudnn->PoolingBackward(handle, window.get(), &one, nullptr, nullptr, y.get(), args[Port::kDy], nullptr, nullptr, &zero,
-                           x.get(), args[Port::kDx]);
+    cudnn->PoolingBackward(handle, window.get(), &one, nullptr, nullptr, y.get(), args[Port::kDy], nullptr,
+                           nullptr, &zero, x.get(), args[Port::kDx]);
   };
-  return {{core::ready_candidate(pool->forward ? "cudnnPoolingForward" : "cudnnPoolingBackward", 0, run, core::Tier::kUnfused)}};
+  return {{core::ready_candidate(pool->forward ? "cudnnPoolingForward" : "cudnnPoolingBackward", 0, run,
+                                 core::Tier::kUnfused)}};
 }
 
 }  // namespace twinfuse::legacy

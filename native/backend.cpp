@@ -34,17 +34,18 @@ bool is_known(const Op& op) {
   using P = core::Prologue;
   using E = core::Epilogue;
   return core::has_only<&Op::half_scale, &Op::mode, &Op::eps, &Op::momentum, &Op::gram, &Op::resampling,
-                        &Op::slices, &Op::companion, &P::affine, &P::unpool, &P::activation, &P::fork, &P::factor,
-                        &P::moments, &P::shifted, &E::corrected, &E::affine, &E::alpha, &E::factor, &E::residual,
-                        &E::residual_alpha, &E::accumulate, &E::activation, &E::activates_first, &E::pivoted, &E::moments, &E::bn_sums>(op);
+                        &Op::slices, &Op::companion, &P::affine, &P::unpool, &P::activation, &P::fork,
+                        &P::factor, &P::moments, &P::shifted, &E::corrected, &E::affine, &E::alpha,
+                        &E::factor, &E::residual, &E::residual_alpha, &E::accumulate, &E::activation,
+                        &E::activates_first, &E::pivoted, &E::moments, &E::bn_sums>(op);
 }
 
 bool takes_slices(const Op& op) {
   using core::Family;
   if (op.epilogue.pivoted || op.epilogue.activation.passes_zero) return false;
-  return op.family() == Family::kPointwise || op.family() == Family::kNormGradient || op.family() == Family::kWindow ||
-         op.kind == OpKind::kStats || op.kind == OpKind::kBiasGrad || op.kind == OpKind::kFactorGrad ||
-         op.kind == OpKind::kAvgPool || op.kind == OpKind::kAvgPoolGrad;
+  return op.family() == Family::kPointwise || op.family() == Family::kNormGradient ||
+         op.family() == Family::kWindow || op.kind == OpKind::kStats || op.kind == OpKind::kBiasGrad ||
+         op.kind == OpKind::kFactorGrad || op.kind == OpKind::kAvgPool || op.kind == OpKind::kAvgPoolGrad;
 }
 
 // The one group that has a kernel.
@@ -150,9 +151,11 @@ class NativeBackend final : public core::Backend {
   }
 
   core::Offer tail(const Op& op) const {
-    if (op.epilogue.activation.passes_zero) return op.has_general_stages() ? core::Offer{} : kernel(op, launch_legacy_tail);
+    if (op.epilogue.activation.passes_zero)
+      return op.has_general_stages() ? core::Offer{} : kernel(op, launch_legacy_tail);
     if (op.has_mask() && (op.gate() != core::Gate::kBits || !op.has_relu() || !is_vectorized(op)))
-      return core::refuse("the tail kernel writes a mask only in element order, for a multiple of 8 channels");
+      return core::refuse(
+          "the tail kernel writes a mask only in element order, for a multiple of 8 channels");
     return kernel(op, launch_tail);
   }
 
@@ -163,7 +166,8 @@ class NativeBackend final : public core::Backend {
   // One thread for all pixels of a channel is too few for a large image.
   core::Offer global_pool(const Op& op) const {
     constexpr std::int64_t kFewPixels = 128;
-    return op.shape.h * op.shape.w > kFewPixels && op.slices.y.pitch == 0 ? image_sums(op) : kernel(op, launch_pooling);
+    return op.shape.h * op.shape.w > kFewPixels && op.slices.y.pitch == 0 ? image_sums(op)
+                                                                          : kernel(op, launch_pooling);
   }
 
   core::Offer convolution(const Op& op) const {
@@ -188,15 +192,18 @@ class NativeBackend final : public core::Backend {
     return offer;
   }
 
-  core::Candidate candidate(std::string name, const Op& op, void (*launch)(const Launch&), std::size_t bytes) const {
-    return core::ready_candidate(std::move(name), bytes,
-                                 [op, launch, count = multiprocessors_](const core::Args& args, void* workspace, Stream stream) {
-                                   launch({op, args, workspace, stream, count});
-                                 });
+  core::Candidate candidate(std::string name, const Op& op, void (*launch)(const Launch&),
+                            std::size_t bytes) const {
+    return core::ready_candidate(
+        std::move(name), bytes,
+        [op, launch, count = multiprocessors_](const core::Args& args, void* workspace, Stream stream) {
+          launch({op, args, workspace, stream, count});
+        });
   }
 
   core::Offer kernel(const Op& op, void (*launch)(const Launch&), bool sums = false) const {
-    return {{candidate(core::text(core::name(op.kind), " kernel"), op, launch, sums ? partial_sum_bytes(op.shape.c, multiprocessors_) : 0)}};
+    return {{candidate(core::text(core::name(op.kind), " kernel"), op, launch,
+                       sums ? partial_sum_bytes(op.shape.c, multiprocessors_) : 0)}};
   }
 
   int multiprocessors_ = 0;

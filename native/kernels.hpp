@@ -30,12 +30,12 @@ void launch_finalize(const Launch& launch);
 void launch_tail(const Launch& launch);         // Also kAdd, kBias and kCopy.
 void launch_legacy_tail(const Launch& launch);  // kTail with ActivationStage::passes_zero.
 void launch_mask(const Launch& launch);
-void launch_gradient_sums(const Launch& launch);      // kBnSums, kBiasGrad, and kTailGrad's first pass.
-void launch_gradient_apply(const Launch& launch);     // kBnApply, kActivationGrad, and kTailGrad's second pass.
+void launch_gradient_sums(const Launch& launch);   // kBnSums, kBiasGrad, and kTailGrad's first pass.
+void launch_gradient_apply(const Launch& launch);  // kBnApply, kActivationGrad, and kTailGrad's second pass.
 void launch_gradient_epilogue(const Launch& launch);  // kActivationGrad with `accumulate` or `bn_sums`.
 void launch_gram(const Launch& launch);               // The three ops on small matrices.
-void launch_pooling(const Launch& launch);  // Max and global average, in both directions.
-void launch_resampling(const Launch& launch);  // kResample, kResampleGrad, kShuffle and kFill.
+void launch_pooling(const Launch& launch);            // Max and global average, in both directions.
+void launch_resampling(const Launch& launch);         // kResample, kResampleGrad, kShuffle and kFill.
 // kFactorGrad, alone or as the companion of the product's other gradient; and kAvgPool of large images.
 void launch_image_sums(const Launch& launch);
 std::size_t image_sum_bytes(const core::Op& op);

@@ -29,17 +29,20 @@ struct Model {
   // What the weight of each block's last batch norm starts at. From 1, the loss of the deeper models may
   // explode as the learning rate rises.
   float last_gamma = 1;
+  // ResNet-D, under timm's names: a stem of three convolutions, and an average pool in the strided shortcuts.
+  bool is_d = false;
 
   bool is_last_gamma(std::string_view parameter) const {
     return parameter.ends_with(block == Block::kBasic ? ".bn2.weight" : ".bn3.weight");
   }
 };
 
-inline constexpr std::array<Model, 6> kModels{{
+inline constexpr std::array<Model, 7> kModels{{
     {"resnet8", Model::Block::kBasic, 16, {1, 1, 1, 0}, {1, 128, 0.1}},
     {"resnet18", Model::Block::kBasic, 64, {2, 2, 2, 2}, {15, 512, 0.2}, 0.5F},
     {"resnet34", Model::Block::kBasic, 64, {3, 4, 6, 3}, {15, 512, 0.2}, 0.25F},
     {"resnet50", Model::Block::kBottleneck, 64, {3, 4, 6, 3}, {15, 256, 0.1}, 0},
+    {"resnet50d", Model::Block::kBottleneck, 64, {3, 4, 6, 3}, {15, 256, 0.1}, 0, true},
     {"resnet101", Model::Block::kBottleneck, 64, {3, 4, 23, 3}, {15, 256, 0.1}, 0},
     {"resnet152", Model::Block::kBottleneck, 64, {3, 8, 36, 3}, {15, 256, 0.1}, 0},
 }};
@@ -48,7 +51,7 @@ inline constexpr std::array<Model, 6> kModels{{
 const Model& find_model(std::string_view name);
 
 enum class Stem {
-  kSmall,  // A 3x3 convolution.
+  kSmall,  // A 3x3 convolution; or ResNet-D's three, with no stride and no pool.
   kLarge,  // torchvision's: a 7x7 convolution with stride 2, and a max pool.
 };
 

@@ -38,7 +38,7 @@ struct FlagGroups {
   FlagGroups() {
     // clang-format off
     general.add_options()
-        ("model", takes("NAME"), "resnet8 (default), resnet18, resnet34, resnet50, resnet101 or resnet152")
+        ("model", takes("NAME"), "resnet8 (default), resnet18, resnet34, resnet50, resnet50d, resnet101 or resnet152")
         ("backend", takes("NAME"), "auto (default), legacy, graph or reference (the CPU)")
         ("dtype", takes("TYPE"), "f16 (default on a GPU), bf16 or f32 (default on the CPU)")
         ("batch", takes("N"), "images in a step, on each rank (default: see below)")

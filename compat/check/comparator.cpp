@@ -19,8 +19,9 @@ constexpr std::size_t kFactors = 2;
 
 // A NaN or Inf has to reach these. Whether it also reaches, say, invstd depends on how a kernel clamps.
 bool carries_non_finite(Port port) {
-  return core::class_of(port) == core::PortClass::kTensor || port == Port::kDFactor || port == Port::kBias || port == Port::kMoment1 || port == Port::kMean ||
-         port == Port::kDGamma || port == Port::kDBeta || port == Port::kProducts || port == Port::kSums;
+  return core::class_of(port) == core::PortClass::kTensor || port == Port::kDFactor || port == Port::kBias ||
+         port == Port::kMoment1 || port == Port::kMean || port == Port::kDGamma || port == Port::kDBeta ||
+         port == Port::kProducts || port == Port::kSums;
 }
 
 std::int64_t channel_sum_count(const core::Op& op) {
@@ -135,8 +136,8 @@ core::Problem Comparator::dense(core::Problem problem) {
   const std::vector<void*> pieces = gathered_.carve(sizes);
   for (std::size_t i = 0; i < copies.size(); ++i) {
     const auto& [info, side] = copies[i];
-    copy_slice(*platform_.device, {pieces[i]}, {std::exchange((*side)[info.port], pieces[i]), info.slice}, info.shape,
-               info.dtype, stream_);
+    copy_slice(*platform_.device, {pieces[i]}, {std::exchange((*side)[info.port], pieces[i]), info.slice},
+               info.shape, info.dtype, stream_);
     if (!info.writes()) problem.out[info.port] = problem.other[info.port] = pieces[i];
   }
   problem.op.slices = {};
@@ -159,7 +160,8 @@ Finding Comparator::compare(core::Problem problem, Against against, const std::o
   return closest;
 }
 
-Finding Comparator::compare_member(core::Problem problem, Against against, const std::optional<Finding>& focus) {
+Finding Comparator::compare_member(core::Problem problem, Against against,
+                                   const std::optional<Finding>& focus) {
   const core::Op& op = problem.op;
   const bool defined = against != Against::kItself && against != Against::kSameBits;
   const bool sampled = op.is_convolution() && defined && against != Against::kOtherRun;

@@ -10,7 +10,8 @@ bool targets(const PlantedFault& fault, const Instruction& instruction) {
   if (fault.kind == PlantedFault::Kind::kNone || !core::at_or_below(instruction.layer, fault.layer))
     return false;
   const core::Op& op = instruction.kernel->op;
-  if (fault.kind == PlantedFault::Kind::kBorderRow) return op.kind == OpKind::kConvForward && op.slices.y.pitch == 0;
+  if (fault.kind == PlantedFault::Kind::kBorderRow)
+    return op.kind == OpKind::kConvForward && op.slices.y.pitch == 0;
   if (fault.kind == PlantedFault::Kind::kUnroundedStatistics) {
     const bool takes_exactly = instruction.kernel->exact && core::takes_statistics(op) && op.shape.n > 0;
     return core::is_16_bit(op.dtype) &&

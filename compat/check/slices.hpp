@@ -12,7 +12,8 @@ struct SliceAt {
 };
 
 // `shape` is that of the slices, with the channels last.
-inline void copy_slice(core::Device& device, SliceAt to, SliceAt from, const Shape& shape, DType dtype, Stream stream) {
+inline void copy_slice(core::Device& device, SliceAt to, SliceAt from, const Shape& shape, DType dtype,
+                       Stream stream) {
   const std::int64_t count = element_count(shape), channels = shape.back();
   if (to.slice.pitch == 0 && from.slice.pitch == 0)
     return device.queue_copy(to.data, from.data, count * size_of(dtype), stream);

@@ -106,7 +106,8 @@ struct Channel {
   bool affine = !(op.is_convolution() && op.prologue.affine);
   double scale = affine ? given(problem.in, Port::kScale) : 0;
   double bias = affine ? given(problem.in, Port::kBias) : 0;
-  double z_scale = given(problem.in, Port::kZScale, op.epilogue.residual_alpha), z_bias = given(problem.in, Port::kZBias);
+  double z_scale = given(problem.in, Port::kZScale, op.epilogue.residual_alpha),
+         z_bias = given(problem.in, Port::kZBias);
   double gamma = given(problem.in, Port::kGamma), beta = given(problem.in, Port::kBeta);
   double mean = statistic(Port::kMean), invstd = statistic(Port::kInvStd);
   double pivot = given(problem.out, Port::kPivot);
@@ -146,7 +147,8 @@ struct Channel {
   // One, if the op has no factor.
   TWINFUSE_PORTABLE double factor(std::uint32_t row) const {
     if (!general || op.factor() == Factor::kNone) return 1;
-    const auto pixels = static_cast<std::uint32_t>(op.kind == OpKind::kConvForward ? p * q : op.shape.h * op.shape.w);
+    const auto pixels =
+        static_cast<std::uint32_t>(op.kind == OpKind::kConvForward ? p * q : op.shape.h * op.shape.w);
     return problem.input(Port::kFactor, factor_index(op.factor(), row, c, pixels, channels));
   }
 

@@ -30,7 +30,8 @@ TWINFUSE_PORTABLE bool sums_over_rows(const Op& op) {
 TWINFUSE_PORTABLE std::int64_t term_count(const Op& op) {
   const Geometry& g = op.shape;
   if (sums_over_rows(op)) return g.output_rows();
-  return (op.kind == OpKind::kConvForward ? g.c : g.k) / g.groups * g.r * g.s + (op.epilogue.corrected ? g.c : 0);
+  return (op.kind == OpKind::kConvForward ? g.c : g.k) / g.groups * g.r * g.s +
+         (op.epilogue.corrected ? g.c : 0);
 }
 
 // The terms of one output element. Tensors have fewer than 2^31 elements, so terms count in 32 bits.
@@ -106,9 +107,9 @@ TWINFUSE_PORTABLE Expected after_epilogue(const auto& channel, const Element& at
   const double outer = channel.factor(at.row), factor = outer * (scaled ? channel.scale : op.epilogue.alpha);
   const double bias = outer * (scaled ? channel.bias : channel.beta);
   const double z = channel.z_scale * at.z, value = factor * plain.value + z + bias + channel.z_bias;
-  return activated(
-      channel, Port::kY,
-      {value, fabs(factor) * plain.tolerance + channel.problem.storage(fabs(bias) + fabs(z) + fabs(channel.z_bias))});
+  return activated(channel, Port::kY,
+                   {value, fabs(factor) * plain.tolerance +
+                               channel.problem.storage(fabs(bias) + fabs(z) + fabs(channel.z_bias))});
 }
 
 // Rounded inputs move a sum by about unit * size, where `size` is the root of its terms' summed squares.
@@ -145,7 +146,8 @@ TWINFUSE_PORTABLE double addend_of(const Channel& channel, const Element& at) {
 }
 
 // `sum` is that of the element's terms.
-TWINFUSE_PORTABLE Expected before_gate(const auto& channel, const Element& at, double sum, const SumRounding& rounding) {
+TWINFUSE_PORTABLE Expected before_gate(const auto& channel, const Element& at, double sum,
+                                       const SumRounding& rounding) {
   const double old = addend_of(channel, at);
   Expected result{sum + old, 4 * (rounding.unit * (fabs(sum) + fabs(old) + rounding.size) + rounding.lost)};
   if (result.tolerance < rounding.least) result.tolerance = rounding.least;

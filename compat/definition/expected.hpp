@@ -10,17 +10,22 @@
 namespace twinfuse::core {
 
 // It is 1 where the gradient passes.
-TWINFUSE_PORTABLE Expected mask_bit(Decision gate) { return {gate.passes ? 1.0 : 0.0, gate.doubtful ? 4.0 : 0.0}; }
+TWINFUSE_PORTABLE Expected mask_bit(Decision gate) {
+  return {gate.passes ? 1.0 : 0.0, gate.doubtful ? 4.0 : 0.0};
+}
 
 // Of kAdd, kBias or kCopy.
 TWINFUSE_PORTABLE Expected added(const auto& channel, Port port, const Element& at) {
   const Problem& problem = channel.problem;
   const Op& op = problem.op;
-  const double factor = channel.factor(at.row), x = factor * op.epilogue.alpha * at.x, z = op.epilogue.residual_alpha * at.z;
+  const double factor = channel.factor(at.row), x = factor * op.epilogue.alpha * at.x,
+               z = op.epilogue.residual_alpha * at.z;
   const double rest = op.kind == OpKind::kAdd ? at.old : factor * channel.beta, value = x + z + rest;
-  if (port == Port::kMask) return mask_bit(decide(value, fabs(x) + fabs(z) + fabs(rest), 2 * problem.math_unit(), op));
-  return activated(channel, port,
-                   {value, problem.storage(value) + 8 * problem.math_unit() * (fabs(x) + fabs(z) + fabs(rest))});
+  if (port == Port::kMask)
+    return mask_bit(decide(value, fabs(x) + fabs(z) + fabs(rest), 2 * problem.math_unit(), op));
+  return activated(
+      channel, port,
+      {value, problem.storage(value) + 8 * problem.math_unit() * (fabs(x) + fabs(z) + fabs(rest))});
 }
 
 // y, u or the mask of kTail or kNorm.
@@ -50,7 +55,8 @@ TWINFUSE_PORTABLE Expected tail_output(const auto& channel, Port port, const Ele
   const double z = at.z * channel.z_scale;
   value += z + channel.z_bias;
   size += fabs(z) + fabs(channel.z_bias);
-  if (port == Port::kMask) return mask_bit(decide(value, size + stored * (problem.unit() / unit / 4), unit, op));
+  if (port == Port::kMask)
+    return mask_bit(decide(value, size + stored * (problem.unit() / unit / 4), unit, op));
   if (op.epilogue.pivoted) value = relu(value) - channel.pivot;
   const Expected input{value, problem.storage(fabs(value) + stored) + 8 * unit * size};
   return op.epilogue.pivoted ? input : activated(channel, port, input);
@@ -71,9 +77,9 @@ TWINFUSE_PORTABLE bool lies_in_channels(const Op& op, Port port) {
   using enum OpKind;
   const OpKind kind = op.kind;
   return !is_per_channel(port) &&
-         (op.is_convolution() || kind == kTail || kind == kNorm || kind == kAdd || kind == kBias || kind == kCopy ||
-          kind == kActivationMask || kind == kActivationGrad || kind == kTailGrad || kind == kBnApply ||
-          kind == kMaxPool || kind == kPoolArgmax || kind == kMaxPoolGrad);
+         (op.is_convolution() || kind == kTail || kind == kNorm || kind == kAdd || kind == kBias ||
+          kind == kCopy || kind == kActivationMask || kind == kActivationGrad || kind == kTailGrad ||
+          kind == kBnApply || kind == kMaxPool || kind == kPoolArgmax || kind == kMaxPoolGrad);
 }
 
 TWINFUSE_PORTABLE Expected expected_in_channel(const auto& channel, Port port, const Element& at,

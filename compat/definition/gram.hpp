@@ -37,7 +37,8 @@ class GramDefinition {
     } else {
       sum = port == Port::kCorrection ? correction(i / c_, i % c_) : correction_vector(port, i);
     }
-    const double stored = class_of(port) == PortClass::kTensor ? problem_.storage(sum.value) : smallest(DType::kF32);
+    const double stored =
+        class_of(port) == PortClass::kTensor ? problem_.storage(sum.value) : smallest(DType::kF32);
     return {sum.value, stored + 64 * problem_.math_unit() * sum.size};
   }
 

@@ -32,7 +32,8 @@ class PoolWindow {
   // After the prologue, if there is one. Its activation is a ReLU.
   TWINFUSE_PORTABLE double value(int row) const {
     const double x = channel_.problem.input(Port::kX, channel_.index(row));
-    return channel_.op.prologue.affine ? rounded(channel_.op.dtype, relu(x * channel_.scale + channel_.bias)) : x;
+    return channel_.op.prologue.affine ? rounded(channel_.op.dtype, relu(x * channel_.scale + channel_.bias))
+                                       : x;
   }
 
  private:

@@ -60,7 +60,8 @@ struct Problem {
   }
 };
 
-TWINFUSE_OUTLINED Activated<double> activate_exactly(Activation function, double leak, double u, bool inside) {
+TWINFUSE_OUTLINED Activated<double> activate_exactly(Activation function, double leak, double u,
+                                                     bool inside) {
   return activate(function, leak, u, inside);
 }
 
@@ -70,9 +71,10 @@ TWINFUSE_PORTABLE double after_prologue(const Problem& problem, std::int64_t i, 
   if (!problem.op.prologue.affine) return x;
   const double u = x * problem.input(Port::kScale, channel) + problem.input(Port::kBias, channel);
   const Activation function = problem.op.prologue.activation.function;
-  return rounded(problem.op.dtype, function == Activation::kRelu
-                                       ? relu(u)
-                                       : activate_exactly(function, problem.op.prologue.activation.leak, u, true).value);
+  return rounded(problem.op.dtype,
+                 function == Activation::kRelu
+                     ? relu(u)
+                     : activate_exactly(function, problem.op.prologue.activation.leak, u, true).value);
 }
 
 // The [rows, channels] that an op's per-channel results are taken over, and that its mask covers.
@@ -115,7 +117,8 @@ TWINFUSE_PORTABLE Decision decide(double input, double size, double unit, const 
 
 // Whether the input of any activation is Kinks::inside.
 TWINFUSE_PORTABLE Decision decide(const Kinks& kinks, double input, double size, const Op& op) {
-  return {kinks.inside(input), kinks.count > 0 && decide(kinks.distance(input), size, math_roundoff(op), op).doubtful};
+  return {kinks.inside(input),
+          kinks.count > 0 && decide(kinks.distance(input), size, math_roundoff(op), op).doubtful};
 }
 
 // A ReLU's Gate::kRecompute, where `scale` is gamma * invstd.

@@ -9,7 +9,8 @@ namespace twinfuse::core {
 TWINFUSE_PORTABLE Expected resampled(const Problem& problem, std::uint32_t i) {
   const Op& op = problem.op;
   const bool forward = op.kind == OpKind::kResample;
-  const ResampleAxis down = ResampleAxis::down(op.resampling, op.shape), across = ResampleAxis::across(op.resampling, op.shape);
+  const ResampleAxis down = ResampleAxis::down(op.resampling, op.shape),
+                     across = ResampleAxis::across(op.resampling, op.shape);
   const auto channels = static_cast<std::uint32_t>(op.shape.c);
   const Pixel at = pixel_of(i / channels, forward ? down.out : down.in, forward ? across.out : across.in);
   const Range rows = forward ? down.sources(at.h) : down.targets(at.h);

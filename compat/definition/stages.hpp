@@ -24,7 +24,8 @@ TWINFUSE_PORTABLE Expected activated(const auto& channel, Port port, Expected in
 // rounds the same way, which keeps the tolerance of a sum of such values tight.
 TWINFUSE_PORTABLE Expected as_stored(DType dtype, Expected computed) {
   const auto [value, slack] = computed;
-  return {rounded(dtype, value), slack == 0 ? 0 : rounded(dtype, value + slack) - rounded(dtype, value - slack)};
+  return {rounded(dtype, value),
+          slack == 0 ? 0 : rounded(dtype, value + slack) - rounded(dtype, value - slack)};
 }
 
 // `gradient` times the derivative of the op's activation, before that is rounded.
@@ -54,8 +55,8 @@ TWINFUSE_PORTABLE Expected times_derivative(const Channel& channel, const Elemen
 TWINFUSE_PORTABLE Expected times_factor(const Channel& channel, std::uint32_t row, Expected gradient) {
   if (channel.op.factor() == Factor::kNone) return gradient;
   const double factor = channel.factor(row), product = gradient.value * factor;
-  return as_stored(channel.op.dtype,
-                   {product, gradient.tolerance * fabs(factor) + 2 * channel.problem.math_unit() * fabs(product)});
+  return as_stored(channel.op.dtype, {product, gradient.tolerance * fabs(factor) +
+                                                   2 * channel.problem.math_unit() * fabs(product)});
 }
 
 // Element i of kFactorGrad.
@@ -64,13 +65,15 @@ TWINFUSE_PORTABLE Expected factor_gradient(const Problem& problem, std::int64_t 
   const Geometry& g = op.shape;
   const bool all_images = op.factor() == Factor::kChannel, all_channels = op.factor() == Factor::kImage;
   const std::int64_t rows = all_images ? g.rows() : g.h * g.w, channels = all_channels ? g.c : 1;
-  const std::int64_t first_row = (all_channels ? i : i / g.c) * rows, first_channel = all_channels ? 0 : i % g.c;
+  const std::int64_t first_row = (all_channels ? i : i / g.c) * rows,
+                     first_channel = all_channels ? 0 : i % g.c;
   double sum = 0, size = 0, slack = 0;
   for (std::int64_t c = first_channel; c < first_channel + channels; ++c) {
     const double scale = op.prologue.affine ? problem.input(Port::kScale, c) : 1;
     const double bias = op.prologue.affine ? problem.input(Port::kBias, c) : 0;
     for (std::int64_t row = first_row; row < first_row + rows; ++row) {
-      const double dy = problem.input(Port::kDy, row * g.c + c), scaled = scale * problem.input(Port::kX, row * g.c + c);
+      const double dy = problem.input(Port::kDy, row * g.c + c),
+                   scaled = scale * problem.input(Port::kX, row * g.c + c);
       const double moved = op.prologue.affine ? 2 * problem.math_unit() * (fabs(scaled) + fabs(bias)) : 0;
       const Expected x = as_stored(op.dtype, {scaled + bias, moved});
       sum += dy * x.value;

@@ -92,7 +92,8 @@ TWINFUSE_PORTABLE Expected finalized(const Problem& problem, Port port, std::int
     const Expected fresh = port == Port::kRunningMean ? stats.mean : stats.variance;
     const double weight = op.momentum * (port == Port::kRunningVar ? rows / (rows - 1) : 1);
     const double old = problem.input(port, c);
-    const double shift = op.prologue.shifted && port == Port::kRunningMean ? problem.input(Port::kShift, c) : 0;
+    const double shift =
+        op.prologue.shifted && port == Port::kRunningMean ? problem.input(Port::kShift, c) : 0;
     return {
         (1 - op.momentum) * old + weight * (fresh.value + shift),
         math * (fabs(old) + weight * (fabs(fresh.value) + fabs(shift))) + weight * fresh.tolerance + floor};

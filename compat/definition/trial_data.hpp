@@ -30,7 +30,8 @@ struct TrialData {
     const std::int64_t i = ends_only && item > 0 ? elements - item : item;
     const Slice* const slice = slice_at(op.slices, port);
     const bool of_result = (port == Port::kY || port == Port::kDy || port == Port::kZ) && op.is_convolution();
-    store(data, port_dtype(op, port), slice == nullptr ? i : slice->place(i, of_result ? op.shape.k : op.shape.c),
+    store(data, port_dtype(op, port),
+          slice == nullptr ? i : slice->place(i, of_result ? op.shape.k : op.shape.c),
           kind == TrialKind::kNoise  ? value(i)
           : kind == TrialKind::kFlat ? flat(i)
                                      : spoiled(i));
@@ -100,7 +101,9 @@ struct TrialData {
 
   // Whether the port is the very input of an activation other than a ReLU.
   TWINFUSE_PORTABLE bool is_activated() const {
-    const Port input = op.kind == OpKind::kActivationMask ? Port::kY : op.kind == OpKind::kCopy ? Port::kX : Port::kU;
+    const Port input = op.kind == OpKind::kActivationMask ? Port::kY
+                       : op.kind == OpKind::kCopy         ? Port::kX
+                                                          : Port::kU;
     return port == input && !op.activation().is_relu_or_none();
   }
 

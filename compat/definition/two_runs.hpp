@@ -50,7 +50,8 @@ struct TakeDecisions {
 
  private:
   TWINFUSE_PORTABLE Decision at(std::uint32_t i) const {
-    if (op.gate() == Gate::kNone) return {!(load(args[Port::kY], op.dtype, op.slices.y.place(i, op.shape.c)) <= 0)};
+    if (op.gate() == Gate::kNone)
+      return {!(load(args[Port::kY], op.dtype, op.slices.y.place(i, op.shape.c)) <= 0)};
     const auto channels = static_cast<std::uint32_t>(op.shape.c), c = i % channels;
     if (op.has_mask())
       return {mask_passes(args.as<std::uint8_t>(Port::kMask), op.gate(), op.shape.rows(), channels,
@@ -58,7 +59,10 @@ struct TakeDecisions {
     const Kinks kinks = op.activation().kinks();
     if (op.gate() == Gate::kInput) return {kinks.inside(load(args[Port::kU], op.dtype, i))};
     const auto value = [&](Port port) { return load(args[port], op.stat_dtype(), c); };
-    const double x = widen(load_raw(args[Port::kX], op.dtype, i), op.dtype), mean = value(Port::kMean);
+    const double x = widen(load_raw(args[Port::kX], op.dtype,
+                                    static_cast<std::uint32_t>(op.slices.x.place(i, channels))),
+                           op.dtype),
+                 mean = value(Port::kMean);
     const double scale = value(Port::kGamma) * value(Port::kInvStd), beta = value(Port::kBeta);
     return decide(kinks, (x - mean) * scale + beta, (fabs(x) + fabs(mean)) * fabs(scale) + fabs(beta), op);
   }

@@ -7,9 +7,8 @@ using core::TrialKind;
 
 bool minds_flat_data(const core::Op& op) {
   if (op.kind == core::OpKind::kFinalize) return op.moments() == core::Moments::kCentred;
-  return !op.is_layer_norm() &&
-         (core::takes_statistics(op) || core::takes_gradient_sums(op) || core::sums_over_rows(op) ||
- op.kind == core::OpKind::kFactorGrad);
+  return !op.is_layer_norm() && (core::takes_statistics(op) || core::takes_gradient_sums(op) ||
+                                 core::sums_over_rows(op) || op.kind == core::OpKind::kFactorGrad);
 }
 
 Trial::Trial(const Platform& platform, TrialMemory& memory, const core::Op& op, bool repeatable)

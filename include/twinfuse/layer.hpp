@@ -37,6 +37,8 @@ enum class Activation {
   kGeluTanh,
 };
 
+inline constexpr double kDefaultSlope = 0.01;
+
 struct Size2 {
   constexpr Size2(int both) : h(both), w(both) {}
   constexpr Size2(int height, int width) : h(height), w(width) {}
@@ -62,7 +64,7 @@ enum class ParameterKind {
   kConvWeight,    // [K, C / groups, R, S]
   kLinearWeight,  // [out, in]
   kBias,          // [out]
-  kBnWeight,      // [C], as are the rest. A layer norm's weight and bias have these two kinds too.
+  kBnWeight,      // [C], as are the rest. Layer norm and layer scale use these two kinds too.
   kBnBias,
   kRunningMean,
   kRunningVar,
@@ -122,6 +124,7 @@ struct ConvBnOptions {
   BnOptions bn = {};
   std::string conv_name = "conv";  // The parameters' prefixes.
   std::string bn_name = "bn";
+  double slope = kDefaultSlope;  // A leaky ReLU's.
 };
 
 // y = activation(bn(conv(x)) + z)
@@ -174,6 +177,7 @@ struct BatchNormOptions {
   Activation activation = Activation::kNone;
   bool residual = false;
   BnOptions bn = {};
+  double slope = kDefaultSlope;
 };
 
 // y = activation(bn(x) + z). Its parameters are bn.weight, bn.bias and so on.
@@ -195,6 +199,7 @@ struct ConvBiasOptions {
   double alpha1 = 1;
   double alpha2 = 1;
   std::string conv_name = "conv";
+  double slope = kDefaultSlope;
 };
 
 // y = activation(alpha1 * conv(x) + alpha2 * z + bias). Its parameters are conv.weight and conv.bias.
@@ -206,6 +211,7 @@ class ConvBias : public Layer {
 struct BiasOptions {
   std::int64_t channels = 0;
   Activation activation = Activation::kNone;
+  double slope = kDefaultSlope;
 };
 
 // y = activation(x + bias)

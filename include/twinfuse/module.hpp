@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "twinfuse/context.hpp"
 
@@ -29,6 +30,12 @@ class Module {
   TensorView forward(const TensorView& x, const TensorView& z = {});
   // Of the last forward. Returns dx, which is valid until the next forward or backward.
   TensorView backward(const TensorView& dy, bool accumulate = false);
+  // The same for a Network with several inputs or outputs. x comes first, as do y, dy and dx. An input
+  // without a gradient gets a default view.
+  std::vector<TensorView> forward_all(const std::vector<TensorView>& inputs);
+  std::vector<TensorView> backward_all(const std::vector<TensorView>& output_gradients,
+                                       bool accumulate = false);
+
   // dz of the last backward, for a layer that takes a residual.
   TensorView residual_gradient() const;
 

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "twinfuse/layer.hpp"
@@ -55,6 +56,8 @@ struct ForwardArgs {
   Stream stream = nullptr;
   bool update_running_statistics = true;
   bool check = false;  // Runs every op a second way and compares. Allocates and synchronizes.
+  // Of a Network, in the order of Plan::more_inputs() and Plan::more_outputs().
+  std::span<const TensorView> more_inputs = {}, more_outputs = {};
 };
 
 struct BackwardArgs {
@@ -73,6 +76,17 @@ struct BackwardArgs {
   bool check = false;
   // Called with a gradient's position once all that is put on the stream from then on can read it.
   std::function<void(std::size_t)> on_gradient = {};
+  // Of a Network. The first three are given as x, y and dy are. The last is written as dx is, and may be
+  // empty.
+  std::span<const TensorView> more_inputs = {}, more_outputs = {}, more_output_gradients = {},
+                              more_input_gradients = {};
+};
+
+// An input of a Network besides x, or an output besides y.
+struct TensorInfo {
+  std::string name;
+  Shape shape;
+  bool has_gradient = true;
 };
 
 // Copies share one plan, which stays valid after its context is gone. Unchecked calls neither allocate device
@@ -84,6 +98,8 @@ class Plan {
 
   const Shape& input_shape() const;   // [N, H, W, C]
   const Shape& output_shape() const;  // Also that of z.
+  const std::vector<TensorInfo>& more_inputs() const;
+  const std::vector<TensorInfo>& more_outputs() const;
   DType dtype() const;
   const std::vector<ParameterInfo>& parameters() const;
   std::size_t saved_bytes() const;

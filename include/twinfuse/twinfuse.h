@@ -186,12 +186,15 @@ typedef struct twinfuse_layer_options {
   double alpha2;
   const char* conv_name; /* The parameters' prefixes. Null is "conv" and "bn". */
   const char* bn_name;
+  /* For the kinds that take `relu`, and in its place: a name as in spec text, such as "silu". */
+  const char* activation;
+  const double* slope; /* A leaky ReLU's. Null is 0.01. */
 } twinfuse_layer_options;
 
 #define TWINFUSE_LAYER_OPTIONS_INIT(kind)                                                           \
   {                                                                                                 \
     sizeof(twinfuse_layer_options), (kind), TWINFUSE_TRAIN, 0, 0, 0, 1, {-1, -1}, {-1, -1}, {1, 1}, \
-        {-1, -1, -1, -1}, -1, 0, 0, 1e-5, 0.1, 1, 1, NULL, NULL                                     \
+        {-1, -1, -1, -1}, -1, 0, 0, 1e-5, 0.1, 1, 1, NULL, NULL, NULL, NULL                         \
   }
 
 enum {
@@ -242,6 +245,29 @@ twinfuse_status twinfuse_layer_fold(const twinfuse_context* context, const twinf
                                     const twinfuse_tensor* weight, const twinfuse_tensor* bias, void* stream,
                                     twinfuse_layer** folded);
 
+/* ---- Networks: any graph of nodes, as one layer. docs/networks.md lists the nodes. ---- */
+
+/* Unlike the other handles it changes, so only one thread at a time may use it. */
+typedef struct twinfuse_network twinfuse_network;
+
+/* The result of one node. It never grows. */
+typedef struct twinfuse_value {
+  int64_t node;
+  uint64_t stamp;
+  int64_t channels;
+} twinfuse_value;
+
+/* `x` is the first input. */
+twinfuse_status twinfuse_network_create(int64_t in_channels, twinfuse_network** network, twinfuse_value* x);
+void twinfuse_network_destroy(twinfuse_network* network);
+/* Adds a node such as "conv name=stem k=32 r=3 pad=1", an "input" or an "output". Without inputs it reads the
+ * last node. `result` may be null, or one of the inputs. A call that fails changes nothing. */
+twinfuse_status twinfuse_network_add(twinfuse_network* network, const char* node,
+                                     const twinfuse_value* inputs, size_t input_count,
+                                     twinfuse_value* result);
+/* The network as it is now. */
+twinfuse_status twinfuse_network_layer(const twinfuse_network* network, twinfuse_layer** layer);
+
 /* ---- Plans: a layer made ready for one input shape. The caller brings all memory. ---- */
 
 typedef struct twinfuse_plan twinfuse_plan;
@@ -276,10 +302,23 @@ typedef struct twinfuse_plan_info {
   size_t workspace_bytes;            /* If activations and their gradients are dense and 16-byte aligned. */
   size_t workspace_bytes_any_layout; /* If they may not be. */
   int64_t outdated;                  /* A check has banned something that it runs. Plan again. */
+  size_t more_input_count;           /* Of a network, besides x and y. */
+  size_t more_output_count;
 } twinfuse_plan_info;
 
 #define TWINFUSE_PLAN_INFO_INIT \
-  { sizeof(twinfuse_plan_info), {NULL, 0, 0, {0}, {0}, 0}, {NULL, 0, 0, {0}, {0}, 0}, 0, 0, 0, 0 }
+  { sizeof(twinfuse_plan_info), {NULL, 0, 0, {0}, {0}, 0}, {NULL, 0, 0, {0}, {0}, 0}, 0, 0, 0, 0, 0, 0 }
+
+/* One of those. */
+typedef struct twinfuse_tensor_info {
+  size_t size;
+  const char* name;       /* It lives as long as the plan. */
+  twinfuse_tensor tensor; /* Without data. */
+  int64_t has_gradient;
+} twinfuse_tensor_info;
+
+#define TWINFUSE_TENSOR_INFO_INIT \
+  { sizeof(twinfuse_tensor_info), NULL, {NULL, 0, 0, {0}, {0}, 0}, 0 }
 
 /* The arguments of a forward and a backward call; each reads only its own. A null tensor is "not given", and
  * a gradient that is not given is not computed. One struct can serve both calls of a step. */
@@ -306,12 +345,20 @@ typedef struct twinfuse_call {
   /* Backward calls it with a gradient's position once work queued from then on can read that gradient. */
   void (*on_gradient)(void* user, size_t index);
   void* user;
+  /* A network's further inputs and outputs, and their gradients. Each is given and written as x, dx, y or dy
+   * is. */
+  size_t more_input_count;
+  const twinfuse_tensor* more_inputs;
+  const twinfuse_tensor* more_input_gradients;
+  size_t more_output_count;
+  const twinfuse_tensor* more_outputs;
+  const twinfuse_tensor* more_output_gradients;
 } twinfuse_call;
 
 #define TWINFUSE_CALL_INIT                                                                                  \
   {                                                                                                         \
     sizeof(twinfuse_call), NULL, NULL, NULL, NULL, NULL, NULL, 0, NULL, NULL, NULL, 0, NULL, 0, NULL, 0, 0, \
-        0, NULL, NULL                                                                                       \
+        0, NULL, NULL, 0, NULL, NULL, 0, NULL, NULL                                                         \
   }
 
 /* Reads a line such as "basic n=8 c=64 h=28 w=28 k=128 stride=2". Unless `options` is null, its shape, type
@@ -324,6 +371,10 @@ twinfuse_status twinfuse_plan_create(const twinfuse_context* context, const twin
                                      const twinfuse_plan_options* options, twinfuse_plan** plan);
 void twinfuse_plan_destroy(twinfuse_plan* plan);
 twinfuse_status twinfuse_plan_get_info(const twinfuse_plan* plan, twinfuse_plan_info* info);
+twinfuse_status twinfuse_plan_get_more_input(const twinfuse_plan* plan, size_t index,
+                                             twinfuse_tensor_info* info);
+twinfuse_status twinfuse_plan_get_more_output(const twinfuse_plan* plan, size_t index,
+                                              twinfuse_tensor_info* info);
 /* What runs, and why the rest was refused. */
 twinfuse_status twinfuse_plan_report(const twinfuse_plan* plan, int32_t format, char** text);
 /* Without `check` these neither allocate device memory nor synchronize, so a CUDA graph can capture them. */

@@ -47,7 +47,8 @@ struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Pack {
 // Of a Pack in a tensor that may be a slice.
 template <class P>
 __device__ unsigned place_of(const core::Slice& slice, unsigned row, unsigned pack, unsigned packs) {
-  return slice.pitch == 0 ? row * packs + pack : row * (slice.pitch / P::kSize) + slice.first / P::kSize + pack;
+  return slice.pitch == 0 ? row * packs + pack
+                          : row * (slice.pitch / P::kSize) + slice.first / P::kSize + pack;
 }
 
 // Calls `body` with a value of the Pack type that suits the op.

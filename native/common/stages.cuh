@@ -1,5 +1,5 @@
-// The general stages on a few values at once: any activation, and a factor. A kernel has a second, quicker form
-// without them.
+// The general stages on a few values at once: any activation, and a factor. A kernel has a second, quicker
+// form without them.
 #pragma once
 
 #include "native/common/sweep.cuh"
@@ -29,15 +29,17 @@ __device__ __forceinline__ void activate_all(const core::ActivationStage& stage,
 
 // Multiplies each gradient by the derivative at `u`. With a mask, bit i of that says whether u[i] is inside.
 template <int kCount>
-__device__ __forceinline__ void chain_all(const core::ActivationStage& stage, const float (&u)[kCount], unsigned mask,
-                                          float (&gradients)[kCount]) {
+__device__ __forceinline__ void chain_all(const core::ActivationStage& stage, const float (&u)[kCount],
+                                          unsigned mask, float (&gradients)[kCount]) {
   const auto leak = static_cast<float>(stage.leak);
   const bool masked = stage.has_mask();
   with_activation(stage.function, [&](auto function) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const bool inside = masked ? (mask >> i & 1U) != 0 : core::kinks_of(decltype(function)::value, 0).inside(u[i]);
-      gradients[i] = core::chain(gradients[i], core::activate(decltype(function)::value, leak, u[i], inside).derivative, inside);
+      const bool inside =
+          masked ? (mask >> i & 1U) != 0 : core::kinks_of(decltype(function)::value, 0).inside(u[i]);
+      gradients[i] = core::chain(
+          gradients[i], core::activate(decltype(function)::value, leak, u[i], inside).derivative, inside);
     }
   });
 }
@@ -54,7 +56,8 @@ class Factors {
 
   __device__ P load(unsigned index) const {
     if (kind_ == core::Factor::kElement) return P::load(data_, index);
-    if (kind_ == core::Factor::kImageChannel) return P::load(data_, index / image_ * sweep_.packs + sweep_.pack());
+    if (kind_ == core::Factor::kImageChannel)
+      return P::load(data_, index / image_ * sweep_.packs + sweep_.pack());
     P all{};
     if (kind_ != core::Factor::kImage) return all;
     const auto one = static_cast<const typename P::Scalar*>(data_)[index / image_];

@@ -26,8 +26,9 @@ __global__ void __launch_bounds__(kThreads, kBatch > 1 ? resident_blocks(kAgains
   fix<kAgainst>(scan.against);
   fix_pool<kUsualPool>(scan.problem.op);
   constexpr auto kFixedKind = static_cast<OpKind>(kKind);
-  using Judge = core::JudgeOfChannel<!is_fixed<kKind> || core::family_of(kFixedKind) == core::Family::kConvolution,
-                                     !is_fixed<kKind> || kFixedKind == OpKind::kTailGrad, !is_fixed<kKind>>;
+  using Judge =
+      core::JudgeOfChannel<!is_fixed<kKind> || core::family_of(kFixedKind) == core::Family::kConvolution,
+                           !is_fixed<kKind> || kFixedKind == OpKind::kTailGrad, !is_fixed<kKind>>;
   Tally own;
 #pragma unroll 1
   for (unsigned worker = blockIdx.x * kThreads + threadIdx.x; worker < columns.workers();
@@ -73,12 +74,13 @@ Kernel kernel_for(const Scan& scan) {
   constexpr Port kY = Port::kY, kDx = Port::kDx, kDz = Port::kDz, kMask = Port::kMask,
                  kArgmax = Port::kArgmax;
   constexpr Against kItself = Against::kItself, kDefinition = Against::kDefinition;
-  return kernel_among<
-      Form<kConvForward, kY, kItself>, Form<kConvForward, kMask>, Form<kDataGrad, kDx, kItself>,
-      Form<kTail, kY>, Form<kTail, kMask>, Form<kNorm, kY>, Form<kNorm, kMask>, Form<kActivationMask, kMask>,
-      Form<kActivationGrad, kDx>, Form<kTailGrad, kDx>, Form<kTailGrad, kDz>, Form<kBnApply, kDx>, Form<kAdd, kY>, Form<kCopy, kY>,
-      Form<kMaxPool, kY, kAny, true>, Form<kMaxPool, kArgmax, kAny, true>, Form<kMaxPoolGrad, kDx>,
-      Form<kTailGrad, kDx, kAny, true>, Form<kTail, kY, kDefinition>, Form<kBnApply, kDx, kDefinition>>(scan);
+  return kernel_among<Form<kConvForward, kY, kItself>, Form<kConvForward, kMask>,
+                      Form<kDataGrad, kDx, kItself>, Form<kTail, kY>, Form<kTail, kMask>, Form<kNorm, kY>,
+                      Form<kNorm, kMask>, Form<kActivationMask, kMask>, Form<kActivationGrad, kDx>,
+                      Form<kTailGrad, kDx>, Form<kTailGrad, kDz>, Form<kBnApply, kDx>, Form<kAdd, kY>,
+                      Form<kCopy, kY>, Form<kMaxPool, kY, kAny, true>, Form<kMaxPool, kArgmax, kAny, true>,
+                      Form<kMaxPoolGrad, kDx>, Form<kTailGrad, kDx, kAny, true>, Form<kTail, kY, kDefinition>,
+                      Form<kBnApply, kDx, kDefinition>>(scan);
 }
 
 }  // namespace

@@ -32,8 +32,8 @@ __device__ __forceinline__ void fix(Field& field) {
 // A ResNet's max pool has kernels of its own, in which the loops over a window unroll.
 inline bool has_usual_pool(const core::Op& op) {
   const core::Geometry& g = op.shape;
-  return (op.prologue.unpool || op.kind == core::OpKind::kMaxPool) && g.r == 3 && g.s == 3 && g.stride_h == 2 &&
-         g.stride_w == 2 && g.dilation_h == 1 && g.dilation_w == 1;
+  return (op.prologue.unpool || op.kind == core::OpKind::kMaxPool) && g.r == 3 && g.s == 3 &&
+         g.stride_h == 2 && g.stride_w == 2 && g.dilation_h == 1 && g.dilation_w == 1;
 }
 
 template <bool kUsualPool>

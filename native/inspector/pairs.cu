@@ -137,7 +137,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 bool suits_pair_scan(const Scan& scan) {
   const core::Op& op = scan.problem.op;
-  if (scan.against != core::Against::kOtherRun || !scan.goes_by_columns() || op.has_general_stages()) return false;
+  if (scan.against != core::Against::kOtherRun || !scan.goes_by_columns() || op.has_general_stages())
+    return false;
   if (scan.port == Port::kMask) return op.gate() == core::Gate::kBits;
   // In far longer sums the tolerance has a floor, and is no longer linear.
   return scan.is_of_sums() && core::is_16_bit(core::port_dtype(op, scan.port)) &&

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(Sweep sweep, Lau
   if (sweep.active()) {
     const Reader reader(sweep, launch);
     sweep.run<Reader::kInFlight>([&](unsigned index) { return reader.load(index); },
-              [&](const auto& loaded, unsigned /*index*/) { sums.add(reader, loaded); });
+                                 [&](const auto& loaded, unsigned /*index*/) { sums.add(reader, loaded); });
   }
   store_block_sums(sweep, sums.first, sums.second, launch.workspace);
 }
@@ -53,7 +53,8 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) epilogue_kernel(Sweep sweep,
     const auto place = [&](unsigned index) { return reader.place(launch.op.slices.dx, index); };
     sweep.run<Reader::kInFlight>(
         [&](unsigned index) {
-          return EpilogueInputs<Reader>{reader.load(index), launch.op.epilogue.accumulate ? P::load(dx, place(index)) : P{}};
+          return EpilogueInputs<Reader>{reader.load(index),
+                                        launch.op.epilogue.accumulate ? P::load(dx, place(index)) : P{}};
         },
         [&](EpilogueInputs<Reader> in, unsigned index) {
 #pragma unroll
@@ -101,17 +102,18 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(Sweep sweep, La
       each[i] = {1, 0, 0};
     }
   }
-  sweep.run<Reader::kInFlight>([&](unsigned index) { return reader.load(index); },
-            [&](const auto& loaded, unsigned index) {
-              float g[P::kSize];
-              const P dz = reader.gradient(loaded, g);
-              P dx;
+  sweep.run<Reader::kInFlight>(
+      [&](unsigned index) { return reader.load(index); },
+      [&](const auto& loaded, unsigned index) {
+        float g[P::kSize];
+        const P dz = reader.gradient(loaded, g);
+        P dx;
 #pragma unroll
-              for (int i = 0; i < P::kSize; ++i)
-                dx.set(i, fmaf(g[i], each[i].dy, uses_x ? fmaf(loaded.x[i], each[i].x, each[i].constant) : 0));
-              dx.store(launch.args[Port::kDx], reader.place(op.slices.dx, index));
-              if (op.prologue.fork) dz.store(launch.args[Port::kDz], index);
-            });
+        for (int i = 0; i < P::kSize; ++i)
+          dx.set(i, fmaf(g[i], each[i].dy, uses_x ? fmaf(loaded.x[i], each[i].x, each[i].constant) : 0));
+        dx.store(launch.args[Port::kDx], reader.place(op.slices.dx, index));
+        if (op.prologue.fork) dz.store(launch.args[Port::kDz], index);
+      });
 }
 
 // Calls `body` with a null pointer to the reader that suits the op.
@@ -153,14 +155,16 @@ void launch_gradient_epilogue(const Launch& launch) {
 
 void launch_gradient_sums(const Launch& launch) {
   with_reader(launch.op, [&]<class Reader>(Reader* /*none*/) {
-    finish_gradient_sums(launch, launch_sweep(sums_kernel<Reader>, Reader::Packed::kSize, Direction::kReverse, launch));
+    finish_gradient_sums(
+        launch, launch_sweep(sums_kernel<Reader>, Reader::Packed::kSize, Direction::kReverse, launch));
   });
 }
 
 void launch_gradient_apply(const Launch& launch) {
   const bool after_sums = launch.op.kind == core::OpKind::kTailGrad && launch.op.mode == Mode::kTrain;
   with_reader(launch.op, [&]<class Reader>(Reader* /*none*/) {
-    launch_sweep(apply_kernel<Reader>, Reader::Packed::kSize, after_sums ? Direction::kForward : Direction::kReverse, launch);
+    launch_sweep(apply_kernel<Reader>, Reader::Packed::kSize,
+                 after_sums ? Direction::kForward : Direction::kReverse, launch);
   });
 }
 

@@ -51,7 +51,8 @@ class GatedReader {
     P forked;
 #pragma unroll
     for (int i = 0; i < P::kSize; ++i) {
-      const bool passes = kGate == core::Gate::kRecompute ? !(recomputed(loaded, i) <= 0) : (loaded.mask >> i & 1U) != 0;
+      const bool passes =
+          kGate == core::Gate::kRecompute ? !(recomputed(loaded, i) <= 0) : (loaded.mask >> i & 1U) != 0;
       g[i] = kGate == core::Gate::kNone || passes ? loaded.dy[i] : 0;
       forked.set(i, g[i]);
     }
@@ -59,7 +60,9 @@ class GatedReader {
   }
 
  protected:
-  __device__ float recomputed(const Loaded& loaded, int i) const { return fmaf(centred(loaded, i), scale_[i], beta_[i]); }
+  __device__ float recomputed(const Loaded& loaded, int i) const {
+    return fmaf(centred(loaded, i), scale_[i], beta_[i]);
+  }
 
   // The lowest is that of the Pack's first channel.
   __device__ __forceinline__ unsigned mask_bits(core::Gate gate, unsigned index) const {
@@ -109,7 +112,8 @@ class GeneralReader : public GatedReader<P, core::Gate::kRecompute> {
       return this->args_[port] != nullptr ? P::load(this->args_[port], place(slice, index)) : P{};
     };
     return {{at(Port::kDy, op_.slices.dy), at(Port::kX, op_.slices.x), this->mask_bits(stage_.gate, index)},
-            at(Port::kU, {}), factors_.load(index)};
+            at(Port::kU, {}),
+            factors_.load(index)};
   }
 
   __device__ P gradient(const Loaded& loaded, float (&g)[P::kSize]) const {

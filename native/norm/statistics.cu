@@ -16,16 +16,15 @@ __global__ void __launch_bounds__(gpu::kThreads) statistics_kernel(Sweep sweep, 
     const P pivot = load(sweep.index(sweep.first()));
     float first[P::kSize] = {}, second[P::kSize] = {};
     unsigned count = 0;
-    sweep.run(load,
-              [&](const P& values, unsigned /*index*/) {
-                ++count;
+    sweep.run(load, [&](const P& values, unsigned /*index*/) {
+      ++count;
 #pragma unroll
-                for (int i = 0; i < P::kSize; ++i) {
-                  const float offset = values[i] - pivot[i];
-                  first[i] += offset;
-                  second[i] = fmaf(offset, offset, second[i]);
-                }
-              });
+      for (int i = 0; i < P::kSize; ++i) {
+        const float offset = values[i] - pivot[i];
+        first[i] += offset;
+        second[i] = fmaf(offset, offset, second[i]);
+      }
+    });
 #pragma unroll
     for (int i = 0; i < P::kSize; ++i) sums[i] = raw_sums({first[i], second[i]}, pivot[i], count);
   }
@@ -90,7 +89,7 @@ void launch_statistics(const Launch& launch) {
   with_pack(launch.op, [&](auto pack) {
     using P = decltype(pack);
     const auto kernel = launch.op.has_slices() ? statistics_kernel<P, true> : statistics_kernel<P, false>;
- finish_statistics(launch, launch_sweep(kernel, P::kSize, Direction::kReverse, launch));
+    finish_statistics(launch, launch_sweep(kernel, P::kSize, Direction::kReverse, launch));
   });
 }
 

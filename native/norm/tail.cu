@@ -18,7 +18,8 @@ struct TailCoefficients {
     const auto value = [&](Port port, int i, double absent) {
       const unsigned c = sweep.pack() * P::kSize + i;
       if (launch.args[port] == nullptr) return static_cast<float>(absent);
-      return op.half_scale ? static_cast<float>(launch.args.as<__half>(port)[c]) : launch.args.as<float>(port)[c];
+      return op.half_scale ? static_cast<float>(launch.args.as<__half>(port)[c])
+                           : launch.args.as<float>(port)[c];
     };
 #pragma unroll
     for (int i = 0; i < P::kSize; ++i) {
@@ -48,7 +49,8 @@ __global__ void __launch_bounds__(gpu::kThreads) tail_kernel(Sweep sweep, Launch
   }
   sweep.run(
       [&](unsigned index) {
-        return TailInputs<P>{P::load(args[Port::kX], index), kResidual ? P::load(args[Port::kZ], index) : P{}};
+        return TailInputs<P>{P::load(args[Port::kX], index),
+                             kResidual ? P::load(args[Port::kZ], index) : P{}};
       },
       [&](const TailInputs<P>& in, unsigned index) {
         P y;
@@ -61,7 +63,8 @@ __global__ void __launch_bounds__(gpu::kThreads) tail_kernel(Sweep sweep, Launch
           y.set(i, (launch.op.has_relu() ? core::relu(value) : value) - pivot[i]);
         }
         y.store(args[Port::kY], index);
-        if (launch.op.has_mask()) args.as<std::uint8_t>(Port::kMask)[index] = static_cast<std::uint8_t>(passes);
+        if (launch.op.has_mask())
+          args.as<std::uint8_t>(Port::kMask)[index] = static_cast<std::uint8_t>(passes);
       });
 }
 
@@ -77,14 +80,16 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) general_tail_kernel(Sweep sw
   };
   sweep.run(
       [&](unsigned index) {
-        return TailInputs<P>{load(Port::kX, op.slices.x, index), load(Port::kZ, op.slices.z, index), factors.load(index)};
+        return TailInputs<P>{load(Port::kX, op.slices.x, index), load(Port::kZ, op.slices.z, index),
+                             factors.load(index)};
       },
       [&](const TailInputs<P>& in, unsigned index) {
         float values[P::kSize];
         const auto multiply_and_add = [&] {
           factors.multiply(in.factor, values);
 #pragma unroll
-          for (int i = 0; i < P::kSize; ++i) values[i] = fmaf(in.z[i], each.z_scale[i], values[i] + each.z_bias[i]);
+          for (int i = 0; i < P::kSize; ++i)
+            values[i] = fmaf(in.z[i], each.z_scale[i], values[i] + each.z_bias[i]);
         };
 #pragma unroll
         for (int i = 0; i < P::kSize; ++i) values[i] = fmaf(in.x[i], each.scale[i], each.bias[i]);
@@ -115,7 +120,9 @@ struct MaskWords {
   __device__ void apply(std::int64_t word) const {
     const std::int64_t rows = op.shape.rows(), channels = op.shape.c;
     const core::Kinks kinks = op.activation().kinks();
-    const auto blocked = [&](std::int64_t i) { return !kinks.inside(static_cast<float>(args.as<T>(Port::kY)[i])); };
+    const auto blocked = [&](std::int64_t i) {
+      return !kinks.inside(static_cast<float>(args.as<T>(Port::kY)[i]));
+    };
     std::uint32_t bits = 0;
     if (op.gate() == core::Gate::kBits && word * 32 + 32 <= rows * channels) {
 #pragma unroll

@@ -1,4 +1,5 @@
-// Sums over the pixels of each image. Each block sums a chunk of one image, and a second kernel adds up the chunks.
+// Sums over the pixels of each image. Each block sums a chunk of one image, and a second kernel adds up the
+// chunks.
 #include "native/common/channel_sums.cuh"
 #include "native/common/stages.cuh"
 
@@ -33,11 +34,15 @@ __global__ void __launch_bounds__(gpu::kThreads) chunk_kernel(Chunks chunks, Lau
     const Wide scale = affine ? Wide::load(args[Port::kScale], sweep.pack()) : Wide{};
     const Wide bias = affine ? Wide::load(args[Port::kBias], sweep.pack()) : Wide{};
     const Factors<P> factors(sweep, launch);
-    const unsigned first = blockIdx.x % chunks.per_image * chunks.length, end = min(first + chunks.length, chunks.pixels);
+    const unsigned first = blockIdx.x % chunks.per_image * chunks.length,
+                   end = min(first + chunks.length, chunks.pixels);
 #pragma unroll 4
-    for (unsigned pixel = first + threadIdx.x / sweep.lanes; pixel < end; pixel += gpu::kThreads / sweep.lanes) {
+    for (unsigned pixel = first + threadIdx.x / sweep.lanes; pixel < end;
+         pixel += gpu::kThreads / sweep.lanes) {
       const unsigned row = blockIdx.x / chunks.per_image * chunks.pixels + pixel;
-      const auto place = [&](const core::Slice& slice) { return place_of<P>(slice, row, sweep.pack(), sweep.packs); };
+      const auto place = [&](const core::Slice& slice) {
+        return place_of<P>(slice, row, sweep.pack(), sweep.packs);
+      };
       P x = P::load(args[Port::kX], place(slices.x));
       const P loaded = args[Port::kDy] != nullptr ? P::load(args[Port::kDy], place(slices.dy)) : P{};
       float dy[P::kSize];
@@ -64,13 +69,17 @@ struct AddChunks {
   unsigned channels, together;  // How many there are, and how many of them go into one value.
   double share;
 
-  __host__ __device__ std::int64_t count() const { return std::int64_t{32} * chunks.images * (channels / together); }
+  __host__ __device__ std::int64_t count() const {
+    return std::int64_t{32} * chunks.images * (channels / together);
+  }
 
   __device__ void apply(std::int64_t item) const {
     const auto index = static_cast<unsigned>(item / 32), values = channels / together;
-    const double2* const own = parts + std::size_t{index / values} * chunks.per_image * channels + index % values;
+    const double2* const own =
+        parts + std::size_t{index / values} * chunks.per_image * channels + index % values;
     double total = 0;
-    for (unsigned i = item % 32; i < chunks.per_image * together; i += 32) total += own[i / together * channels + i % together].x;
+    for (unsigned i = item % 32; i < chunks.per_image * together; i += 32)
+      total += own[i / together * channels + i % together].x;
     for (int distance = 1; distance < 32; distance *= 2) total += __shfl_xor_sync(~0U, total, distance);
     if (item % 32 == 0) core::store(result, dtype, index, total * share);
   }
@@ -86,16 +95,20 @@ std::size_t image_sum_bytes(const core::Op& op) {
 void launch_image_sums(const Launch& launch) {
   const core::Op& op = launch.op;
   const Chunks chunks(op);
-  const dim3 grid(chunks.images * chunks.per_image, (chunks.sweep.packs + chunks.sweep.lanes - 1) / chunks.sweep.lanes);
+  const dim3 grid(chunks.images * chunks.per_image,
+                  (chunks.sweep.packs + chunks.sweep.lanes - 1) / chunks.sweep.lanes);
   with_pack(op, [&](auto pack) {
-    gpu::launch_kernel(chunk_kernel<decltype(pack)>, grid, "The kernel for an image's sums", launch.stream, chunks, launch);
+    gpu::launch_kernel(chunk_kernel<decltype(pack)>, grid, "The kernel for an image's sums", launch.stream,
+                       chunks, launch);
   });
   const bool pools = op.kind == core::OpKind::kAvgPool;
   const Port result = pools ? Port::kY : Port::kDFactor;
   const auto channels = static_cast<unsigned>(op.shape.c);
-  gpu::for_each(AddChunks{chunks, static_cast<const double2*>(launch.workspace), launch.args[result], core::port_dtype(op, result),
-                          channels, op.factor() == core::Factor::kImage ? channels : 1, pools ? 1.0 / chunks.pixels : 1},
-                "The kernel for an image's sums", launch.stream);
+  gpu::for_each(
+      AddChunks{chunks, static_cast<const double2*>(launch.workspace), launch.args[result],
+                core::port_dtype(op, result), channels, op.factor() == core::Factor::kImage ? channels : 1,
+                pools ? 1.0 / chunks.pixels : 1},
+      "The kernel for an image's sums", launch.stream);
 }
 
 }  // namespace twinfuse::native

@@ -24,8 +24,10 @@ struct MaxPool {
   __device__ void apply(std::int64_t index) const {
     const auto at = of.position(index, of.p, of.q);
     const int top = at.row * taps.stride_h - taps.pad_top, left = at.column * taps.stride_w - taps.pad_left;
-    const int first_r = before(-top, taps.dilation_h), last_r = min(taps.r, before(of.h - top, taps.dilation_h));
-    const int first_s = before(-left, taps.dilation_w), last_s = min(taps.s, before(of.w - left, taps.dilation_w));
+    const int first_r = before(-top, taps.dilation_h),
+              last_r = min(taps.r, before(of.h - top, taps.dilation_h));
+    const int first_s = before(-left, taps.dilation_w),
+              last_s = min(taps.s, before(of.w - left, taps.dilation_w));
     float best[P::kSize];
     int where[P::kSize];
 #pragma unroll
@@ -70,11 +72,13 @@ struct MaxPoolGrad {
     const int dilation_h = kDilated ? taps.dilation_h : 1, dilation_w = kDilated ? taps.dilation_w : 1;
     float sum[P::kSize] = {};
     for (int row = last_p; row >= 0 && down - row * taps.stride_h < taps.r * dilation_h; --row) {
-      for (int column = last_q; column >= 0 && across - column * taps.stride_w < taps.s * dilation_w; --column) {
+      for (int column = last_q; column >= 0 && across - column * taps.stride_w < taps.s * dilation_w;
+           --column) {
         const int r = down - row * taps.stride_h, s = across - column * taps.stride_w;
         if (r % dilation_h != 0 || s % dilation_w != 0) continue;
         const int pixel = (at.n * of.p + row) * of.q + column, tap = r / dilation_h * taps.s + s / dilation_w;
-        const auto argmax = Pack<std::uint8_t, P::kSize>::load(of.args[Port::kArgmax], pixel * of.packs + at.pack);
+        const auto argmax =
+            Pack<std::uint8_t, P::kSize>::load(of.args[Port::kArgmax], pixel * of.packs + at.pack);
         const P dy = of.load(Port::kDy, of.slices.dy, pixel, at.pack);
 #pragma unroll
         for (int i = 0; i < P::kSize; ++i) sum[i] += argmax.values[i] == tap ? dy[i] : 0;

@@ -52,7 +52,8 @@ struct Shuffle {
     float values[P::kSize];
 #pragma unroll
     for (int i = 0; i < P::kSize; ++i) {
-      const int c = static_cast<int>(index) % of.packs * P::kSize + i, source = c % groups * (channels / groups) + c / groups;
+      const int c = static_cast<int>(index) % of.packs * P::kSize + i,
+                source = c % groups * (channels / groups) + c / groups;
       values[i] = One::load(of.args[Port::kX], place_of<One>(of.slices.x, row, source, channels))[0];
     }
     of.store(Port::kY, of.slices.y, index, values);
@@ -82,7 +83,8 @@ void launch_resampling(const Launch& launch) {
     const core::Op& op = launch.op;
     const Window<P> window(launch, op.shape);
     const auto alpha = static_cast<float>(op.epilogue.alpha);
-    const auto down = core::ResampleAxis::down(op.resampling, op.shape), across = core::ResampleAxis::across(op.resampling, op.shape);
+    const auto down = core::ResampleAxis::down(op.resampling, op.shape),
+               across = core::ResampleAxis::across(op.resampling, op.shape);
     const auto run = [&](const auto& task) { gpu::for_each(task, "A resampling kernel", launch.stream); };
     if (op.kind == core::OpKind::kFill) return run(Fill<P>{window, alpha});
     if (op.kind == core::OpKind::kShuffle) return run(Shuffle<P>{window, static_cast<int>(op.shape.groups)});

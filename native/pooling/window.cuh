@@ -9,7 +9,14 @@ namespace twinfuse::native {
 template <class P>
 struct Window {
   explicit Window(const Launch& launch, const core::Geometry& g)
-      : args(launch.args), slices(launch.op.slices), n(g.n), h(g.h), w(g.w), packs(g.c / P::kSize), p(g.p()), q(g.q()) {}
+      : args(launch.args),
+        slices(launch.op.slices),
+        n(g.n),
+        h(g.h),
+        w(g.w),
+        packs(g.c / P::kSize),
+        p(g.p()),
+        q(g.q()) {}
 
   struct Position {
     int n, row, column, pack;
@@ -26,11 +33,13 @@ struct Window {
   }
 
   // At `index` of the dense tensor.
-  __device__ void store(Port port, const core::Slice& slice, unsigned index, const float (&values)[P::kSize]) const {
+  __device__ void store(Port port, const core::Slice& slice, unsigned index,
+                        const float (&values)[P::kSize]) const {
     P result;
 #pragma unroll
     for (int i = 0; i < P::kSize; ++i) result.set(i, values[i]);
-    result.store(args[port], slice.pitch == 0 ? index : place_of<P>(slice, index / packs, index % packs, packs));
+    result.store(args[port],
+                 slice.pitch == 0 ? index : place_of<P>(slice, index / packs, index % packs, packs));
   }
 
   core::Args args;

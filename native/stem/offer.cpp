@@ -17,24 +17,27 @@ bool is_undilated(const Geometry& g) { return g.dilation_h == 1 && g.dilation_w 
 
 bool is_stem_convolution(const Op& op) {
   const Geometry& g = op.shape;
-  return !op.prologue.affine && g.c <= kStemChannels && g.k % kVector == 0 && g.groups == 1 && is_undilated(g) &&
-         std::max(g.r, g.s) <= kStemFilter && std::max(g.stride_h, g.stride_w) <= kStemStride;
+  return !op.prologue.affine && g.c <= kStemChannels && g.k % kVector == 0 && g.groups == 1 &&
+         is_undilated(g) && std::max(g.r, g.s) <= kStemFilter &&
+         std::max(g.stride_h, g.stride_w) <= kStemStride;
 }
 
 bool has_stem_epilogue(const Op& op) {
-  return (op.epilogue.affine == core::Affine::kScaleBias || !op.epilogue.changes_values()) && op.epilogue.residual == core::Residual::kNone && !op.has_mask();
+  return (op.epilogue.affine == core::Affine::kScaleBias || !op.epilogue.changes_values()) &&
+         op.epilogue.residual == core::Residual::kNone && !op.has_mask();
 }
 
 bool is_stem_pool(const Op& op) {
   const Geometry& g = op.shape;
-  return op.prologue.affine && op.prologue.activation.present() && op.mode != Mode::kEval && g.c % kVector == 0 && std::max(g.r, g.s) <= kStemWindow && is_undilated(g);
+  return op.prologue.affine && op.prologue.activation.present() && op.mode != Mode::kEval &&
+         g.c % kVector == 0 && std::max(g.r, g.s) <= kStemWindow && is_undilated(g);
 }
 
 bool is_stem_pool_gradient(const Op& op) {
   const Geometry& g = op.shape;
-  return op.prologue.unpool && op.mode == Mode::kTrain && op.gate() == core::Gate::kRecompute && g.c % kVector == 0 &&
-         g.r == 3 && g.s == 3 && g.stride_h == 2 && g.stride_w == 2 && is_undilated(g) && g.pad_top == 1 &&
-         g.pad_bottom == 1 && g.pad_left == 1 && g.pad_right == 1;
+  return op.prologue.unpool && op.mode == Mode::kTrain && op.gate() == core::Gate::kRecompute &&
+         g.c % kVector == 0 && g.r == 3 && g.s == 3 && g.stride_h == 2 && g.stride_w == 2 &&
+         is_undilated(g) && g.pad_top == 1 && g.pad_bottom == 1 && g.pad_left == 1 && g.pad_right == 1;
 }
 
 }  // namespace

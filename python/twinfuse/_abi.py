@@ -79,7 +79,8 @@ class LayerOptions(_Growing):
         *_members(c_int32, "bias relu"),
         ("residual", c_int64),
         *_members(c_double, "eps momentum alpha1 alpha2"),
-        *_members(c_char_p, "conv_name bn_name"),
+        *_members(c_char_p, "conv_name bn_name activation"),
+        ("slope", c_void_p),
     ]
 
 
@@ -109,6 +110,7 @@ class PlanInfo(_Growing):
         *_members(Tensor, "input output"),
         *_members(c_size_t, "saved_bytes workspace_bytes workspace_bytes_any_layout"),
         ("outdated", c_int64),
+        *_members(c_size_t, "more_input_count more_output_count"),
     ]
 
 
@@ -125,6 +127,10 @@ class Call(_Growing):
         *_members(c_int32, "keep_running_statistics accumulate"),
         ("check", c_int64),
         *_members(c_void_p, "on_gradient user"),
+        ("more_input_count", c_size_t),
+        *_members(c_void_p, "more_inputs more_input_gradients"),
+        ("more_output_count", c_size_t),
+        *_members(c_void_p, "more_outputs more_output_gradients"),
     ]
 
 

@@ -1,6 +1,6 @@
 twinfuse_library(api
   SOURCES context.cpp doctor.cpp fold.cpp module.cpp plan.cpp report_json.cpp
-          c/boundary.cpp c/context.cpp c/layer.cpp c/layer_options.cpp c/plan.cpp
+          c/boundary.cpp c/context.cpp c/layer.cpp c/layer_options.cpp c/network.cpp c/plan.cpp
   USES base ops device network compat passes runtime)
 # A context writes its replays through a public function that verify/ defines.
 target_link_libraries(twinfuse_api PRIVATE nlohmann_json::nlohmann_json INTERFACE $<LINK_ONLY:twinfuse_verify>)

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <list>
+#include <map>
 
 #include "base/text.hpp"
 #include "network/builders.hpp"
+#include "network/terminals.hpp"
 #include "twinfuse/fold.hpp"
 #include "twinfuse/spec.hpp"
 
@@ -13,9 +15,9 @@ namespace {
 
 constexpr std::size_t kKeptPlans = 256;
 
-Layouts layouts_for(std::initializer_list<const TensorView*> views) {
-  const bool dense = std::ranges::all_of(views, [](const TensorView* view) {
-    return view->strides.empty() && reinterpret_cast<std::uintptr_t>(view->data) % 16 == 0;
+Layouts layouts_for(const std::vector<TensorView>& views) {
+  const bool dense = std::ranges::all_of(views, [](const TensorView& view) {
+    return view.strides.empty() && reinterpret_cast<std::uintptr_t>(view.data) % 16 == 0;
   });
   return dense ? Layouts::kDense : Layouts::kAny;
 }
@@ -36,12 +38,14 @@ struct Module::State {
   std::vector<Buffer> storage = {};
   std::vector<TensorView> parameters = {}, gradients = {};
   std::list<std::pair<std::string, Plan>> plans = {};  // By spec text, the most recently used first.
-  Buffer saved = {}, workspace = {}, y = {}, dx = {}, dz = {};
+  Buffer saved = {}, workspace = {};
+  std::map<std::string, Buffer> results = {};  // By their names in tensor files.
   std::int64_t steps = 0;
 
   // Of the last forward that succeeded.
   std::optional<Plan> plan = {};
-  TensorView x = {}, output = {}, residual_gradient = {};
+  std::vector<TensorView> inputs = {}, outputs = {};  // x and y first.
+  TensorView residual_gradient = {};
   bool checked = false;
 
   const Buffer& fit(Buffer& buffer, std::size_t bytes) const {
@@ -50,8 +54,8 @@ struct Module::State {
     return buffer = context.allocate(bytes);
   }
 
-  TensorView activation(Buffer& buffer, const Shape& shape, DType dtype) const {
-    return {fit(buffer, element_count(shape) * size_of(dtype)).data(), dtype, shape};
+  TensorView result(const std::string& name, const Shape& shape, DType dtype) {
+    return {fit(results[name], element_count(shape) * size_of(dtype)).data(), dtype, shape};
   }
 
   Plan plan_for(const InputShape& input) {
@@ -66,6 +70,8 @@ struct Module::State {
     }
     return plans.front().second;
   }
+
+  const std::vector<TensorView>& forward(std::vector<TensorView> given, const TensorView& z);
 
   const Plan& last_plan() const {
     if (!plan) core::fail(ErrorCode::kInvalidArgument, "The module has not run forward yet.");
@@ -92,48 +98,76 @@ Module::Module(Module&&) noexcept = default;
 Module& Module::operator=(Module&&) noexcept = default;
 Module::~Module() = default;
 
-TensorView Module::forward(const TensorView& x, const TensorView& z) {
-  State& state = *state_;
-  const Plan plan = state.plan_for(shape_of(x));
-  state.plan.reset();
-  const bool check = state.context.check_due(state.steps);
-  TensorView y = state.activation(state.y, plan.output_shape(), plan.dtype());
-  plan.forward({.x = x,
+const std::vector<TensorView>& Module::State::forward(std::vector<TensorView> given, const TensorView& z) {
+  core::require(!given.empty(), "The call has no inputs.");
+  const Plan next = plan_for(shape_of(given.front()));
+  plan.reset();
+  checked = context.check_due(steps);
+  inputs = given;
+  outputs = {result("y", next.output_shape(), next.dtype())};
+  for (const TensorInfo& info : next.more_outputs())
+    outputs.push_back(result(info.name, info.shape, next.dtype()));
+  given.push_back(z);
+  next.forward({.x = inputs.front(),
                 .z = z,
-                .y = y,
-                .parameters = state.parameters,
-                .saved = state.fit(state.saved, plan.saved_bytes()),
-                .workspace = state.fit(state.workspace, plan.workspace_bytes(layouts_for({&x, &z}))),
-                .stream = state.options.stream,
-                .check = check});
-  ++state.steps;
-  state.plan = plan;
-  state.x = x;
-  state.output = y;
-  state.checked = check;
-  return y;
+                .y = outputs.front(),
+                .parameters = parameters,
+                .saved = fit(saved, next.saved_bytes()),
+                .workspace = fit(workspace, next.workspace_bytes(layouts_for(given))),
+                .stream = options.stream,
+                .check = checked,
+                .more_inputs = std::span(inputs).subspan(1),
+                .more_outputs = std::span(outputs).subspan(1)});
+  ++steps;
+  plan = next;
+  return outputs;
+}
+
+TensorView Module::forward(const TensorView& x, const TensorView& z) {
+  return state_->forward({x}, z).front();
+}
+
+std::vector<TensorView> Module::forward_all(const std::vector<TensorView>& inputs) {
+  return state_->forward(inputs, {});
 }
 
 TensorView Module::backward(const TensorView& dy, bool accumulate) {
+  return backward_all({dy}, accumulate).front();
+}
+
+std::vector<TensorView> Module::backward_all(const std::vector<TensorView>& output_gradients,
+                                             bool accumulate) {
   State& state = *state_;
   const Plan& plan = state.last_plan();
-  TensorView dx;
-  if (state.options.input_gradient) dx = state.activation(state.dx, state.x.shape, plan.dtype());
+  core::require(!output_gradients.empty(), "The call has no gradients of outputs.");
+  std::vector<TensorView> gradients{state.options.input_gradient
+                                        ? state.result("dx", state.inputs.front().shape, plan.dtype())
+                                        : TensorView{}};
+  for (const TensorInfo& info : plan.more_inputs())
+    gradients.push_back(info.has_gradient
+                            ? state.result(core::kGradientPrefix + info.name, info.shape, plan.dtype())
+                            : TensorView{});
   if (state.layer.network().has_residual())
-    state.residual_gradient = state.activation(state.dz, plan.output_shape(), plan.dtype());
-  plan.backward({.x = state.x,
-                 .y = state.output,
-                 .dy = dy,
-                 .dx = dx,
+    state.residual_gradient = state.result("dz", plan.output_shape(), plan.dtype());
+  std::vector<TensorView> given = state.inputs;
+  given.insert(given.end(), output_gradients.begin(), output_gradients.end());
+  plan.backward({.x = state.inputs.front(),
+                 .y = state.outputs.front(),
+                 .dy = output_gradients.front(),
+                 .dx = gradients.front(),
                  .dz = state.residual_gradient,
                  .parameters = state.parameters,
                  .gradients = state.gradients,
                  .saved = state.saved,
-                 .workspace = state.fit(state.workspace, plan.workspace_bytes(layouts_for({&state.x, &dy}))),
+                 .workspace = state.fit(state.workspace, plan.workspace_bytes(layouts_for(given))),
                  .stream = state.options.stream,
                  .accumulate = accumulate,
-                 .check = state.checked});
-  return dx;
+                 .check = state.checked,
+                 .more_inputs = std::span(state.inputs).subspan(1),
+                 .more_outputs = std::span(state.outputs).subspan(1),
+                 .more_output_gradients = std::span(output_gradients).subspan(1),
+                 .more_input_gradients = std::span(gradients).subspan(1)});
+  return gradients;
 }
 
 Module Module::fold() const {

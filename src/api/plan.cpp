@@ -6,6 +6,8 @@ Plan::Plan(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
 
 const Shape& Plan::input_shape() const { return impl_->input_shape(); }
 const Shape& Plan::output_shape() const { return impl_->output_shape(); }
+const std::vector<TensorInfo>& Plan::more_inputs() const { return impl_->more_inputs(); }
+const std::vector<TensorInfo>& Plan::more_outputs() const { return impl_->more_outputs(); }
 DType Plan::dtype() const { return impl_->dtype(); }
 const std::vector<ParameterInfo>& Plan::parameters() const { return impl_->parameters(); }
 std::size_t Plan::saved_bytes() const { return impl_->saved_bytes(); }

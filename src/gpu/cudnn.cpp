@@ -91,13 +91,14 @@ std::string broken_rule(const core::Op& op) {
                       g.c % step != 0 ? core::text("c is ", g.c) : core::text("k is ", g.k),
                       ": pad the channels to get them");
   }
-  const bool fuses_bn =
-      op.prologue.affine || op.epilogue.bn_sums || (op.is_convolution() && op.moments() != core::Moments::kNone);
+  const bool fuses_bn = op.prologue.affine || op.epilogue.bn_sums ||
+                        (op.is_convolution() && op.moments() != core::Moments::kNone);
   if (fuses_bn && op.dtype != DType::kF16) {
     return core::text("; cuDNN's fusions of batch norm with a convolution are for f16, and this is ",
                       to_string(op.dtype), ": use f16 to get them");
   }
-  if (op.is_convolution() && (fuses_bn || op.epilogue.accumulate || op.epilogue.affine != core::Affine::kNone)) {
+  if (op.is_convolution() &&
+      (fuses_bn || op.epilogue.accumulate || op.epilogue.affine != core::Affine::kNone)) {
     if (g.groups != 1 || g.dilation_h != 1 || g.dilation_w != 1)
       return "; most of cuDNN's fusions need groups=1 and dilation=1";
     if (op.dtype == DType::kF32 && !op.tf32)

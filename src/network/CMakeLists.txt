@@ -1,6 +1,8 @@
 twinfuse_library(network
-  SOURCES backward_writer.cpp forward_writer.cpp layer.cpp network.cpp shapes.cpp spec_text.cpp topology.cpp writer.cpp
-          primitives/absorbed_bias.cpp primitives/add.cpp primitives/batch_norm.cpp primitives/bias.cpp
-          primitives/conv.cpp primitives/gram_form.cpp primitives/input.cpp primitives/layer_norm.cpp
-          primitives/pooling.cpp primitives/relu.cpp
+  SOURCES backward_writer.cpp builder.cpp forward_writer.cpp layer.cpp network.cpp node_text.cpp partition.cpp
+          shapes.cpp spec_fields.cpp spec_text.cpp terminals.cpp topology.cpp validated.cpp writer.cpp
+          primitives/absorbed_bias.cpp primitives/activation.cpp primitives/add.cpp primitives/batch_norm.cpp
+          primitives/bias.cpp primitives/channels.cpp primitives/conv.cpp primitives/conv_transpose.cpp
+          primitives/gram_form.cpp primitives/input.cpp primitives/layer_norm.cpp primitives/pooling.cpp
+          primitives/product.cpp
   USES base ops)

@@ -5,15 +5,8 @@
 namespace twinfuse::core {
 
 BackwardWriter::BackwardWriter(Draft& draft) : Writer(draft), values_(draft.shapes.size()) {
-  for (NodeId node = 0; node <= network().output(); ++node) {
-    const bool has_parameters = draft.first_parameter[node + 1] > draft.first_parameter[node];
-    values_[node].readers_left = topology().uses(node);
-    values_[node].wanted =
-        has_parameters || node == network().residual() ||
-        (node == Network::kInput && settings().input_gradient) ||
-        std::ranges::any_of(network().nodes()[node].inputs, [&](NodeId input) { return wants(input); });
-  }
-  values_.back().gradient.dy = new_tensor_like(network().output());
+  for (NodeId node = 0; node <= network().last(); ++node) values_[node].readers_left = topology().uses(node);
+  for (const Output& output : network().outputs()) values_[output.node] = {{new_tensor_like(output.node)}};
 }
 
 // Of several data gradients into one tensor, one that adds should be a plain matrix product, as that is what
@@ -26,7 +19,10 @@ bool BackwardWriter::should_wait(NodeId node) {
 
 // Depth first, so that an op reads what the one before it wrote while that is in the cache.
 void BackwardWriter::write(const Block& block) {
-  std::vector<NodeId> ready{block.end - 1}, waiting;
+  std::vector<NodeId> ready, waiting;
+  for (NodeId node = block.first; node < block.end; ++node) {
+    if (values_[node].readers_left == 0) ready.push_back(node);
+  }
   while (!ready.empty() || !waiting.empty()) {
     std::vector<NodeId>& from = ready.empty() ? waiting : ready;
     const NodeId id = from.back();
@@ -66,15 +62,26 @@ void BackwardWriter::deliver(NodeId node, NodeId value, TensorId part) {
 
 TensorId BackwardWriter::mask(NodeId node, const Gradient& gradient) const {
   const Binding& decisions = gradient.decisions;
-  if (gradient.gate != Gate::kBits || decisions[Port::kMask] != kNoTensor) return decisions[Port::kMask];
-  return add(node, on(node, {.kind = OpKind::kActivationMask, .epilogue = {.activation = gated_relu(Gate::kBits)}}), decisions)[Port::kMask];
+  if (gradient.gate.gate != Gate::kBits || decisions[Port::kMask] != kNoTensor) return decisions[Port::kMask];
+  return add(node,
+             on(node, {.kind = OpKind::kActivationMask, .epilogue = {.activation = gated_relu(Gate::kBits)}}),
+             decisions)[Port::kMask];
 }
 
 TensorId BackwardWriter::gated(NodeId node, const Gradient& gradient, NodeId into) {
-  if (gradient.gate == Gate::kNone) return gradient.dy;
-  const Binding tensors{
-      {Port::kDy, gradient.dy}, {Port::kMask, mask(node, gradient)}, {Port::kDx, claim(into)}};
-  return add(node, on(node, {.kind = OpKind::kActivationGrad, .epilogue = {.activation = gated_relu(gradient.gate)}}), tensors)[Port::kDx];
+  if (!gradient.gate.present()) return gradient.dy;
+  const Binding tensors{{Port::kDy, gradient.dy},
+                        {Port::kMask, mask(node, gradient)},
+                        {Port::kU, gradient.decisions[Port::kU]},
+                        {Port::kDx, claim(into)}};
+  return add(node, on(node, {.kind = OpKind::kActivationGrad, .epilogue = {.activation = gradient.gate}}),
+             tensors)[Port::kDx];
+}
+
+TensorId BackwardWriter::multiplied(NodeId node, TensorId dy, Factor factor, TensorId factors, NodeId into) {
+  if (factor == Factor::kNone) return dy;
+  return add(node, on(node, {.kind = OpKind::kActivationGrad, .epilogue = {.factor = factor}}),
+             {{Port::kDy, dy}, {Port::kFactor, factors}, {Port::kDx, claim(into)}})[Port::kDx];
 }
 
 TensorId BackwardWriter::scaled(NodeId node, TensorId dy, double alpha, NodeId into) {

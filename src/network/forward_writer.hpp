@@ -1,5 +1,5 @@
 // Going forward, the op that makes a value stays open while only one node reads that value. That node may add
-// a stage to it, such as a residual or a ReLU, in place of an op of its own.
+// a stage to it, such as a residual or an activation, in place of an op of its own.
 #pragma once
 
 #include <map>
@@ -14,6 +14,12 @@ struct OpenOp {
   Op op;
   Binding tensors;        // Without y.
   NodeId norm = kNoNode;  // The batch norm that it applies.
+
+  // Whether a factor or a residual can still follow its activation.
+  bool can_activate_first() const {
+    return op.kind == OpKind::kTail && op.gate() == Gate::kNone && op.epilogue.residual == Residual::kNone &&
+           (op.epilogue.activates_first || op.factor() == Factor::kNone);
+  }
 };
 
 class ForwardWriter : public Writer {

@@ -20,8 +20,10 @@ struct Gradient;
 
 struct ShapeQuery {
   std::span<const Shape> inputs;  // Each is [N, H, W, C].
+  const Shape* like;              // Null unless the node takes its size from another.
   std::string path;               // For messages.
-  bool synchronized;              // A batch norm may then have one value a channel.
+  bool in_layer_class;
+  bool synchronized;  // A batch norm may then have one value a channel.
 };
 
 // The rules of a primitive:
@@ -46,9 +48,20 @@ struct Conv {
   TWINFUSE_PRIMITIVE("linear");
 };
 
+// The data gradient of a convolution, whose k channels are this one's input.
+struct ConvTranspose {
+  Geometry window;
+  Size2 output_padding = 0;
+  bool bias = false;
+  TWINFUSE_PRIMITIVE("convtranspose");
+};
+
 struct BatchNormalize {
   std::int64_t channels;
   BnOptions options;
+  bool affine = true, running = true;  // Whether it has a weight and a bias, and running statistics.
+  // Without running statistics it takes the batch's in every mode.
+  Mode mode() const { return running ? options.mode : Mode::kTrain; }
   TWINFUSE_PRIMITIVE("bn");
 };
 
@@ -70,13 +83,33 @@ struct Add {
   TWINFUSE_PRIMITIVE("add");
 };
 
-struct Relu {
-  TWINFUSE_PRIMITIVE("relu");
+// first * second, where the second has a value for each element, each image and channel, or each image.
+struct Multiply {
+  TWINFUSE_PRIMITIVE("multiply");
+};
+
+// x * weight. The weight has the node's own name.
+struct ScaleChannels {
+  std::int64_t channels;
+  TWINFUSE_PRIMITIVE("scale");
+};
+
+struct Activate {
+  ActivationStage stage;  // Without a gate.
+  TWINFUSE_PRIMITIVE("activation");
 };
 
 struct PoolMax {
   Geometry window;  // Without n, h, w, c and k.
+  bool ceil_mode = false;
   TWINFUSE_PRIMITIVE("maxpool");
+};
+
+struct PoolMean {
+  Geometry window;
+  bool ceil_mode = false, counts_padding = true;
+  int divisor = 0;  // Zero is the number of values.
+  TWINFUSE_PRIMITIVE("meanpool");
 };
 
 // The mean of each image's channel.
@@ -84,14 +117,50 @@ struct PoolGlobal {
   TWINFUSE_PRIMITIVE("avgpool");
 };
 
-// A tensor that the caller brings. Any but the first has the shape of the node before it.
+// To the size of the node that it is like, or to `size`, or else by `scale`.
+struct Upsample {
+  Resampling method;
+  Size2 scale = 1, size = 0;
+  TWINFUSE_PRIMITIVE("upsample");
+};
+
+struct PadZeros {
+  Geometry window;  // Its padding alone.
+  TWINFUSE_PRIMITIVE("pad");
+};
+
+struct Concat {
+  TWINFUSE_PRIMITIVE("concat");
+};
+
+struct SliceChannels {
+  std::int64_t first, count;
+  TWINFUSE_PRIMITIVE("slice");
+};
+
+struct ShuffleChannels {
+  std::int64_t groups;
+  TWINFUSE_PRIMITIVE("shuffle");
+};
+
+// A copy, for an output that is also an input or is read again.
+struct Identity {
+  TWINFUSE_PRIMITIVE("output");
+};
+
+// A tensor that the caller brings. Any but the first has the shape of the node that it is like, but for
+// these.
 struct Input {
+  std::int64_t channels = 0;
+  Size2 size = 0, stride = 1;
+  bool gradient = true;
   TWINFUSE_PRIMITIVE("input");
 };
 
 #undef TWINFUSE_PRIMITIVE
 
-using Primitive =
-    std::variant<Input, Conv, BatchNormalize, LayerNormalize, AddBias, Add, Relu, PoolMax, PoolGlobal>;
+using Primitive = std::variant<Input, Conv, ConvTranspose, BatchNormalize, LayerNormalize, AddBias, Add,
+                               Multiply, ScaleChannels, Activate, PoolMax, PoolMean, PoolGlobal, Upsample,
+                               PadZeros, Concat, SliceChannels, ShuffleChannels, Identity>;
 
 }  // namespace twinfuse::core

@@ -12,7 +12,8 @@ namespace {
 constexpr std::int64_t kMaxElements = (std::int64_t{1} << 31) - 1;
 
 void require_size(const Shape& shape, const std::string& path) {
-  require(element_count(shape) <= kMaxElements, subject(path), " has a tensor of shape ", shape_text(shape),
+  require(element_count(shape) <= kMaxElements && shape[1] <= kMaxElements && shape[2] <= kMaxElements,
+          subject(path), " has a tensor of shape ", shape_text(shape),
           ", over the limit of 2^31 - 1 elements. Use a smaller batch.");
 }
 
@@ -41,6 +42,7 @@ Shape input_shape(const Network& network, const InputShape& input) {
   require(input.n >= 0 && input.h > 0 && input.w > 0, "The input has n=", input.n, " h=", input.h,
           " w=", input.w, "; h and w must be at least 1, and n at least 0.");
   require(!network.blocks().empty(), "The sequence is empty; add a layer to it.");
+  require_whole(network);
   require(network.in_channels() > 0, "A pooling layer that comes first needs its `channels` option set.");
   require_size({std::max<std::int64_t>(input.n, 1), input.h, input.w, network.in_channels()}, "");
   return {input.n, input.h, input.w, network.in_channels()};
@@ -56,16 +58,17 @@ std::vector<Shape> shapes(const Network& network, const Shape& input, bool synch
       std::vector<Shape> inputs;
       inputs.reserve(node.inputs.size());
       for (const NodeId each : node.inputs) inputs.push_back(all[each]);
-      if (inputs.empty()) inputs.push_back(all.back());
-      const ShapeQuery query{inputs, network.path(id), synchronized};
+      const ShapeQuery query{inputs, node.like != kNoNode ? &all[node.like] : nullptr, network.label(id),
+                             block.kind != LayerKind::kNetwork, synchronized};
       all.push_back(std::visit([&](const auto& each) { return each.shape(query); }, node.primitive));
+      require_size(all.back(), query.path);
     }
   }
   return all;
 }
 
 Shape output_shape(const Network& network, const Shape& input, bool synchronized) {
-  return shapes(network, input, synchronized).back();
+  return shapes(network, input, synchronized)[network.outputs().front().node];
 }
 
 }  // namespace twinfuse::core

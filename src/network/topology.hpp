@@ -9,9 +9,9 @@ namespace twinfuse::core {
 
 // What follows a batch norm and can run in the same op. Each is kNoNode if there is none.
 struct NormTail {
-  NodeId add = kNoNode;
+  NodeId add = kNoNode;      // There may be a product between the two.
   NodeId partner = kNoNode;  // A batch norm that gives the add its other operand.
-  NodeId relu = kNoNode;
+  NodeId activation = kNoNode;
 };
 
 // Every function takes kNoNode, and gives it where the pattern is absent.
@@ -19,12 +19,19 @@ class Topology {
  public:
   explicit Topology(const Network& network);
 
-  // How often nodes read the value. The network's output counts once more.
+  // How often nodes read the value. Being an output counts once more.
   int uses(NodeId value) const { return uses_[value]; }
-  // Whether it is a block's input or output, and so has to be a tensor of its own, as does its gradient.
+  // Whether the caller reads it, or a node from `first` on.
+  bool is_read_from(NodeId value, NodeId first) const { return last_user_[value] >= first; }
+  // Whether it is an input or leaves its block, and so has to be a tensor of its own, as does its gradient.
   bool is_boundary(NodeId value) const;
   // The one node that reads a value which is no boundary.
   NodeId sole_user(NodeId value) const;
+
+  // Whether its readers are slices in one block that hold each of its channels once.
+  bool is_split(NodeId value) const { return split_[value]; }
+  // kNoNode for any node but a ReLU.
+  NodeId only_relu(NodeId node) const;
 
   // The convolution that only this batch norm reads, and the other way round.
   NodeId conv_before(NodeId norm) const;
@@ -46,9 +53,16 @@ class Topology {
   // The node's first input, if nothing else reads that.
   NodeId sole_input(NodeId node) const;
 
+  // The product that alone reads the value and multiplies it by something else; or else the value.
+  NodeId after_factor(NodeId value) const;
+  // The other way round.
+  NodeId before_factor(NodeId value) const;
+  void find_splits();
+
   const Network& network_;
   std::vector<int> uses_;
-  std::vector<NodeId> last_user_;
+  std::vector<NodeId> last_user_;  // Beyond the last node for an output.
+  std::vector<bool> split_;
 };
 
 }  // namespace twinfuse::core

@@ -14,9 +14,10 @@ Draft::Draft(const Network& of, const Shape& input, const Settings& with, std::v
       settings(with),
       choices(std::move(chosen)),
       shapes(core::shapes(of, input, with.synchronized)),
+      wanted(wanted_values(of, with.input_gradient)),
       first_parameter{0},
       saved(shapes.size()) {
-  for (NodeId node = 0; node <= network.output(); ++node) {
+  for (NodeId node = 0; node <= network.last(); ++node) {
     for (const ParameterInfo& info : core::parameters(network, node)) {
       const std::size_t bytes = element_count(info.shape) * size_of(working_dtype(info, settings.dtype));
       parameters.push_back(program.add_tensor(bytes));
@@ -33,11 +34,15 @@ Op Writer::on(NodeId value, Op op) const {
   return op;
 }
 
+Op Writer::per_channel(NodeId value, Op op) const {
+  op.shape = {.c = shape(value)[3]};
+  op.dtype = on(value, {}).stat_dtype();
+  return op;
+}
+
 Binding Writer::add(NodeId node, const Op& op, const Binding& tensors) const {
-  const std::string path = network().path(node);
-  const char* word =
-      std::visit([](const auto& each) { return each.kWord; }, network().nodes()[node].primitive);
-  return draft_.program.add(op, tensors, path.empty() ? word : path);
+  const std::string label = network().label(node);
+  return draft_.program.add(op, tensors, label.empty() ? network().nodes()[node].word() : label);
 }
 
 TensorId Writer::new_tensor_like(NodeId value) const {

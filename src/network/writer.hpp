@@ -39,8 +39,8 @@ struct NodeChoice {
   Gate mask = Gate::kBits;   // For a ReLU, if it writes one.
 };
 
-// Where the backward pass finds the decisions of one ReLU or max pool. Every choice of forms has the same
-// ones, in order.
+// Where the backward pass finds the decisions of one max pool, or one activation with a kink. Every choice of
+// forms has the same ones, in order.
 struct Decider {
   Op op;  // kMaxPool; or kActivationGrad, whose gate is Gate::kNone if the signs of y decide.
   Binding tensors;
@@ -71,6 +71,7 @@ struct Draft {
   // For each node.
   std::vector<NodeChoice> choices;
   std::vector<Shape> shapes;
+  std::vector<bool> wanted;
   std::vector<std::size_t> first_parameter;  // With one more entry, for the end.
   std::vector<Saved> saved;
 };
@@ -84,6 +85,8 @@ class Writer {
   const Settings& settings() const { return draft_.settings; }
   NodeId input(NodeId node) const { return network().nodes()[node].inputs.front(); }
   const Shape& shape(NodeId value) const { return draft_.shapes[value]; }
+  // Whether a gradient that the plan gives depends on the value's.
+  bool wants(NodeId value) const { return value != kNoNode && settings().backward && draft_.wanted[value]; }
   // Form::kPlain for kNoNode.
   Form form(NodeId norm) const { return norm == kNoNode ? Form::kPlain : draft_.choices[norm].form; }
   Gate mask_format(NodeId relu) const { return draft_.choices[relu].mask; }
@@ -94,6 +97,8 @@ class Writer {
 
   // `op` with the shape and type of a value.
   Op on(NodeId value, Op op) const;
+  // `op` on one statistic for each of its channels.
+  Op per_channel(NodeId value, Op op) const;
   // Appends the op as Program::add does, under the node's name.
   Binding add(NodeId node, const Op& op, const Binding& tensors) const;
   TensorId new_tensor(std::size_t bytes) const { return draft_.program.add_tensor(bytes); }

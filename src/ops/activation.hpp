@@ -13,7 +13,8 @@ namespace twinfuse::core {
 
 // As spec text has them, in the order of Activation.
 inline constexpr std::array<std::string_view, 10> kActivationNames{
-    "none", "relu", "relu6", "leaky_relu", "silu", "hardswish", "hardsigmoid", "sigmoid", "gelu", "gelu_tanh"};
+    "none",      "relu",        "relu6",   "leaky_relu", "silu",
+    "hardswish", "hardsigmoid", "sigmoid", "gelu",       "gelu_tanh"};
 inline constexpr int kActivationCount = kActivationNames.size();
 
 inline std::string_view name(Activation function) {
@@ -79,7 +80,7 @@ struct Activated {
 template <class T>
 TWINFUSE_PORTABLE Activated<T> activate(Activation function, T leak, T u, bool inside) {
   using std::erfc, std::exp;
-  
+
   const auto up_to_six = [](T t) { return t >= 6 ? T{6} : relu(t); };
   const Kinks kinks = kinks_of(function, leak);
   const T piecewise = inside ? T(kinks.slope) + (kinks.curvature == 0 ? 0 : T(kinks.curvature) * u)

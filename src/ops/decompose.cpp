@@ -12,8 +12,9 @@ class Peeler {
 
   // From the outside in: the epilogue's stages backwards, then the prologue's, then a core that has parts.
   bool peel() {
-    return group() || slices() || moments() || saved_for_backward() || convolution_epilogue() || activation() || correction() ||
-           gradient_epilogue() || gradient_sums() || norm_prologue() || unpool() || gradient_prologue() || core();
+    return group() || slices() || moments() || saved_for_backward() || convolution_epilogue() ||
+           activation() || correction() || gradient_epilogue() || gradient_sums() || norm_prologue() ||
+           unpool() || gradient_prologue() || core();
   }
 
  private:
@@ -41,16 +42,21 @@ class Peeler {
     if (!op_.has_slices() || dense == on_input(OpKind::kCopy)) return false;
     const auto copy = [&](const PortInfo& info, const Slices& slices) {
       const Shape& shape = info.shape;
-      return Op{.kind = OpKind::kCopy, .shape = {shape[0], shape[1], shape[2], shape[3]}, .dtype = op_.dtype, .slices = slices};
+      return Op{.kind = OpKind::kCopy,
+                .shape = {shape[0], shape[1], shape[2], shape[3]},
+                .dtype = op_.dtype,
+                .slices = slices};
     };
     std::vector<PortInfo> sliced = ports(op_);
     std::erase_if(sliced, [](const PortInfo& info) { return info.slice.pitch == 0; });
     Binding tensors = own_;
     for (const PortInfo& info : sliced)
-      tensors[info.port] = info.reads() ? add(copy(info, {.x = info.slice}), {{kX, own_[info.port]}})[kY] : kNoTensor;
+      tensors[info.port] =
+          info.reads() ? add(copy(info, {.x = info.slice}), {{kX, own_[info.port]}})[kY] : kNoTensor;
     tensors = add(dense, tensors);
     for (const PortInfo& info : sliced) {
-      if (info.writes()) add(copy(info, {.y = info.slice}), {{kX, tensors[info.port]}, {kY, own_[info.port]}});
+      if (info.writes())
+        add(copy(info, {.y = info.slice}), {{kX, tensors[info.port]}, {kY, own_[info.port]}});
     }
     return true;
   }
@@ -86,7 +92,9 @@ class Peeler {
   bool convolution_epilogue() {
     if (op_.kind != OpKind::kConvForward || op_.epilogue == Epilogue{}) return false;
     const Affine affine = op_.epilogue.affine;
-    Op rest = on_result(affine == Affine::kNone ? OpKind::kCopy : affine == Affine::kBias ? OpKind::kBias : OpKind::kTail);
+    Op rest = on_result(affine == Affine::kNone   ? OpKind::kCopy
+                        : affine == Affine::kBias ? OpKind::kBias
+                                                  : OpKind::kTail);
     rest.epilogue = op_.epilogue;
     rest.epilogue.affine = Affine::kNone;
     add(rest, own_.with({{kX, temporary(op_.bare(), kY)}}));
@@ -185,7 +193,8 @@ class Peeler {
 
   bool core() {
     if (op_.kind == OpKind::kNorm) {
-      Op stats = on_input(OpKind::kStats), finalize = on_input(OpKind::kFinalize), tail = on_input(OpKind::kTail);
+      Op stats = on_input(OpKind::kStats), finalize = on_input(OpKind::kFinalize),
+         tail = on_input(OpKind::kTail);
       stats.epilogue.moments = finalize.prologue.moments = Moments::kCentred;
       finalize.eps = op_.eps;
       finalize.momentum = op_.momentum;

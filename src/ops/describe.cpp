@@ -32,7 +32,8 @@ std::string stages_text(const Op& op) {
   const ActivationStage activation = op.activation();
   const bool is_activation = op.kind == OpKind::kActivationMask || op.kind == OpKind::kActivationGrad;
   const bool forward = !is_activation && op.kind != OpKind::kDataGrad;
-  const std::string applied = forward && after.activation.present() ? text("+", name(after.activation.function)) : "";
+  const std::string applied =
+      forward && after.activation.present() ? text("+", name(after.activation.function)) : "";
   return text(before.affine ? "prologue+" : "", before.unpool ? "max_pool_grad+" : "", op.gram ? "gram_" : "",
               is_activation ? text(activation.present() ? name(activation.function) : "copy", "_") : "",
               name(op.kind), after.corrected ? "+correction" : "",
@@ -41,9 +42,9 @@ std::string stages_text(const Op& op) {
               after.bn_sums ? "+bn_sums" : "", pick(after.affine, {"", "+bias", "+scale+bias"}),
               after.activates_first ? applied : "",
               op.factor() != Factor::kNone && op.kind != OpKind::kFactorGrad ? "+multiply" : "",
-              pick(after.residual, {"", "+add", "+scaled_add"}),
-              after.activates_first ? "" : applied,
-              before.fork ? "+fork" : "", after.pivoted || (before.shifted && !op.is_exchange()) ? "+pivot" : "");
+              pick(after.residual, {"", "+add", "+scaled_add"}), after.activates_first ? "" : applied,
+              before.fork ? "+fork" : "",
+              after.pivoted || (before.shifted && !op.is_exchange()) ? "+pivot" : "");
 }
 
 std::string activation_text(const Op& op) {
@@ -71,21 +72,23 @@ std::string slices_text(const Op& op) {
 
 std::string options_text(const Op& op) {
   const Geometry& g = op.shape;
-  const bool window = op.is_convolution() || op.is_gram() || op.prologue.unpool || op.family() == Family::kWindow;
+  const bool window =
+      op.is_convolution() || op.is_gram() || op.prologue.unpool || op.family() == Family::kWindow;
   const auto number = [](const char* key, double value, double usual) {
     return value != usual ? key + shortest(value) : "";
   };
-  return text(" n=", g.n, " c=", g.c, " h=", g.h, " w=", g.w, window ? window_text(g) : "",
-              op.kind == OpKind::kShuffle ? text(" groups=", g.groups) : "", " dtype=", to_string(op.dtype),
-              op.tf32 ? " tf32=1" : "", op.half_scale ? " scale=f16" : "",
-              pick(op.moments(), {"", " moments=centred", " moments=raw"}),
-              pick(op.mode, {"", " mode=frozen", " mode=eval"}), activation_text(op),
-              pick(op.factor(), {"", " factor=channel", " factor=image", " factor=image_channel", " factor=element"}),
-              pick(op.resampling, {"", " method=mean", " method=mean_inside", " method=nearest",
-                                   " method=bilinear", " method=bilinear_corners"}),
-              number(" eps=", op.eps, 0), number(" momentum=", op.momentum, 0),
-              number(" alpha1=", op.epilogue.alpha, 1), number(" alpha2=", op.epilogue.residual_alpha, 1),
-              slices_text(op));
+  return text(
+      " n=", g.n, " c=", g.c, " h=", g.h, " w=", g.w, window ? window_text(g) : "",
+      op.kind == OpKind::kShuffle ? text(" groups=", g.groups) : "", " dtype=", to_string(op.dtype),
+      op.tf32 ? " tf32=1" : "", op.half_scale ? " scale=f16" : "",
+      pick(op.moments(), {"", " moments=centred", " moments=raw"}),
+      pick(op.mode, {"", " mode=frozen", " mode=eval"}), activation_text(op),
+      pick(op.factor(), {"", " factor=channel", " factor=image", " factor=image_channel", " factor=element"}),
+      pick(op.resampling, {"", " method=mean", " method=mean_inside", " method=nearest", " method=bilinear",
+                           " method=bilinear_corners"}),
+      number(" eps=", op.eps, 0), number(" momentum=", op.momentum, 0),
+      number(" alpha1=", op.epilogue.alpha, 1), number(" alpha2=", op.epilogue.residual_alpha, 1),
+      slices_text(op));
 }
 
 }  // namespace
@@ -166,10 +169,11 @@ std::string_view name(OpKind kind) {
 
 std::string_view name(Port port) {
   static constexpr std::array kNames{
-      "x", "z", "y", "dy", "dx", "dz", "u", "w", "scaled_w", "correction", "dw", "factor", "dfactor", "scale",
-      "bias", "z_scale", "z_bias", "moment1", "moment2", "gamma", "beta", "running_mean", "running_var", "mean",
-      "invstd", "pivot", "shift", "sums", "dgamma", "dbeta", "coef_dy", "coef_x", "coef_bias", "products",
-      "w_cov", "mask", "argmax"};
+      "x",         "z",          "y",       "dy",     "dx",      "dz",           "u",           "w",
+      "scaled_w",  "correction", "dw",      "factor", "dfactor", "scale",        "bias",        "z_scale",
+      "z_bias",    "moment1",    "moment2", "gamma",  "beta",    "running_mean", "running_var", "mean",
+      "invstd",    "pivot",      "shift",   "sums",   "dgamma",  "dbeta",        "coef_dy",     "coef_x",
+      "coef_bias", "products",   "w_cov",   "mask",   "argmax"};
   static_assert(kNames.size() == kPortCount);
   return kNames[static_cast<std::size_t>(port)];
 }
@@ -178,7 +182,8 @@ std::string describe(const Op& op) {
   if (!op.companion.present) return stages_text(op) + options_text(op);
   const std::vector<Op> both = members(op);
   const std::string first = options_text(both.front()), second = options_text(both.back());
-  return text(stages_text(both.front()), "&", stages_text(both.back()), first, first == second ? "" : " &" + second);
+  return text(stages_text(both.front()), "&", stages_text(both.back()), first,
+              first == second ? "" : " &" + second);
 }
 
 }  // namespace twinfuse::core

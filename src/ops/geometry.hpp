@@ -7,7 +7,8 @@
 
 namespace twinfuse::core {
 
-// The input is [n, h, w, c]. The rest matters to convolutions, pooling and resampling, whose output is [n, p, q, k].
+// The input is [n, h, w, c]. The rest matters to convolutions, pooling and resampling, whose output is [n, p,
+// q, k].
 struct Geometry {
   std::int64_t n = 1, h = 1, w = 1, c = 1, k = 1;
   int r = 1, s = 1;

@@ -25,7 +25,8 @@ class PortList {
   void gate(Access access) {
     const Geometry g = result();
     if (op_.has_mask()) add(access, {mask_bytes(op_.gate(), g.rows(), g.c)}, {kMask});
-    if (op_.activation().has_input() && op_.kind != OpKind::kActivationMask) add(access, g.input_shape(), {kU});
+    if (op_.activation().has_input() && op_.kind != OpKind::kActivationMask)
+      add(access, g.input_shape(), {kU});
   }
 
   void factor(Access access = Access::kRead, Port port = kFactor) {

@@ -34,9 +34,9 @@ enum class OpKind {
   kBnApply,         // dx = coef_dy * dy + coef_x * x + coef_bias
   kBiasGrad,        // dbeta = sum(dy)
   kFactorGrad,      // dfactor = sum(dy * x) over all that shares a value of the prologue's factor
-  kMaxPool,  // y, and argmax = row * s + column in the window: the first maximum, or the last NaN. After a
-             // prologue, any that is the maximum within rounding.
-  kPoolArgmax,   // That argmax alone.
+  kMaxPool,     // y, and argmax = row * s + column in the window: the first maximum, or the last NaN. After a
+                // prologue, any that is the maximum within rounding.
+  kPoolArgmax,  // That argmax alone.
   kMaxPoolGrad,  // dx from dy and argmax
   kAvgPool,      // y[n, c] = mean over h and w
   kAvgPoolGrad,

@@ -11,8 +11,10 @@ std::optional<CudnnPooling> cudnn_pooling(const Op& op) {
     g.s = static_cast<int>(g.w);
     return CudnnPooling{CudnnPooling::kMean, g, forward};
   }
-  if (g.pad_top != g.pad_bottom || g.pad_left != g.pad_right || g.dilation_h != 1 || g.dilation_w != 1) return std::nullopt;
-  if (op.kind == OpKind::kMaxPool && op.mode == Mode::kEval) return CudnnPooling{CudnnPooling::kMax, g, forward};
+  if (g.pad_top != g.pad_bottom || g.pad_left != g.pad_right || g.dilation_h != 1 || g.dilation_w != 1)
+    return std::nullopt;
+  if (op.kind == OpKind::kMaxPool && op.mode == Mode::kEval)
+    return CudnnPooling{CudnnPooling::kMax, g, forward};
   if (op.resampling == Resampling::kMean) return CudnnPooling{CudnnPooling::kMean, g, forward};
   if (op.resampling == Resampling::kMeanInside) return CudnnPooling{CudnnPooling::kMeanInside, g, forward};
   return std::nullopt;
@@ -23,26 +25,30 @@ bool is_known_to_cudnn(const Op& op) {
   using P = Prologue;
   using E = Epilogue;
   // Neither API has another activation before a convolution, or in a batch norm's gradient.
-  if (!op.prologue.activation.is_relu_or_none() || (op.prologue.affine && !op.prologue.activation.present())) return false;
+  if (!op.prologue.activation.is_relu_or_none() || (op.prologue.affine && !op.prologue.activation.present()))
+    return false;
   switch (op.kind) {
     case kConvForward:
       return op.epilogue.residual != Residual::kScaled && op.gate() == Gate::kNone &&
-             has_only<&P::affine, &P::activation, &Op::half_scale, &E::affine, &E::alpha, &E::factor, &E::residual,
-                      &E::residual_alpha, &E::activation, &E::moments>(op);
+             has_only<&P::affine, &P::activation, &Op::half_scale, &E::affine, &E::alpha, &E::factor,
+                      &E::residual, &E::residual_alpha, &E::activation, &E::moments>(op);
     case kWeightGrad:
       return has_only<&P::affine, &P::activation, &Op::half_scale>(op);
     case kDataGrad:
-      return op.activation() == gated_relu(Gate::kRecompute) && op.epilogue.bn_sums ? has_only<&E::activation, &E::bn_sums>(op)
-                                                                  : has_only<&E::accumulate>(op);
+      return op.activation() == gated_relu(Gate::kRecompute) && op.epilogue.bn_sums
+                 ? has_only<&E::activation, &E::bn_sums>(op)
+                 : has_only<&E::accumulate>(op);
     case kFinalize:
       return has_only<&Op::half_scale, &P::moments, &Op::mode, &Op::eps, &Op::momentum>(op);
     case kTail:
       return has_only<&Op::half_scale, &E::factor, &E::residual, &E::activation, &Op::slices>(op);
     case kBias:
     case kCopy:
-      return has_only<&E::alpha, &E::factor, &E::residual, &E::residual_alpha, &E::activation, &Op::slices>(op);
+      return has_only<&E::alpha, &E::factor, &E::residual, &E::residual_alpha, &E::activation, &Op::slices>(
+          op);
     case kNorm:
-      return op.activation().is_relu_or_none() && has_only<&E::residual, &E::activation, &Op::eps, &Op::momentum>(op);
+      return op.activation().is_relu_or_none() &&
+             has_only<&E::residual, &E::activation, &Op::eps, &Op::momentum>(op);
     case kTailGrad:
       return has_only<&Op::mode, &P::activation, &P::fork>(op);
     case kActivationGrad:

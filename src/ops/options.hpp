@@ -41,7 +41,8 @@ struct CudnnPooling {
 // Nothing for a pooling that neither API has.
 std::optional<CudnnPooling> cudnn_pooling(const Op& op);
 inline constexpr const char* kCudnnPoolingRule =
-    "cuDNN pools to a mean, or to a maximum without its position, with no dilation and with equal padding on both sides";
+    "cuDNN pools to a mean, or to a maximum without its position, with no dilation and with equal padding on "
+    "both sides";
 
 // Whether the two cuDNN backends know all of the op. Each may still refuse it, and then says why.
 bool is_known_to_cudnn(const Op& op);

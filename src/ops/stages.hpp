@@ -29,7 +29,9 @@ struct ActivationStage {
   TWINFUSE_PORTABLE bool is_relu_or_none() const { return !present() || function == Activation::kRelu; }
   TWINFUSE_PORTABLE bool has_mask() const { return is_mask(gate); }
   // Only a ReLU's mask says all that backward needs.
-  TWINFUSE_PORTABLE bool has_input() const { return gate == Gate::kInput || (has_mask() && !is_relu_or_none()); }
+  TWINFUSE_PORTABLE bool has_input() const {
+    return gate == Gate::kInput || (has_mask() && !is_relu_or_none());
+  }
   TWINFUSE_PORTABLE Kinks kinks() const { return kinks_of(function, leak); }
 
   ActivationStage with(Gate other) const { return {function, other, leak}; }
@@ -94,7 +96,7 @@ struct Epilogue {
   bool accumulate = false;  // Adds what dx holds.
   ActivationStage activation = {};
   bool activates_first = false;  // kTail applies it before the factor and the residual. It has no gate then.
-  bool pivoted = false;  // kTail writes each channel's pivot, and takes it off y.
+  bool pivoted = false;          // kTail writes each channel's pivot, and takes it off y.
   // Sums of the result as it is stored. A convolution's moments exclude all of the above.
   Moments moments = Moments::kNone;
   bool bn_sums = false;  // Those of kBnSums. They come with a gate, and without a factor.

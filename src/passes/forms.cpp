@@ -19,7 +19,8 @@ using core::Topology;
 bool suits_gram(const Network& network, const Topology& topology, NodeId norm) {
   const NodeId previous = topology.previous_norm(norm);
   const core::NormTail tail = topology.tail_of(norm);
-  return previous != kNoNode && trains(network, previous) && tail.add != kNoNode && tail.relu != kNoNode &&
+  return previous != kNoNode && trains(network, previous) && tail.add != kNoNode &&
+         tail.activation != kNoNode &&
          network.as<core::Conv>(topology.conv_before(norm))->window.is_pointwise();
 }
 
@@ -81,10 +82,10 @@ Forms::Forms(const Network& network, const Topology& topology, const core::Block
                       .next = topology.next_norm(norm) - block.first,
                       .partner_has_conv = topology.conv_before(tail.partner) != kNoNode});
     // cudnnFusedOps' packing serves its whole batch norm gradient, which has no place for an exchange.
-    if (tail.add == kNoNode || tail.relu == kNoNode || !settings.backward ||
+    if (tail.add == kNoNode || topology.only_relu(tail.activation) == kNoNode || !settings.backward ||
         (settings.synchronized && trains(network, norm)))
       continue;
-    masks.push_back({.node = tail.relu - block.first,
+    masks.push_back({.node = tail.activation - block.first,
                      .options = {static_cast<int>(Gate::kBits), static_cast<int>(Gate::kLegacyWords)},
                      .norm = norm - block.first});
   }
@@ -135,6 +136,9 @@ bool Forms::set_values(const std::vector<int>& values) {
 std::string Forms::describe(const Network& network, const core::Block& block,
                             const std::map<std::string, std::string>& notes) const {
   const std::vector<core::NodeChoice> chosen = choices();
+  const auto name = [&](NodeId node) {
+    return network.nodes()[node].name.empty() ? network.label(node) : network.nodes()[node].name;
+  };
   std::string out;
   for (const Knob& knob : knobs_) {
     const NodeId node = block.first + knob.node;
@@ -142,13 +146,13 @@ std::string Forms::describe(const Network& network, const core::Block& block,
       if (chosen[knob.node].mask == Gate::kLegacyWords) out += "; the mask in cudnnFusedOps' packing";
       continue;
     }
-    const auto note = notes.find(network.path(node));
-    out += core::text(out.empty() ? "" : "; ", network.nodes()[node].name, " ",
+    const auto note = notes.find(network.label(node));
+    out += core::text(out.empty() ? "" : "; ", name(node), " ",
                       words_for(chosen[knob.node].form, trains(network, node)),
                       note == notes.end() ? "" : note->second);
     if (knob.partner < 0) continue;
-    if (const auto other = notes.find(network.path(block.first + knob.partner)); other != notes.end())
-      out += core::text("; ", network.nodes()[block.first + knob.partner].name, other->second);
+    if (const auto other = notes.find(network.label(block.first + knob.partner)); other != notes.end())
+      out += core::text("; ", name(block.first + knob.partner), other->second);
   }
   return out;
 }

@@ -1,5 +1,6 @@
 #include "passes/fusions.hpp"
 
+#include "passes/copies.hpp"
 #include "passes/rewriter.hpp"
 
 namespace twinfuse::layers {
@@ -13,7 +14,8 @@ using core::Step;
 using enum core::Port;
 
 bool has_sums_to_give(const Op& op) {
-  return op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain && !op.prologue.unpool;
+  return op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain && !op.prologue.unpool &&
+         op.factor() == core::Factor::kNone;
 }
 
 // `base`, with what it lacks from `more`.
@@ -34,16 +36,16 @@ class Rules {
     const auto from = reader_of_data_gradient(at);
     if (!from) return;
     const Step conv = steps_[at], gate = steps_[*from];
-    if (gate.op.kind != OpKind::kActivationGrad ||
+    if (gate.op.kind != OpKind::kActivationGrad || gate.op.factor() != core::Factor::kNone ||
         (gate.op.gate() != Gate::kBits && !gate.op.epilogue.bn_sums))
       return;
     Op fused = conv.op;
     fused.epilogue.activation = gate.op.activation();
     fused.epilogue.bn_sums = gate.op.epilogue.bn_sums;
-    if (!offer(fused.epilogue.bn_sums ? kSumsRule : "its gate in the data gradient", *from, at, {conv.op, gate.op},
-               {fused}))
+    if (!offer(fused.epilogue.bn_sums ? kSumsRule : "its gate in the data gradient", *from, at,
+               {conv.op, gate.op}, {fused}))
       return;
-    steps_.member_at(*from).dy_gated |= crosses(at, *from);
+    note_gate(at, *from);
     const TensorId gated = gate.tensors[kDx];
     steps_.rewrite(at, fused, joined(conv.tensors.with({{kDx, gated}}), gate.tensors));
     steps_.erase(*from);
@@ -70,11 +72,12 @@ class Rules {
   // A max pool applies the scale, bias and ReLU before it, so that their result is never written.
   void tail_in_max_pool(std::size_t at) {
     const Step& tail = steps_[at];
-    if (tail.op.kind != OpKind::kTail || !tail.op.has_relu() || tail.op.epilogue.residual != core::Residual::kNone ||
-        tail.op.has_mask() || tail.op.epilogue.pivoted)
+    if (tail.op.kind != OpKind::kTail || !tail.op.has_relu() ||
+        tail.op.epilogue.residual != core::Residual::kNone || tail.op.has_mask() ||
+        tail.op.epilogue.pivoted || tail.op.has_general_stages())
       return;
     const auto next = sole_reader(at, kY);
-    if (!next || steps_[*next].op.kind != OpKind::kMaxPool) return;
+    if (!next || steps_[*next].op.kind != OpKind::kMaxPool || !are_neighbours(at, *next)) return;
     const Step& pool = steps_[*next];
     Op fused = pool.op;
     fused.prologue = core::norm_prologue(core::kRelu);
@@ -91,7 +94,9 @@ class Rules {
     const auto next = pool.op.kind == OpKind::kMaxPoolGrad ? sole_reader(at, kDx) : std::nullopt;
     if (!next) return;
     const Step& tail = steps_[*next];
-    if (!has_sums_to_give(tail.op) || tail.op.gate() != Gate::kRecompute || tail.op.prologue.fork) return;
+    if (!has_sums_to_give(tail.op) || tail.op.activation() != core::gated_relu(Gate::kRecompute) ||
+        tail.op.prologue.fork || !are_neighbours(*next, at))
+      return;
     Op fused = tail.op;
     fused.prologue.unpool = true;
     fused.shape = pool.op.shape;
@@ -106,6 +111,17 @@ class Rules {
 
   bool crosses(std::size_t one, std::size_t other) const {
     return steps_.member_of(one) != steps_.member_of(other);
+  }
+
+  // Whether the second step is in the first one's member or the next, so that the audit can take both as one.
+  bool are_neighbours(std::size_t first, std::size_t second) const {
+    return steps_.member_of(second) - steps_.member_of(first) <= 1;
+  }
+
+  // Before the data gradient is rewritten. A projection's sums may cross too, after a gate that has.
+  void note_gate(std::size_t data_gradient, std::size_t gate) {
+    if (steps_[data_gradient].op.gate() != Gate::kNone || !crosses(data_gradient, gate)) return;
+    steps_.relu_with_gradient(steps_[data_gradient].tensors[kDx])->gated_in = steps_.member_of(data_gradient);
   }
 
   // Between a batch norm's step and another.
@@ -125,9 +141,11 @@ class Rules {
   std::optional<std::size_t> reader_of_data_gradient(std::size_t at) const {
     if (steps_[at].op.kind != OpKind::kDataGrad || steps_[at].op.gate() != Gate::kNone) return std::nullopt;
     const auto reader = sole_reader(at, kDx);
-    if (!reader || !steps_.could_run_after(*reader, at)) return std::nullopt;
-    // The audit knows of no other gate on a member's dy than its last ReLU's.
-    return !crosses(at, *reader) || steps_.member_at(*reader).ends_in_relu ? reader : std::nullopt;
+    const TensorId dx = steps_[at].tensors[kDx];
+    if (!reader || steps_[*reader].tensors[kDy] != dx || !steps_.could_run_after(*reader, at))
+      return std::nullopt;
+    // The audit knows of no other gate on a member's dy than a ReLU's.
+    return !crosses(at, *reader) || steps_.relu_with_gradient(dx) != nullptr ? reader : std::nullopt;
   }
 
   // What is left of the batch norm's gradient is kBnApply.
@@ -138,7 +156,7 @@ class Rules {
     if (fused.gate() == Gate::kNone) fused.epilogue.activation = tail.op.activation();
     const Op apply{OpKind::kBnApply, tail.op.shape, tail.op.dtype};
     if (!offer(kSumsRule, from, at, {conv.op, tail.op}, {fused, apply})) return;
-    steps_.member_at(from).dy_gated |= crosses(at, from);
+    note_gate(at, from);
     const TensorId gated = tail.op.prologue.fork ? tail.tensors[kDz] : conv.tensors[kDx];
     const Binding made = steps_.rewrite(at, fused, joined(conv.tensors.with({{kDx, gated}}), tail.tensors));
     steps_.rewrite(from, apply, made.with({{kDy, gated}, {kDx, tail.tensors[kDx]}}));
@@ -162,6 +180,7 @@ void fuse(Lowered& lowered, bool across_members, const std::function<bool(const 
     }
   }
   steps.finish();
+  fuse_copies(lowered, across_members, accept);
 }
 
 }  // namespace twinfuse::layers

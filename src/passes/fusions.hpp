@@ -17,7 +17,7 @@ struct Fusion {
 };
 
 // Asks `accept` about each place, in an order that depends on the layer and the earlier answers but not on
-// sizes. It notes in each Member what became of its x and dy.
+// sizes. It notes in each Member and Crossing what became of it.
 void fuse(Lowered& lowered, bool across_members, const std::function<bool(const Fusion&)>& accept);
 
 }  // namespace twinfuse::layers

@@ -4,6 +4,7 @@
 
 #include "network/backward_writer.hpp"
 #include "network/forward_writer.hpp"
+#include "network/terminals.hpp"
 
 namespace twinfuse::layers {
 namespace {
@@ -21,39 +22,33 @@ std::vector<core::NodeChoice> node_choices(const std::vector<Forms>& forms) {
 void write_forward(Draft& draft, Lowered& out) {
   const Network& network = draft.network;
   core::ForwardWriter writer(draft);
-  out.x = writer.place(Network::kInput);
   for (const Block& block : network.blocks()) {
     writer.write(block);
     out.member_of_step.resize(draft.program.steps.size(), out.members.size());
     const std::size_t first = draft.first_parameter[block.first];
-    out.members.push_back({.path = block.path,
-                           .input = draft.shapes[block.first - 1],
-                           .output = draft.shapes[block.end - 1],
-                           .x = writer.place(block.first - 1),
-                           .first_parameter = first,
-                           .parameter_count = draft.first_parameter[block.end] - first,
-                           .has_batch_norm = !network.all<core::BatchNormalize>(block).empty(),
-                           .ends_in_relu = network.as<core::Relu>(block.end - 1) != nullptr});
+    out.members.push_back(
+        {first, draft.first_parameter[block.end] - first, !network.all<core::BatchNormalize>(block).empty()});
   }
-  out.y = writer.place(network.output());
-  if (network.has_residual()) out.z = writer.place(network.residual());
+  for (core::NodeId node = 0; node <= network.last(); ++node) {
+    if (draft.topology.is_boundary(node)) out.crossings[node].value.tensor = writer.place(node);
+  }
   out.forward_steps = draft.program.steps.size();
 }
 
 void write_backward(Draft& draft, Lowered& out) {
   const Network& network = draft.network;
   core::BackwardWriter writer(draft);
-  out.dy = writer.gradient_of(network.output());
   for (std::size_t i = network.blocks().size(); i-- > 0;) {
-    out.members[i].dy = writer.gradient_of(network.blocks()[i].end - 1);
     writer.write(network.blocks()[i]);
     out.member_of_step.resize(draft.program.steps.size(), i);
   }
-  out.dx = writer.gradient_of(Network::kInput);
-  if (network.has_residual()) out.dz = writer.gradient_of(network.residual());
-  for (core::NodeId node = 0; node <= network.output(); ++node) {
-    if (const std::optional<Decider>& each = draft.saved[node].decider)
-      out.deciders.push_back({each->op, each->tensors, network.nodes()[node].block});
+  for (auto& [node, crossing] : out.crossings) crossing.gradient.tensor = writer.gradient_of(node);
+  for (core::NodeId node = 0; node <= network.last(); ++node) {
+    const std::optional<Decider>& each = draft.saved[node].decider;
+    if (!each) continue;
+    if (draft.topology.is_boundary(node) && draft.topology.only_relu(node) == node)
+      out.crossings[node].relu = out.deciders.size();
+    out.deciders.push_back({each->op, each->tensors, network.nodes()[node].block});
   }
 }
 
@@ -65,6 +60,10 @@ Lowered lower(const Network& network, const Shape& input, const Settings& settin
   Lowered out;
   write_forward(draft, out);
   if (settings.backward) write_backward(draft, out);
+  for (const core::Terminal& terminal : core::terminals(network)) {
+    const Crossing& crossing = out.crossings.at(terminal.node);
+    out.external.insert({crossing.value.tensor, crossing.gradient.tensor});
+  }
   out.program = std::move(draft.program);
   out.parameters = std::move(draft.parameters);
   out.gradients = std::move(draft.gradients);

@@ -12,20 +12,31 @@ using core::working_dtype;
 
 // One block of the network, within the program.
 struct Member {
-  std::string path;
-  Shape input, output;
-  TensorId x = kNoTensor, dy = kNoTensor;
   std::size_t first_parameter = 0, parameter_count = 0;
-  bool has_batch_norm = false, ends_in_relu = false;
-  bool joined = false;    // A fusion has done away with x or with its gradient.
-  bool dy_gated = false;  // A fusion has passed dy through the member's last ReLU already.
+  bool has_batch_norm = false;
+  bool joined =
+      false;  // A fusion has done away with its input, the last member's result, or with that one's gradient.
 };
 
-// A layer as one program, with the tensors that the caller owns. Those that it lacks are kNoTensor.
+// A tensor, or some of its channels.
+struct Held {
+  TensorId tensor = kNoTensor;
+  core::Slice slice = {};
+};
+
+// Where a value that enters or leaves a block is.
+struct Crossing {
+  Held value, gradient;
+  std::optional<std::size_t> relu;      // Its decider, if it is a ReLU's result.
+  std::optional<std::size_t> gated_in;  // A later member whose op passes the gradient through that ReLU.
+};
+
+// A layer as one program.
 struct Lowered {
   core::Program program;
   std::size_t forward_steps = 0;  // The backward pass follows them.
-  TensorId x = kNoTensor, z = kNoTensor, y = kNoTensor, dy = kNoTensor, dx = kNoTensor, dz = kNoTensor;
+  std::map<core::NodeId, Crossing> crossings;
+  std::set<TensorId> external;       // The tensors of the terminals, and of their gradients.
   std::vector<TensorId> parameters;  // Both in the order of core::parameters.
   std::vector<TensorId> gradients;
   std::vector<Member> members;
@@ -33,7 +44,7 @@ struct Lowered {
   std::vector<Decider> deciders;  // None without a backward pass.
 };
 
-// `forms` has one entry for each block.
+// `forms` has one entry for each block. Each output has a node of its own.
 Lowered lower(const core::Network& network, const Shape& input, const Settings& settings,
               const std::vector<Forms>& forms);
 

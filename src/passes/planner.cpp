@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/text.hpp"
+#include "network/shapes.hpp"
 #include "passes/exchange.hpp"
 #include "passes/search.hpp"
 
@@ -17,8 +18,15 @@ using Session = compat::Selector::Session;
 
 constexpr std::size_t kKeptPrecedents = 256;
 
-std::string family_of(const Layer& layer, const Settings& settings) {
-  return core::text(to_string(Spec{layer, {.dtype = settings.dtype}, settings.tf32}), " ",
+// Layers of one family have the same ops at every size. A factor has the shape of a one-pixel image too.
+std::string family_of(const Layer& layer, const Shape& input, const Settings& settings) {
+  std::string factors;
+  const std::vector<Shape> shapes = core::shapes(layer.network(), input, settings.synchronized);
+  for (const core::Node& node : layer.network().nodes()) {
+    if (std::holds_alternative<core::Multiply>(node.primitive))
+      factors += shapes[node.inputs[0]] == shapes[node.inputs[1]] ? 'e' : 'i';
+  }
+  return core::text(factors, to_string(Spec{layer, {.dtype = settings.dtype}, settings.tf32}), " ",
                     settings.input_gradient, settings.frozen_bn_gradients, settings.synchronized);
 }
 
@@ -116,7 +124,8 @@ Planned apply(const Chosen& chosen, const PlanRequest& request, bool across_memb
   for (std::size_t i = 0; i < chosen.forms.size(); ++i) {
     const core::Block& block = network.blocks()[i];
     if (!planned.lowered.members[i].has_batch_norm) continue;
-    planned.report.schedules.push_back({block.path, chosen.forms[i].describe(network, block, notes)});
+    planned.report.schedules.push_back(
+        {network.label(block), chosen.forms[i].describe(network, block, notes)});
     compat::add_once(planned.report.schedules.back().rejected, rejected[i]);
   }
   return planned;
@@ -167,11 +176,11 @@ Planned plan_plainly(compat::Engine& engine, const core::Network& network, const
 
 }  // namespace
 
-Planned plan_layer(compat::Engine& engine, const Layer& layer, const Shape& input, const Settings& settings,
-                   bool retune) {
-  if (input[0] == 0 || settings.plain) return plan_plainly(engine, layer.network(), input, settings);
+Planned plan_layer(compat::Engine& engine, const Layer& layer, const core::Network& network,
+                   const Shape& input, const Settings& settings, bool retune) {
+  if (input[0] == 0 || settings.plain) return plan_plainly(engine, network, input, settings);
   Session session(engine.selector);
-  const PlanRequest request{layer.network(), settings, family_of(layer, settings), input};
+  const PlanRequest request{network, settings, family_of(layer, input, settings), input};
   try {
     return plan_once(engine, session, request,
                      retune ? nullptr : nearest(engine.precedents, request.family, input));

@@ -14,9 +14,10 @@ struct Planned {
   PlanReport report;  // Schedules and ops only.
 };
 
+// `network` is the layer's, partitioned.
 // Throws ErrorCode::kUnsupported, with every refusal, if an op has no right plan. An empty batch has no
 // instructions unless it is synchronized.
-Planned plan_layer(compat::Engine& engine, const Layer& layer, const Shape& input, const Settings& settings,
-                   bool retune);
+Planned plan_layer(compat::Engine& engine, const Layer& layer, const core::Network& network,
+                   const Shape& input, const Settings& settings, bool retune);
 
 }  // namespace twinfuse::layers

@@ -15,11 +15,33 @@ Rewriter::Rewriter(Lowered& lowered)
         steps_of_[tensor].push_back(i);
     }
   }
+  for (auto& [node, crossing] : lowered.crossings)
+    crossing_[crossing.value.tensor] = crossing_[crossing.gradient.tensor] = &crossing;
+}
+
+Crossing* Rewriter::relu_with_gradient(TensorId tensor) const {
+  const auto found = crossing_.find(tensor);
+  return found != crossing_.end() && found->second->relu ? found->second : nullptr;
+}
+
+std::vector<std::size_t> Rewriter::touching(TensorId tensor) const {
+  std::vector<std::size_t> found;
+  std::ranges::copy_if(steps_of_[tensor], std::back_inserter(found),
+                       [&](std::size_t i) { return !erased_[i] && (*this)[i].tensors.contains(tensor); });
+  return found;
+}
+
+void Rewriter::note_alias(TensorId from, const Held& to) {
+  std::vector<std::size_t> both;
+  std::ranges::set_union(steps_of_[from], steps_of_[to.tensor], std::back_inserter(both));
+  steps_of_[to.tensor] = std::move(both);
+  aliases_[from] = to;
+  if (is_crossing(from)) crossing_.emplace(to.tensor, crossing_.at(from));
 }
 
 std::vector<std::size_t> Rewriter::users(TensorId tensor, std::size_t after) const {
   std::vector<std::size_t> found;
-  if (tensor == lowered_.y || tensor == lowered_.dx || tensor == lowered_.dz) return found;
+  if (is_external(tensor)) return found;
   std::ranges::copy_if(steps_of_[tensor], std::back_inserter(found), [&](std::size_t i) {
     return i > after && !erased_[i] && (*this)[i].tensors.contains(tensor);
   });
@@ -50,7 +72,17 @@ void Rewriter::finish() {
   for (auto each = merged_.rbegin(); each != merged_.rend(); ++each)
     target[each->first] = target[each->second];
   const auto rename = [&](TensorId& tensor) { tensor = tensor == kNoTensor ? tensor : target[tensor]; };
-  for (Member& member : lowered_.members) rename(member.dy);
+  const auto follow = [&](TensorId& tensor, core::Slice& slice) {
+    for (rename(tensor); aliases_.contains(tensor); tensor = aliases_.at(tensor).tensor)
+      slice = nested(slice, aliases_.at(tensor).slice);
+  };
+  for (auto& [node, crossing] : lowered_.crossings) {
+    for (Held* held : {&crossing.value, &crossing.gradient}) follow(held->tensor, held->slice);
+  }
+  for (Decider& decider : lowered_.deciders) {
+    for (const core::Port port : {core::Port::kX, core::Port::kY})
+      follow(decider.tensors[port], *slice_at(decider.op.slices, port));
+  }
 
   std::vector<core::Step> steps;
   std::vector<std::size_t> members;

@@ -5,6 +5,11 @@
 
 namespace twinfuse::layers {
 
+// Of a slice of a tensor that is itself a slice. Either may be dense.
+inline core::Slice nested(const core::Slice& inner, const core::Slice& outer) {
+  return outer.pitch == 0 ? inner : core::Slice{outer.first + inner.first, outer.pitch};
+}
+
 class Rewriter {
  public:
   explicit Rewriter(Lowered& lowered);
@@ -15,6 +20,14 @@ class Rewriter {
   std::size_t member_of(std::size_t step) const { return lowered_.member_of_step[step]; }
   Member& member_at(std::size_t step) { return lowered_.members[member_of(step)]; }
 
+  bool is_external(TensorId tensor) const { return lowered_.external.contains(tensor); }
+  // Null unless the tensor is the gradient of a ReLU's result that leaves its block.
+  Crossing* relu_with_gradient(TensorId tensor) const;
+  // Whether the tensor holds a value that enters or leaves a block, or its gradient.
+  bool is_crossing(TensorId tensor) const { return crossing_.contains(tensor); }
+
+  // All steps that touch the tensor, in order.
+  std::vector<std::size_t> touching(TensorId tensor) const;
   // The steps after `after` that touch the tensor. None if the caller sees it too.
   std::vector<std::size_t> users(TensorId tensor, std::size_t after) const;
   // Whether no step in between writes what the later one reads.
@@ -25,6 +38,9 @@ class Rewriter {
   void erase(std::size_t step) { erased_[step] = true; }
   // `from` is to be `to` in all steps. The caller has rewritten the last that used it.
   void merge(TensorId from, TensorId to) { merged_.emplace_back(from, to); }
+  // `from` has become a slice of another tensor. The caller has rewritten all steps that used it.
+  void note_alias(TensorId from, const Held& to);
+
   void finish();
 
  private:
@@ -32,6 +48,8 @@ class Rewriter {
   std::vector<bool> erased_;
   std::vector<std::vector<std::size_t>> steps_of_;  // For each tensor, as the program came.
   std::vector<std::pair<TensorId, TensorId>> merged_;
+  std::map<TensorId, Held> aliases_;
+  std::map<TensorId, Crossing*> crossing_;
 };
 
 }  // namespace twinfuse::layers

@@ -4,7 +4,7 @@
 #include <set>
 #include <tuple>
 
-#include "network/shapes.hpp"
+#include "network/partition.hpp"
 #include "passes/exchange.hpp"
 
 namespace twinfuse::layers {
@@ -55,13 +55,14 @@ struct Region {
 };
 
 std::vector<Region> find_regions(const core::Network& network, const Shape& input, Settings settings) {
-  const std::vector<Shape> shapes = core::shapes(network, input, settings.synchronized);
-  const std::vector<Forms> plain = plain_forms(network, settings);
+  const core::Parts parts(network, input, settings.input_gradient, settings.synchronized);
   std::vector<Region> regions;
-  for (std::size_t i = 0; i < plain.size(); ++i) {
-    const Shape& shape = shapes[network.blocks()[i].first - 1];
-    regions.push_back({network.slice(i, i + 1, shape[3]), shape, settings, plain[i]});
-    settings.input_gradient = settings.input_gradient || !core::parameters(regions.back().network).empty();
+  for (std::size_t i = 0; i < network.blocks().size(); ++i) {
+    core::Part part = parts.take(i, i + 1);
+    part.network.isolate_outputs();
+    settings.input_gradient = part.input_gradient;
+    const Forms plain = plain_forms(part.network, settings).front();
+    regions.push_back({std::move(part.network), part.input, settings, plain});
   }
   return regions;
 }
@@ -77,10 +78,11 @@ class Search {
   Chosen run(const core::Network& network, const Shape& input, const Settings& settings,
              bool across_members) {
     const std::vector<Region> regions = find_regions(network, input, settings);
+    const std::vector<Forms> plain = plain_forms(network, settings);
     Chosen chosen;
     for (bool again = true; again;) {
       decided_.clear();
-      chosen = {};
+      chosen = {plain};
       choose_forms(regions, chosen);
       if (timed_) save();  // Nothing is saved once memory has run short, as it may for a fusion.
       Lowered lowered = lower(network, input, settings, chosen.forms);
@@ -129,9 +131,9 @@ class Search {
     for (const Region& region : regions) {
       if (open.erase(region.key) > 0) decided_[region.key] = climb(region);
       const Record* const record = region.plain.knob_count() > 0 ? recall(region) : nullptr;
-      chosen.forms.push_back(region.plain);
+      Forms& forms = chosen.forms[chosen.rejected_forms.size()];
       chosen.rejected_forms.push_back(record != nullptr ? record->rejected : std::vector<CandidateReport>{});
-      if (record != nullptr) chosen.forms.back().set_values(record->schedule);
+      if (record != nullptr) forms.set_values(record->schedule);
     }
   }
 

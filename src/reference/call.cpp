@@ -36,7 +36,8 @@ Call<T>::Call(const core::Op& op, const core::Args& args) : op_(op), args_(args)
     if (!info.reads()) continue;
     for_each_range(count, kTaskElements, [&](std::int64_t first, std::int64_t last) {
       for (std::int64_t i = first; i < last; ++i) {
-        values[i] = static_cast<T>(core::load(args[info.port], info.dtype, info.slice.place(i, info.shape.back())));
+        values[i] =
+            static_cast<T>(core::load(args[info.port], info.dtype, info.slice.place(i, info.shape.back())));
       }
     });
   }
@@ -48,7 +49,9 @@ void Call<T>::write_back() const {
     if (!copy.info.writes()) continue;
     void* const stored = args_[copy.info.port];
     for_each_range(element_count(copy.info.shape), kTaskElements, [&](std::int64_t first, std::int64_t last) {
-      for (std::int64_t i = first; i < last; ++i) core::store(stored, copy.info.dtype, copy.info.slice.place(i, copy.info.shape.back()), copy.values[i]);
+      for (std::int64_t i = first; i < last; ++i)
+        core::store(stored, copy.info.dtype, copy.info.slice.place(i, copy.info.shape.back()),
+                    copy.values[i]);
     });
   }
 }

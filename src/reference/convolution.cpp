@@ -87,7 +87,8 @@ void conv_forward(const Call<T>& call) {
   });
   if (op.epilogue.changes_values()) {
     const bool scaled = op.epilogue.affine == core::Affine::kScaleBias;
-    apply_epilogue<T>(call, g.output(), call[kY], scaled ? call[kScale] : nullptr, call[scaled ? kBias : kBeta]);
+    apply_epilogue<T>(call, g.output(), call[kY], scaled ? call[kScale] : nullptr,
+                      call[scaled ? kBias : kBeta]);
   }
   if (op.moments() == core::Moments::kNone && !op.has_mask()) return;
   round_values(call[kY], g.output_rows() * g.k, op.dtype);

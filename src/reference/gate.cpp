@@ -99,10 +99,12 @@ void apply_derivative(const Call<T>& call, const T* dy, T* gated) {
     const T u = stage.gate == Gate::kRecompute
                     ? (call[kX][i] - call[kMean][c]) * (call[kGamma][c] * call[kInvStd][c]) + call[kBeta][c]
                     : call[kU][i];
-    const bool inside = stage.has_mask() ? core::mask_passes(call.bytes(kMask), stage.gate, op.shape.rows(), op.shape.c, row, c)
+    const bool inside = stage.has_mask() ? core::mask_passes(call.bytes(kMask), stage.gate, op.shape.rows(),
+                                                             op.shape.c, row, c)
                                          : is_inside(stage.function, u);
     const double derivative = curve_at(stage, u, inside).derivative;
-    gated[i] = derivative == 0 && stage.kinks().count > 0 && !inside ? T{0} : static_cast<T>(dy[i] * derivative);
+    gated[i] =
+        derivative == 0 && stage.kinks().count > 0 && !inside ? T{0} : static_cast<T>(dy[i] * derivative);
   });
   round_values(gated, op.shape.rows() * op.shape.c, op.dtype);
 }

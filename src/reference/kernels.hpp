@@ -68,9 +68,11 @@ const T* activated_input(const Call<T>& call, Scratch<T>& storage);
 template <class T>
 void write_mask(const Call<T>& call, const core::Geometry& shape, const T* y);
 
-// y, and u if the op has it, from `values`, the input of `shape`. `values` may be y. A scale or a bias may be null.
+// y, and u if the op has it, from `values`, the input of `shape`. `values` may be y. A scale or a bias may be
+// null.
 template <class T>
-void apply_epilogue(const Call<T>& call, const core::Geometry& shape, const T* values, const T* scale, const T* bias);
+void apply_epilogue(const Call<T>& call, const core::Geometry& shape, const T* values, const T* scale,
+                    const T* bias);
 
 // product = the gradient times the op's factor, rounded. The two may be the same array.
 template <class T>

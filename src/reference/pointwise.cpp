@@ -12,8 +12,10 @@ using enum core::Port;
 namespace {
 
 // Where the factor of element i, in channel c, is.
-std::function<std::int64_t(std::int64_t, std::int64_t)> factor_places(const core::Op& op, const core::Geometry& shape) {
-  return [factor = op.factor(), image = shape.h * shape.w * shape.c, channels = shape.c](std::int64_t i, std::int64_t c) {
+std::function<std::int64_t(std::int64_t, std::int64_t)> factor_places(const core::Op& op,
+                                                                      const core::Geometry& shape) {
+  return [factor = op.factor(), image = shape.h * shape.w * shape.c, channels = shape.c](std::int64_t i,
+                                                                                         std::int64_t c) {
     if (factor == core::Factor::kElement) return i;
     if (factor == core::Factor::kChannel) return c;
     return factor == core::Factor::kImage ? i / image : i / image * channels + c;
@@ -25,7 +27,8 @@ void apply_activation(const core::ActivationStage& stage, std::int64_t count, T*
   if (stage.function == Activation::kRelu) {
     for_each_index(count, [=](std::int64_t i) { values[i] = core::relu(values[i]); });
   } else if (stage.present()) {
-    for_each_index(count, [=](std::int64_t i) { values[i] = static_cast<T>(curve_at(stage, values[i]).value); });
+    for_each_index(count,
+                   [=](std::int64_t i) { values[i] = static_cast<T>(curve_at(stage, values[i]).value); });
   }
 }
 
@@ -35,9 +38,8 @@ template <class T>
 void add(const Call<T>& call) {
   const core::Geometry& shape = call.op().shape;
   for_each_index(shape.rows() * shape.c,
-                 [x = call[kX], y = call[kY], alpha = static_cast<T>(call.op().epilogue.alpha)](std::int64_t i) {
-                   y[i] += alpha * x[i];
-                 });
+                 [x = call[kX], y = call[kY], alpha = static_cast<T>(call.op().epilogue.alpha)](
+                     std::int64_t i) { y[i] += alpha * x[i]; });
 }
 
 template <class T>
@@ -60,7 +62,8 @@ const T* activated_input(const Call<T>& call, Scratch<T>& storage) {
 }
 
 template <class T>
-void apply_epilogue(const Call<T>& call, const core::Geometry& shape, const T* values, const T* scale, const T* bias) {
+void apply_epilogue(const Call<T>& call, const core::Geometry& shape, const T* values, const T* scale,
+                    const T* bias) {
   const core::Op& op = call.op();
   const T *z = call[kZ], *z_scale = call[kZScale], *z_bias = call[kZBias], *factor = call[kFactor];
   const auto alpha = static_cast<T>(op.epilogue.alpha), z_alpha = static_cast<T>(op.epilogue.residual_alpha);
@@ -79,9 +82,9 @@ void apply_epilogue(const Call<T>& call, const core::Geometry& shape, const T* v
 template <class T>
 void apply_factor(const Call<T>& call, const T* gradient, T* product) {
   const core::Op& op = call.op();
-  for_each_element(op.shape, [=, factor = call[kFactor], place = factor_places(op, op.shape)](std::int64_t i, std::int64_t c) {
-    product[i] = gradient[i] * factor[place(i, c)];
-  });
+  for_each_element(op.shape,
+                   [=, factor = call[kFactor], place = factor_places(op, op.shape)](
+                       std::int64_t i, std::int64_t c) { product[i] = gradient[i] * factor[place(i, c)]; });
   round_values(product, op.shape.rows() * op.shape.c, op.dtype);
 }
 
@@ -112,8 +115,10 @@ void bias_grad(const Call<T>& call) {
   std::ranges::copy(sum_by_channel(call.op().shape, term), call[kDBeta]);
 }
 
-template void apply_epilogue(const Call<float>&, const core::Geometry&, const float*, const float*, const float*);
-template void apply_epilogue(const Call<double>&, const core::Geometry&, const double*, const double*, const double*);
+template void apply_epilogue(const Call<float>&, const core::Geometry&, const float*, const float*,
+                             const float*);
+template void apply_epilogue(const Call<double>&, const core::Geometry&, const double*, const double*,
+                             const double*);
 template void apply_factor(const Call<float>&, const float*, float*);
 template void apply_factor(const Call<double>&, const double*, double*);
 template const float* activated_input(const Call<float>&, Scratch<float>&);

@@ -20,9 +20,12 @@ struct Axis {
 };
 
 void add_window(Resampling method, const Axis& axis, std::int64_t p, std::vector<Tap>& taps) {
-  const std::int64_t start = p * axis.stride - axis.pad, stop = std::min(start + axis.window, axis.in + axis.pad);
+  const std::int64_t start = p * axis.stride - axis.pad,
+                     stop = std::min(start + axis.window, axis.in + axis.pad);
   const std::int64_t first = std::max<std::int64_t>(start, 0), end = std::min(stop, axis.in);
-  const std::int64_t divisor = method == Resampling::kSum ? 1 : method == Resampling::kMean ? stop - start : end - first;
+  const std::int64_t divisor = method == Resampling::kSum    ? 1
+                               : method == Resampling::kMean ? stop - start
+                                                             : end - first;
   for (std::int64_t h = first; h < end; ++h) taps.push_back({p, h, 1 / static_cast<double>(divisor)});
 }
 
@@ -30,7 +33,9 @@ void add_window(Resampling method, const Axis& axis, std::int64_t p, std::vector
 void add_between(const Axis& axis, std::int64_t p, std::int64_t numerator, std::int64_t denominator,
                  std::vector<Tap>& taps) {
   const std::int64_t left = numerator / denominator;
-  const double share = left + 1 < axis.in ? static_cast<double>(numerator % denominator) / static_cast<double>(denominator) : 0;
+  const double share = left + 1 < axis.in
+                           ? static_cast<double>(numerator % denominator) / static_cast<double>(denominator)
+                           : 0;
   taps.push_back({p, left, 1 - share});
   if (share > 0) taps.push_back({p, left + 1, share});
 }
@@ -74,7 +79,8 @@ void resample(const Call<T>& call) {
     std::vector<double> sums(forward ? output_size : input_size);
     for (const Tap& row : down) {
       for (const Tap& column : across) {
-        const std::int64_t input = (row.input * g.w + column.input) * g.c, output = (row.output * g.q() + column.output) * g.c;
+        const std::int64_t input = (row.input * g.w + column.input) * g.c,
+                           output = (row.output * g.q() + column.output) * g.c;
         const double weight = op.epilogue.alpha * row.weight * column.weight;
         for (std::int64_t c = 0; c < g.c; ++c)
           sums[(forward ? output : input) + c] += weight * from[(forward ? input : output) + c];
@@ -87,9 +93,9 @@ void resample(const Call<T>& call) {
 template <class T>
 void shuffle(const Call<T>& call) {
   const core::Geometry& g = call.op().shape;
-  for_each_element(g, [x = call[kX], y = call[kY], groups = g.groups, size = g.c / g.groups](std::int64_t i, std::int64_t c) {
-    y[i - c + c % size * groups + c / size] = x[i];
-  });
+  for_each_element(g,
+                   [x = call[kX], y = call[kY], groups = g.groups, size = g.c / g.groups](
+                       std::int64_t i, std::int64_t c) { y[i - c + c % size * groups + c / size] = x[i]; });
 }
 
 TWINFUSE_INSTANTIATE(resample);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.hpp"
+#include "compat/check/slices.hpp"
 #include "runtime/jitter.hpp"
 
 namespace twinfuse::layers {
@@ -33,15 +34,14 @@ Executable::Audit::Audit(const Executable& plan, const AuditedRegion& region, co
       pass_(live.forward != nullptr ? plan.forward_ : plan.backward_),
       device_(*plan.engine_->platform.device),
       stream_(live.forward != nullptr ? live.forward->stream : live.backward->stream),
-      comparator_(plan.engine_->platform, stream_) {
+      comparator_(plan.engine_->platform, stream_),
+      part_(plan.parts_.take(region.first, region.end, true)) {
   for (std::size_t i = pass_.begin; i < pass_.end; ++i) {
     if (!in_region(i) || !(*live.runs)[i]) continue;
     first_ = first_.value_or(i);
     last_ = i;
   }
-  // A backward pass that does not need x may not have it.
-  const bool has_x = live.forward != nullptr || (*live.needed)[plan.planned_.lowered.members[region.first].x];
-  active_ = first_ && has_x;
+  active_ = first_.has_value();
   attempt([&] { prepare(); });
 }
 
@@ -50,14 +50,23 @@ bool Executable::Audit::in_region(std::size_t instruction) const {
   return member >= region_.first && member < region_.end;
 }
 
-// A fusion can put several members' gradients into one tensor, in turn, so earlier members do not count.
-std::optional<std::size_t> Executable::Audit::last_writer(TensorId tensor, std::size_t from_member) const {
+std::optional<std::size_t> Executable::Audit::last_writer(TensorId tensor, std::size_t first,
+                                                          std::size_t end) const {
   for (std::size_t i = pass_.end; i-- > pass_.begin;) {
-    if (plan_.planned_.member_of_instruction[i] >= from_member &&
-        std::ranges::count(plan_.writes_[i], tensor) > 0)
+    const std::size_t member = plan_.planned_.member_of_instruction[i];
+    if (member >= first && member < end && std::ranges::count(plan_.writes_[i], tensor) > 0)
       return (*live_.runs)[i] ? std::optional(i) : std::nullopt;
   }
   return std::nullopt;
+}
+
+// Whether a tensor of the forward pass still has its memory at the region's first instruction.
+bool Executable::Audit::is_intact(TensorId tensor) const {
+  for (std::size_t i = first_.value_or(0); i < plan_.reads_.size(); ++i) {
+    if (std::ranges::count(plan_.reads_[i], tensor) + std::ranges::count(plan_.writes_[i], tensor) > 0)
+      return true;
+  }
+  return false;
 }
 
 // A view that the live call has no use for may be absent or wrong, which is no reason to fail it.
@@ -88,9 +97,11 @@ bool Executable::Audit::is_unrepeatable(const compat::Instruction& instruction,
   if (!frozen && instruction.guard.note == nullptr) return false;
   const Lowered& lowered = plan_.planned_.lowered;
   const auto copy_of = [&](Port port) {
-    const auto index =
-        std::ranges::find(lowered.parameters, instruction.tensors[port]) - lowered.parameters.begin();
-    return parameters_.at(index - lowered.members[region_.first].first_parameter);
+    const auto found = std::ranges::find(lowered.parameters, instruction.tensors[port]);
+    if (found == lowered.parameters.end())
+      return plan_.saved_address(instruction.tensors[port], saved);  // A constant.
+    return parameters_.at(found - lowered.parameters.begin() -
+                          lowered.members[region_.first].first_parameter);
   };
   core::Args args;
   for (const Port port : {Port::kMean, Port::kInvStd})
@@ -98,7 +109,8 @@ bool Executable::Audit::is_unrepeatable(const compat::Instruction& instruction,
   if (args[Port::kInvStd] == nullptr) return false;
   if (!frozen) {
     args[Port::kGamma] = copy_of(Port::kGamma);
-    return args[Port::kMean] != nullptr && compat::is_out_of_range(instruction, args, device_, stream_);
+    return args[Port::kMean] != nullptr && args[Port::kGamma] != nullptr &&
+           compat::is_out_of_range(instruction, args, device_, stream_);
   }
   const auto download = [&](const void* data) {
     std::vector<double> room(op.shape.c);
@@ -118,16 +130,15 @@ void Executable::Audit::find_plain() {
   const std::lock_guard lock(plan_.auditing_);
   if (!region_.plain || region_.plain->outdated()) {
     const Settings& settings = plan_.settings_;
-    const Member& first = plan_.planned_.lowered.members[region_.first];
-    const Shape& input = first.input;
+    const Shape& input = part_.input;
     PlanOptions options;
     options.tf32 = settings.tf32;
-    options.input_gradient = settings.input_gradient || first.first_parameter > 0;
+    options.input_gradient = part_.input_gradient;
     options.frozen_bn_gradients = settings.frozen_bn_gradients;
     options.overlap_weight_gradients = false;
     options.single_backward = true;
     region_.plain = std::make_shared<const Executable>(
-        plan_.engine_, plan_.part(region_.first, region_.end),
+        plan_.engine_, Layer(std::make_shared<core::Network>(part_.network)),
         InputShape{input[0], input[1], input[2], settings.dtype}, options, true);
   }
   plain_ = region_.plain;
@@ -158,73 +169,124 @@ void Executable::Audit::copy_parameters() {
     const TensorView view = checked_view(slot, given[index], false, device_);
     device_.convert(conversion(view, placed_at(slot.dense, parameters_[i])), stream_);
     if (live_.forward != nullptr && !info.trainable())
-      add_result(info.name, slot.dense, lowered.parameters[index], region_.first);
+      add_result(info.name, slot.dense, {lowered.parameters[index]});
     if (live_.backward != nullptr && info.trainable() && (*live_.needed)[lowered.gradients[index]])
-      add_result("grad." + info.name, slot.dense, lowered.gradients[index], region_.first);
+      add_result(core::kGradientPrefix + info.name, slot.dense, {lowered.gradients[index]});
   }
 }
 
-void Executable::Audit::add_result(const std::string& name, const TensorView& dense, TensorId tensor,
-                                   std::size_t from_member) {
-  if (const auto writer = last_writer(tensor, from_member))
-    taps_.push_back({tensor, *writer, &results_.emplace_back(Result{name, dense}).live, bytes_of(dense)});
+// A fusion can put several members' gradients into one tensor, in turn, so earlier members do not count. It
+// can also move the writing of a gradient into a later member.
+Executable::Audit::Result* Executable::Audit::add_result(const std::string& name, const TensorView& dense,
+                                                         const Held& held) {
+  const auto writer =
+      last_writer(held.tensor, region_.first, live_.forward != nullptr ? region_.end : SIZE_MAX);
+  if (!writer) return nullptr;
+  Result& result = results_.emplace_back(Result{name, dense});
+  taps_.push_back({held, *writer, &result.live, dense});
+  return &result;
+}
+
+// Returns false unless the caller brings that tensor to this call.
+bool Executable::Audit::take_callers(const std::string& name, const Held& held, const TensorView& dense) {
+  const auto external = std::ranges::find(pass_.externals, held.tensor, &External::tensor);
+  if (external == pass_.externals.end() || external->role != Role::kInput || !(*live_.needed)[held.tensor])
+    return false;
+  TensorView& view = given_[name] =
+      checked_view(external->slot, plan_.view_of(*external, live_.forward, live_.backward), false, device_);
+  view.data = static_cast<std::byte*>(view.data) +
+              held.slice.first * view.strides.back() * static_cast<std::int64_t>(size_of(view.dtype));
+  view.shape = dense.shape;
+  takes_views_ = true;
+  return true;
+}
+
+// A backward pass that does not need an input may not have it, and then there is no audit.
+void Executable::Audit::take_input(const core::Terminal& terminal, core::NodeId origin) {
+  const Lowered& lowered = plan_.planned_.lowered;
+  const Crossing& crossing = lowered.crossings.at(origin);
+  const TensorView dense = plan_.dense_view(origin);
+  const bool backward = live_.backward != nullptr;
+  if (backward &&
+      terminal.role ==
+          core::Terminal::Role::kZ) {  // Past a ReLU it reaches the gradients through the decisions alone.
+    const core::Activate* const last = part_.network.as<core::Activate>(part_.network.last());
+    active_ = active_ && (last == nullptr || last->stage.is_relu_or_none());
+    zeros_.push_back(terminal.name);
+  } else if (!take_callers(terminal.name, crossing.value, dense)) {
+    const TensorId tensor = crossing.value.tensor;
+    active_ = active_ && is_intact(tensor) && (!backward || !lowered.external.contains(tensor));
+    taps_.push_back({crossing.value, first_.value_or(0), &(given_[terminal.name] = dense).data, dense});
+  }
+  if (!backward || crossing.gradient.tensor == kNoTensor || !(*live_.needed)[crossing.gradient.tensor])
+    return;
+  Result* const result = add_result(terminal.gradient_name, dense, crossing.gradient);
+  if (result != nullptr && crossing.relu && crossing.gated_in >= region_.first &&
+      crossing.gated_in < region_.end)
+    result->gate = plan_.decisions(*crossing.relu, *live_.backward);
+}
+
+void Executable::Audit::take_output_gradient(const core::Terminal& terminal, core::NodeId origin) {
+  const Held& gradient = plan_.planned_.lowered.crossings.at(origin).gradient;
+  const TensorView dense = plan_.dense_view(origin);
+  unused_.push_back(terminal.name);
+  if (take_callers(terminal.gradient_name, gradient, dense)) return;
+  if (const auto writer = last_writer(gradient.tensor, region_.end, SIZE_MAX)) {
+    taps_.push_back({gradient, *writer, &(given_[terminal.gradient_name] = dense).data, dense});
+  } else {
+    zeros_.push_back(terminal.gradient_name);
+  }
 }
 
 void Executable::Audit::prepare() {
+  const Lowered& lowered = plan_.planned_.lowered;
+  const std::vector<core::Terminal> terminals = core::terminals(part_.network);
+  for (std::size_t i = 0; i < terminals.size(); ++i) {
+    const core::Terminal& terminal = terminals[i];
+    const core::NodeId origin = part_.origins[i];
+    if (!terminal.is_output()) {
+      take_input(terminal, origin);
+    } else if (live_.backward != nullptr) {
+      take_output_gradient(terminal, origin);
+    } else if (part_.network.as<core::Input>(terminal.node) != nullptr ||
+               add_result(terminal.name, plan_.dense_view(origin), lowered.crossings.at(origin).value) ==
+                   nullptr) {
+      unused_.push_back(terminal.name);
+    }
+  }
+  if (!active_) return;
   find_plain();
   copy_parameters();
-  if (live_.backward != nullptr) return prepare_backward();
-  const Lowered& lowered = plan_.planned_.lowered;
-  const TensorId y = region_.end == lowered.members.size() ? lowered.y : lowered.members[region_.end].x;
-  add_result("y", {nullptr, plan_.dtype(), plain_->output_shape_}, y, region_.first);
-  const TensorId x = lowered.members[region_.first].x;
-  if (const auto writer = last_writer(x, 0))
-    taps_.push_back({x, *writer, &x_, lowered.program.tensor_bytes[x]});
-}
-
-void Executable::Audit::prepare_backward() {
+  if (live_.forward != nullptr) return;
   for (std::size_t i = 0; i < plan_.forward_.end; ++i) {
     if (in_region(i) && is_unrepeatable(plan_.planned_.instructions[i], live_.backward->saved)) return skip();
   }
-  const Lowered& lowered = plan_.planned_.lowered;
-  const TensorId x = lowered.members[region_.first].x, dy = lowered.members[region_.end - 1].dy;
-  // It is saved, and so intact until the region's own instructions have read it.
-  if (region_.first > 0) taps_.push_back({x, first_.value_or(0), &x_, lowered.program.tensor_bytes[x]});
-  if (const auto writer = last_writer(dy, region_.end))
-    taps_.push_back({dy, *writer, &dy_, lowered.program.tensor_bytes[dy]});
-  const Member* before = region_.first > 0 ? &lowered.members[region_.first - 1] : nullptr;
-  add_result("dx", {nullptr, plan_.dtype(), plain_->input_shape_},
-             before != nullptr ? before->dy : lowered.dx, region_.first);
-  if (plain_->planned_.lowered.dz != kNoTensor && (*live_.needed)[lowered.dz])
-    add_result("dz", {nullptr, plan_.dtype(), plain_->output_shape_}, lowered.dz, region_.first);
-
   for (std::size_t i = 0; i < lowered.deciders.size(); ++i) {
     const std::size_t member = lowered.deciders[i].member;
     if (member >= region_.first && member < region_.end)
       decisions_.push_back(plan_.decisions(i, *live_.backward));
-    const bool last_of_member = i + 1 == lowered.deciders.size() || lowered.deciders[i + 1].member != member;
-    if (member + 1 == region_.first && last_of_member && before->dy_gated)
-      dx_gate_ = plan_.decisions(i, *live_.backward);
   }
 }
 
 // What the region's last instruction writes is compared where it lies.
 void Executable::Audit::take_taps(std::size_t instruction) {
+  const auto stays = [&](const Tap& tap) { return tap.instruction == last_ && tap.held.slice.pitch == 0; };
   for (const Tap& tap : taps_) {
     if (tap.instruction != instruction) continue;
-    void* const live = (*live_.addresses)[tap.tensor];
-    if (instruction == last_) {
+    void* const live = (*live_.addresses)[tap.held.tensor];
+    if (stays(tap)) {
       *tap.copy = live;
       continue;
     }
     if (*tap.copy == nullptr) {
       Pieces pieces;
       for (const Tap& each : taps_) {
-        if (each.instruction != last_) pieces.emplace_back(each.copy, each.bytes);
+        if (!stays(each)) pieces.emplace_back(each.copy, bytes_of(each.dense));
       }
       allocate(pieces);
     }
-    device_.queue_copy(*tap.copy, live, tap.bytes, stream_);
+    compat::copy_slice(device_, {*tap.copy}, {live, tap.held.slice}, tap.dense.shape, tap.dense.dtype,
+                       stream_);
   }
 }
 
@@ -235,25 +297,22 @@ Executable::Audit::Pieces Executable::Audit::places_for(void* Result::*version) 
 }
 
 void Executable::Audit::make_room_for_plain_runs() {
-  const bool takes_views = region_.first == 0 || region_.end == plan_.planned_.lowered.members.size();
   saved_.bytes = plain_->saved_bytes();
-  workspace_.bytes = plain_->workspace_bytes(takes_views ? Layouts::kAny : Layouts::kDense);
+  workspace_.bytes = plain_->workspace_bytes(takes_views_ ? Layouts::kAny : Layouts::kDense);
   Pieces pieces = places_for(&Result::plain);
   pieces.insert(pieces.end(), {{&saved_.data, saved_.bytes}, {&workspace_.data, workspace_.bytes}});
-  const std::size_t output_bytes = element_count(plain_->output_shape_) * size_of(plan_.dtype());
-  if (live_.backward != nullptr) pieces.emplace_back(&y_, output_bytes);
-  if (live_.backward != nullptr && plain_->planned_.lowered.z != kNoTensor)
-    pieces.emplace_back(&z_, output_bytes);
+  for (const auto* names : {&zeros_, &unused_}) {
+    for (const std::string& name : *names) {
+      TensorView& view = given_[name] = plain_->dense_view(name);
+      pieces.emplace_back(&view.data, bytes_of(view));
+    }
+  }
   allocate(pieces);
+  for (const std::string& name : zeros_) device_.fill(given_[name].data, 0, bytes_of(given_[name]), stream_);
 }
 
 void Executable::Audit::run_plain(std::optional<std::uint64_t> jitter) {
   const Executable& plain = *plain_;
-  const TensorView input{nullptr, plan_.dtype(), plain.input_shape_},
-      output{nullptr, plan_.dtype(), plain.output_shape_};
-  const bool forward = live_.forward != nullptr, takes_z = plain.planned_.lowered.z != kNoTensor;
-  const bool whole_input = region_.first == 0,
-             whole_output = region_.end == plan_.planned_.lowered.members.size();
   const auto place_of = [&](const std::string& name) -> TensorView {
     const auto result = std::ranges::find(results_, name, &Result::name);
     if (result == results_.end()) return {};
@@ -268,43 +327,30 @@ void Executable::Audit::run_plain(std::optional<std::uint64_t> jitter) {
     if (updated.data != nullptr) device_.queue_copy(updated.data, parameters_[i], bytes_of(updated), stream_);
     parameters.push_back(
         updated.data != nullptr ? updated : info.view(parameters_[i], working_dtype(info, plan_.dtype())));
-    gradients.push_back(place_of("grad." + info.name));
+    gradients.push_back(place_of(core::kGradientPrefix + info.name));
   }
-  const TensorView x = !whole_input ? placed_at(input, x_) : forward ? live_.forward->x : live_.backward->x;
-  const TensorView y = forward ? place_of("y") : placed_at(output, y_);
-  TensorView z = forward && takes_z ? live_.forward->z : TensorView{};
-  if (!forward && takes_z) {  // It reaches the gradients through the decisions alone.
-    z = placed_at(output, z_);
-    device_.fill(z.data, 0, bytes_of(output), stream_);
-  }
-
+  const core::TerminalViews views(plain.terminals_, [&](const std::string& name) {
+    return given_.contains(name) ? given_.at(name) : place_of(name);
+  });
+  const auto complete = [&](auto args) {
+    args.parameters = parameters;
+    args.saved = saved_;
+    args.workspace = workspace_;
+    args.stream = stream_;
+    return args;
+  };
   const Tracer shake = jittering(*plan_.engine_->platform.inspector, 2 * audit_unit(plan_.dtype()),
                                  jitter.value_or(0), false, stream_);
   const Tracer* const tracer = jitter ? &shake : nullptr;
-  plain.forward({.x = x,
-                 .z = z,
-                 .y = y,
-                 .parameters = parameters,
-                 .saved = saved_,
-                 .workspace = workspace_,
-                 .stream = stream_},
-                tracer);
-  if (forward) return;
+  plain.forward(complete(views.forward()), tracer);
+  if (live_.forward != nullptr) return;
   for (std::size_t i = 0; i < decisions_.size(); ++i) {
     if (const auto& each = decisions_[i])
       plain.impose(i, jitter ? each->reversed : each->taken, saved_, stream_);
   }
-  plain.backward({.x = x,
-                  .y = y,
-                  .dy = whole_output ? live_.backward->dy : placed_at(output, dy_),
-                  .dx = place_of("dx"),
-                  .dz = place_of("dz"),
-                  .parameters = parameters,
-                  .gradients = gradients,
-                  .saved = saved_,
-                  .workspace = workspace_,
-                  .stream = stream_},
-                 tracer);
+  BackwardArgs args = complete(views.backward());
+  args.gradients = gradients;
+  plain.backward(args, tracer);
 }
 
 double Executable::Audit::limit(const Result& result) const {
@@ -322,9 +368,8 @@ const Executable::Audit::Result* Executable::Audit::judge() {
         active_ && tally.count == static_cast<double>(count) && tally.worst_ratio < core::Tally::kFarOff;
     return tally;
   };
-  const auto gate_of = [&](const Result& result) {
-    return static_cast<const std::uint8_t*>(dx_gate_ && result.name == "dx" ? dx_gate_->taken.data()
-                                                                            : nullptr);
+  const auto gate_of = [](const Result& result) {
+    return static_cast<const std::uint8_t*>(result.gate ? result.gate->taken.data() : nullptr);
   };
   const auto share = [&](const Result& result) {
     return result.tally.difference_squares == 0 ? 0
@@ -357,8 +402,9 @@ Mismatch Executable::Audit::describe(const Result& result) const {
     index.push_back(tally.worst_index / std::max<std::int64_t>(stride, 1) % shape[axis]);
   }
   const PlanReport& report = plan_.report();
-  const auto schedule = std::ranges::find(report.schedules, region_.path, &ScheduleReport::layer);
-  return {region_.path.empty() ? "block" : region_.path,
+  const std::string label = plan_.network_.label(plan_.network_.blocks()[region_.first]);
+  const auto schedule = std::ranges::find(report.schedules, label, &ScheduleReport::layer);
+  return {label.empty() ? "block" : label,
           live_.forward != nullptr ? "whole forward pass" : "whole backward pass",
           result.name,
           index,

@@ -30,10 +30,10 @@ class Executable::Audit {
  private:
   // A live tensor, as one instruction left it.
   struct Tap {
-    TensorId tensor;
+    Held held;
     std::size_t instruction;
     void** copy;
-    std::size_t bytes;
+    TensorView dense;  // Without data.
   };
 
   struct Result {
@@ -42,20 +42,25 @@ class Executable::Audit {
     void *live = nullptr, *plain = nullptr, *jittered = nullptr;
     core::Tally tally = {};
     double noise = 0;
+    std::optional<Decisions> gate = std::nullopt;  // The live one has passed it, and the plain one has not.
   };
 
   using Pieces = std::vector<std::pair<void**, std::size_t>>;  // Where an address goes, and how many bytes.
 
   bool in_region(std::size_t instruction) const;
-  std::optional<std::size_t> last_writer(TensorId tensor, std::size_t from_member) const;
+  // Among the instructions of the members `first` to `end`. Nothing if that one does not run.
+  std::optional<std::size_t> last_writer(TensorId tensor, std::size_t first, std::size_t end) const;
+  bool is_intact(TensorId tensor) const;
   void attempt(const std::function<void()>& action);
   void skip();
   bool is_unrepeatable(const compat::Instruction& instruction, const BufferView& saved) const;
   void prepare();
-  void prepare_backward();
+  void take_input(const core::Terminal& terminal, core::NodeId origin);
+  void take_output_gradient(const core::Terminal& terminal, core::NodeId origin);
+  bool take_callers(const std::string& name, const Held& held, const TensorView& dense);
   void find_plain();
   void copy_parameters();
-  void add_result(const std::string& name, const TensorView& dense, TensorId tensor, std::size_t from_member);
+  Result* add_result(const std::string& name, const TensorView& dense, const Held& held);
   void allocate(const Pieces& pieces);
   void take_taps(std::size_t instruction);
   Pieces places_for(void* Result::*version);
@@ -77,13 +82,16 @@ class Executable::Audit {
 
   std::shared_ptr<const Executable> plain_;
   std::vector<void*> parameters_;
-  void *x_ = nullptr, *dy_ = nullptr;  // Null where the caller has them.
+  core::Part part_;
+  // The plain runs' activations but for the results, by name. Those in `zeros_` and `unused_` get their
+  // memory last.
+  std::map<std::string, TensorView> given_;
+  std::vector<std::string> zeros_, unused_;
+  bool takes_views_ = false;  // Of the caller's.
   std::vector<std::optional<Decisions>> decisions_;
-  std::optional<Decisions> dx_gate_;
   std::list<Result> results_;
   std::vector<Tap> taps_;
-  BufferView saved_, workspace_;      // Of the plain runs.
-  void *y_ = nullptr, *z_ = nullptr;  // For their forward pass, where the live call is a backward one.
+  BufferView saved_, workspace_;  // Of the plain runs.
   std::list<compat::Scratch> memory_;
 };
 

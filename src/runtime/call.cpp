@@ -1,6 +1,5 @@
 // One forward or backward call of an Executable. Everything is validated before anything is launched.
 #include <algorithm>
-#include <array>
 #include <deque>
 
 #include "base/text.hpp"
@@ -13,6 +12,12 @@ namespace {
 using core::require;
 
 bool given(const TensorView& view) { return view.data != nullptr || !view.shape.empty(); }
+
+void require_count(std::span<const TensorView> views, const std::vector<TensorInfo>& wanted,
+                   const char* field) {
+  require(views.size() == wanted.size(), "The call has ", views.size(), " views in ", field,
+          ", but the layer has ", wanted.size(), ".");
+}
 
 class NamedRange {
  public:
@@ -31,9 +36,7 @@ class NamedRange {
 
 // What ForwardArgs and BackwardArgs have in common.
 struct Request {
-  std::array<const TensorView*, 5> activations;
   std::span<const TensorView> parameters = {};
-  std::span<const TensorView> gradients = {};
   BufferView saved = {};
   BufferView workspace = {};
   Stream stream = nullptr;
@@ -117,10 +120,7 @@ class Executable::Call {
   }
 
   const TensorView& view_of(const External& external) const {
-    static const TensorView kAbsent;
-    if (external.slot.activation) return *request_.activations[external.index];
-    if (external.role == Role::kParameter) return request_.parameters[external.index];
-    return request_.gradients.empty() ? kAbsent : request_.gradients[external.index];
+    return plan_.view_of(external, request_.forward, request_.backward);
   }
 
   static bool is_parameter_gradient(const External& external) {
@@ -330,11 +330,11 @@ class Executable::Call {
 };
 
 void Executable::forward(const ForwardArgs& args, const AllReduce& all_reduce, const Tracer* tracer) const {
-  require(planned_.lowered.z != kNoTensor || !given(args.z),
-          "The call has a z, but the layer takes no residual.");
+  require(network_.has_residual() || !given(args.z), "The call has a z, but the layer takes no residual.");
+  require_count(args.more_inputs, more_inputs_, "more_inputs");
+  require_count(args.more_outputs, more_outputs_, "more_outputs");
   Call(*this, forward_,
-       {.activations = {&args.x, &args.z, &args.y},
-        .parameters = args.parameters,
+       {.parameters = args.parameters,
         .saved = args.saved,
         .workspace = args.workspace,
         .stream = args.stream,
@@ -351,15 +351,23 @@ void Executable::backward(const BackwardArgs& args, const AllReduce& all_reduce,
           "A norm of this layer is in eval mode, which has no backward pass. Use frozen mode.");
   require(settings_.input_gradient || !given(args.dx),
           "The call asks for dx, but the plan was made with input_gradient off.");
-  require(planned_.lowered.dz != kNoTensor || !given(args.dz),
+  require(network_.has_residual() || !given(args.dz),
           "The call asks for dz, but the layer takes no residual.");
   require(args.gradients.empty() || args.gradients.size() == parameters_.size(), "The call has ",
           args.gradients.size(), " gradients, but the layer has ", parameters_.size(),
           " parameters. Give a default view for each one that is not wanted.");
+  require_count(args.more_output_gradients, more_outputs_, "more_output_gradients");
+  if (!args.more_inputs.empty()) require_count(args.more_inputs, more_inputs_, "more_inputs");
+  if (!args.more_outputs.empty()) require_count(args.more_outputs, more_outputs_, "more_outputs");
+  if (!args.more_input_gradients.empty())
+    require_count(args.more_input_gradients, more_inputs_, "more_input_gradients");
+  for (std::size_t i = 0; i < args.more_input_gradients.size(); ++i) {
+    require(more_inputs_[i].has_gradient || !given(args.more_input_gradients[i]),
+            "The call asks for the gradient of ", more_inputs_[i].name,
+            ", but that input was declared without one.");
+  }
   Call(*this, backward_,
-       {.activations = {&args.x, &args.dy, &args.dx, &args.dz, &args.y},
-        .parameters = args.parameters,
-        .gradients = args.gradients,
+       {.parameters = args.parameters,
         .saved = args.saved,
         .workspace = args.workspace,
         .stream = args.stream,

@@ -1,6 +1,6 @@
-// Executable: reading a run's ReLU and max pool decisions, and making a plain run follow them. Two right runs
-// decide differently where a value is within rounding of zero, and their gradients then differ by far more
-// than rounding.
+// Executable: reading what a run decided at its activations' kinks and in its max pools, and making a plain
+// run follow them. Two right runs decide differently where a value is within rounding of a kink, and their
+// gradients then differ by far more than rounding.
 #include <algorithm>
 
 #include "runtime/executable.hpp"
@@ -14,6 +14,7 @@ std::vector<Port> deciding_ports(const core::Op& op) {
   if (op.kind == core::OpKind::kMaxPool) return {Port::kArgmax};
   if (op.gate() == core::Gate::kRecompute)
     return {Port::kX, Port::kMean, Port::kInvStd, Port::kGamma, Port::kBeta};
+  if (op.gate() == core::Gate::kInput) return {Port::kU};
   return {op.has_mask() ? Port::kMask : Port::kY};
 }
 
@@ -38,9 +39,7 @@ std::optional<Decisions> Executable::decisions(std::size_t decider, const Backwa
     if (sources[port] != nullptr) continue;
     const auto external = std::ranges::find(backward_.externals, tensors[port], &External::tensor);
     if (external == backward_.externals.end() || external->first < 0) return std::nullopt;
-    const TensorView& given = !external->slot.activation ? args.parameters[external->index]
-                              : port == Port::kX         ? args.x
-                                                         : args.y;
+    const TensorView& given = view_of(*external, nullptr, &args);
     if (given.data == nullptr) return std::nullopt;
     const TensorView view = checked_view(external->slot, given, false, device);
     sources[port] = view.data;

@@ -27,10 +27,12 @@ void prepare_fault(const PlantedFault& fault, std::vector<compat::Instruction>& 
 Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& layer, const InputShape& input,
                        const PlanOptions& options, bool plain)
     : engine_(std::move(engine)),
-      layer_(layer),
       all_reduce_(options.all_reduce),
       input_shape_(core::input_shape(layer.network(), input)),
-      output_shape_(core::output_shape(layer.network(), input_shape_, all_reduce_ != nullptr)),
+      network_(core::partitioned(layer.network())),
+      parts_(network_, input_shape_, options.input_gradient, all_reduce_ != nullptr),
+      terminals_(core::terminals(network_)),
+      output_shape_(dense_view("y").shape),
       parameters_(layer.parameters()) {
   const compat::Platform& platform = engine_->platform;
   core::require(input.dtype != DType::kF64 || !platform.device->is_gpu(),
@@ -44,7 +46,7 @@ Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& laye
                platform.choice == BackendChoice::kAuto,
                all_reduce_ != nullptr,
                plain};
-  planned_ = plan_layer(*engine_, layer, input_shape_, settings_, options.retune);
+  planned_ = plan_layer(*engine_, layer, network_, input_shape_, settings_, options.retune);
   if (input.n > 0 && !plain) prepare_fault(engine_->options.fault, planned_.instructions);
   planned_.report.spec = to_string(Spec{layer, input, tf32});
   planned_.report.backend = to_string(platform.choice);
@@ -53,9 +55,15 @@ Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& laye
     for (const CandidateReport& run : op.runs)
       range_names_.push_back(op.layer + ": " + core::short_name(run.op));
   }
+  for (const core::Terminal& each : terminals_) {
+    const TensorInfo info{each.name, parts_.shape(each.node), each.has_gradient};
+    if (each.role == core::Terminal::Role::kMoreInput) more_inputs_.push_back(info);
+    if (each.role == core::Terminal::Role::kMoreOutput) more_outputs_.push_back(info);
+  }
   guard_raw_sums();
   find_regions();
   list_reads_and_writes();
+  if (!engine_->options.replay_directory.empty()) keep_for_replays();
   describe_passes();
   choose_joins(options.overlap_weight_gradients && platform.device->has_side_streams());
   lay_out_memory(options.single_backward);
@@ -67,9 +75,23 @@ bool Executable::outdated() const {
   });
 }
 
-Layer Executable::part(std::size_t first, std::size_t end) const {
-  const std::int64_t channels = planned_.lowered.members[first].input[3];
-  return Layer(std::make_shared<core::Network>(layer_.network().slice(first, end, channels)));
+TensorView Executable::dense_view(const std::string& name) const {
+  return dense_view(std::ranges::find_if(terminals_, [&](const core::Terminal& each) {
+                      return each.name == name || each.gradient_name == name;
+                    })->node);
+}
+
+const TensorView& Executable::view_of(const External& external, const ForwardArgs* forward,
+                                      const BackwardArgs* backward) const {
+  static const TensorView kAbsent;
+  if (external.slot.activation) {
+    const core::Terminal& terminal = terminals_[external.index];
+    if (forward != nullptr) return value_in(*forward, terminal);
+    return external.is_gradient ? gradient_in(*backward, terminal) : value_in(*backward, terminal);
+  }
+  if (external.role == Role::kParameter)
+    return (forward != nullptr ? forward->parameters : backward->parameters)[external.index];
+  return backward->gradients.empty() ? kAbsent : backward->gradients[external.index];
 }
 
 void Executable::guard_raw_sums() {
@@ -90,7 +112,7 @@ void Executable::find_regions() {
     if (members[i].joined) {
       regions_.back().end = i + 1;
     } else if (members[i].has_batch_norm) {
-      regions_.push_back({i, i + 1, members[i].path});
+      regions_.push_back({i, i + 1});
     }
   }
 }
@@ -103,17 +125,28 @@ void Executable::list_reads_and_writes() {
       if (info.writes()) writes.push_back(instruction.tensors[info.port]);
     }
   }
-  if (engine_->options.replay_directory.empty()) return;
-  // A replay needs a layer's inputs at whichever of its instructions goes wrong.
+}
+
+// A replay needs a member's inputs at whichever of its instructions goes wrong. Backward is not given z.
+void Executable::keep_for_replays() {
   const Lowered& lowered = planned_.lowered;
-  for (std::size_t i = 0; i < reads_.size(); ++i) {
-    const Member& member = lowered.members[planned_.member_of_instruction[i]];
+  std::vector<std::vector<TensorId>> forward(lowered.members.size()), backward(forward.size());
+  for (std::size_t i = 0; i < forward.size(); ++i) {
+    const Member& member = lowered.members[i];
     const auto first = lowered.parameters.begin() + static_cast<std::ptrdiff_t>(member.first_parameter);
-    reads_[i].insert(reads_[i].end(), first, first + static_cast<std::ptrdiff_t>(member.parameter_count));
-    reads_[i].push_back(member.x);
-    const TensorId other = i < planned_.forward_instructions ? lowered.z : member.dy;
-    if (other != kNoTensor) reads_[i].push_back(other);
+    backward[i] = forward[i] = {first, first + static_cast<std::ptrdiff_t>(member.parameter_count)};
+    const core::Part part = parts_.take(i, i + 1);
+    for (std::size_t next = 0; const core::Terminal& terminal : core::terminals(part.network)) {
+      const Crossing& crossing = lowered.crossings.at(part.origins[next++]);
+      const TensorId kept = (terminal.is_output() ? crossing.gradient : crossing.value).tensor;
+      if (!terminal.is_output()) forward[i].push_back(kept);
+      if (terminal.role != core::Terminal::Role::kZ && kept != kNoTensor) backward[i].push_back(kept);
+    }
   }
+  for (std::size_t i = 0; i < reads_.size(); ++i)
+    std::ranges::copy(
+        (i < planned_.forward_instructions ? forward : backward)[planned_.member_of_instruction[i]],
+        std::back_inserter(reads_[i]));
 }
 
 void Executable::describe_passes() {
@@ -150,20 +183,18 @@ void Executable::describe_passes() {
     if (external.written) pass.leaving[external.last].push_back(pass.externals.size());
     pass.externals.push_back(std::move(external));
   };
-  const auto activation = [&](Pass& pass, const char* name, const Shape& shape, Role role, std::size_t index,
-                              TensorId tensor) {
-    add(pass, {{name, {nullptr, settings_.dtype, shape}, true}, role, index, tensor});
-  };
   const Lowered& lowered = planned_.lowered;
-  // The indices are those of the lists in forward() and backward().
-  activation(forward_, "x", input_shape_, Role::kInput, 0, lowered.x);
-  activation(forward_, "z", output_shape_, Role::kInput, 1, lowered.z);
-  activation(forward_, "y", output_shape_, Role::kOutput, 2, lowered.y);
-  activation(backward_, "x", input_shape_, Role::kInput, 0, lowered.x);
-  activation(backward_, "dy", output_shape_, Role::kInput, 1, lowered.dy);
-  activation(backward_, "dx", input_shape_, Role::kGradient, 2, lowered.dx);
-  activation(backward_, "dz", output_shape_, Role::kGradient, 3, lowered.dz);
-  activation(backward_, "y", output_shape_, Role::kInput, 4, lowered.y);
+  for (std::size_t i = 0; i < terminals_.size(); ++i) {
+    const core::Terminal& terminal = terminals_[i];
+    const Crossing& crossing = lowered.crossings.at(terminal.node);
+    const Slot value{terminal.name, dense_view(terminal.node), true},
+        gradient{terminal.gradient_name, value.dense, true};
+    add(forward_, {value, terminal.is_output() ? Role::kOutput : Role::kInput, i, crossing.value.tensor});
+    if (terminal.role != core::Terminal::Role::kZ)
+      add(backward_, {value, Role::kInput, i, crossing.value.tensor});
+    add(backward_,
+        {gradient, terminal.is_output() ? Role::kInput : Role::kGradient, i, crossing.gradient.tensor, true});
+  }
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     const ParameterInfo& info = parameters_[i];
     const TensorView dense = info.view(nullptr, working_dtype(info, settings_.dtype));
@@ -173,7 +204,8 @@ void Executable::describe_passes() {
                              : "";
     add(forward_, {{info.name, dense, false, advice}, Role::kParameter, i, lowered.parameters[i]});
     add(backward_, {{info.name, dense, false, advice}, Role::kParameter, i, lowered.parameters[i]});
-    add(backward_, {{"grad." + info.name, dense, false}, Role::kGradient, i, lowered.gradients[i]});
+    add(backward_,
+        {{core::kGradientPrefix + info.name, dense, false}, Role::kGradient, i, lowered.gradients[i]});
   }
 }
 

@@ -6,6 +6,8 @@
 #include <mutex>
 #include <optional>
 
+#include "network/partition.hpp"
+#include "network/terminals.hpp"
 #include "passes/planner.hpp"
 #include "runtime/boundary.hpp"
 #include "runtime/memory_map.hpp"
@@ -13,7 +15,8 @@
 
 namespace twinfuse::layers {
 
-// What one ReLU or max pool decided in one run, as a mask in Gate::kBits or as an argmax.
+// What one max pool, or one activation with a kink, decided in one run, as a mask in Gate::kBits or as an
+// argmax.
 struct Decisions {
   Buffer taken;
   Buffer
@@ -38,6 +41,11 @@ class Executable {
 
   const Shape& input_shape() const { return input_shape_; }
   const Shape& output_shape() const { return output_shape_; }
+  const std::vector<TensorInfo>& more_inputs() const { return more_inputs_; }
+  const std::vector<TensorInfo>& more_outputs() const { return more_outputs_; }
+  const std::vector<core::Terminal>& terminals() const { return terminals_; }
+  // Of the terminal with that name or gradient name, without data.
+  TensorView dense_view(const std::string& name) const;
   DType dtype() const { return settings_.dtype; }
   const std::vector<ParameterInfo>& parameters() const { return parameters_; }
   std::size_t saved_bytes() const { return saved_bytes_; }
@@ -69,8 +77,9 @@ class Executable {
   struct External {
     Slot slot;
     Role role;
-    std::size_t index;  // Among the parameters or gradients, or among the pass's activations.
+    std::size_t index;  // Among the parameters or gradients, or among the terminals.
     TensorId tensor;
+    bool is_gradient = false;   // Of a terminal.
     int first = -1, last = -1;  // The instructions that use it.
     bool read = false, written = false;
     bool skippable =
@@ -88,8 +97,7 @@ class Executable {
 
   // Members with a batch norm that a checked call compares, as one, with their plain schedule.
   struct AuditedRegion {
-    std::size_t first = 0, end = 0;  // Members.
-    std::string path;
+    std::size_t first = 0, end = 0;                   // Members.
     mutable std::shared_ptr<const Executable> plain;  // Made when it is first needed, under auditing_.
   };
 
@@ -99,11 +107,14 @@ class Executable {
   // A call with a tracer stays on one stream.
   void forward(const ForwardArgs& args, const AllReduce& all_reduce, const Tracer* tracer) const;
   void backward(const BackwardArgs& args, const AllReduce& all_reduce, const Tracer* tracer) const;
-  // Members `first` to `end`, as a layer of their own.
-  Layer part(std::size_t first, std::size_t end) const;
+  TensorView dense_view(core::NodeId value) const { return {nullptr, settings_.dtype, parts_.shape(value)}; }
+  // The caller's tensor, in whichever of the two calls is not null.
+  const TensorView& view_of(const External& external, const ForwardArgs* forward,
+                            const BackwardArgs* backward) const;
   void guard_raw_sums();
   void find_regions();
   void list_reads_and_writes();
+  void keep_for_replays();
   // Null unless the backward pass reads the tensor, and it is not the caller's.
   void* saved_address(TensorId tensor, const BufferView& saved) const;
   void describe_passes();
@@ -117,10 +128,14 @@ class Executable {
   OpProfile describe(const Part& part) const;
 
   std::shared_ptr<compat::Engine> engine_;
-  Layer layer_;
   AllReduce all_reduce_;
   Settings settings_;
-  Shape input_shape_, output_shape_;
+  Shape input_shape_;
+  core::Network network_;  // Partitioned.
+  core::Parts parts_;
+  std::vector<core::Terminal> terminals_;
+  Shape output_shape_;
+  std::vector<TensorInfo> more_inputs_, more_outputs_;
   std::vector<ParameterInfo> parameters_;
   Planned planned_;
   Pass forward_, backward_;

@@ -13,8 +13,9 @@ inline Executable::Tracer jittering(core::Inspector& inspector, double share, st
   return [=, &inspector, seed = core::mix(run)](const Executable::Part& part) mutable {
     if (part.op == nullptr) return;
     for (const core::PortInfo& info : core::ports(*part.op)) {
-      if (!info.writes() || !core::is_floating(info.dtype) ||
-          (per_channel_only && !core::is_per_channel(info.port)))
+      // A plain run writes a slice only to copy or add, and a constant is never rounded.
+      if (!info.writes() || !core::is_floating(info.dtype) || info.slice.pitch != 0 ||
+          part.op->kind == core::OpKind::kFill || (per_channel_only && !core::is_per_channel(info.port)))
         continue;
       inspector.apply(core::Jitter{(*part.args)[info.port], info.dtype, element_count(info.shape), share,
                                    ++seed, run % 2 == 0},

@@ -24,26 +24,33 @@ Replay Executable::gather_replay(std::size_t instruction, const std::vector<void
   const Lowered& lowered = planned_.lowered;
   const std::size_t number = planned_.member_of_instruction[instruction];
   const Member& member = lowered.members[number];
-  const Layer layer = part(number, number + 1);
-  const bool residual = layer.network().has_residual();
+  core::Part part = parts_.take(number, number + 1);
+  const std::vector<core::Terminal> terminals = core::terminals(part.network);
+  const Layer layer(std::make_shared<core::Network>(std::move(part.network)));
   const DType dtype = settings_.dtype;
-  Replay replay{{layer,
-                 {member.input[0], member.input[1], member.input[2], dtype},
-                 dtype != DType::kF32 || settings_.tf32},
-                {}};
+  Replay replay{
+      {layer, {part.input[0], part.input[1], part.input[2], dtype}, dtype != DType::kF32 || settings_.tf32},
+      {}};
 
   std::map<std::string, HostTensor>& tensors = replay.tensors.tensors;
   const auto fetch = [&](const std::string& name, const TensorView& view) {
     tensors[name] = download(view, *engine_->platform.device, stream);
   };
-  const Shape& output = member.output;
   const bool backward = instruction >= planned_.forward_instructions;
-  fetch("x", {addresses[member.x], dtype, member.input});
-  if (backward) fetch("dy", {addresses[member.dy], dtype, output});
-  if (residual && !backward) fetch("z", {addresses[lowered.z], dtype, output});
-  // Backward is not given z.
-  if (residual && backward)
-    tensors["z"] = {dtype, output, std::vector<std::byte>(tensors["dy"].bytes.size())};
+  for (std::size_t i = 0; i < terminals.size(); ++i) {
+    const core::Terminal& terminal = terminals[i];
+    if (terminal.is_output() && !backward) continue;
+    const Crossing& crossing = lowered.crossings.at(part.origins[i]);
+    const TensorId tensor = (terminal.is_output() ? crossing.gradient : crossing.value).tensor;
+    const std::string& name = terminal.is_output() ? terminal.gradient_name : terminal.name;
+    const Shape& shape = parts_.shape(part.origins[i]);
+    // Backward is not given z, and an output may have no gradient.
+    if (tensor == kNoTensor || (backward && terminal.role == core::Terminal::Role::kZ)) {
+      tensors[name] = {dtype, shape, std::vector<std::byte>(element_count(shape) * size_of(dtype))};
+    } else {
+      fetch(name, {addresses[tensor], dtype, shape});
+    }
+  }
   std::size_t index = member.first_parameter;
   for (const ParameterInfo& info : layer.parameters()) {
     fetch(info.name, info.view(addresses[lowered.parameters[index++]], working_dtype(info, dtype)));

@@ -17,12 +17,9 @@ std::string metadata(const TensorFile& file, const std::string& key) {
   return file.metadata.contains(key) ? file.metadata.at(key) : "";
 }
 
-bool names_activation_or_gradient(const std::string& name) {
-  return name == "y" || name == "dx" || name == "dz" || name.starts_with(api::kGradientPrefix);
-}
-
 bool names_result(const std::string& name) {
-  return names_activation_or_gradient(name) || name.starts_with(api::kUpdatedPrefix);
+  return name == "y" || name == "dx" || name == "dz" || name.starts_with(api::kGradientPrefix) ||
+         name.starts_with(api::kUpdatedPrefix);
 }
 
 // The results that `file` holds besides its `inputs`, under the names that they have in `right`.
@@ -33,9 +30,10 @@ TensorFile stored_results(const TensorFile& file, const TensorFile& inputs, cons
   };
   TensorFile stored;
   for (const auto& [name, tensor] : file.tensors) {
-    if (!names_result(name) || inputs.tensors.contains(name)) continue;
-    const std::string own =
-        names_activation_or_gradient(name) ? name : name.substr(std::string_view(api::kUpdatedPrefix).size());
+    if (!(names_result(name) || right.tensors.contains(name)) || inputs.tensors.contains(name)) continue;
+    const std::string own = name.starts_with(api::kUpdatedPrefix)
+                                ? name.substr(std::string_view(api::kUpdatedPrefix).size())
+                                : name;
     core::require(
         right.tensors.contains(own), "The stored result '", name, "' is not one that this layer gives",
         inputs.tensors.contains("dy") ? "" : " without a 'dy'", "; correct its name or leave it out.");
@@ -140,7 +138,9 @@ LayerCheck check_layer(const Spec& spec, const TensorFile& inputs, const LayerCh
 
 TensorFile with_results(TensorFile inputs, const BackendCheck& check) {
   for (const auto& [name, tensor] : check.results.tensors) {
-    inputs.tensors[names_activation_or_gradient(name) ? name : api::kUpdatedPrefix + name] = tensor;
+    const bool statistic = name.ends_with("running_mean") || name.ends_with("running_var");
+    inputs.tensors[statistic && !name.starts_with(api::kGradientPrefix) ? api::kUpdatedPrefix + name : name] =
+        tensor;
   }
   inputs.metadata[kResultsBackendKey] = to_string(check.backend);
   inputs.metadata[kResultsDeviceKey] = check.device;

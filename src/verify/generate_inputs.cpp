@@ -5,6 +5,7 @@
 #include "base/text.hpp"
 #include "io/host_tensor.hpp"
 #include "network/shapes.hpp"
+#include "network/terminals.hpp"
 #include "twinfuse/verify.hpp"
 
 namespace twinfuse {
@@ -74,8 +75,7 @@ TensorFile generate_inputs(const Spec& spec, std::uint64_t seed) {
 
 TensorFile generate_inputs_of_kind(const Spec& spec, std::uint64_t seed, InputKind kind) {
   const core::Network& layer = spec.layer.network();
-  Shape in = core::input_shape(layer, spec.input), out = core::output_shape(layer, in);
-  if (layer.is(core::LayerKind::kLayerNorm) && in[1] * in[2] == 1) in = out = {in[0], in[3]};
+  const std::vector<Shape> shapes = core::shapes(layer, core::input_shape(layer, spec.input));
   const DType dtype = spec.input.dtype;
   TensorFile file;
   const auto add = [&](const std::string& name, const Shape& shape, DType stored, const auto& value) {
@@ -87,10 +87,16 @@ TensorFile generate_inputs_of_kind(const Spec& spec, std::uint64_t seed, InputKi
       core::store(tensor.bytes.data(), stored, i, core::round_to(dtype, value(i, core::mix(counter + i))));
     }
   };
-  const Activations input{kind, seed, in}, output{kind, seed, out};
-  add("x", in, dtype, std::bind_front(&Activations::x, input));
-  if (layer.has_residual()) add("z", out, dtype, std::bind_front(&Activations::x, output));
-  if (core::has_backward(layer)) add("dy", out, dtype, std::bind_front(&Activations::dy, output));
+  for (const core::Terminal& terminal : core::terminals(layer)) {
+    Shape shape = shapes[terminal.node];
+    if (layer.is(core::LayerKind::kLayerNorm) && shape[1] * shape[2] == 1) shape = {shape[0], shape[3]};
+    const Activations values{kind, seed, shape};
+    if (!terminal.is_output()) {
+      add(terminal.name, shape, dtype, std::bind_front(&Activations::x, values));
+    } else if (core::has_backward(layer)) {
+      add(terminal.gradient_name, shape, dtype, std::bind_front(&Activations::dy, values));
+    }
+  }
   for (const ParameterInfo& parameter : spec.layer.parameters()) {
     add(parameter.name, parameter.shape, DType::kF32,
         [&](std::int64_t /*i*/, std::uint64_t bits) { return parameter_value(parameter, bits); });

@@ -1,13 +1,13 @@
 #pragma once
 
+#include "network/terminals.hpp"
 #include "twinfuse/spec.hpp"
 #include "twinfuse/tensor_file.hpp"
 
 namespace twinfuse::api {
 
-// Before a parameter's name, for its gradient; and before a running statistic's, for its new value in a file
-// that also has the old one.
-inline constexpr const char* kGradientPrefix = "grad.";
+using core::kGradientPrefix;
+// Before a running statistic's name, for its new value in a file that also has the old one.
 inline constexpr const char* kUpdatedPrefix = "updated.";
 
 // The tensors of `inputs` that the layer reads, each rounded to the type in which the layer uses it, and

@@ -66,12 +66,13 @@ LayerJudge::Sizes LayerJudge::measure(const Spec& spec) {
   const core::Network& network = spec.layer.network();
   const std::vector<Shape> shapes = core::shapes(network, core::input_shape(network, spec.input));
   bool rounded = false;
-  for (core::NodeId node = 0; node <= network.output(); ++node) {
+  for (core::NodeId node = 0; node <= network.last(); ++node) {
     const Shape& shape = shapes[node];
     const bool pools = network.as<core::PoolMax>(node) != nullptr;
     summed(shape[0] * shape[1] * shape[2]);
     if (network.as<core::LayerNormalize>(node) != nullptr) summed(shape[3]);
-    if (network.as<core::Relu>(node) != nullptr || (pools && rounded)) gated(shape);
+    const core::Activate* const activation = network.as<core::Activate>(node);
+    if ((activation != nullptr && activation->stage.kinks().count > 0) || (pools && rounded)) gated(shape);
     rounded = rounded || (!pools && node != core::Network::kInput);
   }
   for (const ParameterInfo& parameter : spec.layer.parameters()) {
@@ -198,8 +199,13 @@ LayerJudge::Errors LayerJudge::perturbed_errors(const Standard& standard, std::s
     if (!each.follows_activations()) shake(each.name, rounding);
   }
   shake("x", 2 * single);
-  shake("z", 2 * rounding);
-  shake("dy", 2 * rounding + std::sqrt(sizes_.longest_sum) * single / kPlainFactor);
+  for (const core::Terminal& terminal : core::terminals(spec_.layer.network())) {
+    if (terminal.is_output()) {
+      shake(terminal.gradient_name, 2 * rounding + std::sqrt(sizes_.longest_sum) * single / kPlainFactor);
+    } else if (terminal.role != core::Terminal::Role::kX) {
+      shake(terminal.name, 2 * rounding);
+    }
+  }
   return errors_of_plain_run(standard, inputs, right,
                              standard.cudnn_forms ? runs_.jitter(rounding, run, true) : nullptr);
 }

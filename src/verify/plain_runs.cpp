@@ -35,11 +35,11 @@ std::vector<double> before_relu(const compat::Platform& platform, core::Op op, c
   return widened(y.data(), op.dtype, count);
 }
 
-// No rounding moves an exact zero, and the gradient stops there.
-void adopt_signs(const std::vector<double>& values, double margin, const std::uint8_t* tested,
-                 std::uint8_t* own) {
+// No rounding moves a value that lies exactly on a kink.
+void adopt_sides(const core::Kinks& kinks, const std::vector<double>& values, double margin,
+                 const std::uint8_t* tested, std::uint8_t* own) {
   for (std::size_t i = 0; i < values.size(); ++i) {
-    if (values[i] != 0 && std::abs(values[i]) <= margin)
+    if (kinks.distance(values[i]) != 0 && kinks.distance(values[i]) <= margin)
       own[i / 8] ^= (own[i / 8] ^ tested[i / 8]) & 1U << i % 8;
   }
 }
@@ -50,8 +50,8 @@ void adopt_maxima(const core::Geometry& g, const std::vector<double>& x, double 
   for (std::int64_t i = 0; i < g.output_rows() * g.c; ++i) {
     const std::int64_t row = i / g.c;
     const auto at = [&](int tap) {
-      const std::int64_t h = row / q % p * g.stride_h - g.pad_top + tap / g.s,
-                         w = row % q * g.stride_w - g.pad_left + tap % g.s;
+      const std::int64_t h = row / q % p * g.stride_h - g.pad_top + std::int64_t{tap} / g.s * g.dilation_h,
+                         w = row % q * g.stride_w - g.pad_left + std::int64_t{tap} % g.s * g.dilation_w;
       const bool inside = tap < g.r * g.s && h >= 0 && h < g.h && w >= 0 && w < g.w;
       return inside ? x[((row / q / p * g.h + h) * g.w + w) * g.c + i % g.c] : -HUGE_VAL;
     };
@@ -111,9 +111,13 @@ PlainRuns::Deciding PlainRuns::deciding_values(DType dtype, const TensorFile& in
   Deciding values;
   const auto record = [&](const Executable::Part& part) {
     if (part.op == nullptr) return;
-    if (part.op->has_relu() && (*part.args)[Port::kY] != nullptr && part.op->kind != core::OpKind::kActivationMask) values.push_back(before_relu(engine_->platform, *part.op, *part.args));
-    if (part.op->kind == core::OpKind::kMaxPool)
-      values.push_back(widened((*part.args)[Port::kX], dtype, element_count(part.op->shape.input_shape())));
+    const core::Op& op = *part.op;
+    const bool masks = op.kind == core::OpKind::kActivationMask, pools = op.kind == core::OpKind::kMaxPool;
+    if (op.has_relu() && !masks && (*part.args)[Port::kY] != nullptr)
+      values.push_back(before_relu(engine_->platform, op, *part.args));
+    if (pools || (masks && !op.has_relu()))
+      values.push_back(
+          widened((*part.args)[pools ? Port::kX : Port::kY], dtype, element_count(op.shape.input_shape())));
     if (tracer) tracer(part);
   };
   const Plan& plan = plan_in(dtype);
@@ -147,7 +151,7 @@ LayerDecisions PlainRuns::reconcile(const LayerDecisions& tested, const TensorFi
     if (op.kind == core::OpKind::kMaxPool) {
       adopt_maxima(op.shape, exact[i], margins[i], from, to);
     } else {
-      adopt_signs(exact[i], margins[i], from, to);
+      adopt_sides(op.activation().kinks(), exact[i], margins[i], from, to);
     }
   }
   return own;

@@ -7,7 +7,7 @@
 
 namespace twinfuse::api {
 
-// For each of a layer's ReLUs and max pools, in host memory. Empty where backward has no use for them.
+// For each of a layer's deciders, in host memory. Empty where backward has no use for them.
 using LayerDecisions = std::vector<Buffer>;
 
 struct TestedDecisions {
@@ -32,7 +32,7 @@ class PlainRuns {
                            double rounding);
 
  private:
-  // For each decider, the input of its ReLU or max pool.
+  // For each decider, the input of its activation or max pool.
   using Deciding = std::vector<std::vector<double>>;
 
   const Plan& plan_in(DType dtype);

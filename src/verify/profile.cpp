@@ -26,14 +26,11 @@ Profile profile(const Context& context, const Spec& spec) {
   };
   // A weight's values are drawn alike, so they need not be reordered to stand in the layout of `form`.
   const auto upload = [&](const std::string& name, const TensorView& form) {
-    if (!inputs.contains(name)) return TensorView{};
     TensorView view = like(form);
     context.copy(view.data, inputs.at(name).bytes.data(), inputs.at(name).bytes.size());
     return view;
   };
 
-  const TensorView in{nullptr, plan.dtype(), plan.input_shape()},
-      out{nullptr, plan.dtype(), plan.output_shape()};
   std::vector<TensorView> parameters, gradients;
   for (const ParameterInfo& info : plan.parameters()) {
     parameters.push_back(upload(info.name, info.view(nullptr, inputs.at(info.name).dtype)));
@@ -41,23 +38,17 @@ Profile profile(const Context& context, const Spec& spec) {
   }
   const Buffer saved = context.allocate(plan.saved_bytes()),
                workspace = context.allocate(plan.workspace_bytes());
-  const ForwardArgs forward{.x = upload("x", in),
-                            .z = upload("z", out),
-                            .y = like(out),
-                            .parameters = parameters,
-                            .saved = saved,
-                            .workspace = workspace};
-  if (!inputs.contains("dy")) return profile(plan, forward);
-  return profile(plan, forward,
-                 {.x = forward.x,
-                  .y = forward.y,
-                  .dy = upload("dy", out),
-                  .dx = like(in),
-                  .dz = inputs.contains("z") ? like(out) : TensorView{},
-                  .parameters = parameters,
-                  .gradients = gradients,
-                  .saved = saved,
-                  .workspace = workspace});
+  const core::TerminalViews views(plan.impl().terminals(), [&](const std::string& name) {
+    const TensorView form = plan.impl().dense_view(name);
+    return inputs.contains(name) ? upload(name, form) : like(form);
+  });
+  ForwardArgs forward = views.forward();
+  BackwardArgs backward = views.backward();
+  backward.parameters = forward.parameters = parameters;
+  backward.saved = forward.saved = saved;
+  backward.workspace = forward.workspace = workspace;
+  backward.gradients = gradients;
+  return inputs.contains("dy") ? profile(plan, forward, backward) : profile(plan, forward);
 }
 
 }  // namespace twinfuse

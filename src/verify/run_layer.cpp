@@ -78,19 +78,18 @@ class DeviceTensors {
 
 TensorFile api::layer_inputs(const Spec& spec, const TensorFile& inputs) {
   const core::Network& layer = spec.layer.network();
-  const Shape in = core::input_shape(layer, spec.input), out = core::output_shape(layer, in);
+  const std::vector<Shape> shapes = core::shapes(layer, core::input_shape(layer, spec.input));
+  const bool backward = inputs.tensors.contains("dy");
+  require(
+      !backward || core::has_backward(layer),
+      "The inputs have a tensor 'dy', but mode=eval has no backward pass. Use mode=frozen, or leave it out.");
   TensorFile used;
-  const auto activation = [&](const std::string& name, const Shape& shape) {
-    used.tensors[name] =
-        take(inputs, name, shape, squeezed(shape), ", which is [N, H, W, C]", spec.input.dtype);
-  };
-  activation("x", in);
-  if (layer.has_residual()) activation("z", out);
-  if (inputs.tensors.contains("dy")) {
-    require(core::has_backward(layer),
-            "The inputs have a tensor 'dy', but mode=eval has no backward pass. Use mode=frozen, or leave it "
-            "out.");
-    activation("dy", out);
+  for (const core::Terminal& terminal : core::terminals(layer)) {
+    const std::string& name = terminal.is_output() ? terminal.gradient_name : terminal.name;
+    const Shape& shape = shapes[terminal.node];
+    if (backward || !terminal.is_output())
+      used.tensors[name] =
+          take(inputs, name, shape, squeezed(shape), ", which is [N, H, W, C]", spec.input.dtype);
   }
   for (const ParameterInfo& parameter : spec.layer.parameters()) {
     const DType dtype = parameter.follows_activations() ? spec.input.dtype : wide_dtype(spec);
@@ -123,9 +122,8 @@ TensorFile api::run_plan(const Context& context, const Plan& plan, const Spec& s
                          const RunHooks& hooks) {
   const std::map<std::string, HostTensor>& given = inputs.tensors;
   const layers::Executable::Tracer* const tracer = hooks.tracer ? &hooks.tracer : nullptr;
-  const Shape &in = plan.input_shape(), &out = plan.output_shape();
-  const DType dtype = plan.dtype(), wide = wide_dtype(spec);
-  const bool residual = given.contains("z");
+  const DType wide = wide_dtype(spec);
+  const bool backward = given.contains("dy"), flat = given.at("x").shape != plan.input_shape();
   const Buffer saved = context.allocate(plan.saved_bytes()),
                workspace = context.allocate(plan.workspace_bytes());
   DeviceTensors device(context);
@@ -135,39 +133,41 @@ TensorFile api::run_plan(const Context& context, const Plan& plan, const Spec& s
   for (const ParameterInfo& info : plan.parameters()) {
     parameters.push_back(device.upload(given.at(info.name), info.shape));
   }
-  const TensorView x = device.upload(given.at("x"), in), y = device.make(out, dtype);
-  plan.impl().forward({.x = x,
-                       .z = residual ? device.upload(given.at("z"), out) : TensorView{},
-                       .y = y,
-                       .parameters = parameters,
-                       .saved = saved,
-                       .workspace = workspace,
-                       .check = hooks.check},
-                      tracer);
-  results.tensors["y"] = device.download(y, given.at("x").shape == in ? out : squeezed(out), wide);
+  // What is not given is a result.
+  std::map<std::string, TensorView> made;
+  const core::TerminalViews views(plan.impl().terminals(), [&](const std::string& name) {
+    const Shape shape = plan.impl().dense_view(name).shape;
+    return given.contains(name) ? device.upload(given.at(name), shape)
+                                : made[name] = device.make(shape, plan.dtype());
+  });
+  const auto complete = [&](auto args) {
+    args.parameters = parameters;
+    args.saved = saved;
+    args.workspace = workspace;
+    args.check = hooks.check;
+    return args;
+  };
+  plan.impl().forward(complete(views.forward()), tracer);
 
   std::vector<TensorView> gradients(parameters.size());
-  if (given.contains("dy")) {
+  if (backward) {
     for (std::size_t i = 0; i < gradients.size(); ++i) {
       if (plan.parameters()[i].trainable()) gradients[i] = device.make(parameters[i].shape, wide);
     }
-    const TensorView dx = device.make(in, dtype), dz = residual ? device.make(out, dtype) : TensorView{};
-    const BackwardArgs args{.x = x,
-                            .y = y,
-                            .dy = device.upload(given.at("dy"), out),
-                            .dx = dx,
-                            .dz = dz,
-                            .parameters = parameters,
-                            .gradients = gradients,
-                            .saved = saved,
-                            .workspace = workspace,
-                            .check = hooks.check};
+    BackwardArgs args = complete(views.backward());
+    args.gradients = gradients;
     if (hooks.before_backward) hooks.before_backward(args);
     plan.impl().backward(args, tracer);
-    results.tensors["dx"] = device.download(dx, given.at("x").shape, wide);
-    if (residual) results.tensors["dz"] = device.download(dz, given.at("z").shape, wide);
   }
-
+  for (const core::Terminal& terminal : plan.impl().terminals()) {
+    if (terminal.is_output()) {
+      const TensorView& view = made.at(terminal.name);
+      results.tensors[terminal.name] = device.download(view, flat ? squeezed(view.shape) : view.shape, wide);
+    } else if (backward && terminal.has_gradient) {
+      results.tensors[terminal.gradient_name] =
+          device.download(made.at(terminal.gradient_name), given.at(terminal.name).shape, wide);
+    }
+  }
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const ParameterInfo& info = plan.parameters()[i];
     if (!info.trainable()) {

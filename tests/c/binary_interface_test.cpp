@@ -15,11 +15,13 @@ TEST(CStructs, KeepTheirLayoutAndEndWithoutPadding) {
   EXPECT_EQ(sizeof(twinfuse_tensor), 88);
   EXPECT_ENDS_AT(twinfuse_context_options, fault, 104);
   EXPECT_ENDS_AT(twinfuse_context_info, range_warnings, 64);
-  EXPECT_ENDS_AT(twinfuse_layer_options, bn_name, 152);
+  EXPECT_ENDS_AT(twinfuse_layer_options, slope, 168);
   EXPECT_ENDS_AT(twinfuse_parameter_info, tensor, 120);
   EXPECT_ENDS_AT(twinfuse_plan_options, user, 80);
-  EXPECT_ENDS_AT(twinfuse_plan_info, outdated, 216);
-  EXPECT_ENDS_AT(twinfuse_call, user, 152);
+  EXPECT_ENDS_AT(twinfuse_plan_info, more_output_count, 232);
+  EXPECT_ENDS_AT(twinfuse_tensor_info, has_gradient, 112);
+  EXPECT_EQ(sizeof(twinfuse_value), 24);
+  EXPECT_ENDS_AT(twinfuse_call, more_output_gradients, 200);
 }
 
 template <class Enum>

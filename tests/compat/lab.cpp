@@ -254,9 +254,9 @@ void Lab::forget() {
 std::string runner(const Plan& plan, core::OpKind kind) {
   for (const OpReport& op : plan.report().ops) {
     for (const CandidateReport& run : op.runs) {
-      const std::string name = kind == core::OpKind::kActivationGrad ? "relu_grad" : std::string(core::name(kind));
-      if (run.op.substr(0, run.op.find_first_of(" +")) == name)
-        return run.backend + "/" + run.plan;
+      const std::string name =
+          kind == core::OpKind::kActivationGrad ? "relu_grad" : std::string(core::name(kind));
+      if (run.op.substr(0, run.op.find_first_of(" +")) == name) return run.backend + "/" + run.plan;
     }
   }
   return "nothing";

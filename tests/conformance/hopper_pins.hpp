@@ -29,9 +29,11 @@ inline bool graph_runs_whole(const core::Op& op) {
   if (op.kind == kFinalize) return op.moments() == core::Moments::kRaw;
   if (op.kind == kTail || op.kind == kActivationGrad) return !op.has_mask();
   if (op.kind == kNorm)
-    return even && op.gate() != core::Gate::kLegacyWords && (op.has_relu() || op.epilogue.residual == core::Residual::kNone);
+    return even && op.gate() != core::Gate::kLegacyWords &&
+           (op.has_relu() || op.epilogue.residual == core::Residual::kNone);
   if (op.kind == kTailGrad)
-    return op.mode != Mode::kTrain ? bare : even && (bare || (op.prologue.fork && op.gate() == core::Gate::kBits));
+    return op.mode != Mode::kTrain ? bare
+                                   : even && (bare || (op.prologue.fork && op.gate() == core::Gate::kBits));
   return op.kind == kBias || op.kind == kBnApply || op.is_layer_norm();
 }
 

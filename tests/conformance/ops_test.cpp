@@ -70,6 +70,10 @@ TEST_P(Ops, WithOddChannels) { expect_conformance(specs_of_every_kind(35, dtype(
 
 TEST_P(Ops, WithThreeChannels) { expect_conformance(specs_of_every_kind(3, dtype()), true); }
 
+TEST_P(Ops, WithEveryActivation) { expect_conformance(specs_of_every_activation(64, dtype()), false); }
+TEST_P(Ops, WithEveryNode) { expect_conformance(specs_of_every_node(64, dtype()), false); }
+TEST_P(Ops, WithEveryNodeOnOddChannels) { expect_conformance(specs_of_every_node(35, dtype()), true); }
+
 TEST_P(Ops, WithManyRowsOrChannels) {
   const std::string type = core::text(" dtype=", to_string(dtype()));
   expect_conformance(
@@ -91,7 +95,12 @@ TEST_P(NativeOps, WithManyTiles) {
   const std::string type = core::text(" dtype=", to_string(dtype()));
   expect_conformance(
       {"bottleneck n=3 c=160 h=13 w=11 width=136 k=160" + type + "; bottleneck width=72 k=160",
-       "basic n=7 c=32 h=101 w=99" + type + "; bottleneck width=8 k=32; bottleneck width=8 k=32"},
+       "basic n=7 c=32 h=101 w=99" + type + "; bottleneck width=8 k=32; bottleneck width=8 k=32",
+       "network n=7 c=160 h=53 w=51" + type +
+           "; input name=m c=1 size=1 gradient=0; batchnorm name=a in=x mode=frozen; activation act=relu; "
+           "conv name=b k=160 r=1; batchnorm name=c mode=frozen; multiply name=d in=c,m; add in=d,x; "
+           "activation act=relu",
+       "batchnorm n=7 c=136 h=53 w=51 act=silu" + type + "; convbias k=160 r=1 act=gelu"},
       false);
 }
 

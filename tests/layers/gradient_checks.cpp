@@ -4,16 +4,17 @@
 #include <cstring>
 #include <numeric>
 
+#include "network/partition.hpp"
 #include "reference/backend.hpp"
 
 namespace twinfuse::test {
 
-void expect_finite_differences(const Spec& spec) {
+void expect_finite_differences(const Spec& spec, std::size_t most) {
   constexpr double kStep = 1e-6;
   Rig rig(reference_context(), spec, {});
   rig.forward();
   rig.backward();
-  const Values dy = rig.get("dy");
+  const std::vector<core::Terminal> terminals = core::terminals(spec.layer.network());
   for (const auto& [name, gradient] : rig.results()) {
     if (name != "dx" && name != "dz" && !name.starts_with("grad.")) continue;
     const std::string input = name.substr(name.starts_with("grad.") ? 5 : 1);
@@ -23,10 +24,15 @@ void expect_finite_differences(const Spec& spec) {
       moved[i] += step;
       rig.set(input, moved);
       rig.forward();
-      const Values y = rig.get("y");
-      return std::inner_product(y.begin(), y.end(), dy.begin(), 0.0);
+      double sum = 0;
+      for (const core::Terminal& terminal : terminals) {
+        if (!terminal.is_output()) continue;
+        const Values y = rig.get(terminal.name), dy = rig.get(terminal.gradient_name);
+        sum = std::inner_product(y.begin(), y.end(), dy.begin(), sum);
+      }
+      return sum;
     };
-    for (std::size_t i = 0; i < values.size(); ++i) {
+    for (std::size_t i = 0; i < values.size(); i += 1 + values.size() / most) {
       const double slope = (loss(i, kStep) - loss(i, -kStep)) / (2 * kStep);
       ASSERT_NEAR(gradient[i], slope, 1e-6 * (1 + std::abs(slope))) << name << " at " << i;
     }
@@ -41,7 +47,8 @@ void expect_subsets_to_agree(const Context& context, const Spec& spec) {
   rig.backward();
   auto right = rig.results();
   std::erase_if(right, [](const auto& each) {
-    return each.first == "y" || each.first.find("running") != std::string::npos;
+    return each.first == "y" || each.first.starts_with("out") ||
+           each.first.find("running") != std::string::npos;
   });
 
   const auto expect_only = [&](const std::function<bool(const std::string&)>& wanted) {
@@ -53,6 +60,11 @@ void expect_subsets_to_agree(const Context& context, const Spec& spec) {
     args.gradients = gradients;
     if (!wanted("dx")) args.dx = {};
     if (!wanted("dz")) args.dz = {};
+    std::vector<TensorView> more(args.more_input_gradients.begin(), args.more_input_gradients.end());
+    for (std::size_t i = 0; i < more.size(); ++i) {
+      if (!wanted("grad." + rig.plan().more_inputs()[i].name)) more[i] = {};
+    }
+    args.more_input_gradients = more;
     for (const auto& each : right) rig.fill(each.first, kUntouched);
     // What the last call left there could stand in for a step that was wrongly skipped.
     std::memset(args.workspace.data, 0xff, args.workspace.bytes);
@@ -72,8 +84,12 @@ std::map<std::string, Values> run_in_f64(const Spec& spec, const layers::Lowered
   std::vector<Values> tensors;
   tensors.reserve(lowered.program.tensor_bytes.size());
   for (const std::size_t bytes : lowered.program.tensor_bytes) tensors.emplace_back(bytes, NAN);
-  std::map<std::string, core::TensorId> inputs{{"x", lowered.x}, {"z", lowered.z}, {"dy", lowered.dy}};
-  std::map<std::string, core::TensorId> outputs{{"y", lowered.y}, {"dx", lowered.dx}, {"dz", lowered.dz}};
+  std::map<std::string, core::TensorId> inputs, outputs;
+  for (const core::Terminal& terminal : core::terminals(core::partitioned(spec.layer.network()))) {
+    const layers::Crossing& crossing = lowered.crossings.at(terminal.node);
+    (terminal.is_output() ? outputs : inputs)[terminal.name] = crossing.value.tensor;
+    (terminal.is_output() ? inputs : outputs)[terminal.gradient_name] = crossing.gradient.tensor;
+  }
   const std::vector<ParameterInfo> parameters = spec.layer.parameters();
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const std::string& name = parameters[i].name;

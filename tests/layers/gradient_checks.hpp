@@ -5,8 +5,9 @@
 
 namespace twinfuse::test {
 
-// For the loss sum(y * dy), whose gradients are what backward gives. The spec is in f64.
-void expect_finite_differences(const Spec& spec);
+// For the loss sum(y * dy), whose gradients are what backward gives. The spec is in f64. It tries about
+// `most` elements of each tensor.
+void expect_finite_differences(const Spec& spec, std::size_t most = SIZE_MAX);
 
 // Asks for each gradient alone, and for all but each.
 void expect_subsets_to_agree(const Context& context, const Spec& spec);

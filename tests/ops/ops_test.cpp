@@ -206,19 +206,26 @@ TEST(Describe, TellsApartOpsThatDifferInOneField) {
   with(&Op::mode, Mode::kFrozen, Mode::kEval);
   with(&Op::eps, 0.1, std::nextafter(0.1, 1.0));
   with(&Op::momentum, 0.1, std::nextafter(0.1, 1.0));
-  with(&Op::resampling, core::Resampling::kMean, core::Resampling::kBilinear, core::Resampling::kBilinearCorners);
-  with(&Op::slices, core::Slices{.x = {0, 8}}, core::Slices{.x = {4, 8}}, core::Slices{.y = {4, 8}}, core::Slices{.y = {4, 16}});
+  with(&Op::resampling, core::Resampling::kMean, core::Resampling::kBilinear,
+       core::Resampling::kBilinearCorners);
+  with(&Op::slices, core::Slices{.x = {0, 8}}, core::Slices{.x = {4, 8}}, core::Slices{.y = {4, 8}},
+       core::Slices{.y = {4, 16}});
   with(&Op::companion, core::Companion{true, core::OpKind::kStats});
-  with(&Op::prologue, Prologue{.affine = true}, Prologue{.fork = true}, Prologue{.unpool = true}, Prologue{.shifted = true});
+  with(&Op::prologue, Prologue{.affine = true}, Prologue{.fork = true}, Prologue{.unpool = true},
+       Prologue{.shifted = true});
   with(&Op::epilogue, Epilogue{.bn_sums = true}, Epilogue{.corrected = true},
        Epilogue{.moments = core::Moments::kCentred}, Epilogue{.moments = core::Moments::kRaw},
        Epilogue{.residual = core::Residual::kPlain}, Epilogue{.residual = core::Residual::kScaled},
        Epilogue{.affine = core::Affine::kBias}, Epilogue{.affine = core::Affine::kScaleBias},
-       Epilogue{.factor = Factor::kImage, .activation = core::kRelu}, Epilogue{.factor = Factor::kImage, .activation = core::kRelu, .activates_first = true});
+       Epilogue{.factor = Factor::kImage, .activation = core::kRelu},
+       Epilogue{.factor = Factor::kImage, .activation = core::kRelu, .activates_first = true});
   for (const double near : {0.0, std::nextafter(1.0, 2.0)})
-    with(&Op::epilogue, Epilogue{.alpha = near}, Epilogue{.residual_alpha = near}, Epilogue{.activation = {Activation::kLeakyRelu, Gate::kNone, near + 0.5}});
-  for (const Gate gate : {Gate::kRecompute, Gate::kBits, Gate::kLegacyWords, Gate::kInput}) with(&Op::epilogue, Epilogue{.activation = core::gated_relu(gate)});
-  for (const Factor factor : {Factor::kChannel, Factor::kImage, Factor::kImageChannel, Factor::kElement}) with(&Op::epilogue, Epilogue{.factor = factor});
+    with(&Op::epilogue, Epilogue{.alpha = near}, Epilogue{.residual_alpha = near},
+         Epilogue{.activation = {Activation::kLeakyRelu, Gate::kNone, near + 0.5}});
+  for (const Gate gate : {Gate::kRecompute, Gate::kBits, Gate::kLegacyWords, Gate::kInput})
+    with(&Op::epilogue, Epilogue{.activation = core::gated_relu(gate)});
+  for (const Factor factor : {Factor::kChannel, Factor::kImage, Factor::kImageChannel, Factor::kElement})
+    with(&Op::epilogue, Epilogue{.factor = factor});
   for (int i = 1; i < core::kActivationCount; ++i) {
     const core::ActivationStage stage{static_cast<Activation>(i)};
     with(&Op::epilogue, Epilogue{.activation = stage});
@@ -235,10 +242,13 @@ TEST(Options, AreUnknownToCudnnUnlessListedForThatKind) {
   using core::Op;
   using core::OpKind;
   EXPECT_TRUE(core::is_known_to_cudnn({.kind = OpKind::kBias, .epilogue = {.activation = core::kRelu}}));
-  EXPECT_FALSE(core::is_known_to_cudnn({.kind = OpKind::kTail, .epilogue = {.activation = core::kRelu, .activates_first = true}}));
-  EXPECT_FALSE(core::is_known_to_cudnn({.kind = OpKind::kWeightGrad, .epilogue = {.activation = core::kRelu}}));
+  EXPECT_FALSE(core::is_known_to_cudnn(
+      {.kind = OpKind::kTail, .epilogue = {.activation = core::kRelu, .activates_first = true}}));
+  EXPECT_FALSE(
+      core::is_known_to_cudnn({.kind = OpKind::kWeightGrad, .epilogue = {.activation = core::kRelu}}));
   EXPECT_FALSE(core::is_known_to_cudnn({.kind = OpKind::kTail, .epilogue = {.pivoted = true}}));
-  const Op summing{.kind = OpKind::kDataGrad, .epilogue = {.activation = core::gated_relu(core::Gate::kRecompute), .bn_sums = true}};
+  const Op summing{.kind = OpKind::kDataGrad,
+                   .epilogue = {.activation = core::gated_relu(core::Gate::kRecompute), .bn_sums = true}};
   EXPECT_TRUE(core::is_known_to_cudnn(summing));
   std::vector<Op> others(4, summing);
   others[0].epilogue.accumulate = others[1].epilogue.corrected = others[2].prologue.affine = true;

@@ -1,7 +1,7 @@
 add_library(test_properties STATIC random_spec.cpp seed_check.cpp sweep.cpp sweep_log.cpp worker.cpp)
 target_include_directories(test_properties PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(test_properties PUBLIC twinfuse_static twinfuse_base twinfuse_ops twinfuse_network
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE test_random_network nlohmann_json::nlohmann_json)
 target_compile_options(test_properties PRIVATE -O1)
 twinfuse_warnings(test_properties)
 

@@ -9,6 +9,7 @@
 
 #include "base/numeric.hpp"
 #include "base/text.hpp"
+#include "support/random_network.hpp"
 
 namespace twinfuse::test {
 namespace {
@@ -303,6 +304,11 @@ class SpecWriter {
 
 }  // namespace
 
-std::string random_spec(std::uint64_t seed) { return SpecWriter(seed).write(); }
+std::string random_spec(std::uint64_t seed) {
+  constexpr std::array kTypes{DType::kF16, DType::kBF16, DType::kF32};
+  if (seed >= kFirstNetworkSeed)
+    return to_string(random_network(core::mix(seed), kTypes.at(seed / 16 % 3), 3));
+  return SpecWriter(seed).write();
+}
 
 }  // namespace twinfuse::test

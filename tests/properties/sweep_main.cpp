@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "base/text.hpp"
+#include "properties/random_spec.hpp"
 #include "properties/sweep.hpp"
 
 namespace twinfuse::test {
@@ -55,6 +56,7 @@ int execute(int argc, char** argv) {
   add("help", "print this");
   add("log", po::value(&sweep.log)->value_name("FILE")->required(), "gets a line for each seed and backend");
   add("first", number(0), "the first seed");
+  add("networks", po::bool_switch(), "random graphs of primitives, in place of the layer classes");
   add("count", number(2000), "how many seeds");
   add("backends", po::value<std::string>()->value_name("A,B")->default_value("legacy,graph,auto"), "");
   add("jobs", number(std::clamp(std::thread::hardware_concurrency(), 1U, kMaxDefaultJobs)),
@@ -74,6 +76,7 @@ int execute(int argc, char** argv) {
   }
   po::notify(flags);
   sweep.first = in_range(flags, "first", 0, std::numeric_limits<std::int64_t>::max());
+  if (flags["networks"].as<bool>()) sweep.first += kFirstNetworkSeed;
   sweep.count = in_range(flags, "count", 1, kMaxCount);
   sweep.jobs = static_cast<int>(in_range(flags, "jobs", 1, kMaxJobs));
   sweep.backends = parse_backends(flags["backends"].as<std::string>());

@@ -159,9 +159,12 @@ def test_a_recipe_trains_as_in_pytorch(schedule, spared, device, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["resnet101", "resnet152"])
-def test_deep_models_predict_as_in_torchvision(name, tmp_path):
-    network = getattr(torchvision.models, name)(num_classes=4, zero_init_residual=True)
+@pytest.mark.parametrize("name", ["resnet50d", "resnet101", "resnet152"])
+def test_deep_models_predict_as_in_pytorch(name, tmp_path):
+    if name == "resnet50d":
+        network = timm.create_model(name, num_classes=4)
+    else:
+        network = getattr(torchvision.models, name)(num_classes=4, zero_init_residual=True)
     for key, value in network.state_dict().items():
         if key.endswith("bn3.weight"):
             value.fill_(0.1)
@@ -172,3 +175,16 @@ def test_deep_models_predict_as_in_torchvision(name, tmp_path):
     )
     assert predicted["model"] == name
     assert_same_logits(predicted, network, as_imagenet(paths))
+
+
+def test_resnet50d_fine_tunes_from_timm_and_loads_back(tmp_path):
+    for i in range(8):
+        write_image(tmp_path / "data" / str(i % 2) / f"{i}.png", 32)
+    network = timm.create_model("resnet50d", num_classes=2)
+    start = {key: value * (3 if value.dim() == 4 else 1) for key, value in network.state_dict().items()}
+    save_file(start, tmp_path / "weights.safetensors")
+    flags = ["--data", tmp_path / "data", "--image-size=32", "--batch=4", "--epochs=1", "--lr=1e-3", *EXACT]
+    trainer("--init", tmp_path / "weights.safetensors", "--out", tmp_path / "run", *flags)
+    network.load_state_dict(load_file(tmp_path / "run" / "model.safetensors"))
+    for name in ("conv1.0.weight", "conv1.6.weight", "layer2.0.downsample.1.weight"):
+        assert network.state_dict()[name].norm() < 0.5 * start[name].norm()

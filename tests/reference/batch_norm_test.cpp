@@ -27,7 +27,10 @@ constexpr double kEps = 2.75;
 
 TEST(ReferenceStats, TakesCentredAndRawMoments) {
   const Tensors in{{kX, {1, 10, 2, 10, 3, 10, 4, 10}}};
-  Op op{.kind = OpKind::kStats, .shape = {.n = 4, .c = 2}, .dtype = DType::kF16, .epilogue = {.moments = Moments::kCentred}};
+  Op op{.kind = OpKind::kStats,
+        .shape = {.n = 4, .c = 2},
+        .dtype = DType::kF16,
+        .epilogue = {.moments = Moments::kCentred}};
   EXPECT_THAT(run(op, in)[kMoment1], ElementsAre(2.5, 10));
   EXPECT_THAT(run(op, in)[kMoment2], ElementsAre(5, 0));
   op.epilogue.moments = Moments::kRaw;
@@ -37,9 +40,14 @@ TEST(ReferenceStats, TakesCentredAndRawMoments) {
 
 TEST(ReferenceFinalize, NormalizesWithTheBiasedVarianceAndTracksTheUnbiased) {
   for (const Moments moments : {Moments::kCentred, Moments::kRaw}) {
-    const Tensors in = run({.kind = OpKind::kStats, .shape = {.n = 4}, .epilogue = {.moments = moments}}, one_to_four());
-    Tensors out = run(
-        {.kind = OpKind::kFinalize, .shape = {.n = 4}, .eps = kEps, .momentum = 0.1, .prologue = {.moments = moments}}, in);
+    const Tensors in =
+        run({.kind = OpKind::kStats, .shape = {.n = 4}, .epilogue = {.moments = moments}}, one_to_four());
+    Tensors out = run({.kind = OpKind::kFinalize,
+                       .shape = {.n = 4},
+                       .eps = kEps,
+                       .momentum = 0.1,
+                       .prologue = {.moments = moments}},
+                      in);
     EXPECT_THAT(out[kMean], ElementsAre(2.5));
     EXPECT_THAT(out[kInvStd], ElementsAre(0.5));
     EXPECT_THAT(out[kScale], ElementsAre(1.5));
@@ -50,7 +58,10 @@ TEST(ReferenceFinalize, NormalizesWithTheBiasedVarianceAndTracksTheUnbiased) {
 }
 
 TEST(ReferenceFinalize, ClampsANegativeRawVarianceButKeepsNan) {
-  const Op op{.kind = OpKind::kFinalize, .shape = {.n = 4, .c = 2}, .eps = 0.25, .prologue = {.moments = Moments::kRaw}};
+  const Op op{.kind = OpKind::kFinalize,
+              .shape = {.n = 4, .c = 2},
+              .eps = 0.25,
+              .prologue = {.moments = Moments::kRaw}};
   Tensors in = make_inputs(op, small_integers);
   in[kMoment1] = {8, 8};
   in[kMoment2] = {15, kNan};
@@ -72,7 +83,11 @@ TEST(ReferenceFinalize, RoundsAHalfScale) {
   Tensors in = one_to_four();
   in[kMoment1] = {0};
   in[kMoment2] = {36};
-  const Op op{.kind = OpKind::kFinalize, .shape = {.n = 4}, .dtype = DType::kF16, .half_scale = true, .prologue = {.moments = Moments::kCentred}};
+  const Op op{.kind = OpKind::kFinalize,
+              .shape = {.n = 4},
+              .dtype = DType::kF16,
+              .half_scale = true,
+              .prologue = {.moments = Moments::kCentred}};
   in[kGamma] = {1};
   EXPECT_THAT(run(op, in)[kScale], ElementsAre(1365.0 / 4096));
 }
@@ -94,8 +109,13 @@ TEST(ReferenceTail, AddsEachKindOfResidual) {
 TEST(ReferenceNorm, IsStatsFinalizeAndTail) {
   Tensors in = one_to_four();
   in[kZ] = {0, 0, 0, 1};
-  Tensors out = run({.kind = OpKind::kNorm, .shape = {.n = 4}, .eps = kEps, .momentum = 0.1, .epilogue = {.residual = core::Residual::kPlain, .activation = core::gated_relu(core::Gate::kBits)}},
-                    in);
+  Tensors out = run(
+      {.kind = OpKind::kNorm,
+       .shape = {.n = 4},
+       .eps = kEps,
+       .momentum = 0.1,
+       .epilogue = {.residual = core::Residual::kPlain, .activation = core::gated_relu(core::Gate::kBits)}},
+      in);
   EXPECT_THAT(out[kY], ElementsAre(0, 0.25, 1.75, 4.25));
   EXPECT_EQ(out[kMask][0], 0b1110);
   EXPECT_THAT(out[kRunningMean], ElementsAre(0.25));
@@ -141,7 +161,10 @@ TEST(ReferenceTailGrad, GivesKnownValues) {
   EXPECT_THAT(out[kDBeta], ElementsAre(12));
   EXPECT_THAT(out[kDGamma], ElementsAre(6));
   EXPECT_THAT(out[kDx], ElementsAre(9.75, -6.75, -11.25, 8.25));
-  out = run({.kind = OpKind::kTailGrad, .shape = {.n = 4}, .mode = Mode::kFrozen, .prologue = {.activation = core::gated_relu(core::Gate::kRecompute), .fork = true}},
+  out = run({.kind = OpKind::kTailGrad,
+             .shape = {.n = 4},
+             .mode = Mode::kFrozen,
+             .prologue = {.activation = core::gated_relu(core::Gate::kRecompute), .fork = true}},
             backward_inputs());
   EXPECT_THAT(out[kDz], ElementsAre(0, 0, 0, 8));
   EXPECT_THAT(out[kDx], ElementsAre(0, 0, 0, 24));
@@ -157,9 +180,11 @@ TEST(ReferenceBnSums, GivesTheCoefficientsOfBnApply) {
 }
 
 TEST(ReferenceBnSums, SumsTheGatedGradient) {
-  Tensors out =
-      run({.kind = OpKind::kBnSums, .shape = {.n = 4}, .mode = Mode::kFrozen, .prologue = {.activation = core::gated_relu(core::Gate::kRecompute)}},
-          backward_inputs());
+  Tensors out = run({.kind = OpKind::kBnSums,
+                     .shape = {.n = 4},
+                     .mode = Mode::kFrozen,
+                     .prologue = {.activation = core::gated_relu(core::Gate::kRecompute)}},
+                    backward_inputs());
   EXPECT_THAT(out[kDBeta], ElementsAre(8));
   EXPECT_THAT(out[kDGamma], ElementsAre(12));
 }

@@ -94,21 +94,34 @@ TEST(ReferenceConvolution, PadsAfterThePrologue) {
   const Geometry shape{.w = 3, .s = 3, .pad_left = 1, .pad_right = 1};
   // The prologue gives 7, 0, 9.
   const Tensors in{{kX, {1, -4, 2}}, {kScale, {2}}, {kBias, {5}}, {kW, {1, 10, 100}}, {kDy, {1, 2, 3}}};
-  EXPECT_THAT(run({.kind = OpKind::kConvForward, .shape = shape, .prologue = {.affine = true, .activation = core::kRelu}}, in)[kY],
+  EXPECT_THAT(run({.kind = OpKind::kConvForward,
+                   .shape = shape,
+                   .prologue = {.affine = true, .activation = core::kRelu}},
+                  in)[kY],
               ElementsAre(70, 907, 90));
-  EXPECT_THAT(run({.kind = OpKind::kWeightGrad, .shape = shape, .prologue = {.affine = true, .activation = core::kRelu}}, in)[kDw],
+  EXPECT_THAT(run({.kind = OpKind::kWeightGrad,
+                   .shape = shape,
+                   .prologue = {.affine = true, .activation = core::kRelu}},
+                  in)[kDw],
               ElementsAre(14, 34, 18));
 }
 
 TEST(ReferenceConvolution, RoundsThePrologue) {
-  const Op op{.kind = OpKind::kConvForward, .shape = {.c = 2}, .dtype = DType::kF16, .half_scale = true, .prologue = {.affine = true, .activation = core::kRelu}};
+  const Op op{.kind = OpKind::kConvForward,
+              .shape = {.c = 2},
+              .dtype = DType::kF16,
+              .half_scale = true,
+              .prologue = {.affine = true, .activation = core::kRelu}};
   const Tensors in{{kX, {2048, 2048}}, {kScale, {1, 1}}, {kBias, {1, 0}}, {kW, {1, -1}}};
   for (const Engine engine : {Engine::kBackend, Engine::kOracle})
     EXPECT_THAT(run(op, in, engine)[kY], ElementsAre(0));
 }
 
 TEST(ReferenceConvolution, TakesMomentsOfTheRoundedOutput) {
-  Op op{.kind = OpKind::kConvForward, .shape = {.n = 2, .c = 2}, .dtype = DType::kBF16, .epilogue = {.moments = core::Moments::kCentred}};
+  Op op{.kind = OpKind::kConvForward,
+        .shape = {.n = 2, .c = 2},
+        .dtype = DType::kBF16,
+        .epilogue = {.moments = core::Moments::kCentred}};
   const Tensors in{{kX, {256, 1, 2, 0}}, {kW, {1, 1}}};
   Tensors out = run(op, in);
   EXPECT_THAT(out[kY], ElementsAre(256, 2));
@@ -128,12 +141,18 @@ TEST(ReferenceConvolution, AddsToTheDataGradient) {
 TEST(ReferenceConvolution, FusedBnSumsEqualTheSeparateOps) {
   const Geometry shape = padded({.n = 2, .h = 5, .w = 4, .c = 3, .k = 2, .r = 3, .s = 3}, 1);
   const DType dtype = DType::kF16;
-  const Op op{.kind = OpKind::kDataGrad, .shape = shape, .dtype = dtype, .epilogue = {.activation = core::gated_relu(core::Gate::kRecompute), .bn_sums = true}};
+  const Op op{.kind = OpKind::kDataGrad,
+              .shape = shape,
+              .dtype = dtype,
+              .epilogue = {.activation = core::gated_relu(core::Gate::kRecompute), .bn_sums = true}};
   const Tensors in = make_inputs(op, noise);
   Tensors separate = run({.kind = OpKind::kDataGrad, .shape = shape, .dtype = dtype}, in);
   separate[kDy] = separate[kDx];
-  separate =
-      run({.kind = OpKind::kActivationGrad, .shape = shape.input(), .dtype = dtype, .epilogue = {.activation = core::gated_relu(op.gate())}}, separate);
+  separate = run({.kind = OpKind::kActivationGrad,
+                  .shape = shape.input(),
+                  .dtype = dtype,
+                  .epilogue = {.activation = core::gated_relu(op.gate())}},
+                 separate);
   separate[kDy] = separate[kDx];
   separate = run({.kind = OpKind::kBnSums, .shape = shape.input(), .dtype = dtype}, separate);
   Tensors fused = run(op, in);

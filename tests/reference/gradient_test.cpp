@@ -64,12 +64,18 @@ TEST(ReferenceGradient, Convolution) {
                        .dilation_w = 2,
                        .groups = 2};
   for (const bool prologue : {false, true}) {
-    const Op op{.kind = OpKind::kConvForward, .shape = shape, .dtype = kF64, .prologue = {.affine = prologue, .activation = core::relu_if(prologue)}};
+    const Op op{.kind = OpKind::kConvForward,
+                .shape = shape,
+                .dtype = kF64,
+                .prologue = {.affine = prologue, .activation = core::relu_if(prologue)}};
     const Forward forward = forward_of(op);
     const Tensors in = make_inputs(op, noise), out = with_dy(forward, in);
-    expect_gradient(
-        forward, in, kW,
-        run({.kind = OpKind::kWeightGrad, .shape = shape, .dtype = kF64, .prologue = {.affine = prologue, .activation = core::relu_if(prologue)}}, out)[kDw]);
+    expect_gradient(forward, in, kW,
+                    run({.kind = OpKind::kWeightGrad,
+                         .shape = shape,
+                         .dtype = kF64,
+                         .prologue = {.affine = prologue, .activation = core::relu_if(prologue)}},
+                        out)[kDw]);
     if (prologue) continue;
     expect_gradient(forward, in, kX,
                     run({.kind = OpKind::kDataGrad, .shape = shape, .dtype = kF64}, out)[kDx]);
@@ -79,11 +85,19 @@ TEST(ReferenceGradient, Convolution) {
 TEST(ReferenceGradient, TrainingNormWithEachGate) {
   for (const Gate gate : {Gate::kNone, Gate::kRecompute, Gate::kBits, Gate::kLegacyWords}) {
     const bool fork = gate != Gate::kRecompute;
-    const Op op{.kind = OpKind::kNorm, .shape = kPlain, .dtype = kF64, .eps = 1e-3, .epilogue = {.residual = fork ? core::Residual::kPlain : core::Residual::kNone, .activation = core::gated_relu(gate)}};
+    const Op op{.kind = OpKind::kNorm,
+                .shape = kPlain,
+                .dtype = kF64,
+                .eps = 1e-3,
+                .epilogue = {.residual = fork ? core::Residual::kPlain : core::Residual::kNone,
+                             .activation = core::gated_relu(gate)}};
     SCOPED_TRACE(core::describe(op));
     const Forward forward = forward_of(op);
     const Tensors in = make_inputs(op, noise);
-    Tensors out = run({.kind = OpKind::kTailGrad, .shape = kPlain, .dtype = kF64, .prologue = {.activation = core::gated_relu(gate), .fork = fork}},
+    Tensors out = run({.kind = OpKind::kTailGrad,
+                       .shape = kPlain,
+                       .dtype = kF64,
+                       .prologue = {.activation = core::gated_relu(gate), .fork = fork}},
                       with_dy(forward, in));
     expect_gradient(forward, in, kX, out[kDx]);
     expect_gradient(forward, in, kGamma, out[kDGamma]);
@@ -96,11 +110,17 @@ TEST(ReferenceGradient, FrozenNorm) {
   const Op finalize{
       .kind = OpKind::kFinalize, .shape = kPlain, .dtype = kF64, .mode = Mode::kFrozen, .eps = 1e-3};
   const Forward forward = [&](const Tensors& in) {
-    return run({.kind = OpKind::kTail, .shape = kPlain, .dtype = kF64, .epilogue = {.activation = core::kRelu}}, run(finalize, in));
+    return run(
+        {.kind = OpKind::kTail, .shape = kPlain, .dtype = kF64, .epilogue = {.activation = core::kRelu}},
+        run(finalize, in));
   };
   Tensors in = make_inputs({.kind = OpKind::kNorm, .shape = kPlain}, noise);
   in[kRunningVar] = {0.5, 1, 3};
-  Op backward{.kind = OpKind::kTailGrad, .shape = kPlain, .dtype = kF64, .mode = Mode::kFrozen, .prologue = {.activation = core::gated_relu(Gate::kRecompute)}};
+  Op backward{.kind = OpKind::kTailGrad,
+              .shape = kPlain,
+              .dtype = kF64,
+              .mode = Mode::kFrozen,
+              .prologue = {.activation = core::gated_relu(Gate::kRecompute)}};
   Tensors out = run(backward, with_dy(forward, in));
   backward.kind = OpKind::kBnSums;
   out = run(backward, out);
@@ -112,17 +132,30 @@ TEST(ReferenceGradient, FrozenNorm) {
 TEST(ReferenceGradient, NormFoldedIntoAConvolution) {
   const Geometry shape{.n = 2, .h = 3, .w = 2, .c = 3, .k = 2, .r = 2, .s = 2, .pad_left = 1};
   const Forward forward = [&](const Tensors& in) {
-    Tensors out =
-        run({.kind = OpKind::kStats, .shape = kPlain, .dtype = kF64, .epilogue = {.moments = core::Moments::kCentred}}, in);
-    out = run({.kind = OpKind::kFinalize, .shape = kPlain, .dtype = kF64, .eps = 1e-3, .prologue = {.moments = core::Moments::kCentred}},
+    Tensors out = run({.kind = OpKind::kStats,
+                       .shape = kPlain,
+                       .dtype = kF64,
+                       .epilogue = {.moments = core::Moments::kCentred}},
+                      in);
+    out = run({.kind = OpKind::kFinalize,
+               .shape = kPlain,
+               .dtype = kF64,
+               .eps = 1e-3,
+               .prologue = {.moments = core::Moments::kCentred}},
               out);
-    return run({.kind = OpKind::kConvForward, .shape = shape, .dtype = kF64, .prologue = {.affine = true, .activation = core::kRelu}}, out);
+    return run({.kind = OpKind::kConvForward,
+                .shape = shape,
+                .dtype = kF64,
+                .prologue = {.affine = true, .activation = core::kRelu}},
+               out);
   };
   Tensors in = make_inputs({.kind = OpKind::kNorm, .shape = kPlain}, noise);
   in[kW] = noise(shape.k * shape.r * shape.s * shape.c, 50);
-  Tensors out = run(
-      {.kind = OpKind::kDataGrad, .shape = shape, .dtype = kF64, .epilogue = {.activation = core::gated_relu(Gate::kRecompute), .bn_sums = true}},
-      with_dy(forward, in));
+  Tensors out = run({.kind = OpKind::kDataGrad,
+                     .shape = shape,
+                     .dtype = kF64,
+                     .epilogue = {.activation = core::gated_relu(Gate::kRecompute), .bn_sums = true}},
+                    with_dy(forward, in));
   out[kDy] = out[kDx];
   out = run({.kind = OpKind::kBnApply, .shape = kPlain, .dtype = kF64}, out);
   expect_gradient(forward, in, kX, out[kDx]);

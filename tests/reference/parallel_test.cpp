@@ -55,9 +55,15 @@ Values long_sums() {
   Values all;
   for (const DType dtype : {DType::kF32, DType::kF64}) {
     for (const core::Op& op : std::vector<core::Op>{
-             {.kind = kConvForward, .shape = shape, .dtype = dtype, .epilogue = {.moments = core::Moments::kCentred}},
+             {.kind = kConvForward,
+  .shape = shape,
+  .dtype = dtype,
+  .epilogue = {.moments = core::Moments::kCentred}},
              {.kind = kWeightGrad, .shape = shape, .dtype = dtype},
-             {.kind = kDataGrad, .shape = shape, .dtype = dtype, .epilogue = {.activation = core::gated_relu(core::Gate::kRecompute), .bn_sums = true}}}) {
+             {.kind = kDataGrad,
+             .shape = shape,
+             .dtype = dtype,
+             .epilogue = {.activation = core::gated_relu(core::Gate::kRecompute), .bn_sums = true}}}) {
       for (const auto& [port, values] : run(op, make_inputs(op, noise)))
         all.insert(all.end(), values.begin(), values.end());
     }

@@ -38,7 +38,8 @@ class Definition {
       out(kBias, c) = in(kBeta, c) - mean * out(kScale, c);
       if (!training) continue;
       out(kRunningMean, c) = std::lerp(in(kRunningMean, c), mean, kMomentum);
-      out(kRunningVar, c) = std::lerp(in(kRunningVar, c), variance * kValueCount / (kValueCount - 1), kMomentum);
+      out(kRunningVar, c) =
+          std::lerp(in(kRunningVar, c), variance * kValueCount / (kValueCount - 1), kMomentum);
     }
   }
 

@@ -41,7 +41,7 @@ TEST(SpecText, ReadsEveryKeyOfConvBn) {
   EXPECT_THAT((Shape{g.stride_h, g.stride_w, g.dilation_h, g.dilation_w}), ElementsAre(2, 3, 1, 2));
   EXPECT_THAT((Shape{g.pad_top, g.pad_bottom, g.pad_left, g.pad_right}), ElementsAre(0, 1, 2, 3));
   EXPECT_THAT(output_of(spec), ElementsAre(2, 5, 6, 4));
-  EXPECT_TRUE(all<core::Relu>(spec).size() == 1 && spec.layer.network().has_residual());
+  EXPECT_TRUE(all<core::Activate>(spec).size() == 1 && spec.layer.network().has_residual());
   EXPECT_EQ(bn.mode, Mode::kFrozen);
   EXPECT_EQ(bn.eps, 1e-7);
   EXPECT_EQ(bn.momentum, 0.25);
@@ -73,11 +73,11 @@ TEST(SpecText, ReadsConvBiasBiasAndLayerNorm) {
       "residual=1");
   EXPECT_THAT(parameters_of(conv), ElementsAre("conv.weight[4, 3, 3, 2]", "conv.bias[4]"));
   EXPECT_THAT(output_of(conv), ElementsAre(2, 5, 6, 4));
-  EXPECT_TRUE(all<core::Relu>(conv).size() == 1 && conv.layer.network().has_residual());
+  EXPECT_TRUE(all<core::Activate>(conv).size() == 1 && conv.layer.network().has_residual());
 
   const Spec bias = parse_spec("bias n=1 c=3 h=8 w=8 act=relu");
   EXPECT_THAT(parameters_of(bias), ElementsAre("bias[3]"));
-  EXPECT_EQ(all<core::Relu>(bias).size(), 1U);
+  EXPECT_EQ(all<core::Activate>(bias).size(), 1U);
 
   const Spec norm = parse_spec("layernorm n=5 c=7");
   EXPECT_THAT(parameters_of(norm), ElementsAre("weight[7]", "bias[7]"));

@@ -60,8 +60,8 @@ cudnnStatus_t convolve(const char* direction, const Problem& problem, const Oper
     const float alpha = present(static_cast<const float*>(operands.alpha));
     const float beta = present(static_cast<const float*>(operands.beta));
     op.epilogue.accumulate = op.kind == OpKind::kDataGrad && beta == 1;
-    not_supported_unless(alpha == 1 && (beta == 0 || op.epilogue.accumulate), "The stand-in does not blend by ", alpha,
-                         " and ", beta, ".");
+    not_supported_unless(alpha == 1 && (beta == 0 || op.epilogue.accumulate),
+                         "The stand-in does not blend by ", alpha, " and ", beta, ".");
     core::Args args;
     for (const auto& [port, data] : operands.tensors) {
       bad_param_unless(data != nullptr, "The pointer for ", core::name(port), " is null.");

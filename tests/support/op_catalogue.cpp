@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/text.hpp"
+#include "network/partition.hpp"
 #include "network/shapes.hpp"
 #include "ops/decompose.hpp"
 #include "passes/fusions.hpp"
@@ -47,7 +48,7 @@ std::vector<core::Op> ops_of(const std::vector<std::string>& specs) {
   std::map<std::string, core::Op> ops;
   for (std::size_t i = 0; i < 2 * specs.size(); ++i) {
     const Spec spec = parse_spec(specs[i / 2]);
-    const core::Network& network = spec.layer.network();
+    const core::Network network = core::partitioned(spec.layer.network());
     const layers::Settings settings{.dtype = spec.input.dtype,
                                     .tf32 = spec.tf32 && spec.input.dtype == DType::kF32,
                                     .backward = core::has_backward(network),
@@ -93,6 +94,48 @@ std::vector<std::string> specs_of_every_kind(int channels, DType dtype) {
       "convbn" + input + k + " r=3 pad=1 act=relu; maxpool r=3 stride=2 pad=1",
       "convbn" + input + k + " r=1 act=relu; basic" + k + "; basic" + k,
       "bottleneck" + input + k + width + " stride=2; bottleneck" + k + width + "; bottleneck" + k + width};
+}
+
+std::vector<std::string> specs_of_every_activation(int channels, DType dtype) {
+  std::vector<std::string> specs;
+  for (const std::string_view name : std::span(core::kActivationNames).subspan(2)) {
+    const std::string input = core::text(" n=3 h=9 w=7 c=", channels, " dtype=", to_string(dtype)),
+                      act = core::text(" act=", name);
+    const std::string conv = core::text(" k=", channels, " r=1");
+    specs.push_back(core::text("network", input, "; batchnorm name=a; activation", act, "; conv name=b", conv,
+                               "; activation", act));
+    specs.push_back(core::text("convbias", input, conv, act, "; batchnorm mode=eval"));
+  }
+  return specs;
+}
+
+std::vector<std::string> specs_of_every_node(int channels, DType dtype) {
+  const std::string start =
+      core::text("network n=3 h=19 w=14 c=", channels, " dtype=", to_string(dtype), "; ");
+  const std::string k = core::text(" k=", channels), mask = "input name=m c=1 size=1 gradient=0; ";
+  std::vector<std::string> specs{
+      mask + "batchnorm name=a in=x; activation act=relu; conv name=b r=1" + k +
+          "; batchnorm name=c; multiply in=c,m; add in=@6,x; activation act=relu",
+      mask + "batchnorm name=a in=x affine=0; activation name=b act=silu; multiply name=c in=b,m; add in=c,x",
+      "batchnorm name=a running=0; scale name=b; add in=b,x; activation act=gelu",
+      "avgpool name=a; multiply name=b in=x,a; add in=b,x; activation act=relu",
+      "input name=a c=1 size=1; multiply name=b in=x,a; multiply in=b,x; scale name=c",
+      "add in=x,x alpha=-0.5; activation act=relu6",
+      "batchnorm name=a; activation name=b act=relu; upsample name=c size=19,14; concat name=d in=b,c; "
+      "batchnorm name=e; slice name=f" +
+          k + "; slice in=e" + k + core::text(" first=", channels) + "; batchnorm name=g; add in=f,g",
+      "concat name=a in=x,x; slice first=1 k=2",
+      "maxpool r=3 stride=2 pad=1 ceil=1; maxpool r=2 dilation=2; maxpool r=2 stride=2",
+      "meanpool r=3 stride=2 pad=1; meanpool r=3 pad=1 count_pad=0; meanpool r=2 stride=2 ceil=1; meanpool "
+      "r=2 divisor=3",
+      "upsample scale=2 method=bilinear; upsample size=23,41 method=bilinear corners=1; upsample scale=2,3; "
+      "pad pad=0,1,2,3",
+      "convtranspose name=a r=3 stride=2 pad=1 output_pad=1 bias=1" + k,
+      core::text("shuffle groups=", channels % 4 == 0   ? 4
+                                    : channels % 5 == 0 ? 5
+                                                        : 1)};
+  for (std::string& spec : specs) spec.insert(0, start);
+  return specs;
 }
 
 }  // namespace twinfuse::test

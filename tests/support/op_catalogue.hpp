@@ -13,7 +13,12 @@ std::vector<core::Op> ops_of(const std::vector<std::string>& specs);
 // The plain forms, but with the Gram form in each bottleneck that has it.
 std::vector<layers::Forms> gram_forms(const core::Network& network, const layers::Settings& settings);
 
-// Specs that between them reach every kind of op and every option, on `channels` channels.
+// Specs that between them reach every kind of op and every option of the layer classes, on `channels`
+// channels.
 std::vector<std::string> specs_of_every_kind(int channels, DType dtype);
+
+// The same for the activations besides ReLU, and for the nodes that only a Network has.
+std::vector<std::string> specs_of_every_activation(int channels, DType dtype);
+std::vector<std::string> specs_of_every_node(int channels, DType dtype);
 
 }  // namespace twinfuse::test

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "api/impl.hpp"
+
 namespace twinfuse::test {
 namespace {
 
@@ -50,9 +52,12 @@ Rig::Rig(Context context, const Spec& spec, const PlanOptions& options)
     results_.push_back(name);
     return add(name, shape, type);
   };
-  result("y", plan_.output_shape(), dtype);
-  if (backward && options.input_gradient) result("dx", plan_.input_shape(), dtype);
-  if (backward && inputs.tensors.contains("z")) result("dz", plan_.output_shape(), dtype);
+  for (const core::Terminal& terminal : plan_.impl().terminals()) {
+    const Shape shape = plan_.impl().dense_view(terminal.name).shape;
+    const bool wanted = terminal.name == "x" ? options.input_gradient : terminal.has_gradient;
+    if (terminal.is_output() || (backward && wanted))
+      result(terminal.is_output() ? terminal.name : terminal.gradient_name, shape, dtype);
+  }
   for (const ParameterInfo& info : plan_.parameters()) {
     parameters.push_back(info.trainable() ? add(info.name, info.shape, wide)
                                           : result(info.name, info.shape, wide));
@@ -64,6 +69,8 @@ Rig::Rig(Context context, const Spec& spec, const PlanOptions& options)
     set(name, tensor.values());
     inputs_.push_back(name);
   }
+  activations_ = std::make_shared<core::TerminalViews>(plan_.impl().terminals(),
+                                                       [&](const std::string& name) { return view(name); });
 }
 
 TensorView Rig::add(const std::string& name, const Shape& shape, DType dtype) {
@@ -111,24 +118,20 @@ std::map<std::string, Values> Rig::results() const {
 }
 
 ForwardArgs Rig::forward_args() const {
-  return {.x = view("x"),
-          .z = view("z"),
-          .y = view("y"),
-          .parameters = parameters,
-          .saved = saved_,
-          .workspace = workspace_};
+  ForwardArgs args = activations_->forward();
+  args.parameters = parameters;
+  args.saved = saved_;
+  args.workspace = workspace_;
+  return args;
 }
 
 BackwardArgs Rig::backward_args() const {
-  return {.x = view("x"),
-          .y = view("y"),
-          .dy = view("dy"),
-          .dx = view("dx"),
-          .dz = view("dz"),
-          .parameters = parameters,
-          .gradients = gradients,
-          .saved = saved_,
-          .workspace = workspace_};
+  BackwardArgs args = activations_->backward();
+  args.parameters = parameters;
+  args.gradients = gradients;
+  args.saved = saved_;
+  args.workspace = workspace_;
+  return args;
 }
 
 void Rig::forward(bool check) const {

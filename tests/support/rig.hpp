@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "network/terminals.hpp"
 #include "twinfuse/twinfuse.hpp"
 
 namespace twinfuse::test {
@@ -26,7 +27,7 @@ std::string error_of(ErrorCode code, const std::function<void()>& action);
 
 class Rig {
  public:
-  // The tensors are x, z, y, dy, dx, dz, the parameters, and grad.<parameter>. Inputs start as
+  // The tensors have the names that tensor files give them. Inputs start as
   // generate_inputs has them.
   Rig(Context context, const std::string& spec, const PlanOptions& options = {});
   Rig(Context context, const Spec& spec, const PlanOptions& options);
@@ -59,6 +60,7 @@ class Rig {
   std::vector<Buffer> buffers_;
   std::map<std::string, TensorView> views_;
   std::vector<std::string> inputs_, results_;
+  std::shared_ptr<const core::TerminalViews> activations_;
 };
 
 }  // namespace twinfuse::test

@@ -97,8 +97,9 @@ TEST(Options, RefuseBadNumbers) {
 }
 
 TEST(Options, RefuseUnknownWords) {
-  EXPECT_THAT(parsing({"--model=vgg"}),
-              is_refused("'vgg'", "resnet8, resnet18, resnet34, resnet50, resnet101 or resnet152"));
+  EXPECT_THAT(
+      parsing({"--model=vgg"}),
+      is_refused("'vgg'", "resnet8, resnet18, resnet34, resnet50, resnet50d, resnet101 or resnet152"));
   EXPECT_THAT(parsing({"--backend=metal"}), is_refused("metal"));
   EXPECT_THAT(parsing({"--dtype=f64"}), is_refused("--dtype", "'f64'"));
   EXPECT_THAT(parsing({"--on-mismatch=shrug"}), is_refused("--on-mismatch", "'shrug'"));

@@ -24,7 +24,11 @@ std::vector<Op> resnet50_convolutions(std::int64_t batch) {
   std::set<std::string> seen;
   const auto add = [&](int side, int c, int k, int r, int stride, bool prologue) {
     const int pad = r / 2;
-    const Op op{.shape = {batch, side, side, c, k, r, r, stride, stride, pad, pad, pad, pad}, .dtype = DType::kF16, .half_scale = prologue, .prologue = {.affine = prologue, .activation = core::relu_if(prologue)}, .epilogue = {.moments = core::Moments::kRaw}};
+    const Op op{.shape = {batch, side, side, c, k, r, r, stride, stride, pad, pad, pad, pad},
+                .dtype = DType::kF16,
+                .half_scale = prologue,
+                .prologue = {.affine = prologue, .activation = core::relu_if(prologue)},
+                .epilogue = {.moments = core::Moments::kRaw}};
     if (seen.insert(core::describe(op)).second) ops.push_back(op);
   };
   add(224, 3, 64, 7, 2, false);

@@ -29,7 +29,8 @@ class Translator {
     require({kX, filter, output});
     Op op = on_x(kind);
     read_window(op, filter);
-    if (kind == OpKind::kConvForward && (has(kMoment1) || has(kMoment2))) op.epilogue.moments = core::Moments::kRaw;
+    if (kind == OpKind::kConvForward && (has(kMoment1) || has(kMoment2)))
+      op.epilogue.moments = core::Moments::kRaw;
     op.prologue = core::norm_prologue(core::relu_if(has_relu()));
     op.half_scale = op.prologue.affine && takes_half_scale(op);
     if (op.prologue.affine || !(has(kScale) || has(kBias))) return add(op);
@@ -82,7 +83,8 @@ class Translator {
     op.prologue.fork = has(kDz);
     if (has_relu()) {
       if (op.prologue.fork) require({kMask}, "for the gradient of a ReLU after a residual");
-      op.set_activation(core::gated_relu(op.prologue.fork || (has(kMask) && !has(kBeta)) ? Gate::kLegacyWords : Gate::kRecompute));
+      op.set_activation(core::gated_relu(op.prologue.fork || (has(kMask) && !has(kBeta)) ? Gate::kLegacyWords
+                                                                                         : Gate::kRecompute));
     }
     if (has(kMean) || has(kInvStd)) {
       require({kMean, kInvStd}, "if it is given the other saved statistic");

@@ -56,12 +56,14 @@ Architecture recognize(const Tensors& tensors, const std::string& file) {
   const auto shape_of = [&](const char* name) {
     return tensors.contains(name) ? tensors.at(name).shape : twinfuse::Shape();
   };
-  const twinfuse::Shape stem = shape_of("conv1.weight"), head = shape_of("fc.weight");
+  const bool is_d = tensors.contains("conv1.0.weight");  // Its weights do not tell its stem's stride.
+  const twinfuse::Shape stem = shape_of(is_d ? "conv1.0.weight" : "conv1.weight"),
+                        head = shape_of("fc.weight");
   if (stem.size() != 4 || (stem[1] != 1 && stem[1] != 3)) {
     refuse(file, " is not a ResNet with torchvision's names: it has no conv1.weight for 1 or 3 channels.");
   }
   const auto channels = static_cast<int>(stem[1]);
-  Architecture architecture{.stem = stem[2] == 3 ? Stem::kSmall : Stem::kLarge,
+  Architecture architecture{.stem = stem[2] == 3 && !is_d ? Stem::kSmall : Stem::kLarge,
                             .image = {kImageNetSide, kImageNetSide, channels},
                             .normalization = imagenet_normalization(channels)};
   const std::int64_t classes = head.empty() ? 0 : head[0];

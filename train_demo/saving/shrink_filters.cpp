@@ -8,9 +8,14 @@ namespace train {
 namespace {
 
 // "layer1.0.conv2.weight" gives "layer1.0.bn2.", and "...downsample.0.weight" gives "...downsample.1.".
+// ResNet-D's stem is numbered too.
 std::string batch_norm_after(std::string conv) {
   conv.erase(conv.rfind("weight"));
-  if (conv.ends_with("downsample.0.")) return conv.replace(conv.size() - 2, 1, 1, '1');
+  if (conv == "conv1.6.") return "bn1.";
+  if (conv[conv.size() - 3] == '.') {
+    ++conv[conv.size() - 2];
+    return conv;
+  }
   return conv.replace(conv.rfind("conv"), 4, "bn");
 }
 

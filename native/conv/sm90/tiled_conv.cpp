@@ -29,10 +29,13 @@ Geometry transposed(const Geometry& g) {
 bool suits(const Op& op) {
   const Geometry& g = op.shape;
   const bool forward = op.kind == OpKind::kConvForward;
-  if (!core::is_16_bit(op.dtype) || op.prologue.affine || g.groups != 1 || g.c % kVector != 0 || g.k % kVector != 0)
+  if (!core::is_16_bit(op.dtype) || op.prologue.affine || g.groups != 1 || g.c % kVector != 0 ||
+      g.k % kVector != 0)
     return false;
   if (op.has_mask() && (op.gate() != core::Gate::kBits || (forward ? g.k : g.c) % 32 != 0)) return false;
-  if (op.activation().has_input() || (op.factor() != core::Factor::kNone && !(forward && op.factor() == core::Factor::kImage))) return false;
+  if (op.activation().has_input() ||
+      (op.factor() != core::Factor::kNone && !(forward && op.factor() == core::Factor::kImage)))
+    return false;
   if (forward) return can_map_windows(g);
   if (op.has_general_stages() && !op.epilogue.bn_sums) return false;
   return op.kind == OpKind::kDataGrad && g.stride_h == 1 && g.stride_w == 1 && can_map_windows(transposed(g));

@@ -243,12 +243,13 @@ void launch_as(const TiledConv& conv) {
   const core::Op& op = conv.launch.op;
   const bool forward = op.kind == core::OpKind::kConvForward, sums = op.convolves_and_sums();
   auto kernel = forward ? (sums ? tiled_conv_kernel<T, kColumns, TileKind::kStatistics>
-                                      : tiled_conv_kernel<T, kColumns, TileKind::kAffine>)
-                              : (sums ? tiled_conv_kernel<T, kColumns, TileKind::kGradientSums>
-                                      : tiled_conv_kernel<T, kColumns, TileKind::kGradient>);
+                                : tiled_conv_kernel<T, kColumns, TileKind::kAffine>)
+                        : (sums ? tiled_conv_kernel<T, kColumns, TileKind::kGradientSums>
+                                : tiled_conv_kernel<T, kColumns, TileKind::kGradient>);
   if (op.has_general_stages() && forward) kernel = tiled_conv_kernel<T, kColumns, TileKind::kGeneralAffine>;
   if constexpr (kColumns == kPanel) {
-    if (op.has_general_stages() && !forward) kernel = tiled_conv_kernel<T, kColumns, TileKind::kGeneralGradientSums>;
+    if (op.has_general_stages() && !forward)
+      kernel = tiled_conv_kernel<T, kColumns, TileKind::kGeneralGradientSums>;
   }
   constexpr int kBytes = sizeof(Shared<kColumns>);
   gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),

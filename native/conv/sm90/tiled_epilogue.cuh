@@ -19,7 +19,8 @@ struct alignas(16) ColumnPair {
 
 template <int kColumns>
 struct ColumnTables {
-  ColumnPair main[kColumns / 2];   // Forward, the epilogue's; backward, those that recompute the activation's input.
+  ColumnPair
+      main[kColumns / 2];  // Forward, the epilogue's; backward, those that recompute the activation's input.
   ColumnPair other[kColumns / 2];  // Forward, the residual's; backward, the correction's.
   float2 means[kColumns / 2];      // Backward, the batch norm's.
 
@@ -36,7 +37,8 @@ struct ColumnTables {
     };
     if (op.kind == core::OpKind::kConvForward) {
       const float bias = value(kBias, 0) + value(kBeta, 0), z_bias = value(kZBias, 0);
-      set(main, value(kScale, static_cast<float>(op.epilogue.alpha)), op.has_general_stages() ? bias : bias + z_bias);
+      set(main, value(kScale, static_cast<float>(op.epilogue.alpha)),
+          op.has_general_stages() ? bias : bias + z_bias);
       set(other, value(kZScale, static_cast<float>(op.epilogue.residual_alpha)), z_bias);
       return;
     }
@@ -50,7 +52,8 @@ struct ColumnTables {
 template <class T, int kColumns, TileKind kKind>
 class TileEpilogue {
  public:
-  static constexpr bool kForward = kKind == TileKind::kStatistics || kKind == TileKind::kAffine || kKind == TileKind::kGeneralAffine;
+  static constexpr bool kForward =
+      kKind == TileKind::kStatistics || kKind == TileKind::kAffine || kKind == TileKind::kGeneralAffine;
   static constexpr bool kReadsX = kKind == TileKind::kGradientSums || kKind == TileKind::kGeneralGradientSums;
   static constexpr bool kSums = kKind == TileKind::kStatistics || kReadsX;
   using Tile = float[2][kColumns / 2];  // The upper and the lower 64 rows.
@@ -111,12 +114,12 @@ class TileEpilogue {
           finish_block(&tile[half][8 * block], values, inputs, block, half);
         } else {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float* const sums = &tile[half][8 * block + 2 * i];
-          values.pairs[i] =
-              finish_pair({sums[0], sums[1]}, hopper::unpack<T>(values.pairs[i]),
-                          hopper::unpack<T>(inputs.pairs[i]), 2 * block + i / 2, 2 * half + i % 2);
-        }
+          for (int i = 0; i < 4; ++i) {
+            const float* const sums = &tile[half][8 * block + 2 * i];
+            values.pairs[i] =
+                finish_pair({sums[0], sums[1]}, hopper::unpack<T>(values.pairs[i]),
+                            hopper::unpack<T>(inputs.pairs[i]), 2 * block + i / 2, 2 * half + i % 2);
+          }
         }
         values.store(result + offset);
       }
@@ -234,8 +237,8 @@ class TileEpilogue {
   }
 
   // finish_pair for the general kinds, four pairs at once. `results` comes with the addends.
-  __device__ __forceinline__ void finish_block(const float* sums, hopper::Block& results, const hopper::Block& inputs,
-                                               int block, int half) {
+  __device__ __forceinline__ void finish_block(const float* sums, hopper::Block& results,
+                                               const hopper::Block& inputs, int block, int half) {
     float values[8], u[8];
     float2 offsets[4];
 #pragma unroll
@@ -245,8 +248,10 @@ class TileEpilogue {
       const float2 addend = hopper::unpack<T>(results.pairs[i]);
       if constexpr (kForward) {
         const float factor = factors_[2 * half + i % 2];
-        values[2 * i] = fmaf(fmaf(sums[2 * i], own.scale.x, own.bias.x), factor, fmaf(addend.x, other.scale.x, other.bias.x));
-        values[2 * i + 1] = fmaf(fmaf(sums[2 * i + 1], own.scale.y, own.bias.y), factor, fmaf(addend.y, other.scale.y, other.bias.y));
+        values[2 * i] = fmaf(fmaf(sums[2 * i], own.scale.x, own.bias.x), factor,
+                             fmaf(addend.x, other.scale.x, other.bias.x));
+        values[2 * i + 1] = fmaf(fmaf(sums[2 * i + 1], own.scale.y, own.bias.y), factor,
+                                 fmaf(addend.y, other.scale.y, other.bias.y));
       } else {
         const float2 x = hopper::unpack<T>(inputs.pairs[i]), mean = tables_.means[column];
         offsets[i] = {x.x - mean.x, x.y - mean.y};

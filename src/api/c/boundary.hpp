@@ -72,6 +72,8 @@ constexpr std::size_t first_size(const twinfuse_plan_options& /*any*/) { return 
 constexpr std::size_t first_size(const twinfuse_plan_info& /*any*/) { return 216; }
 constexpr std::size_t first_size(const twinfuse_call& /*any*/) { return 152; }
 
+constexpr std::size_t first_size(const twinfuse_tensor_info& /*any*/) { return 112; }
+
 void require_size(std::size_t size, std::size_t least, const char* name);
 
 // The caller's struct, laid over the defaults. Members of a later version have to be zero.

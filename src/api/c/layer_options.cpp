@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "api/c/boundary.hpp"
+#include "network/spec_fields.hpp"
 
 namespace twinfuse::c {
 namespace {
@@ -39,8 +40,10 @@ class Reader {
     if constexpr (requires { to.bias; }) {
       if (const int bias = take(&Options::bias); bias != TWINFUSE_DEFAULT) to.bias = flag(bias, "bias");
     }
-    if constexpr (requires { to.activation; })
-      to.activation = flag(take(&Options::relu), "relu") ? Activation::kRelu : Activation::kNone;
+    if constexpr (requires { to.activation; }) {
+      to.activation = activation();
+      if (const double* slope = take(&Options::slope)) to.slope = *slope;
+    }
     if constexpr (requires { to.residual; }) to.residual = flag(take(&Options::residual), "residual");
     if constexpr (requires { to.bn; }) to.bn = {mode(), take(&Options::eps), take(&Options::momentum)};
     if constexpr (requires { to.mode; }) to.mode = mode();
@@ -75,6 +78,14 @@ class Reader {
     }
   }
 
+  Activation activation() {
+    const bool relu = flag(take(&Options::relu), "relu");
+    const char* const name = take(&Options::activation);
+    if (name == nullptr) return relu ? Activation::kRelu : Activation::kNone;
+    core::require(!relu, "The options relu and activation are both set.");
+    return core::Fields::activation_named("activation", name);
+  }
+
   Mode mode() { return enumerator(take(&Options::mode), Mode::kEval, "mode"); }
 
   template <class Result>
@@ -98,6 +109,8 @@ class Reader {
     unset(&Options::padding, "padding");
     unset(&Options::bias, "bias");
     unset(&Options::relu, "relu");
+    unset(&Options::activation, "activation");
+    unset(&Options::slope, "slope");
     unset(&Options::residual, "residual");
     unset(&Options::eps, "eps");
     unset(&Options::momentum, "momentum");

@@ -4,6 +4,27 @@
 using namespace twinfuse;
 using namespace twinfuse::c;
 
+namespace {
+
+void describe_tensor(const Plan& plan, const std::vector<TensorInfo>& (Plan::*list)() const,
+                     std::size_t index, twinfuse_tensor_info* info) {
+  const std::vector<TensorInfo>& all = (plan.*list)();
+  core::require(index < all.size(), "There is no such tensor ", index, "; the plan has ", all.size(), ".");
+  const TensorInfo& one = all[index];
+  write_struct(info,
+               {.name = one.name.c_str(),
+                .tensor = tensor_of({nullptr, plan.dtype(), one.shape}),
+                .has_gradient = one.has_gradient ? 1 : 0},
+               "info");
+}
+
+// None for a null array.
+std::vector<TensorView> optional_views(const twinfuse_tensor* tensors, std::size_t count) {
+  return views_of(tensors, tensors == nullptr ? 0 : count, "");
+}
+
+}  // namespace
+
 twinfuse_status twinfuse_plan_options_init(twinfuse_plan_options* options, size_t size) {
   return initialize(options, size, TWINFUSE_PLAN_OPTIONS_INIT);
 }
@@ -42,9 +63,21 @@ twinfuse_status twinfuse_plan_get_info(const twinfuse_plan* plan, twinfuse_plan_
                   .saved_bytes = of.saved_bytes(),
                   .workspace_bytes = of.workspace_bytes(),
                   .workspace_bytes_any_layout = of.workspace_bytes(Layouts::kAny),
-                  .outdated = of.outdated() ? 1 : 0},
+                  .outdated = of.outdated() ? 1 : 0,
+                  .more_input_count = of.more_inputs().size(),
+                  .more_output_count = of.more_outputs().size()},
                  "info");
   });
+}
+
+twinfuse_status twinfuse_plan_get_more_input(const twinfuse_plan* plan, size_t index,
+                                             twinfuse_tensor_info* info) {
+  return guarded([&] { describe_tensor(given(plan, "plan").plan, &Plan::more_inputs, index, info); });
+}
+
+twinfuse_status twinfuse_plan_get_more_output(const twinfuse_plan* plan, size_t index,
+                                              twinfuse_tensor_info* info) {
+  return guarded([&] { describe_tensor(given(plan, "plan").plan, &Plan::more_outputs, index, info); });
 }
 
 twinfuse_status twinfuse_plan_report(const twinfuse_plan* plan, int32_t format, char** text) {
@@ -55,6 +88,8 @@ twinfuse_status twinfuse_forward(const twinfuse_plan* plan, const twinfuse_call*
   return guarded([&] {
     const twinfuse_call from = read_struct(call, TWINFUSE_CALL_INIT, "call");
     const auto parameters = views_of(from.parameters, from.parameter_count, "parameters");
+    const auto inputs = optional_views(from.more_inputs, from.more_input_count),
+               outputs = optional_views(from.more_outputs, from.more_output_count);
     given(plan, "plan")
         .plan.forward({.x = view_of(from.x),
                        .z = view_of(from.z),
@@ -64,7 +99,9 @@ twinfuse_status twinfuse_forward(const twinfuse_plan* plan, const twinfuse_call*
                        .workspace = {from.workspace, from.workspace_bytes},
                        .stream = from.stream,
                        .update_running_statistics = from.keep_running_statistics == 0,
-                       .check = from.check != 0});
+                       .check = from.check != 0,
+                       .more_inputs = inputs,
+                       .more_outputs = outputs});
   });
 }
 
@@ -72,8 +109,11 @@ twinfuse_status twinfuse_backward(const twinfuse_plan* plan, const twinfuse_call
   return guarded([&] {
     const twinfuse_call from = read_struct(call, TWINFUSE_CALL_INIT, "call");
     const auto parameters = views_of(from.parameters, from.parameter_count, "parameters");
-    const auto gradients =
-        views_of(from.gradients, from.gradients == nullptr ? 0 : from.parameter_count, "gradients");
+    const auto gradients = optional_views(from.gradients, from.parameter_count);
+    const auto inputs = optional_views(from.more_inputs, from.more_input_count),
+               outputs = optional_views(from.more_outputs, from.more_output_count);
+    const auto input_gradients = optional_views(from.more_input_gradients, from.more_input_count);
+    const auto output_gradients = optional_views(from.more_output_gradients, from.more_output_count);
     BackwardArgs args{.x = view_of(from.x),
                       .y = view_of(from.y),
                       .dy = view_of(from.dy),
@@ -85,7 +125,11 @@ twinfuse_status twinfuse_backward(const twinfuse_plan* plan, const twinfuse_call
                       .workspace = {from.workspace, from.workspace_bytes},
                       .stream = from.stream,
                       .accumulate = from.accumulate != 0,
-                      .check = from.check != 0};
+                      .check = from.check != 0,
+                      .more_inputs = inputs,
+                      .more_outputs = outputs,
+                      .more_output_gradients = output_gradients,
+                      .more_input_gradients = input_gradients};
     if (from.on_gradient != nullptr)
       args.on_gradient = [&](std::size_t index) { from.on_gradient(from.user, index); };
     given(plan, "plan").plan.backward(args);

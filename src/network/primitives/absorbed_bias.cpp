@@ -3,18 +3,7 @@
 #include "network/primitives/batch_norm.hpp"
 
 namespace twinfuse::core {
-namespace {
-
 using enum Port;
-
-// `op` on one value for each of the norm's channels.
-Op per_channel(const Writer& out, NodeId norm, Op op) {
-  op.shape = {.c = out.shape(norm)[3]};
-  op.dtype = out.on(norm, {}).stat_dtype();
-  return op;
-}
-
-}  // namespace
 
 TensorId absorbed_bias(const Writer& out, NodeId norm) {
   const NodeId conv = out.topology().conv_before(norm);
@@ -30,10 +19,11 @@ Binding absorb_bias(ForwardWriter& out, NodeId norm, Binding tensors) {
     tensors[kShift] = bias;
   } else if (trains(out.network(), norm)) {  // It shows in the running mean alone, after the batch's own.
     const double momentum = out.network().as<BatchNormalize>(norm)->options.momentum;
-    out.add_at_end_of_block(
-        {conv, per_channel(out, norm, {.kind = OpKind::kAdd, .epilogue = {.alpha = momentum}}), {{kX, bias}, {kY, mean}}});
+    out.add_at_end_of_block({conv,
+                             out.per_channel(norm, {.kind = OpKind::kAdd, .epilogue = {.alpha = momentum}}),
+                             {{kX, bias}, {kY, mean}}});
   } else {
-    const Op less = per_channel(out, norm, {.kind = OpKind::kBias, .epilogue = {.alpha = -1}});
+    const Op less = out.per_channel(norm, {.kind = OpKind::kBias, .epilogue = {.alpha = -1}});
     tensors[kRunningMean] = out.add(conv, less, {{kX, bias}, {kBeta, mean}})[kY];
   }
   return tensors;
@@ -43,11 +33,14 @@ Binding absorb_bias(ForwardWriter& out, NodeId norm, Binding tensors) {
 void write_absorbed_bias_gradient(BackwardWriter& out, NodeId norm) {
   if (absorbed_bias(out, norm) == kNoTensor) return;
   const NodeId conv = out.input(norm);
-  const Binding tensors = norm_tensors(out, norm);
+  const Binding& tensors = norm_tensors(out, norm);
   const Op frozen{.kind = OpKind::kTailGrad, .mode = Mode::kFrozen},
       training{.kind = OpKind::kCopy, .epilogue = {.alpha = 0}};
-  out.add(conv, per_channel(out, norm, trains(out.network(), norm) ? training : frozen),
-          tensors.with({{kDy, tensors[kDBeta]}, {kDx, out.gradient(conv, 1)}, {kX, tensors[kDBeta]}, {kY, out.gradient(conv, 1)}}));
+  out.add(conv, out.per_channel(norm, trains(out.network(), norm) ? training : frozen),
+          tensors.with({{kDy, tensors[kDBeta]},
+                        {kDx, out.gradient(conv, 1)},
+                        {kX, tensors[kDBeta]},
+                        {kY, out.gradient(conv, 1)}}));
 }
 
 }  // namespace twinfuse::core

@@ -33,26 +33,43 @@ Binding write_input(ForwardWriter& out, NodeId norm, const Binding& tensors) {
   return out.add(norm, out.on(norm, {.kind = OpKind::kStats, .epilogue = {.moments = moments}}), with_x);
 }
 
-// kTailGrad in three steps: the gate and this rank's sums, the exchange, and dx.
-Binding write_synchronized_gradient(BackwardWriter& out, NodeId norm, Gate gate, bool fork, Binding tensors) {
+// Its own, or constants in the place of those that it lacks.
+Binding write_parameters(ForwardWriter& out, NodeId norm, const BatchNormalize& kind) {
+  int next = 0;
+  const auto own_or = [&](bool own, double value) {
+    return own ? out.parameter(norm, next++)
+               : out.add(norm, out.per_channel(norm, {.kind = OpKind::kFill, .epilogue = {.alpha = value}}),
+                         {})[kY];
+  };
+  return {{kGamma, own_or(kind.affine, 1)},
+          {kBeta, own_or(kind.affine, 0)},
+          {kRunningMean, own_or(kind.running, 0)},
+          {kRunningVar, own_or(kind.running, 1)}};
+}
+
+// kTailGrad in three steps: its prologue and this rank's sums, the exchange, and dx.
+Binding write_synchronized_gradient(BackwardWriter& out, NodeId norm, const Prologue& stages,
+                                    Binding tensors) {
   const auto add = [&](const Op& op, const Binding& on) { return out.add(norm, out.on(norm, op), on); };
-  const bool gates = gate != Gate::kNone;
-  if (gates || fork) {
-    tensors[kDz] = add({.kind = OpKind::kActivationGrad, .epilogue = {.activation = gated_relu(gate), .bn_sums = gates}},
+  const bool gates = stages.activation.present(), with_sums = gates && stages.factor == Factor::kNone;
+  if (gates || stages.fork) {
+    tensors[kDz] = add({.kind = OpKind::kActivationGrad,
+                        .epilogue = {.activation = stages.activation, .bn_sums = with_sums}},
                        tensors.with({{kDx, tensors[kDz]}}))[kDx];
   }
-  if (gates) tensors[kDy] = tensors[kDz];
-  if (!gates) add({.kind = OpKind::kBnSums, .mode = Mode::kFrozen}, tensors);
+  tensors[kDy] = out.multiplied(norm, tensors[gates ? kDz : kDy], stages.factor, tensors[kFactor]);
+  if (!with_sums) add({.kind = OpKind::kBnSums, .mode = Mode::kFrozen}, tensors);
   return add({.kind = OpKind::kBnApply}, add({.kind = OpKind::kSyncCoefficients}, tensors));
 }
 
 // dgamma and dbeta alone. As a step of their own, they are skipped in a call that does not want them.
-void write_sums(BackwardWriter& out, NodeId norm, Gate gate, Binding tensors) {
+void write_sums(BackwardWriter& out, NodeId norm, Prologue stages, Binding tensors) {
   if (out.form(norm) == Form::kEpilogue) {
     const NodeId conv = out.input(norm);
     tensors[kX] = out.add(conv, out.saved(conv).op, out.saved(conv).tensors)[kY];
   }
-  out.add(norm, out.on(norm, {.kind = OpKind::kBnSums, .mode = Mode::kFrozen, .prologue = {.activation = gated_relu(gate)}}), tensors);
+  stages.fork = false;
+  out.add(norm, out.on(norm, {.kind = OpKind::kBnSums, .mode = Mode::kFrozen, .prologue = stages}), tensors);
 }
 
 }  // namespace
@@ -60,26 +77,26 @@ void write_sums(BackwardWriter& out, NodeId norm, Gate gate, Binding tensors) {
 Shape BatchNormalize::shape(const ShapeQuery& query) const {
   const Shape& input = query.inputs[0];
   require(
-      options.mode != Mode::kTrain || input[0] * input[1] * input[2] != 1 || query.synchronized,
+      mode() != Mode::kTrain || input[0] * input[1] * input[2] != 1 ||
+          (query.synchronized && options.mode == Mode::kTrain),
       subject(query.path),
       " would train on one value per channel, which has no variance. Use a larger batch, or frozen mode.");
   return input;
 }
 
 std::vector<ParameterInfo> BatchNormalize::parameters() const {
-  return {{"weight", ParameterKind::kBnWeight, {channels}},
-          {"bias", ParameterKind::kBnBias, {channels}},
-          {"running_mean", ParameterKind::kRunningMean, {channels}},
-          {"running_var", ParameterKind::kRunningVar, {channels}}};
+  std::vector<ParameterInfo> all{{"weight", ParameterKind::kBnWeight, {channels}},
+                                 {"bias", ParameterKind::kBnBias, {channels}},
+                                 {"running_mean", ParameterKind::kRunningMean, {channels}},
+                                 {"running_var", ParameterKind::kRunningVar, {channels}}};
+  std::erase_if(all, [&](const ParameterInfo& each) { return !(each.trainable() ? affine : running); });
+  return all;
 }
 
 void BatchNormalize::forward(ForwardWriter& out, NodeId node) const {
   const Form form = out.form(node);
   Binding& tensors = out.saved(node).tensors;
-  tensors = {{kGamma, out.parameter(node, 0)},
-             {kBeta, out.parameter(node, 1)},
-             {kRunningMean, out.parameter(node, 2)},
-             {kRunningVar, out.parameter(node, 3)}};
+  tensors = write_parameters(out, node, *this);
   if (form == Form::kGram) tensors = write_gram_moments(out, node, tensors);
   if (!runs_in_convolution(form)) tensors = write_input(out, node, tensors);
   tensors = absorb_bias(out, node, tensors);
@@ -94,9 +111,17 @@ void BatchNormalize::forward(ForwardWriter& out, NodeId node) const {
   const bool half_scale = moments == Moments::kRaw && out.settings().dtype == DType::kF16 &&
                           (form == Form::kHalfScale || form == Form::kFolded);
   const bool exchanges = synchronizes(out, node);
-  tensors = out.add(node,
-                    out.on(node, {.kind = exchanges ? OpKind::kSyncFinalize : OpKind::kFinalize, .half_scale = half_scale, .mode = options.mode, .eps = options.eps, .momentum = options.mode == Mode::kTrain ? options.momentum : 0, .prologue = {.moments = moments, .shifted = (exchanges && absorbed_bias(out, node) != kNoTensor) || (form == Form::kGram)}}),
-                    tensors);
+  tensors =
+      out.add(node,
+              out.on(node, {.kind = exchanges ? OpKind::kSyncFinalize : OpKind::kFinalize,
+                            .half_scale = half_scale,
+                            .mode = mode(),
+                            .eps = options.eps,
+                            .momentum = mode() == Mode::kTrain ? options.momentum : 0,
+                            .prologue = {.moments = moments,
+                                         .shifted = (exchanges && absorbed_bias(out, node) != kNoTensor) ||
+                                                    (form == Form::kGram)}}),
+              tensors);
   if (!runs_in_convolution(form))
     return out.define(node,
                       {node, out.on(node, {.kind = OpKind::kTail, .half_scale = half_scale}), tensors, node});
@@ -108,24 +133,32 @@ void BatchNormalize::forward(ForwardWriter& out, NodeId node) const {
 
 void BatchNormalize::backward(BackwardWriter& out, NodeId node, const Gradient& gradient) const {
   const NodeId x = out.input(node);
+  for (const int i : {0, 1}) {
+    out.saved(node).tensors[i == 0 ? kDGamma : kDBeta] =
+        affine ? out.gradient(node, i) : out.new_tensor(channels * size_of(out.per_channel(node, {}).dtype));
+  }
   if (out.form(node) == Form::kGram) {  // The convolution's rule does the rest.
     const TensorId gated = out.gated(node, gradient, gradient.fork);
     out.deliver(node, gradient.fork, gated);
-    return out.hand_on(x, {gated});
+    return out.hand_on(x, {out.multiplied(node, gated, gradient.factor, gradient.factors)});
   }
-  const bool fork = out.wants(gradient.fork);
+  const Prologue stages{
+      .activation = gradient.gate, .fork = out.wants(gradient.fork), .factor = gradient.factor};
   Binding tensors = norm_tensors(out, node).with({{kDy, gradient.dy},
                                                   {kMask, out.mask(node, gradient)},
+                                                  {kU, gradient.decisions[kU]},
+                                                  {kFactor, gradient.factors},
                                                   {kDz, out.claim(gradient.fork)},
                                                   {kDx, out.claim(x)}});
-  const bool only_sums = !out.wants(x) && !fork;
-  const bool frozen_sums = out.settings().frozen_bn_gradients || absorbed_bias(out, node) != kNoTensor;
-  if (options.mode == Mode::kTrain ? only_sums : frozen_sums) write_sums(out, node, gradient.gate, tensors);
+  const bool only_sums = !out.wants(x) && !stages.fork;
+  const bool frozen_sums =
+      (affine && out.settings().frozen_bn_gradients) || absorbed_bias(out, node) != kNoTensor;
+  if (mode() == Mode::kTrain ? only_sums : frozen_sums) write_sums(out, node, stages, tensors);
   if (only_sums) return;
-  const Op whole =
-      out.on(node, {.kind = OpKind::kTailGrad, .mode = options.mode, .prologue = {.activation = gated_relu(gradient.gate), .fork = fork}});
-  tensors = synchronizes(out, node) ? write_synchronized_gradient(out, node, gradient.gate, fork, tensors)
-                                    : out.add(node, whole, tensors);
+  tensors = synchronizes(out, node)
+                ? write_synchronized_gradient(out, node, stages, tensors)
+                : out.add(node, out.on(node, {.kind = OpKind::kTailGrad, .mode = mode(), .prologue = stages}),
+                          tensors);
   out.deliver(node, gradient.fork, tensors[kDz]);
   out.deliver(node, x, tensors[kDx]);
 }

@@ -42,7 +42,7 @@ Binding write_gram_moments(ForwardWriter& out, NodeId norm, const Binding& tenso
 Binding write_gram_gradients(BackwardWriter& out, NodeId norm, TensorId dy) {
   const NodeId conv = out.input(norm);
   const Saved& saved = out.saved(conv);
-  const Binding own = norm_tensors(out, norm);
+  const Binding& own = norm_tensors(out, norm);
   const Binding products = out.add(conv, like(saved, {.kind = OpKind::kProducts}),
                                    {{kX, saved.tensors[kX]}, {kDy, dy}, {kSums, own[kDBeta]}});
   write_absorbed_bias_gradient(out, norm);

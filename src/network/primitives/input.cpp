@@ -3,7 +3,11 @@
 
 namespace twinfuse::core {
 
-Shape Input::shape(const ShapeQuery& query) const { return query.inputs[0]; }
+Shape Input::shape(const ShapeQuery& query) const {
+  const Shape& like = *query.like;
+  return {like[0], size.h > 0 ? size.h : (like[1] + stride.h - 1) / stride.h,
+          size.w > 0 ? size.w : (like[2] + stride.w - 1) / stride.w, channels > 0 ? channels : like[3]};
+}
 
 std::vector<ParameterInfo> Input::parameters() const { return {}; }
 
