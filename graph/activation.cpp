@@ -71,6 +71,11 @@ Tensor activate(Pattern& pattern, const core::ActivationStage& stage, const Tens
       return pattern.pointwise(CUDNN_POINTWISE_GELU_FWD, u, {}, into);
     case Activation::kGeluTanh:
       return pattern.pointwise(CUDNN_POINTWISE_GELU_APPROX_TANH_FWD, u, {}, into);
+    case Activation::kMish: {
+      const Tensor softplus = pattern.pointwise(CUDNN_POINTWISE_SOFTPLUS_FWD, u, {});
+      return pattern.pointwise(CUDNN_POINTWISE_MUL, pattern.pointwise(CUDNN_POINTWISE_TANH_FWD, softplus, {}),
+                               u, into);
+    }
   }
   return u;
 }
@@ -88,6 +93,15 @@ Tensor chain(Pattern& pattern, const core::ActivationStage& stage, const Tensor&
       return pattern.pointwise(CUDNN_POINTWISE_GELU_BWD, dy, u, into);
     case Activation::kGeluTanh:
       return pattern.pointwise(CUDNN_POINTWISE_GELU_APPROX_TANH_BWD, dy, u, into);
+    case Activation::kMish: {
+      const Tensor softplus = pattern.pointwise(CUDNN_POINTWISE_SOFTPLUS_FWD, u, {});
+      const Tensor direct = pattern.pointwise(CUDNN_POINTWISE_MUL, dy,
+                                              pattern.pointwise(CUDNN_POINTWISE_TANH_FWD, softplus, {}));
+      const Tensor inner = pattern.pointwise(CUDNN_POINTWISE_TANH_BWD,
+                                             pattern.pointwise(CUDNN_POINTWISE_MUL, dy, u), softplus);
+      return pattern.pointwise(CUDNN_POINTWISE_ADD, direct,
+                               pattern.pointwise(CUDNN_POINTWISE_SOFTPLUS_BWD, inner, u), into);
+    }
     case Activation::kNone:
     case Activation::kRelu6:
     case Activation::kLeakyRelu:

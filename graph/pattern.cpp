@@ -32,6 +32,10 @@ PointwiseMode traits(cudnnPointwiseMode_t mode) {
       {CUDNN_POINTWISE_GELU_APPROX_TANH_FWD, {"GELU_TANH"}},
       {CUDNN_POINTWISE_GELU_APPROX_TANH_BWD, {"GELU_TANH_BWD", true}},
 
+      {CUDNN_POINTWISE_SOFTPLUS_FWD, {"SOFTPLUS"}},
+      {CUDNN_POINTWISE_SOFTPLUS_BWD, {"SOFTPLUS_BWD", true}},
+      {CUDNN_POINTWISE_TANH_FWD, {"TANH"}},
+      {CUDNN_POINTWISE_TANH_BWD, {"TANH_BWD", true}},
       {CUDNN_POINTWISE_CMP_GT, {"CMP_GT", false, true}},
       {CUDNN_POINTWISE_CMP_GE, {"CMP_GE", false, true}},
       {CUDNN_POINTWISE_CMP_LE, {"CMP_LE", false, true}},

@@ -35,6 +35,7 @@ enum class Activation {
   kSigmoid,
   kGelu,
   kGeluTanh,
+  kMish,
 };
 
 inline constexpr double kDefaultSlope = 0.01;

@@ -12,9 +12,9 @@
 namespace twinfuse::core {
 
 // As spec text has them, in the order of Activation.
-inline constexpr std::array<std::string_view, 10> kActivationNames{
-    "none",      "relu",        "relu6",   "leaky_relu", "silu",
-    "hardswish", "hardsigmoid", "sigmoid", "gelu",       "gelu_tanh"};
+inline constexpr std::array<std::string_view, 11> kActivationNames{
+    "none",        "relu",    "relu6", "leaky_relu", "silu", "hardswish",
+    "hardsigmoid", "sigmoid", "gelu",  "gelu_tanh",  "mish"};
 inline constexpr int kActivationCount = kActivationNames.size();
 
 inline std::string_view name(Activation function) {
@@ -58,6 +58,7 @@ TWINFUSE_PORTABLE Kinks kinks_of(Activation function, double leak) {
     case Activation::kSigmoid:
     case Activation::kGelu:
     case Activation::kGeluTanh:
+    case Activation::kMish:
       break;
   }
   return {};
@@ -114,6 +115,11 @@ TWINFUSE_PORTABLE Activated<T> activate(Activation function, T leak, T u, bool i
       const T first = T(1.5957691216057308), third = T(1.5957691216057308 * 0.044715);
       const T s = logistic(u * (first + third * u * u));
       return {u * s, s + u * s * (1 - s) * (first + 3 * third * u * u)};
+    }
+    case Activation::kMish: {  // tanh(softplus(u)), written with the logistic function, which cannot
+                               // overflow.
+      const T s = logistic(u), t = s * (2 - s) / (1 + (1 - s) * (1 - s));
+      return {u * t, t + u * s * (1 - t * t)};
     }
   }
   return {u, 1};

@@ -46,6 +46,10 @@ Curve curve_at(const core::ActivationStage& stage, double u, bool inside) {
       const double root = std::sqrt(2 / pi), t = std::tanh(root * (u + 0.044715 * u * u * u));
       return {u * (1 + t) / 2, (1 + t) / 2 + u * (1 - t * t) * root * (1 + 3 * 0.044715 * u * u) / 2};
     }
+    case Activation::kMish: {
+      const double softplus = std::log1p(std::exp(u)), t = std::tanh(softplus);
+      return {u * t, t + u * sigmoid(u) / std::pow(std::cosh(softplus), 2)};
+    }
   }
   return {u, 1};
 }

@@ -65,6 +65,7 @@ ACTIVATIONS = {
     # PyTorch's own slope is 1/6 rounded to f32.
     "hardsigmoid": lambda x: F.hardtanh(x, -3, 3) / 6 + 0.5,
     "sigmoid": torch.sigmoid,
+    "mish": F.mish,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
