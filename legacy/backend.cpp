@@ -25,8 +25,7 @@ class LegacyBackend final : public core::Backend {
   core::Offer offer(const Op& op, bool deterministic) const override {
     if (!core::is_known_to_cudnn(op)) return {};
     if (deterministic && op.convolves_and_sums()) return core::refuse(gpu::kSumsVary);
-    if (op.is_convolution() &&
-        (op.shape.pad_top != op.shape.pad_bottom || op.shape.pad_left != op.shape.pad_right)) {
+    if (op.is_convolution() && op.shape.pads_unequally()) {
       return core::refuse(
           "legacy descriptors pad both sides of an axis equally, and this padding is unequal: the graph "
           "backend takes it");

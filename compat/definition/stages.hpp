@@ -15,8 +15,15 @@ TWINFUSE_PORTABLE Expected activated(const auto& channel, Port port, Expected in
   const ActivationStage stage = channel.op.epilogue.activation;
   if (port == Port::kU) return input;
   const Problem& problem = channel.problem;
-  const double value = activate_exactly(stage.function, stage.leak, input.value, true).value;
-  return {value, steepest(stage) * input.tolerance + problem.storage(value) +
+  const Kinks kinks = stage.kinks();
+  const auto [value, derivative] =
+      activate_exactly(stage.function, stage.leak, input.value, kinks.inside(input.value));
+  // Between two runs of a convolution the input is only an estimate.
+  const bool smooth = channel.op.kind != OpKind::kConvForward &&
+                      (kinks.count == 0 || kinks.distance(input.value) > input.tolerance);
+  const double slope =
+      smooth ? fmin(steepest(stage), fabs(derivative) + kSteepest * input.tolerance) : steepest(stage);
+  return {value, slope * input.tolerance + problem.storage(value) +
                      32 * problem.math_unit() * (fabs(value) + fabs(input.value))};
 }
 

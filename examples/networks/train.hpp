@@ -15,7 +15,7 @@ namespace example {
 
 // Moves each parameter against its gradient, by a fixed share of a typical weight.
 inline void descend(const twinfuse::Context& context, const twinfuse::Module& module) {
-  constexpr double kStep = 2e-4;
+  constexpr double kStep = 1e-5;
   for (std::size_t i = 0; i < module.parameters().size(); ++i) {
     if (module.gradients()[i].data == nullptr) continue;
     Values values = read(context, module.parameters()[i]);
@@ -82,7 +82,7 @@ inline int run(const std::function<twinfuse::Layer()>& build, int argc, char** a
     const auto word = [&](int i, const char* otherwise) {
       return std::string(i < argc ? argv[i] : otherwise);
     };
-    const std::int64_t side = std::stoi(word(4, "32"));
+    const std::int64_t side = std::stoi(word(4, "64"));
     const twinfuse::InputShape shape{std::stoi(word(3, "4")), side, side,
                                      twinfuse::parse_dtype(word(2, "f32"))};
     if (word(1, "") != "spec")

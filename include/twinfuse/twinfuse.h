@@ -261,7 +261,8 @@ typedef struct twinfuse_value {
 twinfuse_status twinfuse_network_create(int64_t in_channels, twinfuse_network** network, twinfuse_value* x);
 void twinfuse_network_destroy(twinfuse_network* network);
 /* Adds a node such as "conv name=stem k=32 r=3 pad=1", an "input" or an "output". Without inputs it reads the
- * last node. `result` may be null, or one of the inputs. A call that fails changes nothing. */
+ * last node. A stride defaults to 1, also for pooling. `result` may be null, or one of the inputs. A call
+ * that fails changes nothing. */
 twinfuse_status twinfuse_network_add(twinfuse_network* network, const char* node,
                                      const twinfuse_value* inputs, size_t input_count,
                                      twinfuse_value* result);

@@ -71,7 +71,30 @@ struct Module::State {
     return plans.front().second;
   }
 
-  const std::vector<TensorView>& forward(std::vector<TensorView> given, const TensorView& z);
+  const std::vector<TensorView>& forward(std::vector<TensorView> given, const TensorView& z) {
+    core::require(!given.empty(), "The call has no inputs.");
+    const Plan next = plan_for(shape_of(given.front()));
+    plan.reset();
+    checked = context.check_due(steps);
+    inputs = given;
+    outputs = {result("y", next.output_shape(), next.dtype())};
+    for (const TensorInfo& info : next.more_outputs())
+      outputs.push_back(result(info.name, info.shape, next.dtype()));
+    given.push_back(z);
+    next.forward({.x = inputs.front(),
+                  .z = z,
+                  .y = outputs.front(),
+                  .parameters = parameters,
+                  .saved = fit(saved, next.saved_bytes()),
+                  .workspace = fit(workspace, next.workspace_bytes(layouts_for(given))),
+                  .stream = options.stream,
+                  .check = checked,
+                  .more_inputs = std::span(inputs).subspan(1),
+                  .more_outputs = std::span(outputs).subspan(1)});
+    ++steps;
+    plan = next;
+    return outputs;
+  }
 
   const Plan& last_plan() const {
     if (!plan) core::fail(ErrorCode::kInvalidArgument, "The module has not run forward yet.");
@@ -97,31 +120,6 @@ Module::Module(Context context, Layer layer, const ModuleOptions& options)
 Module::Module(Module&&) noexcept = default;
 Module& Module::operator=(Module&&) noexcept = default;
 Module::~Module() = default;
-
-const std::vector<TensorView>& Module::State::forward(std::vector<TensorView> given, const TensorView& z) {
-  core::require(!given.empty(), "The call has no inputs.");
-  const Plan next = plan_for(shape_of(given.front()));
-  plan.reset();
-  checked = context.check_due(steps);
-  inputs = given;
-  outputs = {result("y", next.output_shape(), next.dtype())};
-  for (const TensorInfo& info : next.more_outputs())
-    outputs.push_back(result(info.name, info.shape, next.dtype()));
-  given.push_back(z);
-  next.forward({.x = inputs.front(),
-                .z = z,
-                .y = outputs.front(),
-                .parameters = parameters,
-                .saved = fit(saved, next.saved_bytes()),
-                .workspace = fit(workspace, next.workspace_bytes(layouts_for(given))),
-                .stream = options.stream,
-                .check = checked,
-                .more_inputs = std::span(inputs).subspan(1),
-                .more_outputs = std::span(outputs).subspan(1)});
-  ++steps;
-  plan = next;
-  return outputs;
-}
 
 TensorView Module::forward(const TensorView& x, const TensorView& z) {
   return state_->forward({x}, z).front();

@@ -228,7 +228,7 @@ Network::Value Network::layer(const std::string& name, Value x, const Layer& lay
     const core::Network member = layer.network();  // It may be this very network.
     core::require_whole(member);
     core::require(member.last() > 0 && core::terminals(member).size() == 2,
-                  "The layer must have one input and one output.");
+                  "The layer must have a node, one input and one output.");
     core::require(member.in_channels() == 0 || member.in_channels() == channels(x), "The layer takes ",
                   member.in_channels(), " channels, but its input has ", channels(x), ".");
     builder.require_room(member.last());
@@ -287,8 +287,11 @@ Network::Value Network::avg_pool(Value x, const PoolOptions& options) {
   return Builder(*this, "meanpool").add({x}, [&](std::int64_t /*channels*/) {
     core::require(is(options.dilation, 1), "The option dilation is for max pooling.");
     core::in_range(options.divisor_override, 0, kLongestSide, "divisor_override");
-    return core::PoolMean{core::pooling_window(options.kernel, options.stride, options.padding),
-                          options.ceil_mode, options.count_include_pad, options.divisor_override};
+    const core::Geometry window = core::pooling_window(options.kernel, options.stride, options.padding);
+    core::require(!(options.ceil_mode && options.count_include_pad && window.pads_unequally()),
+                  "The options ceil_mode and count_include_pad together need equal padding on both sides. "
+                  "Pad in a node of its own.");
+    return core::PoolMean{window, options.ceil_mode, options.count_include_pad, options.divisor_override};
   });
 }
 

@@ -12,8 +12,9 @@ namespace {
 constexpr std::int64_t kMaxElements = (std::int64_t{1} << 31) - 1;
 
 void require_size(const Shape& shape, const std::string& path) {
-  require(element_count(shape) <= kMaxElements && shape[1] <= kMaxElements && shape[2] <= kMaxElements,
-          subject(path), " has a tensor of shape ", shape_text(shape),
+  double elements = 1;  // An empty batch has the limits of one image.
+  for (const std::int64_t extent : shape) elements *= static_cast<double>(std::max<std::int64_t>(extent, 1));
+  require(elements <= kMaxElements, subject(path), " has a tensor of shape ", shape_text(shape),
           ", over the limit of 2^31 - 1 elements. Use a smaller batch.");
 }
 

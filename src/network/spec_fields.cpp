@@ -151,9 +151,10 @@ std::string pair_text(Size2 size) { return size.h == size.w ? text(size.h) : tex
 
 std::string padding_keys(const Geometry& window) {
   const Geometry& g = window;
-  const bool even = g.pad_top == g.pad_bottom && g.pad_left == g.pad_right;
-  return " pad=" + (even ? pair_text({g.pad_top, g.pad_left})
-                         : text(g.pad_top, ",", g.pad_bottom, ",", g.pad_left, ",", g.pad_right));
+
+  return " pad=" + (!g.pads_unequally()
+                        ? pair_text({g.pad_top, g.pad_left})
+                        : text(g.pad_top, ",", g.pad_bottom, ",", g.pad_left, ",", g.pad_right));
 }
 
 std::string window_keys(const Geometry& window) {

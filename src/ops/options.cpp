@@ -11,8 +11,7 @@ std::optional<CudnnPooling> cudnn_pooling(const Op& op) {
     g.s = static_cast<int>(g.w);
     return CudnnPooling{CudnnPooling::kMean, g, forward};
   }
-  if (g.pad_top != g.pad_bottom || g.pad_left != g.pad_right || g.dilation_h != 1 || g.dilation_w != 1)
-    return std::nullopt;
+  if (g.pads_unequally() || g.dilation_h != 1 || g.dilation_w != 1) return std::nullopt;
   if (op.kind == OpKind::kMaxPool && op.mode == Mode::kEval)
     return CudnnPooling{CudnnPooling::kMax, g, forward};
   if (op.resampling == Resampling::kMean) return CudnnPooling{CudnnPooling::kMean, g, forward};

@@ -35,12 +35,24 @@ std::vector<double> before_relu(const compat::Platform& platform, core::Op op, c
   return widened(y.data(), op.dtype, count);
 }
 
-// No rounding moves a value that lies exactly on a kink.
-void adopt_sides(const core::Kinks& kinks, const std::vector<double>& values, double margin,
-                 const std::uint8_t* tested, std::uint8_t* own) {
+// Rounding moves a value that lies exactly on a kink only if an earlier activation is in doubt there, as
+// `nudged` shows.
+void adopt_sides(const core::Kinks& kinks, const std::vector<double>& values,
+                 const std::vector<double>& nudged, double margin, const std::uint8_t* tested,
+                 std::uint8_t* own) {
   for (std::size_t i = 0; i < values.size(); ++i) {
-    if (kinks.distance(values[i]) != 0 && kinks.distance(values[i]) <= margin)
+    const double distance = kinks.distance(values[i]);
+    if (distance != 0 ? distance <= margin : nudged[i] != values[i])
       own[i / 8] ^= (own[i / 8] ^ tested[i / 8]) & 1U << i % 8;
+  }
+}
+
+// Moves the f64 results whose inputs are within `margin` of a kink, as they move where a run decides the
+// other way.
+void nudge(const core::Kinks& kinks, const std::vector<double>& inputs, double margin, double* results) {
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (const double distance = kinks.distance(inputs[i]); distance != 0 && distance <= margin)
+      results[i] += 1e-6 * margin;
   }
 }
 
@@ -107,17 +119,23 @@ TensorFile PlainRuns::run(DType dtype, const TensorFile& inputs, const LayerDeci
 }
 
 PlainRuns::Deciding PlainRuns::deciding_values(DType dtype, const TensorFile& inputs,
-                                               const Executable::Tracer& tracer, LayerDecisions* own) {
+                                               const Executable::Tracer& tracer, LayerDecisions* own,
+                                               const std::vector<double>* margins) {
   Deciding values;
+  void* result = nullptr;  // Of the last activation.
   const auto record = [&](const Executable::Part& part) {
     if (part.op == nullptr) return;
     const core::Op& op = *part.op;
+    const std::size_t decider = values.size();
     const bool masks = op.kind == core::OpKind::kActivationMask, pools = op.kind == core::OpKind::kMaxPool;
     if (op.has_relu() && !masks && (*part.args)[Port::kY] != nullptr)
       values.push_back(before_relu(engine_->platform, op, *part.args));
     if (pools || (masks && !op.has_relu()))
       values.push_back(
           widened((*part.args)[pools ? Port::kX : Port::kY], dtype, element_count(op.shape.input_shape())));
+    if (!masks) result = (*part.args)[Port::kY];
+    if (margins != nullptr && values.size() > decider && !pools)
+      nudge(op.activation().kinks(), values.back(), (*margins)[decider], static_cast<double*>(result));
     if (tracer) tracer(part);
   };
   const Plan& plan = plan_in(dtype);
@@ -143,6 +161,7 @@ LayerDecisions PlainRuns::reconcile(const LayerDecisions& tested, const TensorFi
         margins[i] = std::fmax(margins[i], 2 * std::abs(moved[i][j] - exact[i][j]));
     }
   }
+  const Deciding nudged = deciding_values(DType::kF64, inputs, {}, nullptr, &margins);
   for (std::size_t i = 0; i < own.size(); ++i) {
     if (own[i].bytes() == 0 || tested.at(i).bytes() == 0) continue;
     const core::Op& op = plan_in(DType::kF64).impl().deciders()[i].op;
@@ -151,7 +170,7 @@ LayerDecisions PlainRuns::reconcile(const LayerDecisions& tested, const TensorFi
     if (op.kind == core::OpKind::kMaxPool) {
       adopt_maxima(op.shape, exact[i], margins[i], from, to);
     } else {
-      adopt_sides(op.activation().kinks(), exact[i], margins[i], from, to);
+      adopt_sides(op.activation().kinks(), exact[i], nudged[i], margins[i], from, to);
     }
   }
   return own;

@@ -36,8 +36,9 @@ class PlainRuns {
   using Deciding = std::vector<std::vector<double>>;
 
   const Plan& plan_in(DType dtype);
+  // With `margins`, an f64 run in which each activation moves the results that are in doubt.
   Deciding deciding_values(DType dtype, const TensorFile& inputs, const layers::Executable::Tracer& tracer,
-                           LayerDecisions* own);
+                           LayerDecisions* own, const std::vector<double>* margins = nullptr);
 
   std::shared_ptr<Context::Impl> engine_;
   Context cpu_;

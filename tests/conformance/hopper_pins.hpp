@@ -10,12 +10,24 @@
 
 namespace twinfuse::test {
 
-inline bool pads_unequally(const core::Geometry& g) {
-  return g.pad_top != g.pad_bottom || g.pad_left != g.pad_right;
+inline bool cudnn_pools(const core::Op& op) {
+  using enum core::OpKind;
+  return (op.family() == core::Family::kWindow || op.kind == kAvgPool || op.kind == kAvgPoolGrad) &&
+         core::cudnn_pooling(op);
 }
 
 inline bool legacy_runs_whole(const core::Op& op) {
   using enum core::OpKind;
+  using enum Activation;
+  const Activation function = op.activation().function;
+  const bool classic = function == kRelu6 || function == kSilu;
+  if (cudnn_pools(op) || op.kind == kShuffle) return true;
+  if (op.kind == kCopy)
+    return op.epilogue == core::Epilogue{} || (!op.has_slices() && (classic || function == kSigmoid) &&
+                                               op.epilogue == core::Epilogue{.activation = {function}});
+  if (op.has_slices() || op.factor() != core::Factor::kNone) return false;
+  if (op.kind == kActivationGrad) return classic && op.gate() == core::Gate::kInput;
+  if (op.has_general_stages()) return false;
   if (op.kind == kFinalize) return op.moments() == core::Moments::kRaw || op.mode == Mode::kEval;
   if (op.kind == kNorm) return !op.has_mask();
   if (op.kind == kTail) return !op.has_mask() && (op.half_scale || op.dtype == DType::kF32);
@@ -27,14 +39,18 @@ inline bool graph_runs_whole(const core::Op& op) {
   using enum core::OpKind;
   const bool even = op.shape.c % 8 == 0, bare = op.gate() == core::Gate::kNone && !op.prologue.fork;
   if (op.kind == kFinalize) return op.moments() == core::Moments::kRaw;
-  if (op.kind == kTail || op.kind == kActivationGrad) return !op.has_mask();
+  if (op.has_slices() && (!even || !op.slices.is_aligned())) return false;
+  if (cudnn_pools(op)) return even;
+  if (op.kind == kActivationGrad)
+    return !op.has_mask() && (op.gate() == core::Gate::kNone || op.factor() == core::Factor::kNone);
+  if (op.kind == kTail || op.kind == kBias || op.kind == kCopy) return op.gate() == core::Gate::kNone;
   if (op.kind == kNorm)
     return even && op.gate() != core::Gate::kLegacyWords &&
            (op.has_relu() || op.epilogue.residual == core::Residual::kNone);
   if (op.kind == kTailGrad)
     return op.mode != Mode::kTrain ? bare
                                    : even && (bare || (op.prologue.fork && op.gate() == core::Gate::kBits));
-  return op.kind == kBias || op.kind == kBnApply || op.is_layer_norm();
+  return op.kind == kBnApply || op.is_layer_norm();
 }
 
 // On tensor cores, rather than as the direct kernel.
@@ -51,7 +67,7 @@ inline bool native_convolves_fast(const core::Op& op) {
 inline std::string neglected_duty(const std::string& backend, const compat::Choice& choice) {
   const core::Op& op = choice.op;
   if (op.is_convolution() && op.kind != core::OpKind::kProducts) {
-    if (backend == "legacy" && pads_unequally(op.shape)) return {};
+    if (backend == "legacy" && op.shape.pads_unequally()) return {};
     const bool fast = backend != "native" || native_convolves_fast(op);
     const auto convolves = [&](const compat::KernelPtr& kernel) {
       return kernel->op.kind == op.kind && kernel->backend == backend &&
@@ -70,7 +86,7 @@ inline std::string neglected_duty(const std::string& backend, const compat::Choi
 inline bool is_known_to_be_wrong(const std::string& backend, const core::Op& op) {
   if (backend == "legacy") return op.prologue.affine && op.shape.c % 2 == 1;
   return backend == "graph" && op.kind == core::OpKind::kWeightGrad && op.dtype == DType::kF32 &&
-         pads_unequally(op.shape);
+         op.shape.pads_unequally();
 }
 
 }  // namespace twinfuse::test

@@ -71,7 +71,7 @@ TEST(NetworkErrors, OfShapesComeWithThePlan) {
   EXPECT_THAT(planning("bias name=lost; bias name=b in=x"), HasSubstr("Nothing reads the node 'lost'"));
   EXPECT_THAT(planning("bias name=a in=later; bias name=later"),
               HasSubstr("No node before this one is 'later'"));
-  EXPECT_THAT(planning("upsample scale=4096; upsample name=huge scale=4096"), HasSubstr("over the limit"));
+  EXPECT_THAT(planning("upsample name=huge size=2147483647"), HasSubstr("huge has a tensor"));
 }
 
 TEST(NetworkErrors, IncludeTheLimitOnNodes) {
@@ -199,6 +199,19 @@ TEST(NetworkChecks, SaveAReplayOfTheBlock) {
             rig.plan().output_shape());
   EXPECT_EQ(replay.tensors.tensors.at("m").values(), rig.get("m"));
   EXPECT_TRUE(check_layer(replay.spec, replay.tensors).passed);
+}
+
+// Where f64 has a ReLU's exact zero, a 16-bit run may have a small value, which the next kink lets through.
+TEST(NetworkChecks, RaiseNoAlarmOverAKinkAfterAKink) {
+  for (const auto& [last, seed] : {std::pair{"activation act=relu", 14},
+                                   {"maxpool r=2; activation act=relu", 12},
+                                   {"multiply in=@3,x; activation act=leaky_relu", 14}}) {
+    const Spec spec = network_spec(
+        core::text("conv name=a k=8 r=3 pad=1; batchnorm name=b; activation act=relu; ", last), "bf16");
+    const LayerCheck check =
+        check_layer(spec, generate_inputs(spec, seed), {.backends = {BackendChoice::kReference}});
+    EXPECT_TRUE(check.passed) << check;
+  }
 }
 
 TEST(NetworkChecks, StoreAndJudgeEveryResult) {

@@ -60,7 +60,7 @@ TEST(Comparator, FindsOneWrongElementAnywhereInALargeTensor) {
 
 TEST(TrialData, RewritingTheEndsEqualsFillingAgain) {
   const compat::Platform host = compat::open_platform(BackendChoice::kReference, -1);
-  for (const Op& op : ops_of(specs_of_every_kind(8, DType::kF16))) {
+  for (const Op& op : every_op(8, DType::kF16)) {
     for (const core::PortInfo& info : core::ports(op)) {
       const auto fill = [&](std::vector<std::uint8_t>& bytes, bool non_finite, bool ends_only) {
         const auto kind = non_finite ? core::TrialKind::kNonFinite : core::TrialKind::kNoise;
@@ -123,7 +123,7 @@ TEST_P(GpuInspector, FindsWhatTheHostFinds) {
   const compat::Platform host = compat::open_platform(BackendChoice::kReference, -1);
   const compat::Platform gpu = compat::open_platform(BackendChoice::kAuto, -1);
   const auto [dtype, part] = GetParam();
-  const std::vector<Op> ops = ops_of(specs_of_every_kind(dtype == DType::kF32 ? 5 : 24, dtype));
+  const std::vector<Op> ops = every_op(dtype == DType::kF32 ? 5 : 24, dtype);
   ASSERT_GE(ops.size(), kParts);
   for (std::size_t at = part; at < ops.size(); at += kParts) {
     const Op& op = ops[at];
@@ -136,7 +136,8 @@ TEST_P(GpuInspector, FindsWhatTheHostFinds) {
       if (!info.writes()) continue;
       SCOPED_TRACE(core::name(info.port));
       void* data = run.problem().out[info.port];
-      const std::int64_t i = info.port == Port::kMask ? 0 : element_count(info.shape) - 1;
+      const std::int64_t i =
+          info.port == Port::kMask ? 0 : info.slice.place(element_count(info.shape) - 1, info.shape.back());
       const double right = core::load(data, info.dtype, i);
       core::store(data, info.dtype, i,
                   core::is_floating(info.dtype) ? 3 * right + 7 : static_cast<int>(right) ^ 1);

@@ -61,7 +61,7 @@ TEST(Numeric, EveryValueRoundsToTheNearestAndTiesToEven) {
 
 class EveryOp : public testing::TestWithParam<DType> {
  protected:
-  static std::vector<Op> ops() { return ops_of(specs_of_every_kind(8, GetParam())); }
+  static std::vector<Op> ops() { return every_op(8, GetParam()); }
 };
 
 INSTANTIATE_TEST_SUITE_P(Types, EveryOp, kEveryType,
@@ -72,9 +72,11 @@ struct Output {
   void* data;
   DType dtype;
   std::int64_t count;
+  core::Slice slice = {};
+  std::int64_t channels = 1;
 
-  double at(std::int64_t i) const { return core::load(data, dtype, i); }
-  void set(std::int64_t i, double value) const { core::store(data, dtype, i, value); }
+  double at(std::int64_t i) const { return core::load(data, dtype, slice.place(i, channels)); }
+  void set(std::int64_t i, double value) const { core::store(data, dtype, slice.place(i, channels), value); }
   std::int64_t largest() const {
     std::int64_t best = 0;
     for (std::int64_t i = 0; i < count; ++i) best = std::abs(at(i)) > std::abs(at(best)) ? i : best;
@@ -93,18 +95,20 @@ void expect_errors_caught(OpRun& run, const core::PortInfo& info) {
   SCOPED_TRACE(core::name(info.port));
   const core::Problem& problem = run.problem();
   const Op& op = problem.op;
-  const Output out{problem.out[info.port], info.dtype, element_count(info.shape)};
+  const Output out{problem.out[info.port], info.dtype, element_count(info.shape), info.slice,
+                   info.shape.back()};
   if (info.port == Port::kMask) {
     return expect_caught(run, "One bit", [&] {
       const std::int64_t rows = core::summed_rows(op), c = core::summed_channels(op);
-      const std::int64_t i = Output{problem.out[Port::kY], op.dtype, rows * c}.largest();
+      const std::int64_t i = Output{problem.out[Port::kY], op.dtype, rows * c, op.slices.y, c}.largest();
       const std::int64_t bit = core::mask_position(op.gate(), rows, c, i / c, i % c);
       static_cast<std::uint8_t*>(out.data)[bit / 8] ^= 1U << (bit % 8);
     });
   }
   if (info.port == Port::kArgmax) {
     return expect_caught(run, "One index", [&] {
-      const std::int64_t i = Output{problem.out[Port::kY], op.dtype, out.count}.largest();
+      const std::int64_t i =
+          op.prologue.affine ? Output{problem.out[Port::kY], op.dtype, out.count}.largest() : 0;
       out.set(i, out.at(i) + 1);
     });
   }
@@ -233,7 +237,7 @@ TEST(Describe, TellsApartOpsThatDifferInOneField) {
   }
   expect_new({.kind = core::OpKind::kDataGrad, .shape = base.shape, .epilogue = {.accumulate = true}});
   std::set<core::OpKind> kinds;
-  for (const Op& op : ops_of(specs_of_every_kind(8, DType::kF32))) kinds.insert(op.kind);
+  for (const Op& op : every_op(8, DType::kF32)) kinds.insert(op.kind);
   kinds.erase(base.kind);
   for (const core::OpKind kind : kinds) with(&Op::kind, kind);
 }

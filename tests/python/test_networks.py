@@ -107,6 +107,8 @@ NODES = {
     "upsample size=5,23 method=bilinear": lambda: nn.Upsample((5, 23), mode="bilinear"),
     "upsample size=1,23 method=bilinear corners=1": lambda: nn.Upsample((1, 23), mode="bilinear", align_corners=True),
     "pad pad=1,2,3,0": lambda: nn.ZeroPad2d((3, 0, 1, 2)),
+    "meanpool r=2 pad=0,1,0,1": lambda: nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.AvgPool2d(2, 1)),
+    "meanpool r=3 stride=2 pad=1,0,0,1": lambda: nn.Sequential(nn.ZeroPad2d((0, 1, 1, 0)), nn.AvgPool2d(3, 2)),
     "shuffle groups=2": lambda: nn.ChannelShuffle(2),
     "slice first=1 k=3; concat in=x,@1": lambda: lambda x: torch.cat([x, x[:, 1:4]], 1),
     "avgpool; multiply in=x,@1": lambda: lambda x: x * x.mean((2, 3), keepdim=True),

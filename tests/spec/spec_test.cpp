@@ -175,9 +175,9 @@ TEST(SpecText, AcceptsPastedText) {
 
 TEST(SpecLimits, Length) {
   std::string text = "avgpool n=1 c=1 h=1 w=1";
-  text.resize(262'144, ' ');
+  text.resize(4'194'304, ' ');
   EXPECT_THAT(error_of(text), HasSubstr("accepted"));
-  EXPECT_THAT(error_of(text + " "), HasSubstr("262145 bytes, over the limit of 262144"));
+  EXPECT_THAT(error_of(text + " "), HasSubstr("4194305 bytes, over the limit of 4194304"));
 }
 
 TEST(SpecLimits, Layers) {

@@ -138,4 +138,11 @@ std::vector<std::string> specs_of_every_node(int channels, DType dtype) {
   return specs;
 }
 
+std::vector<core::Op> every_op(int channels, DType dtype) {
+  std::vector<std::string> specs;
+  for (const auto list : {specs_of_every_kind, specs_of_every_activation, specs_of_every_node})
+    std::ranges::copy(list(channels, dtype), std::back_inserter(specs));
+  return ops_of(specs);
+}
+
 }  // namespace twinfuse::test

@@ -21,4 +21,7 @@ std::vector<std::string> specs_of_every_kind(int channels, DType dtype);
 std::vector<std::string> specs_of_every_activation(int channels, DType dtype);
 std::vector<std::string> specs_of_every_node(int channels, DType dtype);
 
+// Of all three lists.
+std::vector<core::Op> every_op(int channels, DType dtype);
+
 }  // namespace twinfuse::test

@@ -85,6 +85,9 @@ std::vector<ParameterInfo> PoolMean::parameters() const { return {}; }
 void PoolMean::forward(ForwardWriter& out, NodeId node) const {
   const Geometry g = place_pool(window, ceil_mode, out.shape(out.input(node)));
   if (divisor > 0) return write_resampling(out, node, g, Resampling::kSum, 1.0 / divisor);
+  // Resampling::kMean counts no more padding after an axis than there is before it.
+  if (counts_padding && window.pads_unequally())
+    return write_resampling(out, node, g, Resampling::kSum, 1.0 / (g.r * g.s));
   write_resampling(out, node, g, counts_padding ? Resampling::kMean : Resampling::kMeanInside);
 }
 
