@@ -1,6 +1,8 @@
 // The public Network: each method validates its options, and adds one node.
 #include <algorithm>
-#include <numeric>
+#include <array>
+#include <limits>
+#include <utility>
 
 #include "base/quote.hpp"
 #include "base/text.hpp"
@@ -225,7 +227,8 @@ Network::Value Network::scale(const std::string& name, Value x) {
 Network::Value Network::layer(const std::string& name, Value x, const Layer& layer) {
   const Builder builder(*this, "layer", name);
   return builder.naming([&] {
-    const core::Network member = layer.network();  // It may be this very network.
+    const core::Network& member =
+        layer.network();  // It may be this very network, so its nodes are copied first.
     core::require_whole(member);
     core::require(member.last() > 0 && core::terminals(member).size() == 2,
                   "The layer must have a node, one input and one output.");

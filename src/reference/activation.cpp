@@ -16,7 +16,7 @@ double sigmoid(double u) { return u < 0 ? std::exp(u) / (1 + std::exp(u)) : 1 / 
 
 bool is_inside(Activation function, double u) {
   if (function == Activation::kHardswish || function == Activation::kHardsigmoid) return !(std::abs(u) >= 3);
-  return !(u <= 0) && !(function == Activation::kRelu6 && u >= 6);
+  return !(u <= 0) && (function != Activation::kRelu6 || !(u >= 6));
 }
 
 Curve curve_at(const core::ActivationStage& stage, double u, bool inside) {

@@ -68,8 +68,9 @@ void apply_epilogue(const Call<T>& call, const core::Geometry& shape, const T* v
   const T *z = call[kZ], *z_scale = call[kZScale], *z_bias = call[kZBias], *factor = call[kFactor];
   const auto alpha = static_cast<T>(op.epilogue.alpha), z_alpha = static_cast<T>(op.epilogue.residual_alpha);
   const core::ActivationStage* const first = op.epilogue.activates_first ? &op.epilogue.activation : nullptr;
+  const auto place = factor_places(op, shape);
   T* const y = call[kY];
-  for_each_element(shape, [=, place = factor_places(op, shape)](std::int64_t i, std::int64_t c) {
+  for_each_element(shape, [=, &place](std::int64_t i, std::int64_t c) {
     const T residual = z == nullptr ? 0 : z_scale != nullptr ? z[i] * z_scale[c] + z_bias[c] : z_alpha * z[i];
     T own = (scale != nullptr ? scale[c] : alpha) * values[i] + (bias != nullptr ? bias[c] : 0);
     if (first != nullptr) own = static_cast<T>(curve_at(*first, own).value);
@@ -82,9 +83,10 @@ void apply_epilogue(const Call<T>& call, const core::Geometry& shape, const T* v
 template <class T>
 void apply_factor(const Call<T>& call, const T* gradient, T* product) {
   const core::Op& op = call.op();
-  for_each_element(op.shape,
-                   [=, factor = call[kFactor], place = factor_places(op, op.shape)](
-                       std::int64_t i, std::int64_t c) { product[i] = gradient[i] * factor[place(i, c)]; });
+  const auto place = factor_places(op, op.shape);
+  for_each_element(op.shape, [=, factor = call[kFactor], &place](std::int64_t i, std::int64_t c) {
+    product[i] = gradient[i] * factor[place(i, c)];
+  });
   round_values(product, op.shape.rows() * op.shape.c, op.dtype);
 }
 

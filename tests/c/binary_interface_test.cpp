@@ -7,8 +7,8 @@ namespace {
 
 using testing::HasSubstr;
 
-#define EXPECT_ENDS_AT(type, last, bytes)                                 \
-  EXPECT_EQ(offsetof(type, last) + sizeof(type::last), (bytes)) << #type; \
+#define EXPECT_ENDS_AT(type, last, bytes)                                           \
+  EXPECT_EQ(offsetof(type, last) + sizeof(decltype(type::last)), (bytes)) << #type; \
   EXPECT_EQ(sizeof(type), (bytes)) << #type
 
 TEST(CStructs, KeepTheirLayoutAndEndWithoutPadding) {

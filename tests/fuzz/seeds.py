@@ -25,11 +25,17 @@ def spec() -> Start:
         "Bottleneck N=2, C=4, H=8, W=8 \\\n width=3 bias=1 eps=0.001 momentum=0.5 tf32=0",
         "convbias n=1 c=2 h=4 w=4 k=2 r=1 alpha1=0.5 alpha2=-2; bias act=none; batchnorm",
         "\ufeffmaxpool n=0 c=4 h=8 w=8 r=3 pad=1; avgpool; linear k=3 bias=false; layernorm mode=eval",
+        "network n=2 c=4 h=6 w=6; input name=M c=1 size=1 gradient=0; conv name=a in=x k=4 r=1; "
+        "batchnorm affine=0 running=0; multiply in=@3,M; add in=@4,x alpha=2; output; output name=o in=a",
+        "network n=1 c=4 h=5 w=5; meanpool r=2 ceil=1; upsample like=x method=bilinear; concat in=x,@2; "
+        "slice first=2 k=4; shuffle groups=2; convtranspose name=t k=2 r=2 stride=2; pad pad=1; end; bias",
     ]
     kinds = "convbn basic bottleneck batchnorm maxpool avgpool linear convbias bias layernorm"
     keys = "n c h w k r s width stride pad dilation groups bias act residual mode eps momentum alpha1 alpha2"
+    kinds += " network end input output conv scale activation add meanpool upsample concat slice"
+    keys += " name in like size scale first slope ceil divisor output_pad"
     words = [f"; {kind}" for kind in kinds.split()] + [f" {key}=1" for key in keys.split()]
-    words += [" dtype=f16", " tf32=0", "frozen", "relu", "nan", "inf", "\u00a0"]
+    words += [" dtype=f16", " tf32=0", "frozen", "relu", "leaky_relu", "@1", "nan", "inf", "\u00a0"]
     return Start([seed.encode() for seed in seeds], [word.encode() for word in words])
 
 

@@ -21,7 +21,7 @@ std::string meaning(const Spec& spec) {
     out += core::shape_text({g.r, g.s, g.stride_h, g.stride_w, g.pad_top, g.pad_bottom, g.pad_left,
                              g.pad_right, g.dilation_h, g.dilation_w, g.groups});
   };
-  for (core::NodeId id = 0; id <= layer.output(); ++id) {
+  for (core::NodeId id = 0; id <= layer.last(); ++id) {
     const core::Node& node = layer.nodes()[id];
     out += core::text(node.primitive.index(), core::shape_text({node.inputs.begin(), node.inputs.end()}));
     if (const auto* conv = layer.as<core::Conv>(id)) {
@@ -30,9 +30,13 @@ std::string meaning(const Spec& spec) {
     }
     if (const auto* pool = layer.as<core::PoolMax>(id)) add_window(pool->window);
     if (const auto* add = layer.as<core::Add>(id)) out += core::text(std::hexfloat, add->alpha);
+    if (const auto* each = layer.as<core::Activate>(id))
+      out += core::text(std::hexfloat, core::name(each->stage.function), each->stage.leak);
     if (const BnOptions* bn = node.norm_options())
       out += core::text(std::hexfloat, static_cast<int>(bn->mode), bn->eps, bn->momentum);
   }
+  for (const Shape& shape : core::shapes(layer, input)) out += core::shape_text(shape);
+  for (const core::Output& each : layer.outputs()) out += core::text(each.node, ",");
   for (const ParameterInfo& each : spec.layer.parameters()) out += each.name + core::shape_text(each.shape);
   return out;
 }

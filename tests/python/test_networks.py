@@ -85,7 +85,9 @@ def test_hardsigmoid_is_pytorchs_own(tmp_path):
 
 
 @pytest.mark.parametrize("ceil", [0, 1])
-@pytest.mark.parametrize(("kernel", "stride", "pad"), [(2, 2, 0), (2, 2, 1), (3, 2, 1), (3, 3, 0), (2, 4, 0), (5, 3, 2)])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "pad"), [(2, 2, 0), (2, 2, 1), (3, 2, 1), (3, 3, 0), (2, 4, 0), (5, 3, 2)]
+)
 def test_pooling(kernel, stride, pad, ceil, tmp_path):
     keys = f"r={kernel} stride={stride} pad={pad} ceil={ceil}"
     window = {"kernel_size": kernel, "stride": stride, "padding": pad, "ceil_mode": bool(ceil)}
@@ -105,16 +107,22 @@ NODES = {
     "upsample size=3,4": lambda: nn.Upsample((3, 4)),
     "upsample scale=2 method=bilinear": lambda: nn.Upsample(scale_factor=2, mode="bilinear"),
     "upsample size=5,23 method=bilinear": lambda: nn.Upsample((5, 23), mode="bilinear"),
-    "upsample size=1,23 method=bilinear corners=1": lambda: nn.Upsample((1, 23), mode="bilinear", align_corners=True),
+    "upsample size=1,23 method=bilinear corners=1": lambda: nn.Upsample(
+        (1, 23), mode="bilinear", align_corners=True
+    ),
     "pad pad=1,2,3,0": lambda: nn.ZeroPad2d((3, 0, 1, 2)),
     "meanpool r=2 pad=0,1,0,1": lambda: nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.AvgPool2d(2, 1)),
-    "meanpool r=3 stride=2 pad=1,0,0,1": lambda: nn.Sequential(nn.ZeroPad2d((0, 1, 1, 0)), nn.AvgPool2d(3, 2)),
+    "meanpool r=3 stride=2 pad=1,0,0,1": lambda: nn.Sequential(
+        nn.ZeroPad2d((0, 1, 1, 0)), nn.AvgPool2d(3, 2)
+    ),
     "shuffle groups=2": lambda: nn.ChannelShuffle(2),
     "slice first=1 k=3; concat in=x,@1": lambda: lambda x: torch.cat([x, x[:, 1:4]], 1),
     "avgpool; multiply in=x,@1": lambda: lambda x: x * x.mean((2, 3), keepdim=True),
     "conv name=0 k=4 r=3 pad=1": lambda: nn.Conv2d(6, 4, 3, padding=1, bias=False),
     "convtranspose name=0 k=4 r=2 stride=2": lambda: nn.ConvTranspose2d(6, 4, 2, 2, bias=False),
-    "convtranspose name=0 k=4 r=3 stride=3,2 pad=1 output_pad=2,1 groups=2 dilation=2 bias=1": lambda: nn.ConvTranspose2d(6, 4, 3, (3, 2), 1, (2, 1), 2, dilation=2),
+    "convtranspose name=0 k=4 r=3 stride=3,2 pad=1 output_pad=2,1 groups=2 dilation=2 bias=1": lambda: (
+        nn.ConvTranspose2d(6, 4, 3, (3, 2), 1, (2, 1), 2, dilation=2)
+    ),
     "batchnorm name=0 affine=0": lambda: nn.BatchNorm2d(6, affine=False),
     "batchnorm name=0 running=0 mode=frozen": lambda: nn.BatchNorm2d(6, track_running_stats=False).eval(),
 }
@@ -146,7 +154,9 @@ def assert_example_matches(name, model, masks, folder):
 
 
 def test_the_se_resnet_example_is_timms(tmp_path):
-    model = timm.create_model("resnet50d", num_classes=10, drop_path_rate=0.1, block_args={"attn_layer": "se"})
+    model = timm.create_model(
+        "resnet50d", num_classes=10, drop_path_rate=0.1, block_args={"attn_layer": "se"}
+    )
     masks = []
     for name, block in list(model.named_modules()):
         if isinstance(block, timm.models.resnet.Bottleneck):

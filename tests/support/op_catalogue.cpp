@@ -126,10 +126,10 @@ std::vector<std::string> specs_of_every_node(int channels, DType dtype) {
           k + "; slice in=e" + k + core::text(" first=", channels) + "; batchnorm name=g; add in=f,g",
       "concat name=a in=x,x; slice first=1 k=2",
       "maxpool r=3 stride=2 pad=1 ceil=1; maxpool r=2 dilation=2; maxpool r=2 stride=2",
-      "meanpool r=3 stride=2 pad=1; meanpool r=3 pad=1 count_pad=0; meanpool r=2 stride=2 ceil=1; meanpool "
-      "r=2 divisor=3",
-      "upsample scale=2 method=bilinear; upsample size=23,41 method=bilinear corners=1; upsample scale=2,3; "
-      "pad pad=0,1,2,3",
+      "meanpool r=3 stride=2 pad=1; meanpool r=3 pad=1 count_pad=0",
+      "meanpool r=2 stride=2 ceil=1; meanpool r=2 divisor=3",
+      "upsample scale=2 method=bilinear; upsample size=23,41 method=bilinear corners=1",
+      "upsample scale=2,3; pad pad=0,1,2,3",
       "convtranspose name=a r=3 stride=2 pad=1 output_pad=1 bias=1" + k,
       core::text("shuffle groups=", channels % 4 == 0   ? 4
                                     : channels % 5 == 0 ? 5

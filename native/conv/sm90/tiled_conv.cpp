@@ -34,7 +34,7 @@ bool suits(const Op& op) {
     return false;
   if (op.has_mask() && (op.gate() != core::Gate::kBits || (forward ? g.k : g.c) % 32 != 0)) return false;
   if (op.activation().has_input() ||
-      (op.factor() != core::Factor::kNone && !(forward && op.factor() == core::Factor::kImage)))
+      (op.factor() != core::Factor::kNone && (!forward || op.factor() != core::Factor::kImage)))
     return false;
   if (forward) return can_map_windows(g);
   if (op.has_general_stages() && !op.epilogue.bn_sums) return false;
