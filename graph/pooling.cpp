@@ -30,8 +30,8 @@ std::optional<ResampleWindow> window_of(const Op& op) {
   constexpr std::array kModes{CUDNN_RESAMPLE_MAXPOOL, CUDNN_RESAMPLE_AVGPOOL_INCLUDE_PADDING,
                               CUDNN_RESAMPLE_AVGPOOL_EXCLUDE_PADDING};
   const core::Geometry& g = pool->window;
-  return ResampleWindow{kModes.at(pool->method),
-                        pool->method == core::CudnnPooling::kMax ? CUDNN_NEG_INF_PAD : CUDNN_ZERO_PAD,
+  return ResampleWindow{kModes.at(static_cast<std::size_t>(pool->method)),
+                        pool->method == core::CudnnPooling::Method::kMax ? CUDNN_NEG_INF_PAD : CUDNN_ZERO_PAD,
                         both(g.r, g.s),
                         both(g.stride_h, g.stride_w),
                         both(g.pad_top, g.pad_left),

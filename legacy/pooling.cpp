@@ -13,8 +13,8 @@ core::Offer pooling(const CudnnPtr& cudnn, const Op& op) {
                               CUDNN_POOLING_AVERAGE_COUNT_EXCLUDE_PADDING};
   const core::Geometry& g = pool->window;
   const auto window = create(cudnn->CreatePoolingDescriptor, cudnn->DestroyPoolingDescriptor);
-  cudnn->SetPooling2dDescriptor(window.get(), kModes.at(pool->method), CUDNN_PROPAGATE_NAN, g.r, g.s,
-                                g.pad_top, g.pad_left, g.stride_h, g.stride_w);
+  cudnn->SetPooling2dDescriptor(window.get(), kModes.at(static_cast<std::size_t>(pool->method)),
+                                CUDNN_PROPAGATE_NAN, g.r, g.s, g.pad_top, g.pad_left, g.stride_h, g.stride_w);
   const TensorDescriptor x = activations(*cudnn, g, op.dtype), y = activations(*cudnn, g.output(), op.dtype);
   const auto run = [=, forward = pool->forward](const core::Args& args, void* /*workspace*/, Stream stream) {
     const gpu::Cudnn::Lease handle(*cudnn, stream);

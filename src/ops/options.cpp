@@ -9,13 +9,14 @@ std::optional<CudnnPooling> cudnn_pooling(const Op& op) {
     g.k = g.c;
     g.r = static_cast<int>(g.h);
     g.s = static_cast<int>(g.w);
-    return CudnnPooling{CudnnPooling::kMean, g, forward};
+    return CudnnPooling{CudnnPooling::Method::kMean, g, forward};
   }
   if (g.pads_unequally() || g.dilation_h != 1 || g.dilation_w != 1) return std::nullopt;
   if (op.kind == OpKind::kMaxPool && op.mode == Mode::kEval)
-    return CudnnPooling{CudnnPooling::kMax, g, forward};
-  if (op.resampling == Resampling::kMean) return CudnnPooling{CudnnPooling::kMean, g, forward};
-  if (op.resampling == Resampling::kMeanInside) return CudnnPooling{CudnnPooling::kMeanInside, g, forward};
+    return CudnnPooling{CudnnPooling::Method::kMax, g, forward};
+  if (op.resampling == Resampling::kMean) return CudnnPooling{CudnnPooling::Method::kMean, g, forward};
+  if (op.resampling == Resampling::kMeanInside)
+    return CudnnPooling{CudnnPooling::Method::kMeanInside, g, forward};
   return std::nullopt;
 }
 

@@ -33,7 +33,7 @@ bool has_only(const Op& op) {
 
 // A pooling op as both of cuDNN's APIs see it.
 struct CudnnPooling {
-  enum Method { kMax, kMean, kMeanInside } method;
+  enum class Method { kMax, kMean, kMeanInside } method;
   Geometry window;
   bool forward;
 };
