@@ -22,9 +22,9 @@ core::Offer pooling(const CudnnPtr& cudnn, const Op& op) {
     if (forward)
       return cudnn->PoolingForward(handle, window.get(), &one, x.get(), args[Port::kX], &zero, y.get(),
                                    args[Port::kY]);
-    // A mean's gradient reads neither x nor y.
-    cudnn->PoolingBackward(handle, window.get(), &one, nullptr, nullptr, y.get(), args[Port::kDy], nullptr,
-                           nullptr, &zero, x.get(), args[Port::kDx]);
+    // A mean's gradient reads neither x nor y, so their gradients stand in for them.
+    cudnn->PoolingBackward(handle, window.get(), &one, y.get(), args[Port::kDy], y.get(), args[Port::kDy],
+                           x.get(), args[Port::kDx], &zero, x.get(), args[Port::kDx]);
   };
   return {{core::ready_candidate(pool->forward ? "cudnnPoolingForward" : "cudnnPoolingBackward", 0, run,
                                  core::Tier::kUnfused)}};
