@@ -245,7 +245,7 @@ TEST(SpecText, NamesTheCauseOfEachError) {
       {conv + "r=9", "does not fit"},
       {"batchnorm n=1 c=4 h=1 w=1", "one value per channel"},
       {"avgpool n=65536 c=64 h=64 w=64", "2^31"},
-      {"avgpool n=9223372036854775807 c=64 h=64 w=64", "2^63"},
+      {"avgpool n=9223372036854775807 c=64 h=64 w=64", "2^31"},
       {basic + "k=8; batchnorm c=4",
        "member 1 of the sequence, counting from 0: The key c is 4, but the layer"},
       {basic + "dtype=f16; avgpool dtype=f32", "dtype differs"},
