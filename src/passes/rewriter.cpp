@@ -40,11 +40,9 @@ void Rewriter::note_alias(TensorId from, const Held& to) {
 }
 
 std::vector<std::size_t> Rewriter::users(TensorId tensor, std::size_t after) const {
-  std::vector<std::size_t> found;
-  if (is_external(tensor)) return found;
-  std::ranges::copy_if(steps_of_[tensor], std::back_inserter(found), [&](std::size_t i) {
-    return i > after && !erased_[i] && (*this)[i].tensors.contains(tensor);
-  });
+  if (is_external(tensor)) return {};
+  std::vector<std::size_t> found = touching(tensor);
+  std::erase_if(found, [&](std::size_t i) { return i <= after; });
   return found;
 }
 

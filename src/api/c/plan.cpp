@@ -6,14 +6,13 @@ using namespace twinfuse::c;
 
 namespace {
 
-void describe_tensor(const Plan& plan, const std::vector<TensorInfo>& (Plan::*list)() const,
-                     std::size_t index, twinfuse_tensor_info* info) {
-  const std::vector<TensorInfo>& all = (plan.*list)();
+void describe_tensor(DType dtype, const std::vector<TensorInfo>& all, std::size_t index,
+                     twinfuse_tensor_info* info) {
   core::require(index < all.size(), "There is no such tensor ", index, "; the plan has ", all.size(), ".");
   const TensorInfo& one = all[index];
   write_struct(info,
                {.name = one.name.c_str(),
-                .tensor = tensor_of({nullptr, plan.dtype(), one.shape}),
+                .tensor = tensor_of({nullptr, dtype, one.shape}),
                 .has_gradient = one.has_gradient ? 1 : 0},
                "info");
 }
@@ -72,12 +71,18 @@ twinfuse_status twinfuse_plan_get_info(const twinfuse_plan* plan, twinfuse_plan_
 
 twinfuse_status twinfuse_plan_get_more_input(const twinfuse_plan* plan, size_t index,
                                              twinfuse_tensor_info* info) {
-  return guarded([&] { describe_tensor(given(plan, "plan").plan, &Plan::more_inputs, index, info); });
+  return guarded([&] {
+    const Plan& of = given(plan, "plan").plan;
+    describe_tensor(of.dtype(), of.more_inputs(), index, info);
+  });
 }
 
 twinfuse_status twinfuse_plan_get_more_output(const twinfuse_plan* plan, size_t index,
                                               twinfuse_tensor_info* info) {
-  return guarded([&] { describe_tensor(given(plan, "plan").plan, &Plan::more_outputs, index, info); });
+  return guarded([&] {
+    const Plan& of = given(plan, "plan").plan;
+    describe_tensor(of.dtype(), of.more_outputs(), index, info);
+  });
 }
 
 twinfuse_status twinfuse_plan_report(const twinfuse_plan* plan, int32_t format, char** text) {
