@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from ctypes import POINTER, Structure, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,11 @@ BACKEND_AUTO, BACKEND_LEGACY, BACKEND_GRAPH, BACKEND_REFERENCE = range(4)
 MISMATCH_FAILS, MISMATCH_LOGS, MISMATCH_BANS = range(3)
 LOG_INFO, LOG_WARNING = range(2)
 FAULT_NONE, FAULT_BORDER_ROW, FAULT_BIASED_VARIANCE, FAULT_UNROUNDED_STATISTICS, FAULT_WRONG_WIRING = range(5)
-CONV_BN, BASIC_BLOCK, BOTTLENECK, BATCH_NORM, CONV_BIAS = range(1, 6)
-BIAS, LAYER_NORM, MAX_POOL, GLOBAL_AVG_POOL, LINEAR = range(6, 11)
-TRAIN, FROZEN, EVAL = range(3)
-CONV_WEIGHT, RUNNING_MEAN = 0, 5
-DEFAULT = -1
 
 Log = ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_char_p)
 Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t)
 Release = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)
+AllReduce = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_size_t, c_void_p)
 
 
 def _members(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -36,6 +32,10 @@ class Tensor(Structure):
         *_members(c_int64 * 4, "shape strides"),
         ("strided", c_int32),
     ]
+
+
+class Value(Structure):
+    _fields_ = [("node", c_int64), ("stamp", ctypes.c_uint64), ("channels", c_int64)]
 
 
 class _Growing(Structure):
@@ -69,38 +69,14 @@ class ContextInfo(_Growing):
     ]
 
 
-class LayerOptions(_Growing):
-    _fields_ = [
-        ("size", c_size_t),
-        *_members(c_int32, "kind mode"),
-        *_members(c_int64, "in_channels out_channels width groups"),
-        *_members(c_int32 * 2, "kernel stride dilation"),
-        ("padding", c_int32 * 4),
-        *_members(c_int32, "bias relu"),
-        ("residual", c_int64),
-        *_members(c_double, "eps momentum alpha1 alpha2"),
-        *_members(c_char_p, "conv_name bn_name activation"),
-        ("slope", c_void_p),
-    ]
-
-
-class ParameterInfo(_Growing):
-    _fields_ = [
-        ("size", c_size_t),
-        ("name", c_char_p),
-        *_members(c_int32, "kind trainable"),
-        ("elements", c_int64),
-        ("tensor", Tensor),
-    ]
-
-
 class PlanOptions(_Growing):
     _fields_ = [
         ("size", c_size_t),
         *_members(c_int64, "n h w"),
         *_members(c_int32, "dtype input_gradient frozen_bn_gradients single_backward tf32 retune"),
         ("overlap_weight_gradients", c_int64),
-        *_members(c_void_p, "all_reduce user"),
+        ("all_reduce", AllReduce),
+        ("user", c_void_p),
     ]
 
 
@@ -112,6 +88,10 @@ class PlanInfo(_Growing):
         ("outdated", c_int64),
         *_members(c_size_t, "more_input_count more_output_count"),
     ]
+
+
+class TensorInfo(_Growing):
+    _fields_ = [("size", c_size_t), ("name", c_char_p), ("tensor", Tensor), ("has_gradient", c_int64)]
 
 
 class Call(_Growing):
@@ -141,12 +121,12 @@ _FALLIBLE: dict[str, list[Any]] = {
     "context_get_info": [c_void_p, POINTER(ContextInfo)],
     "context_describe": [c_void_p, _Result],
     "check_report": [c_void_p, c_int32, _Result],
-    "layer_create": [POINTER(LayerOptions), _Result],
-    "layer_sequence": [POINTER(c_void_p), POINTER(c_char_p), c_size_t, _Result],
-    "layer_with_mode": [c_void_p, c_int32, c_char_p, _Result],
-    "layer_get_parameter": [c_void_p, c_size_t, POINTER(ParameterInfo)],
+    "network_create": [c_int64, _Result, POINTER(Value)],
+    "network_add": [c_void_p, c_char_p, c_void_p, c_size_t, c_void_p],
+    "network_layer": [c_void_p, _Result],
     "plan_create": [c_void_p, c_void_p, POINTER(PlanOptions), _Result],
     "plan_get_info": [c_void_p, POINTER(PlanInfo)],
+    "plan_get_more_output": [c_void_p, c_size_t, POINTER(TensorInfo)],
     "plan_report": [c_void_p, c_int32, _Result],
     "forward": [c_void_p, POINTER(Call)],
     "backward": [c_void_p, POINTER(Call)],
@@ -158,7 +138,7 @@ _INFALLIBLE: dict[str, tuple[Any, list[Any]]] = {
     "context_destroy": (None, [c_void_p]),
     "layer_destroy": (None, [c_void_p]),
     "plan_destroy": (None, [c_void_p]),
-    "layer_parameter_count": (c_size_t, [c_void_p]),
+    "network_destroy": (None, [c_void_p]),
 }
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import itertools
 import json
 import logging
 import signal
@@ -13,8 +12,6 @@ from typing import Any, Protocol
 
 from twinfuse import _abi
 from twinfuse._abi import library
-from twinfuse._errors import InvalidArgumentError
-from twinfuse._spec import Spec, join_path, label
 
 logger = logging.getLogger("twinfuse")
 
@@ -91,74 +88,26 @@ class Context(_Handle):
 
 
 class Layer(_Handle):
-    def __init__(self, handle: ctypes.c_void_p) -> None:
-        super().__init__(handle, library.twinfuse_layer_destroy)
-
-    @staticmethod
-    def alone(spec: Spec) -> "Layer":
-        """Without its path and modes."""
-        options = spec._asdict() | spec.window._asdict()
-        for name in ("path", "window", "training"):
-            del options[name]
-        for name in ("conv_name", "bn_name"):
-            options[name] = options[name].encode() or None
-        return Layer(_made(library.twinfuse_layer_create, _abi.LayerOptions(**options)))
-
-    @staticmethod
-    def sequence(specs: Sequence[Spec], backward: bool) -> "Layer":
-        first = specs[0]
-        if first.residual:  # A sequence has no z, so the path has to go into the names, if there are any.
-            names = {name: getattr(first, name) for name in ("conv_name", "bn_name")}
-            prefixed: dict[str, Any] = {
-                key: join_path(first.path, name) for key, name in names.items() if name
-            }
-            return Layer.alone(first._replace(**prefixed))._with_modes(first.training, backward)
-        for before, spec in itertools.pairwise(specs):
-            channels = before.out_channels or before.in_channels
-            if spec.in_channels != channels:
-                raise InvalidArgumentError(
-                    f"{label([spec])} takes {spec.in_channels} channels, "
-                    f"but {label([before])} gives {channels}."
-                )
-        members = [Layer.alone(spec)._with_modes(spec.training, backward) for spec in specs]
-        handles = (ctypes.c_void_p * len(specs))(*(member.handle for member in members))
-        paths = (ctypes.c_char_p * len(specs))(*(spec.path.encode() for spec in specs))
-        return Layer(_made(library.twinfuse_layer_sequence, handles, paths, len(specs)))
-
-    def _owners(self, kind: int) -> list[tuple[str, int]]:
-        """The path of each module that has a parameter of this kind, and that parameter's position."""
-        found = []
-        info = _abi.ParameterInfo()
-        for position in range(library.twinfuse_layer_parameter_count(self.handle)):
-            library.twinfuse_layer_get_parameter(self.handle, position, info)
-            if info.kind == kind:
-                found.append((info.name.decode().rpartition(".")[0], position))
-        return found
-
-    def norms(self) -> list[tuple[str, int]]:
-        """Each batch norm's path, and the position of its running mean, which its variance follows."""
-        return self._owners(_abi.RUNNING_MEAN)
-
-    def convolutions(self) -> list[str]:
-        return [path for path, _ in self._owners(_abi.CONV_WEIGHT)]
-
-    def _with_modes(self, training: Sequence[bool], backward: bool) -> "Layer":
-        change = library.twinfuse_layer_with_mode
-        layer = Layer(_made(change, self.handle, _abi.FROZEN if backward else _abi.EVAL, None))
-        for (path, _), trains in zip(self.norms(), training, strict=True):
-            if trains:
-                layer = Layer(_made(change, layer.handle, _abi.TRAIN, path.encode()))
-        return layer
+    def __init__(self, channels: int, nodes: Sequence[str]) -> None:
+        """A network, from the text of its nodes."""
+        network = ctypes.c_void_p()
+        library.twinfuse_network_create(channels, ctypes.byref(network), _abi.Value())
+        try:
+            for node in nodes:
+                library.twinfuse_network_add(network, node.encode(), None, 0, None)
+            super().__init__(_made(library.twinfuse_network_layer, network), library.twinfuse_layer_destroy)
+        finally:
+            library.twinfuse_network_destroy(network)
 
 
 class Plan(_Handle):
     def __init__(self, context: Context, layer: Layer, options: _abi.PlanOptions) -> None:
         with calling_back():
             handle = _made(library.twinfuse_plan_create, context.handle, layer.handle, options)
-        super().__init__(handle, library.twinfuse_plan_destroy, needs=context)
+        super().__init__(handle, library.twinfuse_plan_destroy, needs=(context, options))
         info = self._info()
-        n, h, w, c = info.output.shape
-        self.output_shape: tuple[int, int, int, int] = (n, c, h, w)
+        outputs = [info.output, *map(self._more_output, range(info.more_output_count))]
+        self.output_shapes = [(n, c, h, w) for n, h, w, c in (each.shape for each in outputs)]
         self.saved_bytes: int = info.saved_bytes
         self.workspace_bytes: int = info.workspace_bytes
         self.workspace_bytes_any_layout: int = info.workspace_bytes_any_layout
@@ -167,6 +116,11 @@ class Plan(_Handle):
         info = _abi.PlanInfo()
         library.twinfuse_plan_get_info(self.handle, info)
         return info
+
+    def _more_output(self, index: int) -> Any:
+        info = _abi.TensorInfo()
+        library.twinfuse_plan_get_more_output(self.handle, index, info)
+        return info.tensor
 
     def outdated(self) -> bool:
         return bool(self._info().outdated)

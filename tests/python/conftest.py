@@ -3,6 +3,12 @@ import os
 import pytest
 import torch
 
+from twinfuse.torch import _race
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "timed_choice: lets a region that is slower than PyTorch stay unfused")
+
 
 @pytest.fixture
 def cuda():
@@ -22,3 +28,10 @@ def device(request):
 def _repeatable_and_exact():
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def _no_race(request, monkeypatch):
+    """On the tests' tiny tensors either side may win, and then the test would not be of twinfuse."""
+    if "timed_choice" not in request.keywords:
+        monkeypatch.setattr(_race, "is_due", lambda session, device: False)

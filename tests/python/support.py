@@ -2,8 +2,10 @@
 
 import copy
 import math
+import random
 import statistics
 
+import numpy as np
 import torch
 import torchvision
 from torch import nn
@@ -73,9 +75,9 @@ def step(model, *inputs, autocast=None, forward=None):
     inputs = [each.detach().requires_grad_() for each in inputs]
     with torch.autocast(inputs[0].device.type, autocast, enabled=autocast is not None):
         y = (model if forward is None else forward)(*inputs)
-    outputs = dict(y) if isinstance(y, dict) else {"y": y}
+    outputs = dict(y) if isinstance(y, dict) else {"y": y} if torch.is_tensor(y) else dict(enumerate(y))
     sum(weighted_sum(each) for each in outputs.values()).backward()
-    input_gradients = {i: each.grad for i, each in enumerate(inputs)}
+    input_gradients = {i: each.grad for i, each in enumerate(inputs) if each.grad is not None}
     return {"outputs": outputs, "input gradients": input_gradients, **state_after_step(model)}
 
 
@@ -88,9 +90,32 @@ def assert_same(ours, theirs):
         torch.testing.assert_close(ours[group], theirs[group], rtol=1e-4, atol=1e-5 * largest)
 
 
+def seeded_step(model, *inputs, **options):
+    torch.manual_seed(2)
+    random.seed(2)
+    np.random.seed(2)
+    return step(model, *inputs, **options)
+
+
+def assert_means_the_same(model, *inputs, steps=1, **options):
+    """Returns the fused copy."""
+    fused = fused_copy(model, **options)
+    for _ in range(steps):
+        assert_same(seeded_step(fused, *inputs), seeded_step(model, *inputs))
+    return fused
+
+
+def norms_in_pytorch(call):
+    """How many batch norms PyTorch's profiler sees, whatever the report says. Tracing is over by then."""
+    call()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        call()
+    return sum(each.name == "aten::batch_norm" for each in profile.events())
+
+
 def assert_really_fused(model):
     report = twinfuse.torch.report(model)
-    assert report.fused and report.plans and not report.fallbacks
+    assert report.fused and report.plans and not report.fallbacks and not report.left_alone, str(report)
 
 
 def error(tensors, exact):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import twinfuse
-from twinfuse import _abi, _handles, _spec
+from twinfuse import _abi, _handles
 from twinfuse.torch import _memory
 
 INCLUDE = Path(__file__).parents[2] / "include"
@@ -48,19 +48,6 @@ def test_structs_and_constants_are_the_headers(tmp_path):
     assert evaluate_in_c(list(ours), tmp_path) == ours
 
 
-def test_a_spec_has_the_headers_defaults(tmp_path):
-    ours = {}
-    for name, value in (_spec.Spec._field_defaults | _spec.Window._field_defaults).items():
-        if name in ("kernel", "stride", "padding", "dilation"):
-            ours |= {f"o.{name}[{i}]": each for i, each in enumerate(value)}
-        elif isinstance(value, int | float):
-            ours[f"o.{name}"] = value
-    assert (
-        evaluate_in_c(list(ours), tmp_path, "twinfuse_layer_options o = TWINFUSE_LAYER_OPTIONS_INIT(0);")
-        == ours
-    )
-
-
 def test_a_packed_view_is_a_twinfuse_tensor():
     x = torch.zeros(2, 3, 4, 5, dtype=torch.bfloat16)
     assert _memory.VIEW.size == ctypes.sizeof(_abi.Tensor)
@@ -71,7 +58,7 @@ def test_a_packed_view_is_a_twinfuse_tensor():
 
 def test_a_status_becomes_an_error_that_can_cross_processes():
     with pytest.raises(twinfuse.InvalidArgumentError, match="in_channels is 0") as raised:
-        _handles.Layer.alone(_spec.Spec(_abi.CONV_BN, "", 0, 1))
+        _handles.Layer(0, [])
     copy = pickle.loads(pickle.dumps(raised.value))
     assert (type(copy), copy.code, str(copy)) == (raised.type, "invalid_argument", str(raised.value))
 

@@ -1,6 +1,11 @@
 """Inside torch.compile. fullgraph=True makes any graph break an error."""
 
+import copy
+import importlib.metadata
+import pickle
+
 import pytest
+import timm
 import torch
 import torchvision
 from support import assert_really_fused, assert_same, fused_copy, images, small_network, small_timm, step
@@ -61,6 +66,7 @@ def small_backbone():
 def partly_fusable():
     model = small_network()
     model[1][0].relu = nn.Tanh()
+    model[1][1].conv2 = nn.Sequential(model[1][1].conv2, timm.layers.EcaModule(8))
     model[0][1] = nn.BatchNorm2d(8, affine=False)
     return model
 
@@ -131,3 +137,44 @@ def test_a_copy_of_the_saved_buffer_is_a_clear_error():
         y = compiled(x)
     with pytest.raises(twinfuse.Error, match="has been copied"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("options", [{}, {"dynamic": True}, {"mode": "reduce-overhead"}], ids=str)
+def test_as_a_backend_it_needs_no_call_of_fuse(options, device):
+    model = partly_fusable().to(device)
+    ours = copy.deepcopy(model)
+    compiled = torch.compile(ours, backend=twinfuse.torch.backend, fullgraph=True, **options)
+    for n, size in ((4, 16), (4, 16), (4, 16), (5, 21))[: 4 if "dynamic" in options else 3]:
+        x = images(device, n=n, size=size)
+        for each in (ours, model):
+            each.zero_grad()
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same(step(ours, x, forward=compiled), step(model, x))
+    assert twinfuse.torch.report(ours).fused_norms == 7
+    assert b"twinfuse" not in pickle.dumps(ours)
+
+
+def test_the_backend_has_a_name_once_it_is_installed():
+    try:
+        importlib.metadata.distribution("twinfuse")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("twinfuse is not installed.")
+    model = small_network()
+    torch.compile(model, backend="twinfuse")(images())
+    assert twinfuse.torch.report(model).fused_norms == 7
+
+
+def test_an_unfused_neighbour_stays_unfused():
+    model, x = small_network(), images()
+    twinfuse.torch.fuse(model[1])
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    compiled(x)
+    assert list(twinfuse.torch.report(model).left_alone) == ["0.1"]
+
+
+def test_a_tensor_of_two_billion_elements_is_compiled_unfused():
+    graphs, model = [], fused_copy(small_network()[0])
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or (lambda *_: [None]))
+    compiled(torch.zeros(()).expand(256, 3, 1024, 1024))
+    assert "batch_norm" in graphs[0].code
+    assert "2^31" in twinfuse.torch.report(model).left_alone["1"]

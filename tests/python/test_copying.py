@@ -72,7 +72,7 @@ def test_a_pickle_of_version_0_1_opens():
     model, x, y = torch.load(Path(__file__).with_name("fused_0_1.pt"), weights_only=False)
     torch.testing.assert_close(model(x), y)
     assert_really_fused(model)
-    assert isinstance(model, nn.Sequential) and len(report(model).fused) == 12
+    assert isinstance(model, nn.Sequential) and report(model).fused_norms == report(model).norms > 10
     assert report(model).checks.comparisons > 0
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import (
+    assert_means_the_same,
     assert_really_fused,
     assert_same,
     fused_copy,
@@ -15,7 +16,6 @@ from support import (
     step,
 )
 
-import twinfuse
 from twinfuse.torch import report
 
 
@@ -73,15 +73,35 @@ def test_a_step_replays_from_a_cuda_graph(cuda):
     assert_same(state_after_step(fused), state_after_step(model))
 
 
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_planning_during_a_capture_is_a_clear_error(cuda):
-    fused, x = fused_copy(small_network().to(cuda)), images(cuda)
-    with (
-        torch.cuda.graph(torch.cuda.CUDAGraph()),
-        pytest.raises(twinfuse.Error, match="once before the capture"),
-    ):
-        fused(x)
-    assert fused(x).isfinite().all()
+def test_a_shape_that_is_new_in_a_capture_runs_in_pytorch(cuda):
+    model = small_network().to(cuda).eval()
+    fused, x = fused_copy(model), images(cuda, n=5)
+    with torch.no_grad():
+        wanted = model(x)
+        for n in (2, 3):
+            fused(images(cuda, n=n))
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = fused(x)
+    graph.replay()
+    torch.testing.assert_close(y, wanted)
+    assert "once before the capture" in report(fused).fallbacks["0.0"]
+
+
+def test_f64_on_a_gpu_runs_in_pytorch(cuda):
+    fused = assert_means_the_same(small_network().to(cuda).double(), images(cuda).double())
+    assert "f64 only on the CPU" in report(fused).fallbacks["0.0"]
+
+
+def test_bf16_without_tensor_cores_runs_in_pytorch(cuda, monkeypatch):
+    fused, x = fused_copy(small_network().to(cuda).bfloat16()), images(cuda).bfloat16()
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
+    fused(x)
+    assert "use f16" in report(fused).fallbacks["0.0"]
+
+
+@pytest.mark.timed_choice
+def test_timing_against_pytorch_changes_no_result(cuda):
+    assert_means_the_same(small_network().to(cuda), images(cuda), steps=2)
 
 
 def test_an_input_on_another_device_gets_pytorchs_error(cuda):

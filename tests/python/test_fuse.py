@@ -1,7 +1,7 @@
 """What fuse() takes and leaves, and that the model means the same either way."""
 
 import copy
-import re
+import inspect
 
 import numpy as np
 import pytest
@@ -9,11 +9,13 @@ import timm
 import torch
 import torchvision
 from support import (
+    assert_means_the_same,
     assert_really_fused,
     assert_same,
     conv_bn_relu,
     fused_copy,
     images,
+    norms_in_pytorch,
     randomized,
     small_network,
     small_timm,
@@ -21,21 +23,11 @@ from support import (
 )
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torchvision.models.feature_extraction import create_feature_extractor
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 import twinfuse
 from twinfuse.torch import fuse, report, unfuse
-
-
-def seeded_step(model, x):
-    torch.manual_seed(2)
-    return step(model, x)
-
-
-def assert_means_the_same(model, x):
-    fused = fused_copy(model)
-    assert_same(seeded_step(fused, x), seeded_step(model, x))
-    return fused
 
 
 def test_modules_parameters_and_keys_stay_and_unfuse_goes_back():
@@ -53,17 +45,37 @@ def test_modules_parameters_and_keys_stay_and_unfuse_goes_back():
     before, classes_before = inventory(), classes()
     assert fuse(model) is model
     assert inventory() == before
-    assert isinstance(model.layer1[0], BasicBlock)
-    assert list(report(model).fused) == ["conv1", *(f"layer{i}.{j}" for i in range(1, 5) for j in range(2))]
-    assert not report(model).left_alone
+    assert [type(each) for each in model.modules()] == [kind for kind, _ in classes_before]
+    assert list(inspect.signature(model.forward).parameters) == ["x"]
+    assert len(report(model).fused) == 20 and not report(model).left_alone
     assert unfuse(fuse(model, check_every=5)) is model
     assert (inventory(), classes()) == (before, classes_before)
     assert not report(model).fused
 
 
-def test_a_stage_is_one_plan(device):
-    fused = assert_means_the_same(small_network().to(device), images(device))
-    assert list(report(fused).plans) == ["0.0", "1.0"]
+def test_a_network_is_one_plan_and_the_report_leads_with_the_share(device):
+    fused, x = assert_means_the_same(small_network().to(device), images(device)), images(device)
+    found = report(fused)
+    assert list(found.plans) == ["0.0"]
+    assert str(found).startswith("Fused: 7 of 7 batch norms (100%)")
+    assert found.fused["1.0.bn2"] == "conv + batch norm + add + relu"
+    assert norms_in_pytorch(lambda: fused(x)) == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "taken"),
+    [
+        ({"include": "1.1"}, ["1.1.bn1", "1.1.bn2", "1.1.bn3", "1.1.downsample.1"]),
+        ({"exclude": ["0", "1.1"]}, ["1.0.bn1", "1.0.bn2"]),
+        ({"include": ["1"], "exclude": "*.bn?"}, ["1.1.downsample.1"]),
+    ],
+)
+def test_include_and_exclude(options, taken):
+    fused, x = assert_means_the_same(small_network(), images(), **options), images()
+    assert list(report(fused).fused) == taken
+    assert set(report(fused).left_alone.values()) == {"the options include and exclude leave it out"}
+    assert norms_in_pytorch(lambda: fused(x)) == 7 - len(taken)
+    assert list(report(copy.deepcopy(fused)).fused) == taken
 
 
 SEQUENCES = {
@@ -121,38 +133,56 @@ def with_own_convolution(block):
 
 
 TimmBlock = timm.models.resnet.BasicBlock
+UNUSUAL_BLOCKS = {
+    "squeeze-excite": lambda: TimmBlock(8, 8, attn_layer="se"),
+    "attention that twinfuse lacks": lambda: TimmBlock(8, 8, attn_layer="eca"),
+    "drop path": lambda: TimmBlock(8, 8, drop_path=timm.layers.DropPath(0.5)),
+    "SiLU": lambda: TimmBlock(8, 8, act_layer=nn.SiLU),
+    "hooked activation": lambda: hooked(BasicBlock(8, 8), "relu"),
+    "hooked convolution": lambda: hooked(BasicBlock(8, 8), "conv2"),
+    "parametrized convolution": lambda: parametrized(BasicBlock(8, 8)),
+    "convolution of its own": lambda: with_own_convolution(BasicBlock(8, 8)),
+    "group norm": lambda: BasicBlock(8, 8, norm_layer=lambda c: nn.GroupNorm(2, c)),
+    "another eps": lambda: changed(BasicBlock(8, 8), bn2=nn.BatchNorm2d(8, eps=0.1)),
+    "no weights": lambda: changed(BasicBlock(8, 8), bn2=nn.BatchNorm2d(8, affine=False)),
+    "no statistics": lambda: changed(BasicBlock(8, 8), bn2=nn.BatchNorm2d(8, track_running_stats=False)),
+    "one norm twice": lambda: sharing_a_norm(BasicBlock(8, 8)),
+    "reflected padding": lambda: nn.Sequential(*conv_bn_relu(padding_mode="reflect")),
+    "forward of its own": lambda: GatedBlock(8, 8),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL_BLOCKS)
+def test_anything_unusual_costs_no_norm(name):
+    model, x = (
+        nn.Sequential(*conv_bn_relu(), UNUSUAL_BLOCKS[name](), *conv_bn_relu()),
+        images(size=6, channels=8),
+    )
+    fused = assert_means_the_same(randomized(model), x)
+    assert_really_fused(fused)
+    assert norms_in_pytorch(lambda: fused(x)) == 0
+
+
+def with_wrapped_forward(block):
+    block.bn2.forward = torch.compiler.disable(block.bn2.forward)
+    return block
+
+
 LEFT_ALONE = {
-    "se, a SEModule": lambda: TimmBlock(8, 8, attn_layer="se"),
-    "drop_path, a DropPath": lambda: TimmBlock(8, 8, drop_path=timm.layers.DropPath(0.5)),
-    "act1 is a SiLU": lambda: TimmBlock(8, 8, act_layer=nn.SiLU),
-    "conv2 has another filter": lambda: TimmBlock(8, 8, dilation=2, first_dilation=1),
-    "bn1 has hooks": lambda: hooked(BasicBlock(8, 8), "bn1"),
-    "relu has hooks": lambda: hooked(BasicBlock(8, 8), "relu"),
-    "conv1 is a ParametrizedConv2d": lambda: parametrized(BasicBlock(8, 8)),
-    "conv1 has a _conv_forward": lambda: with_own_convolution(BasicBlock(8, 8)),
-    "bn1 is a GroupNorm": lambda: BasicBlock(8, 8, norm_layer=lambda c: nn.GroupNorm(2, c)),
-    "bn2 has a momentum that is None": lambda: changed(
-        BasicBlock(8, 8), bn2=nn.BatchNorm2d(8, momentum=None)
-    ),
-    "differ in eps": lambda: changed(BasicBlock(8, 8), bn2=nn.BatchNorm2d(8, eps=0.1)),
-    "bn2 lacks a weight": lambda: changed(BasicBlock(8, 8), bn2=nn.BatchNorm2d(8, affine=False)),
-    "one batch norm twice": lambda: sharing_a_norm(BasicBlock(8, 8)),
-    "and only then": lambda: BasicBlock(
-        8, 8, downsample=nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))
-    ),
-    "padding_mode 'reflect'": lambda: nn.Sequential(*conv_bn_relu(padding_mode="reflect")),
-    "follows no Conv2d": lambda: GatedBlock(8, 8),
+    "it has hooks": lambda: hooked(BasicBlock(8, 8), "bn2"),
+    "momentum is None": lambda: changed(BasicBlock(8, 8), bn2=nn.BatchNorm2d(8, momentum=None)),
+    "momentum is 2": lambda: changed(BasicBlock(8, 8), bn2=nn.BatchNorm2d(8, momentum=2.0)),
+    "forward has been replaced": lambda: with_wrapped_forward(BasicBlock(8, 8)),
 }
 
 
 @pytest.mark.parametrize("reason", LEFT_ALONE)
-def test_anything_extra_is_left_alone_with_its_reason(reason):
-    odd = LEFT_ALONE[reason]()
-    model = randomized(nn.Sequential(BasicBlock(8, 8), odd, BasicBlock(8, 8)))
-    fused = assert_means_the_same(model, images(size=6, channels=8))
-    assert type(fused[1]).__name__ == type(odd).__name__
-    assert list(report(fused).fused) == ["0", "2"]
-    assert re.search(f"\n  1[.\\w]*: .*{reason}", str(report(fused)))
+def test_a_norm_that_is_left_alone_has_its_reason(reason):
+    model, x = randomized(nn.Sequential(LEFT_ALONE[reason]())), images(size=6, channels=8)
+    step(fuse(model), x)
+    found = report(model)
+    assert list(found.fused) == ["0.bn1"] and reason in found.left_alone["0.bn2"]
+    assert norms_in_pytorch(lambda: model(x)) == 1
 
 
 @pytest.mark.parametrize("path", ["0.0", "0.2", "0.3", "1", "1.0", "1.1.bn2", "1.1.downsample"])
@@ -164,12 +194,23 @@ def test_a_hook_added_later_is_honoured(path):
     assert_same(step(hooked(fused, path), x), step(hooked(model, path), x))
 
 
-def test_a_call_that_falls_back_is_reported(caplog):
-    fused = hooked(fused_copy(small_network()), "1.1.bn2")
-    fused(images())
-    assert "bn2 has hooks" in report(fused).fallbacks["1.1"]
-    assert "bn2 has hooks" in report(fused).left_alone["1.1"]
-    assert "1.1 ran in PyTorch" in caplog.text
+def test_a_hook_that_comes_and_goes():
+    fused, x, seen = fused_copy(small_network()), images(), []
+    fused(x)
+    with fused[1][1].bn2.register_forward_hook(lambda module, inputs, y: seen.append(y)):
+        assert [norms_in_pytorch(lambda: fused(x)) for _ in range(2)] == [1, 1]
+        assert "it has hooks" in report(fused).left_alone["1.1.bn2"]
+    assert norms_in_pytorch(lambda: fused(x)) == 0 and len(seen) == 4
+
+
+def test_backward_hooks_fire():
+    model, x = small_network(), images()
+    fused, seen = fused_copy(model), []
+    for each in (fused, model):
+        each[1][0].register_full_backward_hook(lambda module, dx, dy: seen.append((dx, dy)))
+        step(each, x)
+    torch.testing.assert_close(*seen)
+    assert_really_fused(fused)
 
 
 def test_hooks_on_all_modules_see_every_convolution():
@@ -177,6 +218,7 @@ def test_hooks_on_all_modules_see_every_convolution():
     with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(type(module))):
         fused(images())
     assert seen.count(nn.Conv2d) == 7
+    assert set(report(fused).left_alone.values()) == {"there are hooks on all modules"}
 
 
 def test_later_changes_to_modules_are_followed():
@@ -190,15 +232,68 @@ def test_later_changes_to_modules_are_followed():
     assert_same(step(fused, x), step(model, x))
 
 
-@pytest.mark.parametrize(
-    ("options", "count"),
-    [({}, 6), ({"block": "BasicBlock"}, 6), ({"stem_type": "deep", "stem_width": 8, "avg_down": True}, 3)],
-)
-def test_timm_resnets(options, count):
-    fused = assert_means_the_same(small_timm(**options).double(), images(size=64).double())
+def test_a_method_beside_forward():
+    model, x = small_timm().double(), images(size=64).double()
+    fused = fused_copy(model)
+    features = fused.forward_features(x)
+    torch.testing.assert_close(features, model.forward_features(x))
+    assert features.is_contiguous()
     assert_really_fused(fused)
-    assert len(report(fused).fused) == count
-    assert fused.forward_features(images(size=64).double()).is_contiguous()
+
+
+PARTS = {
+    "slices": lambda m: lambda x: m[1:](m[:1](x)),
+    "slices within a block": lambda m: lambda x: m[1:](m[0][2:](m[0][:2](x))),
+    "children one by one": lambda m: lambda x: m[1](m[0](x)),
+    "a new Sequential": lambda m: nn.Sequential(*list(m.children())[:-1]),
+}
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_parts_of_a_fused_model_are_fused(name):
+    model, x = small_network(), images()
+    fused = fused_copy(model)
+    assert_same(*(step(each, x, forward=PARTS[name](each)) for each in (fused, model)))
+    assert_really_fused(fused)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert norms_in_pytorch(lambda: PARTS[name](fused)(x.requires_grad_())) == 0
+
+
+EXTRACTORS = {
+    "torchvision": lambda: create_feature_extractor(small_network(), {"1.0": "a", "1.1": "b"}),
+    "timm": lambda: timm.create_model("resnet10t", features_only=True, out_indices=(0, 1)),
+}
+
+
+@pytest.mark.parametrize("name", EXTRACTORS)
+def test_feature_extractors(name):
+    fused, x = assert_means_the_same(randomized(EXTRACTORS[name]()), images(size=32)), images(size=32)
+    assert_really_fused(fused)
+    assert norms_in_pytorch(lambda: fused(x)) == 0
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_quantization_prepares_the_same_modules():
+    def prepared(model):
+        model.fuse_model(is_qat=True)
+        model.qconfig = torch.ao.quantization.get_default_qat_qconfig()
+        return [type(each) for each in torch.ao.quantization.prepare_qat(model).modules()]
+
+    model = torchvision.models.quantization.mobilenet_v2()
+    assert prepared(fused_copy(model)) == prepared(model)
+
+
+def test_a_replica_for_data_parallel_runs_its_own_tensors():
+    block, x = fuse(randomized(BasicBlock(8, 8)).eval()), images(channels=8)
+    other = randomized(BasicBlock(8, 8)).eval()
+    block(x)
+    replica = block._replicate_for_data_parallel()
+    for name, child in other.named_children():
+        replica._modules[name] = block._modules[name]._replicate_for_data_parallel()
+        replica._modules[name]._buffers.update(child._buffers)
+        vars(replica._modules[name]).update(child._parameters)
+    torch.testing.assert_close(replica(x), other(x))
+    assert norms_in_pytorch(lambda: replica(x)) == 0
 
 
 class DoubledWhenCalled(BasicBlock):
@@ -216,7 +311,6 @@ def test_a_block_with_a_call_of_its_own_is_called():
     ("kind", "name"),
     [
         (TimmBlock, "forward"),
-        (timm.models.ResNet, "forward_features"),
         (nn.Sequential, "forward"),
         (nn.Conv2d, "forward"),
         (nn.Conv2d, "_conv_forward"),
@@ -226,13 +320,15 @@ def test_a_block_with_a_call_of_its_own_is_called():
     ],
 )
 def test_a_patched_class_is_honoured(kind, name, before_fusing, monkeypatch):
-    model, x = small_timm("BasicBlock").double().eval(), images(n=2, size=32).double()
+    model = nn.Sequential(*conv_bn_relu(3), nn.MaxPool2d(2), TimmBlock(8, 8)).double().eval()
+    x = images(n=2, size=8).double()
     fused, original = fused_copy(model), getattr(kind, name)
+    if not before_fusing:
+        fused(x)
     monkeypatch.setattr(kind, name, lambda self, x, *rest: original(self, x + 1, *rest))
     if before_fusing:
         fused = fused_copy(model)
     torch.testing.assert_close(fused(x), model(x))
-    assert f"{kind.__name__}.{name} has been replaced" in str(report(fused))
 
 
 def test_a_wrapper_of_a_fused_forward_survives_unfuse():
@@ -267,8 +363,7 @@ def test_twinfuses_layers_take_the_options_wherever_they_are():
     model = nn.Sequential(nn.Conv2d(3, 8, 1), twinfuse.torch.BatchNorm(8), block)
     fuse(model, check_every=1)(images())
     found = report(model)
-    assert list(found.fused) == ["1", "2.conv1"]
-    assert list(found.left_alone) == ["2"]
+    assert list(found.fused) == ["1.bn", "2.conv1", "2.bn1", "2.bn2"]
     assert model[1]._twinfuse_session.options.check_every == 1
     assert block.conv1._twinfuse_session is model[1]._twinfuse_session
 
@@ -278,9 +373,9 @@ class ViewedFlat(nn.Module):
         return x.view(len(x), -1).view(x.shape)
 
 
-@pytest.mark.parametrize("path", ["maxpool", "layer1", "layer2.0", "layer2.0.conv2"])
-def test_hooks_and_unknown_modules_in_a_resnet_get_pytorchs_layout(path):
-    model, x = small_timm().double().eval(), images(n=2, size=32).double()
+@pytest.mark.parametrize("path", ["0.3", "1.0", "1.1.conv2"])
+def test_hooks_and_unknown_modules_get_pytorchs_layout(path):
+    model, x = small_network().eval(), images()
     with_hook, with_module = fused_copy(model), fused_copy(model)
     with_hook.get_submodule(path).register_forward_hook(lambda module, inputs, y: ViewedFlat()(y))
     with_module.set_submodule(path, nn.Sequential(with_module.get_submodule(path), ViewedFlat()))
@@ -293,15 +388,15 @@ def test_the_children_of_a_stem_still_work_alone():
     assert torch.equal(fused_copy(model).conv1(x), model.conv1(x))
 
 
-def test_a_slice_of_a_fused_sequential_works():
-    model, x = small_network(), images()
-    torch.testing.assert_close(fused_copy(model)[0][:2](x), model[0][:2](x))
+def nodes_of(recorded):
+    return recorded.graph.nodes if isinstance(recorded, torch.fx.GraphModule) else []
 
 
 TRACERS = {
     "fx": lambda model, x: torch.fx.symbolic_trace(model),
     "jit": lambda model, x: torch.jit.trace(model, x, check_trace=False),
     "make_fx": lambda model, x: make_fx(model)(x),
+    "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
 }
 
@@ -311,7 +406,9 @@ TRACERS = {
 def test_tracers_record_plain_pytorch(tracer):
     model = small_timm().eval()
     fused, x = fused_copy(model), images(size=32)
-    torch.testing.assert_close(TRACERS[tracer](fused, images(size=32))(x), model(x))
+    recorded = TRACERS[tracer](fused, images(size=32))
+    torch.testing.assert_close(recorded(x), model(x))
+    assert "twinfuse" not in "".join(str(getattr(node, "target", "")) for node in nodes_of(recorded))
     assert not report(fused).plans
 
 
@@ -346,6 +443,8 @@ def test_a_model_can_be_fused_before_it_has_memory():
         ({"check_every": -1}, "check_every is -1"),
         ({"check_every": 0.5}, "check_every is 0.5"),
         ({"on_mismatch": "ignore"}, "use one of stop"),
+        ({"include": ["0", "layer1"]}, "include has 'layer1', which is the path of no module"),
+        ({"exclude": 3}, "exclude has 3"),
         ({"plant_fault": "typo"}, "use one of border-row"),
         ({"plant_fault": "border-row:layer9"}, "layer9"),
         ({"plant_fault": "border-row:4"}, "nothing to fuse"),

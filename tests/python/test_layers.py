@@ -105,7 +105,7 @@ def test_blocks_load_torchvisions_checkpoints():
     ours.load_state_dict(theirs.state_dict())
     x = torch.randn(2, 64, 4, 4)
     assert_same(step(ours, x), step(theirs, x))
-    assert list(layers.report(ours).plans) == ["0"]
+    assert list(layers.report(ours).plans) == ["0.conv1"]
 
 
 def test_the_residual_may_be_the_input(device):

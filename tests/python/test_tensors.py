@@ -2,15 +2,19 @@
 
 import copy
 import gc
+import time
 import weakref
 
 import pytest
 import torch
 from support import (
+    assert_means_the_same,
+    assert_really_fused,
     assert_same,
     conv_bn_relu,
     fused_copy,
     images,
+    norms_in_pytorch,
     randomized,
     small_network,
     state_after_step,
@@ -20,7 +24,7 @@ from support import (
 from torch import nn
 
 import twinfuse
-from twinfuse.torch import _session, report
+from twinfuse.torch import _race, _region, _session, report
 
 LAYOUTS = {
     "channels_last": lambda x: x.contiguous(memory_format=torch.channels_last),
@@ -128,31 +132,70 @@ def test_a_nan_shows(device):
     assert fused_copy(small_network().to(device))(x).isnan().all()
 
 
-@pytest.mark.parametrize(
-    ("shape", "message"),
-    [
-        ((1, 3, 1, 1), "0.1 would train on one value per channel"),
-        ((2, 4, 8, 8), r"0.0 takes 3 .* \[2, 4, 8, 8\]"),
-    ],
-)
-def test_a_bad_shape_is_named_and_changes_nothing(shape, message, device):
-    fused = fused_copy(small_network().to(device))
-    before = copy.deepcopy(fused.state_dict())
-    with pytest.raises(twinfuse.InvalidArgumentError, match=message):
-        fused(torch.randn(shape, device=device))
-    torch.testing.assert_close(fused.state_dict(), before, rtol=0, atol=0)
+@pytest.mark.parametrize("shape", [(1, 3, 1, 1), (2, 4, 8, 8), (3, 8, 8)])
+def test_a_bad_shape_gets_pytorchs_error_and_the_next_call_is_fused(shape, device):
+    model, x = small_network().to(device), torch.randn(shape, device=device)
+    fused, errors = fused_copy(model), []
+    for each in (fused, model):
+        with pytest.raises((RuntimeError, ValueError)) as raised:
+            each(x)
+        errors.append((raised.type, str(raised.value)))
+    assert errors[0] == errors[1]
+    assert norms_in_pytorch(lambda: fused(images(device))) == 0
+    assert len(report(fused).fused) == 7
 
 
-def test_neighbours_that_do_not_fit_are_named():
-    fused = fused_copy(nn.Sequential(*conv_bn_relu(3, 8), *conv_bn_relu(4, 8)))
-    with pytest.raises(twinfuse.InvalidArgumentError, match="3 takes 4 channels, but 0 gives 8"):
-        fused(images())
+def test_a_backend_for_another_device_falls_back(device, caplog):
+    backend = "legacy" if device.type == "cpu" else "reference"
+    fused = assert_means_the_same(small_network().to(device), images(device), backend=backend)
+    assert "cannot run on tensors on" in report(fused).fallbacks["0.0"]
+    assert "0.0 ran in PyTorch" in caplog.text
 
 
-def test_a_backend_for_another_device_is_an_error(device):
-    fused = fused_copy(small_network().to(device), backend="legacy" if device.type == "cpu" else "reference")
-    with pytest.raises(twinfuse.InvalidArgumentError, match="cannot run on tensors on"):
-        fused(images(device))
+def test_a_tensor_of_two_billion_elements_is_left_to_pytorch(monkeypatch):
+    """PyTorch's convolution would need 8 GiB for it, so being called is its whole part."""
+
+    class CalledError(Exception):
+        pass
+
+    def called(*_):
+        raise CalledError
+
+    monkeypatch.setattr(_region.Region, "_fall_back", called)
+    fused = fused_copy(nn.Sequential(*conv_bn_relu(3, 64)))
+    with pytest.raises(CalledError):
+        fused(torch.zeros(()).expand(32, 3, 1024, 1024))
+    assert "2147483647" in report(fused).fallbacks["0"].replace(",", "").replace("2^31 - 1", "2147483647")
+
+
+def test_one_image_from_a_permuted_array_gets_pytorchs_strides(device):
+    model = nn.Sequential(*conv_bn_relu(3)).to(device)
+    x = torch.rand(8, 8, 3, device=device).permute(2, 0, 1).unsqueeze(0)
+    assert fused_copy(model)(x).stride() == model(x).stride()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("bias", [False, True])
+def test_without_autocast_the_inputs_type_decides(dtype, bias):
+    model, x = small_network()[:2], images().to(dtype)
+    model[0][0] = nn.Conv2d(3, 8, 3, bias=bias)
+    fused, wide = fused_copy(model), copy.deepcopy(model).double()
+    y, exact = fused(x), wide(x.double())
+    assert y.dtype == dtype and (y - exact).norm() < max(8 * torch.finfo(dtype).eps, 1e-12) * exact.norm()
+    torch.testing.assert_close(fused[0][1].running_mean, wide[0][1].running_mean.float(), atol=1e-3, rtol=0)
+    assert_really_fused(fused)
+
+
+def test_a_region_that_is_slower_is_left_alone(monkeypatch):
+    """The timing is real, but for a handicap on one side."""
+    monkeypatch.setattr(_race, "is_due", lambda session, device: session.options.tune)
+    for slow_side, tune, fused_norms in (("_run", True, 0), ("_fall_back", True, 7), ("_run", False, 7)):
+        with monkeypatch.context() as patch:
+            run = getattr(_region.Region, slow_side)
+            patch.setattr(_region.Region, slow_side, lambda *a, run=run: (time.sleep(0.3), run(*a))[1])
+            found = report(assert_means_the_same(small_network(), images(), steps=2, tune=tune))
+        assert found.fused_norms == fused_norms
+        assert all("in PyTorch; tune=False fuses it" in each for each in found.left_alone.values())
 
 
 def test_plans_are_bounded_and_a_pending_backward_keeps_its_own(monkeypatch, device):

@@ -135,7 +135,11 @@ def test_activation_checkpointing(reentrant, device):
 def test_timms_own_checkpointing():
     model, x = small_timm().double(), images(size=64).double()
     model.set_grad_checkpointing()
-    assert_same_after(lambda each: step(each, x), model)
+    fused, saved = assert_same_after(lambda each: step(each, x), model), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        fused(x)
+    # The stem alone keeps a saved buffer.
+    assert sum(each.dtype == torch.uint8 for each in saved) == 1
 
 
 def test_saved_tensors_can_be_offloaded(device):

@@ -1,5 +1,6 @@
 """twinfuse for PyTorch: `fuse(model)`, and the layers as modules."""
 
+from twinfuse.torch._backends import backend
 from twinfuse.torch._fuse import fuse, unfuse
 from twinfuse.torch._layers import (
     BasicBlock,
@@ -29,6 +30,7 @@ __all__ = [
     "MaxPool",
     "Mismatch",
     "Report",
+    "backend",
     "fuse",
     "report",
     "unfuse",

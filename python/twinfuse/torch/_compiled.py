@@ -1,21 +1,28 @@
-"""A job as a pair of custom operators, which torch.compile keeps in its graph."""
+"""A job as a pair of custom operators, for a graph that another backend goes on to compile."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from twinfuse._handles import Layer
-from twinfuse._spec import Spec, Window, backward_reads_output, output_shape
-from twinfuse.torch import _launch
-from twinfuse.torch._session import Job, Session
+from twinfuse._errors import Error
+from twinfuse.torch import _launch, _private
+from twinfuse.torch._job import Job
+from twinfuse.torch._memory import Views
+from twinfuse.torch._nodes import Refusal, require
+from twinfuse.torch._outline import Outline
+from twinfuse.torch._region import narrowed
+from twinfuse.torch._session import Session
+
+_MOST_ELEMENTS = 2**31 - 1
 
 
 class _Entry(NamedTuple):
     job: Job
-    updated: tuple[int, ...]  # The positions of the running statistics that forward changes.
+    shapes: list[tuple[Any, ...]]  # Of the outputs, in the symbols of the graph that is being compiled.
 
 
 # An operator takes no objects. A key stands for the job's content, so graphs cached on disk stay right.
@@ -26,33 +33,6 @@ _TAGS: dict[str, Any] = (
     {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 )
 
-# An older compiler cannot trace guard_scalar.
-_TRACES_GUARDS = torch.__version__ >= "2.8"
-
-
-def _register(constants: tuple[Any, ...]) -> tuple[str, tuple[int, ...]]:
-    specs = (Spec(*each) for each in constants[0])
-    job = Job(tuple(spec._replace(window=Window(*spec.window)) for spec in specs), *constants[1:])
-    key = hashlib.sha256(repr(job).encode()).hexdigest()
-    training = [trains for spec in job.specs for trains in spec.training]
-    norms = zip(Layer.sequence(job.specs, job.backward).norms(), training, strict=True)
-    updated = tuple(mean + offset for (_, mean), trains in norms if trains for offset in (0, 1))
-    _entries[key] = _Entry(job, updated)
-    return key, updated
-
-
-# What torch.compiler.assume_constant_result does, without the seconds that importing the compiler takes.
-_register._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def _as_constants(value: Any) -> Any:
-    """Plain tuples of plain values. Under dynamic=True, even a norm's eps arrives as a symbol."""
-    from torch.fx.experimental.symbolic_shapes import guard_scalar  # Slow to import, unless the compiler has.
-
-    if isinstance(value, tuple):
-        return tuple([_as_constants(each) for each in value])
-    return value if isinstance(value, str) or not _TRACES_GUARDS else guard_scalar(value)
-
 
 def _replaced(tensors: Sequence[Tensor], positions: Sequence[int], others: Sequence[Tensor]) -> list[Tensor]:
     changes = dict(zip(positions, others, strict=True))
@@ -60,67 +40,117 @@ def _replaced(tensors: Sequence[Tensor], positions: Sequence[int], others: Seque
 
 
 @torch.library.custom_op("twinfuse::forward", mutates_args=(), **_TAGS)
-def _forward(session: str, key: str, x: Tensor, z: Tensor | None, parameters: list[Tensor]) -> list[Tensor]:
-    """Returns y, the saved buffer and the new running statistics."""
-    job, updated = _entries[key]
-    statistics = [parameters[position].clone() for position in updated]
-    y, saved = _launch.forward(Session.find(session), job, x, z, _replaced(parameters, updated, statistics))
+def _forward(token: str, key: str, tensors: list[Tensor]) -> list[Tensor]:
+    """Returns the outputs, the saved buffer and the new running statistics."""
+    session, job = Session.find(token), _entries[key].job
+    try:
+        plan = session.plan(job, tensors[0])
+    except Refusal as refusal:
+        raise Error(f"{job.label} was compiled, but cannot run: {refusal}.", "unsupported") from None
+    statistics = [tensors[position].clone() for position in job.updated]
+    origin = session.origin(plan, job, tensors[0].device)
+    outputs, saved = _launch.forward(origin, _replaced(tensors, job.updated, statistics), Views())
     # Only a plan knows the buffer's size, so the graph sees one byte. The storage behind it stays whole.
-    return [y, saved.resize_(1), *statistics]
+    return [*outputs, saved.resize_(1), *statistics]
 
 
 @_forward.register_fake
-def _(session: str, key: str, x: Tensor, z: Tensor | None, parameters: list[Tensor]) -> list[Tensor]:
-    job, updated = _entries[key]
-    n, c, h, w = x.shape
-    y = _launch.new_activation(x, output_shape(job.specs, (n, c, h, w)), job.channels_last)
-    return [y, x.new_empty(1, dtype=torch.uint8), *(parameters[position].clone() for position in updated)]
+def _(token: str, key: str, tensors: list[Tensor]) -> list[Tensor]:
+    (job, shapes), x = _entries[key], tensors[0]
+    outputs = [
+        _launch.new_activation(shape, job.dtype, x.device, each.channels_last)
+        for shape, each in zip(shapes, job.outputs, strict=True)
+    ]
+    return [
+        *outputs,
+        x.new_empty(1, dtype=torch.uint8),
+        *(tensors[position].clone() for position in job.updated),
+    ]
+
+
+def _gradients(
+    key: str, sizes: list[int], parameters: list[Tensor], saved: Tensor, wanted: list[bool]
+) -> Any:
+    """`sizes` has each input's number of dimensions, and then its shape."""
+    rest = iter(sizes)
+    shapes = [[next(rest) for _ in range(rank)] for rank in rest]
+    return _launch.new_gradients(_entries[key].job, shapes, parameters, wanted, saved)
 
 
 @torch.library.custom_op("twinfuse::backward", mutates_args=(), **_TAGS)
 def _backward(
-    x: Tensor, y: Tensor | None, dy: Tensor, parameters: list[Tensor], saved: Tensor, wanted: list[bool]
+    key: str,
+    sizes: list[int],
+    kept: list[Tensor | None],
+    output_gradients: list[Tensor],
+    parameters: list[Tensor],
+    saved: Tensor,
+    wanted: list[bool],
 ) -> list[Tensor]:
-    """Returns the wanted gradients alone."""
-    gradients = _launch.backward(_launch.origin_of(saved), x, y, dy, parameters, saved, wanted)
+    """`kept` has the inputs and then the outputs. Returns the wanted gradients alone."""
+    gradients, count = _gradients(key, sizes, parameters, saved, wanted), len(_entries[key].job.inputs)
+    origin, views = _launch.origin_of(saved), Views().of(parameters)
+    _launch.backward(origin, kept[:count], kept[count:], output_gradients, views, gradients, saved, Views())
     return [each for each in gradients if each is not None]
 
 
 @_backward.register_fake
 def _(
-    x: Tensor, y: Tensor | None, dy: Tensor, parameters: list[Tensor], saved: Tensor, wanted: list[bool]
+    key: str,
+    sizes: list[int],
+    kept: Any,
+    output_gradients: Any,
+    parameters: Any,
+    saved: Tensor,
+    wanted: list[bool],
 ) -> list[Tensor]:
-    return [each for each in _launch.new_gradients(x, dy, parameters, wanted) if each is not None]
+    return [each for each in _gradients(key, sizes, parameters, saved, wanted) if each is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    _, key, x, z, parameters = inputs
-    job, updated = _entries[key]
-    y, saved, *statistics = output
-    ctx.wanted = [each is not None and each.requires_grad for each in (x, z, *parameters)]
+    _, ctx.key, tensors = inputs
+    job = _entries[ctx.key].job
+    first, outputs = len(job.inputs), output[: len(job.outputs)]
+    saved, *statistics = output[len(outputs) :]
+    ctx.wanted = [each.requires_grad for each in tensors]
+    ctx.sizes = [size for each in tensors[:first] for size in (each.dim(), *each.shape)]
     ctx.mark_non_differentiable(saved, *statistics)
-    kept_y = y if backward_reads_output(job.specs) else None
-    ctx.save_for_backward(x, kept_y, saved, *_replaced(parameters, updated, statistics))
+    uses = zip((*tensors[:first], *outputs), job.inputs + job.outputs, strict=True)
+    kept = [each if use.kept else None for each, use in uses]
+    ctx.save_for_backward(saved, *kept, *_replaced(tensors, job.updated, statistics)[first:])
 
 
 def _differentiate(ctx: Any, output_gradients: list[Tensor]) -> tuple[Any, ...]:
-    x, y, saved, *parameters = ctx.saved_tensors
-    computed = iter(_backward(x, y, output_gradients[0], parameters, saved, ctx.wanted))
-    dx, dz, *gradients = (next(computed) if want else None for want in ctx.wanted)
-    return None, None, dx, dz, gradients
+    job = _entries[ctx.key].job
+    saved, *rest = ctx.saved_tensors
+    count, given = len(job.inputs) + len(job.outputs), output_gradients[: len(job.outputs)]
+    computed = iter(_backward(ctx.key, ctx.sizes, rest[:count], given, rest[count:], saved, ctx.wanted))
+    return None, None, [next(computed) if want else None for want in ctx.wanted]
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
 
 
-def run(
-    session: Session, job: Job, x: Tensor, z: Tensor | None, parameters: list[Tensor], counters: list[Tensor]
-) -> Tensor:
-    key, updated = _register(_as_constants(job))
-    results: list[Tensor] = _forward(session.token, key, x, z, parameters)
+def _run(tensors: Sequence[Tensor], token: str, key: str) -> list[Tensor]:
+    job = _entries[key].job
+    results: list[Tensor] = _forward(token, key, narrowed(job, tensors))
     with torch.no_grad():
-        for position, value in zip(updated, results[2:], strict=True):
-            parameters[position].copy_(value)
-        for counter in counters:
-            counter.add_(1)
-    return results[0]
+        for position, value in zip(job.updated, results[len(job.outputs) + 1 :], strict=True):
+            tensors[position].copy_(value)
+    return results[: len(job.outputs)]
+
+
+def replace(outline: Outline) -> None:
+    """Once compiled, a region cannot fall back. So whatever would stop it is looked for now."""
+    job, session = outline.job, outline.session
+    sizes = [math.prod(each.shape) for each in outline.values]
+    require(
+        max(sizes, key=_private.size_hint) <= _MOST_ELEMENTS,
+        "a tensor of its region has 2^31 elements or more",
+    )
+    session.require_device(job, outline.results[0].device)
+    entry = _Entry(job, [(*each.shape, 1, 1)[:4] for each in outline.results])
+    key = hashlib.sha256(repr(entry).encode()).hexdigest()
+    _entries[key] = entry
+    session.ledger.fuse(outline.descriptions())
+    outline.replace(_run, session.token, key)

@@ -1,29 +1,47 @@
-"""Turns a model's modules into their fused forms, and back."""
+"""Ties a model's modules to twinfuse, and unties them."""
 
 import os
+from collections.abc import Iterable
 from typing import Literal, TypeVar
 
 from torch import nn
 
 from twinfuse._errors import InvalidArgumentError
 from twinfuse._handles import logger
-from twinfuse._spec import at_or_below
-from twinfuse.torch._fused import Fused, fused_class
-from twinfuse.torch._options import Options
-from twinfuse.torch._session import Session
-from twinfuse.torch._site import Fusable
-from twinfuse.torch._survey import Finding, require_module, survey
+from twinfuse._paths import at_or_below
+from twinfuse.torch import _private
+from twinfuse.torch._forwards import mark, unmark
+from twinfuse.torch._layers import Layer
+from twinfuse.torch._options import Options, matches
+from twinfuse.torch._session import DEFAULT_SESSION, Session
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _require_fault_target(model: nn.Module, findings: list[Finding], options: Options) -> None:
-    wanted = options.fault_path
-    fused = [path for each in findings for path in each.fused]
-    # A plain sequence is listed under its convolution, and its batch norm is the next module.
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise InvalidArgumentError(f"The model is a {type(model).__name__}; it must be a torch.nn.Module.")
+
+
+def _patterns(name: str, given: str | Iterable[str], model: nn.Module) -> tuple[str, ...]:
+    patterns = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     paths = [path for path, _ in model.named_modules()]
-    fused += [norm for conv, norm in zip(paths, paths[1:], strict=False) if conv in fused]
-    if wanted not in paths or not any(at_or_below(a, wanted) or at_or_below(wanted, a) for a in fused):
+    for each in patterns:
+        if not isinstance(each, str) or not any(matches(path, each) for path in paths):
+            raise InvalidArgumentError(
+                f"The option {name} has {each!r}, which is the path of no module of the model."
+            )
+    return patterns
+
+
+def _require_fault_target(model: nn.Module, options: Options) -> None:
+    wanted = options.fault_path
+    targets = [
+        path
+        for path, each in model.named_modules()
+        if options.selects(path) and (isinstance(each, (nn.Conv2d, Layer)) or _private.has_statistics(each))
+    ]
+    if not any(at_or_below(path, wanted) for path in targets):
         raise InvalidArgumentError(
             f"The planted fault is at '{wanted}', where the model has nothing to fuse."
         )
@@ -38,10 +56,13 @@ def fuse(
     replay_dir: str | os.PathLike[str] | None = None,
     tune: bool = True,
     plant_fault: str | None = None,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] = (),
 ) -> Model:
-    """Fuses the model's ResNet stems, blocks and conv-BN-ReLU sequences in place, and returns it.
+    """Makes the model run its convolutions, batch norms and what lies between them in twinfuse, and returns it.
 
-    Its modules, parameters and state_dict keys stay. `report(model)` tells what was left alone, and why.
+    Its modules, their classes, its parameters and its state_dict keys stay. The first call finds what can be
+    fused. After that, `report(model)` tells what was left alone, and why.
 
     Args:
         backend: `auto` takes the fastest right plan of any backend, and `reference` for CPU tensors.
@@ -51,28 +72,20 @@ def fuse(
         tune: False takes the first admitted plan instead of the fastest.
         plant_fault: `border-row`, `biased-variance`, `unrounded-statistics` or `wrong-wiring`, and
             optionally `:` and a module's path.
+        include: fuses only these modules, and all below them. Each is a path, in which `*` matches anything.
+        exclude: leaves these to PyTorch.
     """
     require_module(model)
     folder = None if replay_dir is None else os.fspath(replay_dir)
-    options = Options(backend, check_every, on_mismatch, folder, tune, plant_fault)
-    findings = survey(model)
+    included = None if include is None else _patterns("include", include, model)
+    excluded = _patterns("exclude", exclude, model)
+    options = Options(backend, check_every, on_mismatch, folder, tune, plant_fault, included, excluded)
     if plant_fault is not None:
-        _require_fault_target(model, findings, options)
-
-    unfuse(model)
-    session = Session(options)
-    whole = {each.module for each in findings if each.path in each.fused}
-    for path, module, fused, left_alone in findings:
-        for place, reason in left_alone.items():
-            logger.info("%s is left alone: %s.", place or "The model", reason)
-        # A Sequential plans the blocks in it as one.
-        has_blocks = isinstance(module, nn.Sequential) and not whole.isdisjoint(module)
-        if (fused or has_blocks) and not isinstance(module, Fusable):
-            module.__class__ = fused_class(type(module)) or type(module)
-        if isinstance(module, Fusable):
-            module.__dict__.update(_twinfuse_session=session, _twinfuse_path=path)
-    if not any(each.fused for each in findings):
-        logger.warning("fuse() found nothing to fuse. twinfuse.torch.report(model) has the reasons.")
+        _require_fault_target(model, options)
+    for module in model.modules():
+        unmark(module)
+    if not mark(model, Session(options), ""):
+        logger.warning("fuse() found no batch norm to fuse.")
     return model
 
 
@@ -80,9 +93,8 @@ def unfuse(model: Model) -> Model:
     """Undoes fuse() in place, and returns the model. twinfuse's own layers go back to the default options."""
     require_module(model)
     for module in model.modules():
-        for name in ("_twinfuse_session", "_twinfuse_path"):
-            module.__dict__.pop(name, None)
-        # A wrapper of the fused forward still needs its class, which without a session runs PyTorch.
-        if isinstance(module, Fused) and module._is_underived() and "forward" not in module.__dict__:
-            module.__class__ = module._unfused_class  # type: ignore[assignment]
+        unmark(module)
+    for module in model.modules():
+        if isinstance(module, Layer):
+            mark(module, DEFAULT_SESSION, "", only_new=True)
     return model

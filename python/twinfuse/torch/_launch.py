@@ -1,6 +1,8 @@
 """One forward or backward call of a plan on tensors. Memory and the stream are PyTorch's."""
 
-import ctypes
+import array
+import contextlib
+import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,16 +12,17 @@ from torch import Tensor
 from twinfuse import _abi
 from twinfuse._errors import Error
 from twinfuse._handles import Plan, calling_back
-from twinfuse.torch import _memory
-from twinfuse.torch._session import Job, Session, is_capturing
+from twinfuse.torch import _memory, _sync
+from twinfuse.torch._job import Job
 
-_ACTIVATIONS = ("x", "z", "y", "dy", "dx", "dz")
+Tensors = Sequence[Tensor | None]
 
 
 class Origin(NamedTuple):
     """Of a saved buffer, which only the plan that wrote it can read."""
 
     plan: Plan
+    job: Job
     checked: bool
 
 
@@ -28,95 +31,164 @@ def origin_of(saved: Tensor) -> Origin | None:
     return getattr(saved.untyped_storage(), "twinfuse_origin", None)
 
 
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return bool(torch.cuda.is_current_stream_capturing())
+
+
+class _Exchange(threading.local):
+    """Of the call that this thread is in."""
+
+    workspace: Tensor
+    error: BaseException | None = None
+
+
+_exchange = _Exchange()
+
+
+def all_reduce_hook(group: str) -> Callable[..., int]:
+    def hook(_: int, address: int, count: int, stream: int) -> int:
+        try:
+            start = address - _exchange.workspace.data_ptr()
+            _sync.sum_over_ranks(_exchange.workspace[start : start + 8 * count].view(torch.float64), group)
+        except BaseException as error:  # It cannot pass through the library.
+            _exchange.error = error
+            return 1
+        return 0
+
+    return _abi.AllReduce(hook)
+
+
+def _run(function: Callable[..., int], origin: Origin, call: _abi.Call, workspace: Tensor) -> None:
+    call.check = origin.checked and not is_capturing(workspace.device)
+    _exchange.workspace = workspace
+    try:
+        with calling_back() if call.check or origin.job.group is not None else contextlib.nullcontext():
+            function(origin.plan.handle, call)
+    except Error:
+        error, _exchange.error = _exchange.error, None
+        if error is None:
+            raise
+        raise error from None
+    finally:
+        del _exchange.workspace
+
+
 def _launch(
     function: Callable[..., int],
     origin: Origin,
-    activations: dict[str, Tensor | None],
-    parameters: Sequence[Tensor],
-    gradients: Sequence[Tensor | None],
+    activations: Sequence[Tensors],
+    parameters: "array.array[int]",
+    gradients: "array.array[int] | None",
     saved: Tensor,
 ) -> None:
-    plan, device = origin.plan, saved.device
-    in_place = all(each is None or _memory.is_used_in_place(each) for each in activations.values())
+    """The activations are the inputs, the outputs, and then the gradients of each."""
+    plan, device, step = origin.plan, saved.device, _memory.VIEW.size
+    flat = [each for group in activations for each in group]
+    in_place = all(each is None or _memory.is_used_in_place(each) for each in flat)
     # The allocator hands it on only to later work on this stream, which each call's side streams join.
     workspace = _memory.new_bytes(
         plan.workspace_bytes if in_place else plan.workspace_bytes_any_layout, device
     )
-    views = b"".join(
-        [
-            *(_memory.activation_view(activations.get(name)) for name in _ACTIVATIONS),
-            *map(_memory.parameter_view, parameters),
-            *map(_memory.parameter_view, gradients),
-        ]
-    )
-    memory = ctypes.create_string_buffer(views)
-    first, step = ctypes.addressof(memory), _memory.VIEW.size
+    views = array.array("Q", b"".join(map(_memory.activation_view, flat)))
+    inputs, outputs = len(activations[0]), len(activations[1])
+    x = views.buffer_info()[0]
+    y = x + inputs * step
     call = _abi.Call(
-        **{name: first + i * step for i, name in enumerate(_ACTIVATIONS)},
-        parameter_count=len(parameters),
-        parameters=first + len(_ACTIVATIONS) * step,
-        gradients=first + (len(_ACTIVATIONS) + len(parameters)) * step if gradients else None,
+        x=x,
+        y=y,
+        more_input_count=inputs - 1,
+        more_inputs=x + step,
+        more_output_count=outputs - 1,
+        more_outputs=y + step,
+        parameter_count=len(parameters) * parameters.itemsize // step,
+        parameters=parameters.buffer_info()[0],
         saved=saved.data_ptr(),
         saved_bytes=saved.untyped_storage().nbytes() - saved.storage_offset(),
         workspace=workspace.data_ptr(),
         workspace_bytes=workspace.numel(),
         stream=torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None,
     )
-    if origin.checked and not is_capturing(device):
-        call.check = True
-        with calling_back():
-            function(plan.handle, call)
-    else:
-        function(plan.handle, call)
+    if gradients is not None:
+        call.dx = dx = y + outputs * step
+        call.dy = dy = dx + inputs * step
+        call.more_input_gradients, call.more_output_gradients = dx + step, dy + step
+        call.gradients = gradients.buffer_info()[0]
+    _run(function, origin, call, workspace)
 
 
-def new_activation(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
-    layout = _memory.layout(channels_last)
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+def new_activation(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, channels_last: bool
+) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device, memory_format=_memory.layout(channels_last))
 
 
-def forward(
-    session: Session, job: Job, x: Tensor, z: Tensor | None, parameters: Sequence[Tensor]
-) -> tuple[Tensor, Tensor]:
-    """Returns y and the saved buffer, and updates the running statistics among `parameters`."""
-    origin = Origin(*session.prepare(job, x))
-    y = new_activation(x, origin.plan.output_shape, job.channels_last)
-    saved = _memory.new_bytes(max(origin.plan.saved_bytes, 1), x.device)
+def forward(origin: Origin, tensors: Sequence[Tensor], views: _memory.Views) -> tuple[list[Tensor], Tensor]:
+    """Returns the outputs and the saved buffer, and updates the running statistics."""
+    job, device = origin.job, tensors[0].device
+    outputs = [
+        new_activation(shape, job.dtype, device, each.channels_last)
+        for shape, each in zip(origin.plan.output_shapes, job.outputs, strict=True)
+    ]
+    saved = _memory.new_bytes(max(origin.plan.saved_bytes, 1), device)
     saved.untyped_storage().twinfuse_origin = origin  # type: ignore[attr-defined]
-    _launch(_abi.library.twinfuse_forward, origin, {"x": x, "z": z, "y": y}, parameters, (), saved)
-    return y, saved
+    count = len(job.inputs)
+    _launch(
+        _abi.library.twinfuse_forward,
+        origin,
+        (tensors[:count], outputs),
+        views.of(tensors[count:]),
+        None,
+        saved,
+    )
+    return outputs, saved
 
 
 def new_gradients(
-    x: Tensor, dy: Tensor, parameters: Sequence[Tensor], wanted: Sequence[bool]
+    job: Job,
+    shapes: Sequence[Sequence[int]],
+    parameters: Sequence[Tensor],
+    wanted: Sequence[bool],
+    like: Tensor,
 ) -> list[Tensor | None]:
-    """`wanted` and the result are for x, z and then each parameter."""
+    """`wanted` and the result are for the inputs, which have these shapes, and then for the parameters."""
     return [
-        new_activation(x, x.shape, _memory.is_channels_last(x)) if wanted[0] else None,
-        new_activation(dy, dy.shape, True) if wanted[1] else None,
+        *(
+            new_activation(shape, job.dtype, like.device, len(shape) == 4) if want else None
+            for shape, want in zip(shapes, wanted, strict=False)
+        ),
         *(
             torch.empty_like(each) if want else None
-            for each, want in zip(parameters, wanted[2:], strict=True)
+            for each, want in zip(parameters, wanted[len(shapes) :], strict=True)
         ),
     ]
 
 
 def backward(
     origin: Origin | None,
-    x: Tensor,
-    y: Tensor | None,
-    dy: Tensor,
-    parameters: Sequence[Tensor],
+    inputs: Tensors,
+    outputs: Tensors,
+    output_gradients: Tensors,
+    parameters: "array.array[int]",
+    gradients: Tensors,
     saved: Tensor,
-    wanted: Sequence[bool],
-) -> list[Tensor | None]:
+    views: _memory.Views,
+) -> None:
+    """Writes the gradients of the inputs and then of the parameters, where they are not None."""
     if origin is None:
         raise Error(
             "What a compiled forward saved for backward has been copied, as by hooks on saved tensors. "
             "Use such hooks without torch.compile.",
             "unsupported",
         )
-    dx, dz, *gradients = results = new_gradients(x, dy, parameters, wanted)
-    activations = {"x": x, "y": y, "dy": dy, "dx": dx, "dz": dz}
-    _launch(_abi.library.twinfuse_backward, origin, activations, parameters, gradients, saved)
-    return results
+    activations = (inputs, outputs, gradients[: len(inputs)], output_gradients)
+    _launch(
+        _abi.library.twinfuse_backward,
+        origin,
+        activations,
+        parameters,
+        views.of(gradients[len(inputs) :]),
+        saved,
+    )

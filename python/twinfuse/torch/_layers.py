@@ -1,6 +1,6 @@
 """The library's layers as modules.
 
-Their parameters lie in ordinary PyTorch children, which also compute whatever twinfuse cannot run.
+Each is written in plain PyTorch, and fuses itself as fuse() would.
 """
 
 from typing import Any
@@ -8,13 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from twinfuse import _abi
 from twinfuse._errors import InvalidArgumentError
-from twinfuse._spec import Spec, placed
-from twinfuse.torch import _dispatch, _recognize
-from twinfuse.torch._recognize import BlockForm, Member, Unfusable
+from twinfuse.torch._forwards import mark
+from twinfuse.torch._owners import path_of, session_of
 from twinfuse.torch._session import DEFAULT_SESSION
-from twinfuse.torch._site import Fusable, Survey
 
 Size = int | tuple[int, int]
 
@@ -25,25 +22,23 @@ def _conv(in_channels: int, out_channels: int, kernel_size: Size, **options: Any
     return conv
 
 
-class _Layer(Fusable):
-    _twinfuse_session = DEFAULT_SESSION
+class Layer(nn.Module):
+    _twinfuse_normless = False  # True runs it in twinfuse although it has no batch norm.
 
-    def _read(self, residual: bool = False) -> Member:
-        """Without its path."""
-        raise NotImplementedError
+    def _fuse_itself(self) -> None:
+        mark(self, session_of(self) or DEFAULT_SESSION, path_of(self))
 
-    def _survey(self) -> Survey:
-        return self._survey_whole(self._read)
-
-    def _fused(self, x: Tensor, z: Tensor | None = None) -> Tensor | None:
-        def read() -> list[Member]:
-            spec, parameters, norms = self._read(z is not None)
-            return [Member(placed(spec, self._twinfuse_path, spec.in_channels), parameters, norms)]
-
-        return self._try_fused(read, x, z)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "forward" not in state:  # As in the pickles of version 0.1.
+            self._fuse_itself()
 
 
-class _Activated(_Layer):
+class _Normless(Layer):
+    _twinfuse_normless = True
+
+
+class _Activated(Layer):
     """Ends in an optional residual and ReLU."""
 
     def __init__(self, relu: bool) -> None:
@@ -53,14 +48,17 @@ class _Activated(_Layer):
     def _unfused(self, x: Tensor) -> Any:
         raise NotImplementedError
 
-    def _scaled(self, z: Tensor) -> Tensor:
-        return z
+    def _plus(self, y: Tensor, z: Tensor) -> Tensor:
+        return y + z
 
     def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
-        y = self._fused(x, z)
-        if y is not None:
-            return y
-        total: Tensor = self._unfused(x) if z is None else self._unfused(x) + self._scaled(z)
+        total: Tensor = self._unfused(x)
+        if z is not None:
+            if z.shape != total.shape:
+                raise InvalidArgumentError(
+                    f"The residual z has the shape {list(z.shape)}; it must have the output's."
+                )
+            total = self._plus(total, z.to(total.dtype))
         return total.relu() if self.relu else total
 
     def extra_repr(self) -> str:
@@ -89,9 +87,7 @@ class ConvBn(_Activated):
         window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
         self.conv = _conv(in_channels, out_channels, kernel_size, bias=bias, **window)
         self.bn = nn.BatchNorm2d(out_channels, eps, momentum)
-
-    def _read(self, residual: bool = False) -> Member:
-        return _recognize.read_conv_bn(self.conv, self.bn, "conv", "bn", self.relu, residual)
+        self._fuse_itself()
 
     def _unfused(self, x: Tensor) -> Any:
         return self.bn(self.conv(x))
@@ -105,18 +101,13 @@ class BatchNorm(_Activated):
     ) -> None:
         super().__init__(relu)
         self.bn = nn.BatchNorm2d(channels, eps, momentum)
-
-    def _read(self, residual: bool = False) -> Member:
-        parameters = _recognize.read_norm(self.bn, "bn")
-        options = _recognize.norm_options([self.bn])
-        spec = Spec(_abi.BATCH_NORM, "", len(parameters[0]), relu=self.relu, residual=residual, **options)
-        return Member(spec, parameters, [self.bn])
+        self._fuse_itself()
 
     def _unfused(self, x: Tensor) -> Any:
         return self.bn(x)
 
 
-class ConvBias(_Activated):
+class ConvBias(_Activated, _Normless):
     """`relu(alpha1 * conv(x) + alpha2 * z + bias)`, where the ReLU and `z` are optional."""
 
     def __init__(
@@ -144,39 +135,23 @@ class ConvBias(_Activated):
             dilation=dilation,
             groups=groups,
         )
-
-    def _read(self, residual: bool = False) -> Member:
-        window, parameters = _recognize.read_conv(self.conv, "conv")
-        if len(parameters) != 2:
-            raise Unfusable("conv has no bias")
-        out_channels, per_group = parameters[0].shape[:2]
-        spec = Spec(
-            _abi.CONV_BIAS,
-            "",
-            per_group * window.groups,
-            out_channels,
-            window=window,
-            relu=self.relu,
-            residual=residual,
-            alpha1=self.alpha1,
-            alpha2=self.alpha2,
-            conv_name="conv",
-        )
-        return Member(spec, parameters, [])
+        self._fuse_itself()
 
     def _unfused(self, x: Tensor) -> Any:
+        if self.alpha1 == 1:
+            return self.conv(x)
         y = self.alpha1 * self.conv(x)
         bias = self.conv.bias
         return y if bias is None else y + (1 - self.alpha1) * bias.to(y.dtype)[:, None, None]
 
-    def _scaled(self, z: Tensor) -> Tensor:
-        return self.alpha2 * z
+    def _plus(self, y: Tensor, z: Tensor) -> Tensor:
+        return torch.add(y, z, alpha=self.alpha2)
 
 
-class _Block(_Layer):
+class _Block(Layer):
     """Has the children of torchvision's block of the same name, but for the ReLU."""
 
-    _form: BlockForm
+    _depth: int
 
     def __init__(self, convs: list[nn.Conv2d], stride: Size, eps: float, momentum: float) -> None:
         super().__init__()
@@ -190,19 +165,11 @@ class _Block(_Layer):
                 _conv(in_channels, out_channels, 1, stride=stride, bias=False),
                 nn.BatchNorm2d(out_channels, eps, momentum),
             )
-
-    def _block_form(self) -> BlockForm | None:
-        return self._form if type(self).forward is _Block.forward else None
-
-    def _read(self, residual: bool = False) -> Member:
-        return _recognize.read_block(self, self._form, "")
+        self._fuse_itself()
 
     def forward(self, x: Tensor) -> Tensor:
-        fused = self._fused(x)
-        if fused is not None:
-            return fused
         y = x
-        for number in range(1, 3 if self._form.kind == _abi.BASIC_BLOCK else 4):
+        for number in range(1, self._depth + 1):
             y = getattr(self, f"bn{number}")(getattr(self, f"conv{number}")(y if number == 1 else y.relu()))
         return torch.relu(y + (x if self.downsample is None else self.downsample(x)))
 
@@ -215,7 +182,7 @@ def _conv3x3(in_channels: int, out_channels: int, stride: Size, dilation: Size, 
 class BasicBlock(_Block):
     """Two 3x3 convolutions and a shortcut, which is a projection if the shape changes."""
 
-    _form = BlockForm(_abi.BASIC_BLOCK, ())
+    _depth = 2
 
     def __init__(
         self,
@@ -239,7 +206,7 @@ class BasicBlock(_Block):
 class Bottleneck(_Block):
     """1x1, 3x3 and 1x1 convolutions and a shortcut. `out_channels` defaults to 4 times `width`."""
 
-    _form = BlockForm(_abi.BOTTLENECK, ())
+    _depth = 3
 
     def __init__(
         self,
@@ -261,38 +228,33 @@ class Bottleneck(_Block):
         super().__init__(convs, stride, eps, momentum)
 
 
-class Bias(_Layer):
+class Bias(_Normless):
     """`relu(x + bias)` with one value for each channel, where the ReLU is optional."""
 
     def __init__(self, channels: int, *, relu: bool = False) -> None:
         super().__init__()
         self.relu = relu
         self.bias = nn.Parameter(torch.zeros(channels))
-
-    def _read(self, residual: bool = False) -> Member:
-        return Member(Spec(_abi.BIAS, "", len(self.bias), relu=self.relu), [self.bias], [])
+        self._fuse_itself()
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self._fused(x)
-        if y is not None:
-            return y
         y = x + self.bias.to(x.dtype)[:, None, None]
         return y.relu() if self.relu else y
 
 
-class _OnRows(_Layer):
+class _OnRows(_Normless):
     """Works on the last dimension of any tensor."""
 
     def _unfused(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
-        if _dispatch.is_traced(x):
+        if isinstance(x, torch.fx.Proxy):
             return self._unfused(x)
         if x.dim() == 0:
             raise InvalidArgumentError("The input is a scalar; its last dimension must be the channels.")
-        y = self._fused(x.reshape(-1, x.shape[-1], 1, 1))
-        return self._unfused(x) if y is None else y.view(*x.shape[:-1], y.shape[1])
+        y = self._unfused(x.reshape(-1, x.shape[-1]))
+        return y.view(*x.shape[:-1], y.shape[1])
 
 
 class LayerNorm(_OnRows):
@@ -303,9 +265,7 @@ class LayerNorm(_OnRows):
         self.eps = eps
         self.weight = nn.Parameter(torch.ones(channels))
         self.bias = nn.Parameter(torch.zeros(channels))
-
-    def _read(self, residual: bool = False) -> Member:
-        return Member(Spec(_abi.LAYER_NORM, "", len(self.weight), eps=self.eps), [self.weight, self.bias], [])
+        self._fuse_itself()
 
     def _unfused(self, x: Tensor) -> Tensor:
         return nn.functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
@@ -319,41 +279,32 @@ class Linear(_OnRows):
         initialized = nn.Linear(in_features, out_features, bias)
         self.weight = initialized.weight
         self.bias: Tensor | None = initialized.bias
-
-    def _read(self, residual: bool = False) -> Member:
-        out_features, in_features = self.weight.shape
-        parameters = [self.weight] if self.bias is None else [self.weight, self.bias]
-        return Member(
-            Spec(_abi.LINEAR, "", in_features, out_features, bias=len(parameters) - 1), parameters, []
-        )
+        self._fuse_itself()
 
     def _unfused(self, x: Tensor) -> Tensor:
         return nn.functional.linear(x, self.weight, self.bias)
 
 
-class MaxPool(_Layer, nn.MaxPool2d):
+class MaxPool(_Normless, nn.MaxPool2d):
     """As nn.MaxPool2d, so `stride` defaults to the window's size."""
 
     def __init__(self, kernel_size: Size, *, stride: Size | None = None, padding: Size = 0) -> None:
         super().__init__(kernel_size, stride, padding)
-
-    def _read(self, residual: bool = False) -> Member:
-        return _recognize.read_max_pool(self, "", 0)
+        self._fuse_itself()
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self._fused(x)
-        return nn.MaxPool2d.forward(self, x) if y is None else y
+        return nn.MaxPool2d.forward(self, x)
 
 
-class GlobalAvgPool(_Layer):
+class GlobalAvgPool(_Normless):
     """[N, C, H, W] to [N, C, 1, 1]."""
 
-    def _read(self, residual: bool = False) -> Member:
-        return Member(Spec(_abi.GLOBAL_AVG_POOL, "", 0), [], [])
+    def __init__(self) -> None:
+        super().__init__()
+        self._fuse_itself()
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self._fused(x)
-        return x.mean((-2, -1), keepdim=True) if y is None else y
+        return x.mean((-2, -1), keepdim=True)
 
 
 # Pickles name the public module, which leaves this one free to move.

@@ -1,6 +1,8 @@
 """PyTorch's tensors and allocator, in the form that the C interface takes."""
 
+import array
 import struct
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -51,20 +53,26 @@ def layout(channels_last: bool) -> torch.memory_format:
 
 def is_channels_last(tensor: Tensor) -> bool:
     """False for a shape whose two layouts are one."""
-    return tensor.dim() == 4 and tensor.stride(1) == 1 and not tensor.is_contiguous()
+    return tensor.dim() == 4 and bool(
+        tensor.stride(1) == 1 and tensor.shape[1] != 1 and tensor.stride(3) != 1
+    )
+
+
+def _is_dense(activation: Tensor) -> bool:
+    return activation.is_contiguous(memory_format=layout(activation.dim() == 4))
 
 
 def is_used_in_place(activation: Tensor) -> bool:
-    return activation.is_contiguous(memory_format=torch.channels_last) and activation.data_ptr() % 16 == 0
+    return _is_dense(activation) and activation.data_ptr() % 16 == 0
 
 
 def activation_view(tensor: Tensor | None) -> bytes:
-    """Turns [N, C, H, W] into [N, H, W, C]."""
+    """Turns [N, C, H, W] or [N, C] into [N, H, W, C]."""
     if tensor is None:
         return NOT_GIVEN
-    n, c, h, w = tensor.shape
-    sn, sc, sh, sw = tensor.stride()
-    strided = not tensor.is_contiguous(memory_format=torch.channels_last)
+    n, c, h, w = (*tensor.shape, 1, 1)[:4]
+    sn, sc, sh, sw = (*tensor.stride(), 1, 1)[:4]
+    strided = not _is_dense(tensor)
     return VIEW.pack(tensor.data_ptr(), DTYPES[tensor.dtype], 4, n, h, w, c, sn, sh, sw, sc, strided)
 
 
@@ -82,3 +90,19 @@ def parameter_view(tensor: Tensor | None) -> bytes:
         strides = (c * r * s, 1, s * c, c)
     strided = rank == 4 or not tensor.is_contiguous()
     return VIEW.pack(tensor.data_ptr(), DTYPES[tensor.dtype], rank, *shape, *rest, *strides, *rest, strided)
+
+
+class Views:
+    """For a list of parameters or gradients that is the same in each call but for its addresses."""
+
+    def __init__(self) -> None:
+        self._packed = array.array("Q")
+
+    def of(self, tensors: Sequence[Tensor | None]) -> "array.array[int]":
+        if not self._packed:
+            self._packed = array.array("Q", b"".join(map(parameter_view, tensors)))
+        views = self._packed[:]
+        views[:: VIEW.size // views.itemsize] = array.array(
+            "Q", [0 if each is None else each.data_ptr() for each in tensors]
+        )
+        return views

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from twinfuse import _abi
 from twinfuse._errors import InvalidArgumentError
@@ -26,6 +27,11 @@ def _require_one_of(name: str, value: object, choices: dict[str, int]) -> None:
         raise InvalidArgumentError(f"The {name} {value!r} is unknown; use one of {', '.join(choices)}.")
 
 
+def matches(path: str, pattern: str) -> bool:
+    """Whether the pattern names that module or one above it."""
+    return not pattern or fnmatchcase(f"{path}.", f"{pattern}.*")
+
+
 @dataclass(frozen=True)
 class Options:
     """Pickles hold these by name, so a name never changes and a new option has a default."""
@@ -36,6 +42,8 @@ class Options:
     replay_dir: str | None = None
     tune: bool = True
     plant_fault: str | None = None
+    include: tuple[str, ...] | None = None
+    exclude: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         _require_one_of("backend", self.backend, BACKENDS)
@@ -46,6 +54,10 @@ class Options:
             raise InvalidArgumentError(
                 f"The option check_every is {self.check_every!r}; it must be a whole number, 0 or more."
             )
+
+    def selects(self, path: str) -> bool:
+        included = self.include is None or any(matches(path, each) for each in self.include)
+        return included and not any(matches(path, each) for each in self.exclude)
 
     @property
     def fault_path(self) -> str:

@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from twinfuse.torch._session import Session
-from twinfuse.torch._site import Fusable
-from twinfuse.torch._survey import require_module, survey
+from twinfuse.torch import _private
+from twinfuse.torch._forwards import HAS_HOOKS, Forward
+from twinfuse.torch._fuse import require_module
+from twinfuse.torch._owners import path_of, session_of
+from twinfuse.torch._session import DEFAULT_SESSION, Session
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,21 +48,24 @@ class Checks:
 class Report:
     """The keys of the dictionaries are module paths. Printing it gives all but the plans."""
 
-    fused: dict[str, str]  # What each is.
+    fused: dict[str, str]  # For each batch norm, what it is fused with.
     left_alone: dict[str, str]  # Why.
     fallbacks: dict[str, str]  # Fused modules with a call that ran in PyTorch, and the latest reason.
     devices: tuple[str, ...]
     plans: dict[str, str]  # The latest plan that starts there: what runs, and why the rest was refused.
     checks: Checks
+    norms: int = 0  # The model's batch norms.
+    fused_norms: int = 0
 
     def __str__(self) -> str:
-        lines = [f"twinfuse on {device}" for device in self.devices]
-        lines.append(f"Fused: {len(self.fused)}")
+        share = f" ({100 * self.fused_norms // self.norms}%)" if self.norms else ""
+        lines = [f"Fused: {self.fused_norms} of {self.norms} batch norms{share}"]
         lines += [f"  {count} x {what}" for what, count in Counter(self.fused.values()).items()]
         for title, reasons in (("Left alone", self.left_alone), ("Ran in PyTorch", self.fallbacks)):
             if reasons:
                 lines.append(f"{title}: {len(reasons)}")
-                lines += [f"  {path or 'the model'}: {reason}" for path, reason in reasons.items()]
+                lines += _by_reason(reasons)
+        lines += [f"twinfuse on {device}" for device in self.devices]
         checks = self.checks
         lines.append(
             f"Checks: {checks.comparisons} comparisons, {checks.mismatches} mismatches, "
@@ -75,6 +80,16 @@ class Report:
             for each in checks.first_mismatches
         ]
         return "\n".join(lines)
+
+
+def _by_reason(reasons: dict[str, str]) -> list[str]:
+    paths: dict[str, list[str]] = {}
+    for path, reason in reasons.items():
+        paths.setdefault(reason, []).append(path or "the model")
+    return [
+        f"  {', '.join(each[:3])}{f' and {len(each) - 3} more' if len(each) > 3 else ''}: {reason}"
+        for reason, each in paths.items()
+    ]
 
 
 def _add_up(summaries: Sequence[dict[str, Any]]) -> Checks:
@@ -93,27 +108,49 @@ def _add_up(summaries: Sequence[dict[str, Any]]) -> Checks:
     return Checks(**totals, pairs=dict(pairs), first_mismatches=tuple(mismatches))
 
 
+def _fate(module: nn.Module, session: Session | None) -> tuple[bool, str]:
+    """Whether it is fused, and with what or why not."""
+    ledger = (session or DEFAULT_SESSION).ledger
+    if session is not None and not session.options.selects(path_of(module)):
+        return False, "the options include and exclude leave it out"
+    if session is not None and _private.has_statistics(module) and _private.has_hooks(module):
+        return False, HAS_HOOKS
+    if module in ledger.left_alone:
+        return False, ledger.left_alone[module]
+    if module in ledger.fused:
+        return True, ledger.fused[module]
+    if session is None:
+        return False, "neither fuse() nor the backend of torch.compile has seen it"
+    if not isinstance(vars(module).get("forward"), Forward):
+        return False, "its forward has been replaced by one that Dynamo does not capture"
+    if session.is_default or not (ledger.fused or ledger.left_alone):
+        return True, "not called yet, and so only expected to be fused"
+    return False, "no call has normalized a batch with it"
+
+
 def report(model: nn.Module) -> Report:
-    """Describes the model as it is now, so a hook that was added after fuse() shows too."""
+    """Describes the model as its calls so far have found it."""
     require_module(model)
     fused: dict[str, str] = {}
     left_alone: dict[str, str] = {}
-    sessions: list[Session] = []
-    for finding in survey(model):
-        session = finding.module._twinfuse_session if isinstance(finding.module, Fusable) else None
-        left_alone |= finding.left_alone
-        if session is None:
-            left_alone |= dict.fromkeys(finding.fused, "it can be fused, which takes a call of fuse()")
-            continue
-        fused |= finding.fused
-        if session not in sessions:
-            sessions.append(session)
+    sessions: dict[Session, None] = {}
+    norms = {path for path, module in model.named_modules() if _private.has_statistics(module)}
+    for path, module in model.named_modules():
+        session = session_of(module)
+        if path in norms or getattr(module, "_twinfuse_normless", False):
+            is_fused, words = _fate(module, session)
+            (fused if is_fused else left_alone)[path] = words
+            session = session or (DEFAULT_SESSION if is_fused else None)
+        if session is not None:
+            sessions[session] = None
     contexts = [context for session in sessions for context in session.contexts()]
     return Report(
         fused=fused,
         left_alone=left_alone,
-        fallbacks={path: reason for session in sessions for path, reason in session.fallbacks.items()},
+        fallbacks={path: reason for session in sessions for path, reason in session.ledger.fallbacks.items()},
         devices=tuple(dict.fromkeys(context.describe() for context in contexts)),
         plans={path: plan.report() for each in sessions for path, plan in each.latest_plans().items()},
         checks=_add_up([context.checks() for context in contexts]),
+        norms=len(norms),
+        fused_norms=len(norms & fused.keys()),
     )

@@ -1,0 +1,183 @@
+"""All that the plugin takes from PyTorch's private interface. Look here first when a new version breaks it."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+from torch import Tensor, fx, nn
+from torch._dynamo import exc
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._subclasses import FakeTensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Compiler = Callable[..., Any]  # A backend of torch.compile.
+
+MOST_CAPTURES = 64  # Of one forward, each for other modes, types or attributes.
+
+FUNCTIONS = torch._C._nn  # Some of torch.nn.functional appear in a graph as these.
+add_to_each = torch._foreach_add_
+graph_break = torch._dynamo.graph_break
+compile_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # Set inside a compiled function.
+_CHECKPOINT = "tag_activation_checkpoint"
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+
+
+def capture_settings() -> Any:
+    """A context in which Dynamo suits fuse(): it takes floats as constants, and counters as variables."""
+    return torch._dynamo.config.patch(
+        recompile_limit=MOST_CAPTURES,
+        specialize_float=True,
+        allow_unspec_int_on_nn_module=True,
+        optimize_ddp=False,
+    )
+
+
+def lenient_capture() -> Any:
+    """A context in which a frame that Dynamo fails on simply runs."""
+    return torch._dynamo.config.patch(suppress_errors=True)
+
+
+def arose_in_tracing(error: Exception) -> bool:
+    """Under fullgraph=True, none of the function has run then."""
+    files = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+    own = isinstance(error, (exc.TorchDynamoException, exc.FailOnRecompileLimitHit))
+    return own or "torch._dynamo.convert_frame" in files
+
+
+def never_a_frame(function: Function) -> Function:
+    """Dynamo still follows calls of it, but starts no graph there."""
+    skip_code(function.__code__)
+    return function
+
+
+def _graph_in_progress() -> Any:
+    return InstructionTranslator.current_tx().output
+
+
+def backend_in_use() -> Any:
+    """What torch.compile was given, for the graph in progress."""
+    backend = _graph_in_progress().compiler_fn
+    while inner := getattr(backend, "_torchdynamo_orig_backend", None) or getattr(
+        backend, "compiler_fn", None
+    ):
+        backend = inner
+    return backend
+
+
+def wrap_compiler(wrapper: Callable[[Compiler], Compiler]) -> None:
+    """Changes the backend for the graph that Dynamo is tracing, once. An export's stays."""
+    graph = _graph_in_progress()
+    if not graph.export and not getattr(graph, "twinfuse_wrapped", False):
+        graph.compiler_fn, graph.twinfuse_wrapped = wrapper(graph.compiler_fn), True
+
+
+def traced_modules() -> list[nn.Module]:
+    """Those that the graph in progress has come across, the outermost first."""
+    return [each for each in _graph_in_progress().side_effects.keepalive if isinstance(each, nn.Module)]
+
+
+def inductor(graph: fx.GraphModule, inputs: Sequence[Any], mode: str | None, options: Any) -> Any:
+    return torch._TorchCompileInductorWrapper(mode, options, None)(graph, inputs)  # type: ignore[no-untyped-call]
+
+
+def checkpointed_body(module: fx.GraphModule, node: fx.Node) -> Any:
+    """The graph that the node runs under activation checkpointing, or None."""
+    if getattr(node.target, "__name__", "") != _CHECKPOINT:
+        return None
+    return getattr(module, str(node.all_input_nodes[0].target))
+
+
+def is_only_a_tag(body: fx.GraphModule) -> bool:
+    """Unless a compiler reads it, such a checkpoint keeps all its activations."""
+    return "_checkpoint_context_fn" not in body.meta
+
+
+def is_remark(node: fx.Node) -> bool:
+    """It has neither a result nor an effect on other operators."""
+    return node.target in (torch._C._log_api_usage_once, torch._assert, torch._check)
+
+
+def is_plain_example(tensor: Tensor) -> bool:
+    return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_neg()
+
+
+def size_hint(size: Any) -> int:
+    """What a symbol was in the traced call. Unlike int(), it adds no guard."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(getattr(module, name) for name in _HOOKS)
+
+
+def hooks_registered() -> int:
+    """Grows with each hook that anything gets."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def caller(node: fx.Node) -> int | None:
+    """The id() of the innermost module whose call the node is part of. None in the traced function itself."""
+    key = next(reversed(node.meta.get("nn_module_stack") or {"": None})).partition("@")[0]
+    return int(key) if key.isdigit() else None
+
+
+def convolution_method() -> object:
+    """What Conv2d.forward calls, and some tools patch."""
+    return nn.Conv2d._conv_forward
+
+
+def has_statistics(module: nn.Module) -> bool:
+    return "running_var" in module._buffers
+
+
+def children(module: nn.Module) -> Any:
+    """With repeats, unlike children()."""
+    return module._modules.values()
+
+
+def call_uncompiled(module: nn.Module, wanted: bool) -> None:
+    """Keeps Dynamo out of the module's hooks, unless someone has compiled that very module."""
+    current = module._compiled_call_impl
+    if wanted and current is None:
+        module._compiled_call_impl = torch.compiler.disable(module._call_impl)  # type: ignore[no-untyped-call]
+        module._compiled_call_impl.twinfuse_made = True  # type: ignore[union-attr]
+    elif not wanted and getattr(current, "twinfuse_made", False):
+        del module._compiled_call_impl
+
+
+def is_recording() -> bool:
+    """Under torch.jit.trace, torch.fx or torch.export, whose graphs should run without twinfuse."""
+    tracer = fx._symbolic_trace
+    symbolic = getattr(tracer, "is_fx_symbolic_tracing", tracer.is_fx_tracing)()
+    return bool(symbolic or torch._C._get_tracing_state() or torch.compiler.is_exporting())
+
+
+def interception() -> str:
+    """What has to see each of PyTorch's operators or modules now, as a clause. Empty if nothing has."""
+    if any(_GLOBAL_HOOKS):
+        return "there are hooks on all modules"
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "it is under a torch.func transform or forward-mode differentiation"
+    return "it is under a TorchDispatchMode" if torch._C._len_torch_dispatch_stack() else ""
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_memory(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Its memory does not hold its values."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def process_group(name: str) -> Any:
+    """Empty is the default group."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name) if name else None  # type: ignore[arg-type]
