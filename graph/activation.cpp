@@ -23,6 +23,37 @@ Tensor hardsigmoid(Pattern& pattern, const Tensor& u, const std::optional<Tensor
   return with_constant(pattern, CUDNN_POINTWISE_MUL, clipped, 1.0 / 6, into);
 }
 
+// cuDNN's tanh, also within its GELU, is good to about five digits. So the tanh GELU and mish go by the
+// sigmoid.
+using core::kGeluFirst, core::kGeluThird;
+
+// x * (first + third * u^2).
+Tensor times_quadratic(Pattern& pattern, const Tensor& x, const Tensor& u, double first, double third) {
+  const Tensor square =
+      pattern.pointwise(CUDNN_POINTWISE_MUL, with_constant(pattern, CUDNN_POINTWISE_MUL, u, third), u);
+  return pattern.pointwise(CUDNN_POINTWISE_MUL, with_constant(pattern, CUDNN_POINTWISE_ADD, square, first),
+                           x);
+}
+
+Tensor subtracted_from(Pattern& pattern, double constant, const Tensor& x) {
+  return with_constant(pattern, CUDNN_POINTWISE_ADD, with_constant(pattern, CUDNN_POINTWISE_MUL, x, -1),
+                       constant);
+}
+
+// tanh(softplus(u)), where s is sigmoid(u).
+Tensor mish_share(Pattern& pattern, const Tensor& s) {
+  const Tensor top = pattern.pointwise(CUDNN_POINTWISE_MUL, subtracted_from(pattern, 2, s), s);
+  return pattern.pointwise(CUDNN_POINTWISE_DIV, top, subtracted_from(pattern, 2, top));
+}
+
+// The gradient through u * share, where `slope` is the share's derivative.
+Tensor chain_through_share(Pattern& pattern, const Tensor& dy, const Tensor& u, const Tensor& share,
+                           const Tensor& slope, const std::optional<Tensor>& into) {
+  const Tensor derivative =
+      pattern.pointwise(CUDNN_POINTWISE_ADD, pattern.pointwise(CUDNN_POINTWISE_MUL, slope, u), share);
+  return pattern.pointwise(CUDNN_POINTWISE_MUL, dy, derivative, into);
+}
+
 // The backward modes do not say which side a kink belongs to, so here each piece is chosen by a comparison.
 Tensor piecewise_gradient(Pattern& pattern, const core::Kinks& kinks, const Tensor& dy, const Tensor& u,
                           const std::optional<Tensor>& into) {
@@ -69,13 +100,15 @@ Tensor activate(Pattern& pattern, const core::ActivationStage& stage, const Tens
       return pattern.pointwise(CUDNN_POINTWISE_SIGMOID_FWD, u, {}, into);
     case Activation::kGelu:
       return pattern.pointwise(CUDNN_POINTWISE_GELU_FWD, u, {}, into);
-    case Activation::kGeluTanh:
-      return pattern.pointwise(CUDNN_POINTWISE_GELU_APPROX_TANH_FWD, u, {}, into);
-    case Activation::kMish: {
-      const Tensor softplus = pattern.pointwise(CUDNN_POINTWISE_SOFTPLUS_FWD, u, {});
-      return pattern.pointwise(CUDNN_POINTWISE_MUL, pattern.pointwise(CUDNN_POINTWISE_TANH_FWD, softplus, {}),
+    case Activation::kGeluTanh: {
+      const Tensor inner = times_quadratic(pattern, u, u, kGeluFirst, kGeluThird);
+      return pattern.pointwise(CUDNN_POINTWISE_MUL, pattern.pointwise(CUDNN_POINTWISE_SIGMOID_FWD, inner, {}),
                                u, into);
     }
+    case Activation::kMish:
+      return pattern.pointwise(CUDNN_POINTWISE_MUL,
+                               mish_share(pattern, pattern.pointwise(CUDNN_POINTWISE_SIGMOID_FWD, u, {})), u,
+                               into);
   }
   return u;
 }
@@ -91,16 +124,19 @@ Tensor chain(Pattern& pattern, const core::ActivationStage& stage, const Tensor&
       return pattern.pointwise(CUDNN_POINTWISE_SIGMOID_BWD, dy, u, into);
     case Activation::kGelu:
       return pattern.pointwise(CUDNN_POINTWISE_GELU_BWD, dy, u, into);
-    case Activation::kGeluTanh:
-      return pattern.pointwise(CUDNN_POINTWISE_GELU_APPROX_TANH_BWD, dy, u, into);
+    case Activation::kGeluTanh: {
+      const Tensor s = pattern.pointwise(CUDNN_POINTWISE_SIGMOID_FWD,
+                                         times_quadratic(pattern, u, u, kGeluFirst, kGeluThird), {});
+      const Tensor slope = pattern.pointwise(CUDNN_POINTWISE_MUL, subtracted_from(pattern, 1, s), s);
+      return chain_through_share(pattern, dy, u, s,
+                                 times_quadratic(pattern, slope, u, kGeluFirst, 3 * kGeluThird), into);
+    }
     case Activation::kMish: {
-      const Tensor softplus = pattern.pointwise(CUDNN_POINTWISE_SOFTPLUS_FWD, u, {});
-      const Tensor direct = pattern.pointwise(CUDNN_POINTWISE_MUL, dy,
-                                              pattern.pointwise(CUDNN_POINTWISE_TANH_FWD, softplus, {}));
-      const Tensor inner = pattern.pointwise(CUDNN_POINTWISE_TANH_BWD,
-                                             pattern.pointwise(CUDNN_POINTWISE_MUL, dy, u), softplus);
-      return pattern.pointwise(CUDNN_POINTWISE_ADD, direct,
-                               pattern.pointwise(CUDNN_POINTWISE_SOFTPLUS_BWD, inner, u), into);
+      const Tensor s = pattern.pointwise(CUDNN_POINTWISE_SIGMOID_FWD, u, {}), t = mish_share(pattern, s);
+      const Tensor below = subtracted_from(pattern, 1, t);
+      const Tensor slope =
+          pattern.pointwise(CUDNN_POINTWISE_MUL, below, with_constant(pattern, CUDNN_POINTWISE_ADD, t, 1));
+      return chain_through_share(pattern, dy, u, t, pattern.pointwise(CUDNN_POINTWISE_MUL, slope, s), into);
     }
     case Activation::kNone:
     case Activation::kRelu6:

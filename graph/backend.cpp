@@ -48,8 +48,7 @@ class GraphBackend final : public core::Backend {
     const Writer write = writer_for(op.kind);
     if (write == nullptr || !core::is_known_to_cudnn(op)) return {};
     if (deterministic && op.convolves_and_sums()) return core::refuse(gpu::kSumsVary);
-    if (op.has_slices() && (!op.slices.is_aligned() || op.shape.c % 8 != 0))
-      return core::refuse("the engines take a slice only if it starts and ends on a multiple of 8 channels");
+    if (op.has_slices()) return core::refuse("the engines take only dense tensors");
     return gpu::or_refusal(op, [&] {
       const auto pattern = std::make_shared<Pattern>(cudnn_, op);
       const std::string refusal = write(*pattern, op);

@@ -75,6 +75,13 @@ bool crashes(const Descriptor& engine, const Op& op) {
   return op.epilogue.bn_sums && both && engine.value<std::int64_t>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX) == 1;
 }
 
+// One pooling engine takes bf16 and returns garbage.
+bool misreads(const Descriptor& engine, const Op& op) {
+  const bool pools = op.kind == core::OpKind::kMaxPool || op.kind == core::OpKind::kResample ||
+                     op.kind == core::OpKind::kAvgPool;
+  return pools && op.dtype == DType::kBF16 && engine.value<std::int64_t>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX) == 3;
+}
+
 bool compiles(const Descriptor& engine) {
   const auto notes = engine.values<cudnnBackendBehaviorNote_t>(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE,
                                                                CUDNN_BEHAVIOR_NOTE_TYPE_COUNT);
@@ -122,7 +129,7 @@ core::Offer offer_engines(const std::shared_ptr<const Pattern>& pattern, bool de
       const Descriptor engine =
           config.descriptors(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
       const bool compiled = compiles(engine);
-      if (!fits(engine, op, deterministic) || crashes(engine, op)) continue;
+      if (!fits(engine, op, deterministic) || crashes(engine, op) || misreads(engine, op)) continue;
       if (compiled && !gpu::nvrtc_problem().empty()) {
         continue;
       }

@@ -21,6 +21,7 @@ PointwiseMode traits(cudnnPointwiseMode_t mode) {
       {CUDNN_POINTWISE_ADD, {"ADD"}},
       {CUDNN_POINTWISE_SUB, {"SUB"}},
       {CUDNN_POINTWISE_MUL, {"MUL"}},
+      {CUDNN_POINTWISE_DIV, {"DIV"}},
       {CUDNN_POINTWISE_RELU_FWD, {"RELU"}},
       {CUDNN_POINTWISE_RELU_BWD, {"RELU_BWD", true}},
       {CUDNN_POINTWISE_SWISH_FWD, {"SWISH"}},
@@ -29,13 +30,6 @@ PointwiseMode traits(cudnnPointwiseMode_t mode) {
       {CUDNN_POINTWISE_SIGMOID_BWD, {"SIGMOID_BWD", true}},
       {CUDNN_POINTWISE_GELU_FWD, {"GELU"}},
       {CUDNN_POINTWISE_GELU_BWD, {"GELU_BWD", true}},
-      {CUDNN_POINTWISE_GELU_APPROX_TANH_FWD, {"GELU_TANH"}},
-      {CUDNN_POINTWISE_GELU_APPROX_TANH_BWD, {"GELU_TANH_BWD", true}},
-
-      {CUDNN_POINTWISE_SOFTPLUS_FWD, {"SOFTPLUS"}},
-      {CUDNN_POINTWISE_SOFTPLUS_BWD, {"SOFTPLUS_BWD", true}},
-      {CUDNN_POINTWISE_TANH_FWD, {"TANH"}},
-      {CUDNN_POINTWISE_TANH_BWD, {"TANH_BWD", true}},
       {CUDNN_POINTWISE_CMP_GT, {"CMP_GT", false, true}},
       {CUDNN_POINTWISE_CMP_GE, {"CMP_GE", false, true}},
       {CUDNN_POINTWISE_CMP_LE, {"CMP_LE", false, true}},
@@ -47,11 +41,10 @@ PointwiseMode traits(cudnnPointwiseMode_t mode) {
 
 Tensor Pattern::tensor(const Dims& dims, cudnnDataType_t type, std::optional<Source> source) {
   const auto [n, c, h, w] = dims;
-  const std::int64_t pitch = source && source->slice.pitch != 0 ? source->slice.pitch : c;
   Descriptor descriptor(*cudnn_, CUDNN_BACKEND_TENSOR_DESCRIPTOR);
   descriptor.set(CUDNN_ATTR_TENSOR_DATA_TYPE, type)
       .set(CUDNN_ATTR_TENSOR_DIMENSIONS, Extents{n, c, h, w})
-      .set(CUDNN_ATTR_TENSOR_STRIDES, Extents{h * w * pitch, 1, w * pitch, pitch})
+      .set(CUDNN_ATTR_TENSOR_STRIDES, Extents{h * w * c, 1, w * c, c})
       .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, ++last_uid_)
       .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, std::int64_t{16})
       .set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, !source)
@@ -76,9 +69,7 @@ Tensor Pattern::port(Port port) {
 }
 
 Tensor Pattern::port(Port port, const Dims& dims) {
-  const core::Slice* const slice = core::slice_at(op_.slices, port);
-  return tensor(dims, gpu::cudnn_type(core::port_dtype(op_, port)),
-                Source{.port = port, .slice = slice != nullptr ? *slice : core::Slice{}});
+  return tensor(dims, gpu::cudnn_type(core::port_dtype(op_, port)), Source{.port = port});
 }
 
 Tensor Pattern::intermediate(const Dims& dims) { return tensor(dims, CUDNN_DATA_FLOAT, std::nullopt); }
@@ -182,7 +173,7 @@ Descriptor Pattern::variant_pack(core::Args args, void* scratch, void* workspace
     uids.push_back(source.uid);
     switch (source.kind) {
       case Source::Kind::kPort:
-        pointers.push_back(core::advance(args[source.port], source.slice.first * size_of(op_.dtype)));
+        pointers.push_back(args[source.port]);
         break;
       case Source::Kind::kScratch:
         pointers.push_back(core::advance(scratch, source.scratch_offset));

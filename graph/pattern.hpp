@@ -27,7 +27,6 @@ struct Source {
   std::int64_t uid = 0;
   Kind kind = Kind::kPort;
   Port port = Port::kX;
-  core::Slice slice = {};
   std::size_t scratch_offset = 0;
   alignas(16) std::int64_t value = 0;  // The bytes of a by-value scalar, which cuDNN reads from the host.
 };

@@ -72,6 +72,9 @@ TWINFUSE_PORTABLE T logistic(T t) {
   return 1 / (1 + std::exp(-t));
 }
 
+// The tanh GELU is u * logistic(kGeluFirst * u + kGeluThird * u^3), since (1 + tanh(t)) / 2 is logistic(2 t).
+inline constexpr double kGeluFirst = 1.5957691216057308, kGeluThird = kGeluFirst * 0.044715;
+
 template <class T>
 struct Activated {
   T value, derivative;
@@ -111,8 +114,8 @@ TWINFUSE_PORTABLE Activated<T> activate(Activation function, T leak, T u, bool i
       const T share = T(0.5) * erfc(u * T(-0.70710678118654752));
       return {u * share, share + u * T(0.39894228040143268) * exp(T(-0.5) * u * u)};
     }
-    case Activation::kGeluTanh: {  // (1 + tanh(t)) / 2 is logistic(2 t).
-      const T first = T(1.5957691216057308), third = T(1.5957691216057308 * 0.044715);
+    case Activation::kGeluTanh: {
+      const T first = T(kGeluFirst), third = T(kGeluThird);
       const T s = logistic(u * (first + third * u * u));
       return {u * s, s + u * s * (1 - s) * (first + 3 * third * u * u)};
     }

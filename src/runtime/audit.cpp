@@ -168,8 +168,10 @@ void Executable::Audit::copy_parameters() {
     const Slot slot{info.name, info.view(nullptr, working_dtype(info, plan_.dtype())), false};
     const TensorView view = checked_view(slot, given[index], false, device_);
     device_.convert(conversion(view, placed_at(slot.dense, parameters_[i])), stream_);
-    if (live_.forward != nullptr && !info.trainable())
-      add_result(info.name, slot.dense, {lowered.parameters[index]});
+    if (live_.forward != nullptr && !info.trainable()) {
+      if (Result* const result = add_result(info.name, slot.dense, {lowered.parameters[index]}))
+        result->is_mean = info.kind == ParameterKind::kRunningMean;
+    }
     if (live_.backward != nullptr && info.trainable() && (*live_.needed)[lowered.gradients[index]])
       add_result(core::kGradientPrefix + info.name, slot.dense, {lowered.gradients[index]});
   }
@@ -355,7 +357,7 @@ void Executable::Audit::run_plain(std::optional<std::uint64_t> jitter) {
 
 double Executable::Audit::limit(const Result& result) const {
   return kAuditRoundings * audit_unit(plan_.dtype()) * std::sqrt(result.tally.expected_squares) +
-         kNoiseFactor * result.noise;
+         kNoiseFactor * result.noise + audit_unit(plan_.dtype()) * result.spread;
 }
 
 // Returns the result that fails, if any. A NaN or Inf spreads differently in each schedule, and hides from
@@ -380,6 +382,12 @@ const Executable::Audit::Result* Executable::Audit::judge() {
   make_room_for_plain_runs();
   run_plain(std::nullopt);
   for (Result& each : results_) each.tally = compare(each, each.live, gate_of(each));
+  // A mean may be zero, and the roundings of its terms still move it. Its variances follow it.
+  for (auto each = results_.begin(); each != results_.end(); ++each) {
+    if (!each->is_mean || std::next(each) == results_.end()) continue;
+    const core::Tally& variances = std::next(each)->tally;
+    each->spread = std::pow(variances.count * variances.expected_squares, 0.25);
+  }
   for (std::uint64_t run = 0; run < kJitteredRuns && active_ && share(worst()) > 1; ++run) {
     if (run == 0) allocate(places_for(&Result::jittered));
     run_plain(run);

@@ -42,6 +42,8 @@ class Executable::Audit {
     void *live = nullptr, *plain = nullptr, *jittered = nullptr;
     core::Tally tally = {};
     double noise = 0;
+    bool is_mean = false;
+    double spread = 0;  // For a running mean: at least the norm of the running standard deviations.
     std::optional<Decisions> gate = std::nullopt;  // The live one has passed it, and the plain one has not.
   };
 

@@ -64,6 +64,14 @@ TEST_P(Audit, RaisesNoAlarmOnAnyKindOfData) {
   }
 }
 
+// As after a linear bottleneck, in MobileNetV2's first step.
+TEST_P(Audit, RaisesNoAlarmOverAMeanThatIsZero) {
+  Rig rig(open(), "batchnorm n=8 c=16 h=32 w=32 dtype=f16; convbn k=96 r=1 act=relu");
+  rig.fill("0.bn.bias", 0);
+  rig.fill("1.bn.running_mean", 0);
+  EXPECT_NO_THROW(rig.forward(true));
+}
+
 TEST_P(Audit, CatchesAWrongWiring) {
   for (const char* layer : {"0.bn", "2.bn1", "3.bn3", "3.downsample.1", "4.bn2"}) {
     SCOPED_TRACE(layer);

@@ -35,12 +35,21 @@ inline bool legacy_runs_whole(const core::Op& op) {
   return op.prologue.fork ? op.gate() == core::Gate::kLegacyWords && op.shape.c % 8 == 0 : !op.has_mask();
 }
 
+inline bool graph_pools_without_nans(const core::Op& op) {
+  return op.kind == core::OpKind::kMaxPool && op.dtype == DType::kBF16;
+}
+
 inline bool graph_runs_whole(const core::Op& op) {
   using enum core::OpKind;
   const bool even = op.shape.c % 8 == 0, bare = op.gate() == core::Gate::kNone && !op.prologue.fork;
   if (op.kind == kFinalize) return op.moments() == core::Moments::kRaw;
-  if (op.has_slices() && (!even || !op.slices.is_aligned())) return false;
-  if (cudnn_pools(op)) return even;
+  if (op.has_slices()) return false;
+  if (cudnn_pools(op)) return even && !graph_pools_without_nans(op);
+  // No engine takes a factor for each image. One that selects between values compiles only in 16 bits.
+  const bool selects = op.activation().kinks().count > 0 && !op.activation().is_relu_or_none();
+  if (op.factor() == core::Factor::kImage || op.factor() == core::Factor::kImageChannel ||
+      (selects && !(even && core::is_16_bit(op.dtype))))
+    return false;
   if (op.kind == kActivationGrad)
     return !op.has_mask() && (op.gate() == core::Gate::kNone || op.factor() == core::Factor::kNone);
   if (op.kind == kTail || op.kind == kBias || op.kind == kCopy) return op.gate() == core::Gate::kNone;
@@ -82,9 +91,10 @@ inline std::string neglected_duty(const std::string& backend, const compat::Choi
 
 // The plans that are known to give wrong numbers on these shapes: fused op 0 with an odd prologue, and one of
 // the graph API's f32 weight gradients with unequal padding. Another plan of the same API still has to run
-// the op.
+// the op. And the graph API's max pool in bf16, which drops a NaN.
 inline bool is_known_to_be_wrong(const std::string& backend, const core::Op& op) {
   if (backend == "legacy") return op.prologue.affine && op.shape.c % 2 == 1;
+  if (backend == "graph" && graph_pools_without_nans(op)) return true;
   return backend == "graph" && op.kind == core::OpKind::kWeightGrad && op.dtype == DType::kF32 &&
          op.shape.pads_unequally();
 }
