@@ -12,6 +12,7 @@ from torch import nn
 
 import twinfuse.torch
 
+OLDEST = torch.__version__ < "2.8"
 # The fused error against f64 may be this many times the unfused model's own.
 MULTIPLE = 4
 # ReLUs that turn have moved a whole network's f32 gradients by up to 1.3e-2.

@@ -9,6 +9,7 @@ import timm
 import torch
 import torchvision
 from support import (
+    OLDEST,
     assert_means_the_same,
     assert_really_fused,
     assert_same,
@@ -404,6 +405,8 @@ TRACERS = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_tracers_record_plain_pytorch(tracer):
+    if ("export" in tracer and OLDEST) or (tracer == "jit" and not hasattr(torch.jit, "trace")):
+        pytest.skip("Not with this version of PyTorch.")
     model = small_timm().eval()
     fused, x = fused_copy(model), images(size=32)
     recorded = TRACERS[tracer](fused, images(size=32))
@@ -413,6 +416,7 @@ def test_tracers_record_plain_pytorch(tracer):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This PyTorch has no TorchScript.")
 def test_scripting_is_a_clear_error():
     fused = fused_copy(small_network())
     with pytest.raises(twinfuse.Error, match="torch.jit.script cannot.*unfuse"):

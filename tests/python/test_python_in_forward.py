@@ -62,9 +62,9 @@ MIDDLES = {
 
 
 @pytest.mark.parametrize("name", MIDDLES)
-def test_six_steps_go_alike(name, capsys):
+def test_nine_steps_go_alike(name, capsys):
     model = randomized(nn.Sequential(Block(MIDDLES[name]), Block(lambda m, y: y))).double()
-    fused, batches, runs = fused_copy(model), [images(size=6).double() for _ in range(6)], []
+    fused, batches, runs = fused_copy(model), [images(size=6).double() for _ in range(9)], []
     for each in (fused, model):
         for seed in (torch.manual_seed, random.seed, np.random.seed):
             seed(3)

@@ -29,7 +29,7 @@ SVG = "{http://www.w3.org/2000/svg}"
 FAKE = """
 import json, os, pathlib, signal, sys, time
 flags = dict(word.lstrip("-").partition("=")[::2] for word in sys.argv[1:])
-modes = ("compile-only", "check-every", "eager", "jax", "plugin")
+modes = ("compile-only", "check-every", "eager", "jax", "plugin", "replayed", "unfused")
 who = next((flag for flag in modes if flag in flags), None)
 who = who or flags.get("backend", "compile")
 fault = json.loads(os.environ["FAULTS"]).get(who)
@@ -48,7 +48,7 @@ if fault == "timeout":
     os.kill(os.getppid(), signal.SIGTERM)
     time.sleep(600)
 if who != "compile-only":
-    times = dict(auto=20, legacy=40, graph=25, plugin=25, compile=32, jax=30, eager=50)
+    times = dict(auto=20, legacy=40, graph=25, plugin=25, replayed=16, unfused=64, compile=32, jax=30, eager=50)
     ms = {"check-every": 21, **times}[who]
     result = {"ms_per_step": ms, "peak_bytes": 2**31, "startup_seconds": 3 if found else 40, "loss": 6.5}
     print(json.dumps({"device": f"{who} found {found}", **result, "mismatches": 2 if fault else 0}))
@@ -107,6 +107,15 @@ class CompareTest(BenchTest):
         environment = programs.with_plugin({}, "/build/bin/twinfuse-train")
         self.assertEqual(environment["TWINFUSE_LIBRARY"], "/build/lib/libtwinfuse.so")
         self.assertTrue(Path(environment["PYTHONPATH"], "twinfuse").is_dir())
+
+    def test_a_model_that_only_pytorch_has_gets_pytorchs_contenders(self) -> None:
+        self.assertEqual(self.drive("--case=unet-b32"), 0)
+        self.assertEqual(
+            self.record()["ratios"], {"plugin": 1.28, "replayed": 2, "unfused": 0.5, "compile": 1}
+        )
+        with self.assertRaises(SystemExit):
+            self.drive("--case=unet-b32", "--contender=auto")
+        self.assertIn("Only PyTorch has the model of unet-b32", self.err.getvalue())
 
     def test_a_contender_that_fails_loses_no_other(self) -> None:
         self.assertEqual(self.drive("--case=resnet18-f16", faults={"jax": "absent", "legacy": "cpu"}), 1)

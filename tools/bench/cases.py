@@ -15,14 +15,18 @@ CHECK_EVERY = 100
 
 BACKENDS = ("auto", "legacy", "graph")
 PEERS = ("eager", "compile", "jax")
-# Those that get a ratio. The PyTorch plugin runs only if it is asked for.
-RIVALS = (*BACKENDS, "plugin", *PEERS)
+# Each with the flag of torch_step.py that runs it.
+IN_PYTORCH = {"compile": [], **{each: [f"--{each}"] for each in ("eager", "plugin", "replayed", "unfused")}}
+# Those that get a ratio. The three in the middle run only if they are asked for.
+RIVALS = (*BACKENDS, "plugin", "replayed", "unfused", *PEERS)
 # In the order in which they run. `warm` and `checked` are `auto` again, on the cache that it filled.
 CONTENDERS = {
     "auto": "twinfuse",
     "warm": "twinfuse, again",
     "checked": "twinfuse, checked",
     "plugin": "twinfuse.torch",
+    "replayed": "fuse(), replayed",
+    "unfused": "PyTorch, in a loop",
     "compile": "torch.compile",
     "jax": "JAX",
     "eager": "PyTorch eager",
@@ -78,7 +82,26 @@ SCALING = {
     "resnet50-f16" if batch == 256 else f"resnet50-b{batch}-f16": resnet50("f16", batch)
     for batch in (32, 64, 128, 256, 512, 1024)
 }
-CASES = AGAINST_PEERS | SCALING
+# For the plugin; models.py builds them. Each has its usual batch and image size.
+_MODELS = {
+    "resnet50": (256, 224),
+    "resnet18": (256, 224),
+    "resnet50d": (256, 224),
+    "seresnet50": (256, 224),
+    "resnetv2_50": (256, 224),
+    "resnext50": (256, 224),
+    "regnet_y": (256, 224),
+    "mobilenet_v2": (256, 224),
+    "efficientnet_b0": (256, 224),
+    "cspdarknet53": (128, 256),
+    "unet": (32, 256),
+}
+MODELS = {
+    f"{model}-b{batch}": Case(model, "bf16", batch, side, classes=8 if model == "unet" else 1000)
+    for model, (usual, side) in _MODELS.items()
+    for batch in sorted({32, 128, usual})
+}
+CASES = AGAINST_PEERS | SCALING | MODELS
 
 # Pairs of a case and a contender that answer a question about twinfuse alone.
 STUDIES = {

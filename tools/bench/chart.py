@@ -17,7 +17,7 @@ FOOTNOTE_COLUMNS = 105
 # The background is the page's, which an image cannot know. This grey has a contrast above 4 on white and
 # on GitHub's dark theme.
 INK = "#757d87"
-FILLS = {"auto": "#2f81f7", "plugin": "#6f9fd8", "legacy": "#6f9fd8", "graph": "#6f9fd8"}
+FILLS = {"auto": "#2f81f7", **dict.fromkeys(("plugin", "replayed", "legacy", "graph"), "#6f9fd8")}
 PEER_FILL = "#949ca6"
 
 

@@ -10,17 +10,36 @@ from pathlib import Path
 
 import programs
 from caches import Cache, Job, precompile
-from cases import AGAINST_PEERS, BACKENDS, CASES, CONTENDERS, PEERS, RIVALS, STUDIES, Measurement
+from cases import (
+    AGAINST_PEERS,
+    BACKENDS,
+    CASES,
+    CONTENDERS,
+    IN_PYTORCH,
+    MODELS,
+    PEERS,
+    RIVALS,
+    STUDIES,
+    Measurement,
+)
 from results import Comparison, report, to_json
 
 Run = tuple[str, str]  # A case and a contender.
 
 
-def chosen_runs(names: Sequence[str], contenders: Sequence[str]) -> list[Run]:
+def contenders_for(case: str, asked: Sequence[str] | None) -> Sequence[str]:
+    if case not in MODELS:
+        return asked or BACKENDS + PEERS
+    return [each for each in asked or ("plugin", "replayed", "unfused", "compile") if each in IN_PYTORCH]
+
+
+def chosen_runs(names: Sequence[str], contenders: Sequence[str] | None) -> list[Run]:
     """Case by case, so that a run cut short has whole comparisons."""
     wanted: dict[str, set[str]] = {}
     for name in names:
-        for case, contender in STUDIES.get(name) or [(name, each) for each in contenders]:
+        for case, contender in STUDIES.get(name) or [
+            (name, each) for each in contenders_for(name, contenders)
+        ]:
             wanted.setdefault(case, set()).add(contender)
     return [(case, contender) for case in wanted for contender in CONTENDERS if contender in wanted[case]]
 
@@ -33,7 +52,7 @@ def time_run(trainer: str, root: Path, case: str, contender: str) -> Measurement
     cache = cache_of(root, case, contender)
     warm = cache.is_warm()
     environment = programs.with_cudnn(os.environ | cache.open(), programs.torch_cudnn())
-    if contender == "plugin":
+    if contender in ("plugin", "replayed"):
         environment = programs.with_plugin(environment, trainer)
     measurement = programs.measure(programs.step_command(trainer, case, contender), environment)
     return replace(measurement, warm_cache=warm)
@@ -41,7 +60,7 @@ def time_run(trainer: str, root: Path, case: str, contender: str) -> Measurement
 
 def time_all(options: argparse.Namespace, root: Path, comparisons: list[Comparison]) -> bool:
     """Adds to `comparisons` and saves them as it goes. Returns whether every save worked."""
-    runs = chosen_runs(options.case or [*AGAINST_PEERS, *STUDIES], options.contender or BACKENDS + PEERS)
+    runs = chosen_runs(options.case or [*AGAINST_PEERS, *STUDIES], options.contender)
     if options.precompile:
         precompile(
             [
@@ -82,7 +101,11 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
         f"(default: the first {len(AGAINST_PEERS)} and the last {len(STUDIES)})",
     )
     parser.add_argument(
-        "--contender", nargs="+", action="extend", choices=RIVALS, help="default: all but plugin"
+        "--contender",
+        nargs="+",
+        action="extend",
+        choices=RIVALS,
+        help="default: the trainer's backends and the peers; for a case such as unet-b32, all that PyTorch runs but eager",
     )
     parser.add_argument(
         "--precompile", action="store_true", help="first run torch.compile on all cases side by side"
@@ -92,6 +115,9 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here as they come")
     options = parser.parse_args(arguments)
+    for case in options.case or []:
+        if not contenders_for(case, options.contender):
+            parser.error(f"Only PyTorch has the model of {case}. Its contenders are {', '.join(IN_PYTORCH)}.")
     programs.check_paths(parser, options.trainer, options.json)
     if options.cache_dir:
         try:

@@ -15,7 +15,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from cases import BACKENDS, CASES, CHECK_EVERY, Measurement
+from cases import BACKENDS, CASES, CHECK_EVERY, IN_PYTORCH, Measurement
 
 TORCH_STEP = (sys.executable, str(Path(__file__).with_name("torch_step.py")))
 JAX_STEP = (sys.executable, str(Path(__file__).with_name("jax_step.py")))
@@ -50,8 +50,8 @@ def with_plugin(environment: Mapping[str, str], trainer: str) -> dict[str, str]:
 def step_command(trainer: str, name: str, contender: str) -> list[str]:
     if contender == "jax":
         return [*JAX_STEP, name]
-    if contender in ("compile", "eager", "plugin"):
-        return [*TORCH_STEP, name, *([] if contender == "compile" else [f"--{contender}"])]
+    if contender in IN_PYTORCH:
+        return [*TORCH_STEP, name, *IN_PYTORCH[contender]]
     case = CASES[name]
     return [
         trainer,

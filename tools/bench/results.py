@@ -86,7 +86,7 @@ def steps_table(comparisons: Sequence[Comparison]) -> list[str]:
                     "warm" if one.warm_cache else "empty",
                 ]
             )
-    return ["{:<20}{:<18}{:>10}{:>8}{:>10}{:>12}  {}".format(*row) for row in rows]
+    return ["{:<22}{:<20}{:>10}{:>8}{:>10}{:>12}  {}".format(*row) for row in rows]
 
 
 def scaling_table(comparisons: Sequence[Comparison]) -> list[str]:

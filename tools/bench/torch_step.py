@@ -1,6 +1,7 @@
 """Times one case's training step in PyTorch, compiled or eager, replayed as one CUDA graph.
 
-With --plugin the model is fused by twinfuse.torch instead, and runs in an ordinary eager loop.
+With --replayed the model is fused by twinfuse.torch instead. --plugin and --unfused run it in an ordinary
+eager loop, fused and not.
 Prints one JSON object.
 """
 
@@ -14,7 +15,6 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 import torch
-import torchvision
 from cases import (
     CASES,
     LARGEST_SMALL_IMAGE,
@@ -26,12 +26,13 @@ from cases import (
     Measurement,
     steps_per_run,
 )
+from models import build_model
 
 WARM_UP_STEPS = 3
 
 
 def build_network(case: Case, device: str = "cuda") -> torch.nn.Module:
-    network = torchvision.models.get_model(case.model, num_classes=case.classes)
+    network = build_model(case.model, case.classes)
     if case.image_size <= LARGEST_SMALL_IMAGE:
         network.conv1 = torch.nn.Conv2d(3, 64, kernel_size=3, padding=1, bias=False)
         network.maxpool = torch.nn.Identity()
@@ -42,7 +43,7 @@ def make_step(case: Case, contender: str) -> Callable[[], torch.Tensor]:
     """Returns a function that takes a whole step on one batch and gives its loss."""
     dtype = {"f16": torch.float16, "bf16": torch.bfloat16}[case.dtype]
     network = build_network(case)
-    if contender == "plugin":
+    if contender in ("plugin", "replayed"):
         import twinfuse.torch  # The peers run without it.
 
         twinfuse.torch.fuse(network)
@@ -59,7 +60,8 @@ def make_step(case: Case, contender: str) -> Callable[[], torch.Tensor]:
     images = torch.empty(shape, dtype=dtype, device="cuda", memory_format=torch.channels_last).uniform_(
         -math.sqrt(3), math.sqrt(3)
     )
-    labels = torch.randint(case.classes, (case.batch,), device="cuda")
+    pixels = shape[2:] if case.model == "unet" else ()
+    labels = torch.randint(case.classes, (case.batch, *pixels), device="cuda")
 
     def step() -> torch.Tensor:
         optimizer.zero_grad()
@@ -140,7 +142,7 @@ def measure(case: Case, contender: str) -> Measurement:
         loss = step()
 
     timed: Callable[[], object] = eager_step
-    if contender == "plugin":
+    if contender in ("plugin", "unfused"):
         torch.cuda.synchronize()
     else:
         graph = torch.cuda.CUDAGraph()
@@ -166,8 +168,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("case", choices=CASES)
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--eager", action="store_true", help="without torch.compile")
-    mode.add_argument("--plugin", action="store_true", help="after twinfuse.torch.fuse, without a CUDA graph")
+    for name, words in (
+        ("eager", "without torch.compile"),
+        ("plugin", "after twinfuse.torch.fuse, without a CUDA graph"),
+        ("replayed", "after twinfuse.torch.fuse"),
+        ("unfused", "without torch.compile or a CUDA graph"),
+    ):
+        mode.add_argument(f"--{name}", dest="contender", action="store_const", const=name, help=words)
     mode.add_argument("--compile-only", action="store_true", help="for compare.py --precompile")
     options = parser.parse_args()
     case = CASES[options.case]
@@ -176,7 +183,7 @@ def main() -> None:
     if options.compile_only:
         compile_only(make_step(case, "compile"))
         return
-    measurement = measure(case, "plugin" if options.plugin else "eager" if options.eager else "compile")
+    measurement = measure(case, options.contender or "compile")
     if not math.isfinite(measurement.loss):
         sys.exit("PyTorch's loss is not finite, so its time means nothing.")
     print(json.dumps(asdict(measurement)))

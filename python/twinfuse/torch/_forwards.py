@@ -56,7 +56,7 @@ class Forward:
                 _private.graph_break()
         elif session is not None:
             # Inside a function that someone else compiles, that backend is to get the graph.
-            if _private.compile_callback() and not _capture.circumstance.reason:
+            if _private.in_compiled_function() and not _capture.circumstance.reason:
                 return _entrance(self)(self, arguments, options)
             return _run_eagerly(self, session, arguments, options)
         return self.unfused(arguments, options)

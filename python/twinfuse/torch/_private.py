@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch._dynamo
 from torch import Tensor, fx, nn
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import exc
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -20,17 +21,15 @@ MOST_CAPTURES = 64  # Of one forward, each for other modes, types or attributes.
 FUNCTIONS = torch._C._nn  # Some of torch.nn.functional appear in a graph as these.
 add_to_each = torch._foreach_add_
 graph_break = torch._dynamo.graph_break
-compile_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # Set inside a compiled function.
 _CHECKPOINT = "tag_activation_checkpoint"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
 
 
 def capture_settings() -> Any:
-    """A context in which Dynamo suits fuse(): it takes floats as constants, and counters as variables."""
+    """A context in which Dynamo suits fuse(): a module's counter is a variable, and no reason to trace again."""
     return torch._dynamo.config.patch(
         recompile_limit=MOST_CAPTURES,
-        specialize_float=True,
         allow_unspec_int_on_nn_module=True,
         optimize_ddp=False,
     )
@@ -52,6 +51,14 @@ def never_a_frame(function: Function) -> Function:
     """Dynamo still follows calls of it, but starts no graph there."""
     skip_code(function.__code__)
     return function
+
+
+@never_a_frame
+def in_compiled_function() -> bool:
+    """Outside of its graphs, as after a graph break. PyTorch 2.7's getter for this frees what it returns."""
+    callback = set_eval_frame(None)
+    set_eval_frame(callback)
+    return bool(callback)
 
 
 def _graph_in_progress() -> Any:

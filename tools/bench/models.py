@@ -1,0 +1,56 @@
+"""The PyTorch models of the cases, with random weights."""
+
+import itertools
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor, nn
+
+_TORCHVISION_NAMES = {"resnext50": "resnext50_32x4d", "regnet_y": "regnet_y_3_2gf"}
+_TIMM_OPTIONS: dict[str, dict[str, Any]] = {
+    "resnet50d": {"drop_path_rate": 0.05},
+    "seresnet50": {},
+    "resnetv2_50": {},
+    "cspdarknet53": {"act_layer": "silu"},
+}
+
+
+def _level(in_channels: int, width: int) -> nn.Module:
+    layers: list[nn.Module] = []
+    for channels in (in_channels, width):
+        layers += [nn.Conv2d(channels, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU(True)]
+    return nn.Sequential(*layers)
+
+
+class UNet(nn.Module):  # type: ignore[misc, unused-ignore]
+    """Five levels from 64 to 1,024 channels, with a class for each pixel."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        widths = [64 << level for level in range(5)]
+        self.encoder = nn.ModuleList(_level(a, b) for a, b in itertools.pairwise([3, *widths]))
+        self.enlarge = nn.ModuleList(
+            nn.ConvTranspose2d(2 * each, each, 2, 2) for each in reversed(widths[:-1])
+        )
+        self.decoder = nn.ModuleList(_level(2 * each, each) for each in reversed(widths[:-1]))
+        self.classifier = nn.Conv2d(widths[0], classes, 1)
+
+    def forward(self, x: Tensor) -> Any:
+        features: list[Tensor] = []
+        for level in self.encoder:
+            features.append(level(nn.functional.max_pool2d(features[-1], 2) if features else x))
+        x = features.pop()
+        for enlarge, level in zip(self.enlarge, self.decoder, strict=True):
+            x = level(torch.cat([features.pop(), enlarge(x)], 1))
+        return self.classifier(x)
+
+
+def build_model(name: str, classes: int) -> nn.Module:
+    if name == "unet":
+        return UNet(classes)
+    if name in _TIMM_OPTIONS:
+        import timm  # The other cases run without it.
+
+        return timm.create_model(name, num_classes=classes, **_TIMM_OPTIONS[name])
+    return torchvision.models.get_model(_TORCHVISION_NAMES.get(name, name), num_classes=classes)
