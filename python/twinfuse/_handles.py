@@ -15,6 +15,9 @@ from twinfuse._abi import library
 
 logger = logging.getLogger("twinfuse")
 
+# Each plan lands in the holes that tuning and checks leave in the heap, and would keep their pages in use.
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", int)
+
 
 class Allocator(Protocol):
     def allocate(self, size: int) -> int | None: ...
@@ -105,6 +108,7 @@ class Plan(_Handle):
         with calling_back():
             handle = _made(library.twinfuse_plan_create, context.handle, layer.handle, options)
         super().__init__(handle, library.twinfuse_plan_destroy, needs=(context, options))
+        _trim_heap(0)
         info = self._info()
         outputs = [info.output, *map(self._more_output, range(info.more_output_count))]
         self.output_shapes = [(n, c, h, w) for n, h, w, c in (each.shape for each in outputs)]

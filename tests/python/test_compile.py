@@ -8,7 +8,16 @@ import pytest
 import timm
 import torch
 import torchvision
-from support import assert_really_fused, assert_same, fused_copy, images, small_network, small_timm, step
+from support import (
+    OLDEST,
+    assert_really_fused,
+    assert_same,
+    fused_copy,
+    images,
+    small_network,
+    small_timm,
+    step,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -51,8 +60,9 @@ def test_autocast(device):
 
 
 def test_changing_shapes_compile_once(device):
+    """All sizes are even, since PyTorch traces a max pool again for odd ones."""
     with torch._dynamo.config.patch(recompile_limit=1):
-        batches = [images(device, n=n, size=size) for n, size in ((4, 16), (5, 21), (6, 18))]
+        batches = [images(device, n=n, size=size) for n, size in ((4, 16), (5, 22), (6, 18))]
         assert_compiles(small_network().to(device), batches, dynamic=True)
 
 
@@ -119,6 +129,7 @@ def test_a_hook_added_after_fusing_is_compiled_too():
     )
 
 
+@pytest.mark.skipif(OLDEST, reason="It updates them twice, also unfused.")
 def test_activation_checkpointing_updates_the_statistics_once():
     model, x = small_network(), images()
     fused = fused_copy(model)

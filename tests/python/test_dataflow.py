@@ -1,4 +1,4 @@
-"""Forwards written by hand: which operators a region takes, and that aliasing and mutation keep their meaning."""
+"""Forwards written by hand: what a region takes, and that views and in-place operators keep their meaning."""
 
 import random
 
@@ -64,7 +64,7 @@ WHOLE = {
     "drop path": dropped_path,
     "stochastic depth": lambda m, x, y: x + stochastic_depth(y, 0.4, "row"),
     "idle dropout": lambda m, x, y: F.relu(F.dropout(y, 0.5, training=False), inplace=True),
-    "gate": lambda m, x, y: y * x.sigmoid(),
+    "gate": lambda m, x, y: y * m.conv(x).sigmoid(),
     "in place": in_place_statements,
     "shuffle": swapped_halves,
     "slices": lambda m, x, y: torch.cat([y[:, 5:], x.narrow(1, 1, 2), *y.split([3, 5], 1)[:1]], 1),

@@ -3,10 +3,13 @@
 import copy
 import gc
 import os
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 import timm
 import torch
+import torchvision
 from support import (
     assert_really_fused,
     assert_same,
@@ -86,6 +89,21 @@ def shared_statistics_are_those_of_the_whole_batch(rank, device):
         assert bool(report(model).fallbacks) == (rank == 1 and "falls back" in name)
 
 
+def exchanges_and_gradient_buckets_do_not_cross(rank, device):
+    """One rank falls back, so its buckets leave at other moments. The stem's sums lie in the saved buffer."""
+    torch.manual_seed(0)
+    whole = torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1] * 4, 5).double()
+    x, own = images(n=8, size=32).double(), slice(4 * rank, 4 * rank + 4)
+    model = fuse(converted(copy.deepcopy(whole)), backend="legacy" if rank else "auto")
+    with mock.patch.object(DistributedDataParallel, "_passing_sync_batchnorm_handle"):  # It insists on a GPU.
+        parallel = DistributedDataParallel(model, bucket_cap_mb=1)
+    for _ in range(2):
+        whole(x).square().mean().backward()
+        parallel(x[own]).square().mean().backward()
+    torch.testing.assert_close(state_after_step(model), state_after_step(whole))
+    assert bool(report(model).fallbacks) == (rank == 1)
+
+
 def shared_statistics_are_pytorchs(rank, device):
     torch.manual_seed(0)
     plain = nn.SyncBatchNorm.convert_sync_batchnorm(small_network()).to(device)
@@ -123,11 +141,13 @@ def sharding_comes_before_or_after(rank, device):
 
 def in_a_rank(rank, work, store, device):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS)
+    distributed.init_process_group(
+        "gloo", init_method=f"file://{store}", rank=rank, world_size=RANKS, timeout=timedelta(minutes=3)
+    )
     torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(rank)
     work(rank, device)
-    # As the group's last owner, a wrapper would join gloo's threads while it holds the GIL that they wait for.
+    # As the group's last owner, a wrapper would join gloo's threads while it holds the GIL that they need.
     gc.collect()
     distributed.destroy_process_group()
 
@@ -141,7 +161,12 @@ def test_data_parallel(device, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "work", [shared_statistics_are_those_of_the_whole_batch, sharding_comes_before_or_after]
+    "work",
+    [
+        shared_statistics_are_those_of_the_whole_batch,
+        exchanges_and_gradient_buckets_do_not_cross,
+        sharding_comes_before_or_after,
+    ],
 )
 def test_on_the_cpu(work, tmp_path):
     spawn(work, torch.device("cpu"), tmp_path)

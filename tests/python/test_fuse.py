@@ -99,6 +99,8 @@ SEQUENCES = {
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("name", SEQUENCES)
 def test_sequences(name, device):
+    if OLDEST and "NumPy" in name:
+        pytest.skip("Its Dynamo cannot trace a max pool with them.")
     model = randomized(nn.Sequential(*SEQUENCES[name]())).to(device)
     assert_really_fused(assert_means_the_same(model, images(device, size=9, channels=8)))
 

@@ -52,6 +52,7 @@ MIDDLES = {
     "random": lambda m, y: y.square() if random.random() < 0.5 else y,
     "random factor": lambda m, y: y ** random.uniform(1, 2),
     "NumPy": lambda m, y: y.square() if np.random.rand() < 0.5 else y,
+    "NumPy's arrays": lambda m, y: y + torch.from_numpy(np.random.randn(3, 1, 1)),
     "data": lambda m, y: y.square() if y[0, 0, 0, 0] > 0 else y,
     "global": lambda m, y: y.square() if SETTINGS["scale"] > 1 else y,
     "counter": counted,

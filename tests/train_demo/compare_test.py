@@ -48,7 +48,8 @@ if fault == "timeout":
     os.kill(os.getppid(), signal.SIGTERM)
     time.sleep(600)
 if who != "compile-only":
-    times = dict(auto=20, legacy=40, graph=25, plugin=25, replayed=16, unfused=64, compile=32, jax=30, eager=50)
+    times = dict(auto=20, legacy=40, graph=25, plugin=25, compile=32, jax=30, eager=50)
+    times |= dict(replayed=16, unfused=64)
     ms = {"check-every": 21, **times}[who]
     result = {"ms_per_step": ms, "peak_bytes": 2**31, "startup_seconds": 3 if found else 40, "loss": 6.5}
     print(json.dumps({"device": f"{who} found {found}", **result, "mismatches": 2 if fault else 0}))

@@ -105,7 +105,8 @@ def parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
         nargs="+",
         action="extend",
         choices=RIVALS,
-        help="default: the trainer's backends and the peers; for a case such as unet-b32, all that PyTorch runs but eager",
+        help="default: the trainer's backends and the peers; "
+        "for a case such as unet-b32, plugin, replayed, unfused and compile",
     )
     parser.add_argument(
         "--precompile", action="store_true", help="first run torch.compile on all cases side by side"

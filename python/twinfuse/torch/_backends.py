@@ -39,21 +39,22 @@ def backend(
     return _private.inductor(graph, inputs, mode, options)
 
 
-def _after_partitioning(compiler: _private.Compiler) -> _private.Compiler:
+def _after_partitioning(compiler: _private.Compiler, starts_graph: bool) -> _private.Compiler:
     def partition_first(graph: fx.GraphModule, *arguments: Any, **options: Any) -> Any:
-        partition(graph, Owners(_private.traced_modules(), None, None), _compiled.replace)
+        modules = _private.traced_modules()
+        partition(graph, Owners(modules, modules[0] if starts_graph else None, None), _compiled.replace)
         return compiler(graph, *arguments, **options)
 
     return partition_first
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def announce(token: str, path: str) -> bool:
+def announce(token: str, path: str, starts_graph: bool = False) -> bool:
     """Runs while Dynamo traces a fused module. Returns whether that is for fuse() itself.
 
-    Someone else's backend gets the graph with our regions in it. The arguments keep that graph to this module.
+    Someone else's backend gets the graph with our regions in it. The arguments tie it to this module.
     """
     if isinstance(_private.backend_in_use(), EagerBackend):
         return True
-    _private.wrap_compiler(_after_partitioning)
+    _private.wrap_compiler(lambda compiler: _after_partitioning(compiler, starts_graph))
     return False

@@ -56,6 +56,10 @@ def _unrolled(count: int) -> Any:
     return scope["forward"]
 
 
+def traceable(module: nn.Module, method: Method) -> Method:
+    return _unrolled(len(_private.children(module))) if _is_sequential(method) else method
+
+
 def own_copy(method: Any) -> Method:
     """Dynamo counts and caches its graphs by code object, which all modules of a class would share."""
     if not isinstance(method, types.FunctionType):
@@ -64,6 +68,15 @@ def own_copy(method: Any) -> Method:
     copy = types.FunctionType(code, method.__globals__, None, method.__defaults__, method.__closure__)
     copy.__kwdefaults__ = method.__kwdefaults__
     return copy
+
+
+def _calling(method: Method) -> Method:
+    """Dynamo would wrap a method that PyTorch has decorated in code that all such methods share."""
+
+    def forward(*arguments: Any, **options: Any) -> Any:
+        return method(*arguments, **options)
+
+    return forward
 
 
 def _why_not(error: Exception) -> str:
@@ -82,9 +95,9 @@ class Capture:
 
     def __init__(self, module: nn.Module, method: Method) -> None:
         self._method = method
-        self._traced = _unrolled(len(_private.children(module))) if _is_sequential(method) else method
+        self._traced = traceable(module, method)
         self._backend = EagerBackend(module)
-        self._whole: Method | None = self._compiled(self._traced, fullgraph=True)
+        self._whole: Method | None = self._compiled(_calling(method), fullgraph=True)
         self._otherwise: Method = method
         self._reason = ""
         self._captures_in_a_row = 0

@@ -152,5 +152,5 @@ def replace(outline: Outline) -> None:
     entry = _Entry(job, [(*each.shape, 1, 1)[:4] for each in outline.results])
     key = hashlib.sha256(repr(entry).encode()).hexdigest()
     _entries[key] = entry
-    session.ledger.fuse(outline.descriptions())
+    outline.record()
     outline.replace(_run, session.token, key)

@@ -36,12 +36,21 @@ class Value:
     def is_pixel(self) -> bool:
         return bool(self.shape[2] == 1 and self.shape[3] == 1)
 
+    def depends_on(self, other: "Value") -> bool:
+        seen, waiting = set(), [self]
+        while waiting and other not in seen:
+            if (value := waiting.pop()) not in seen:
+                seen.add(value)
+                waiting += value.inputs
+        return other in seen
+
     def is_read_in_backward(self) -> bool:
         """Whether that may be so."""
         if self.keys == "act=relu":
             return True
         return any(
-            each.kind not in _FORGETFUL or (each.kind in ("slice", "concat") and each.is_read_in_backward())
+            (each.kind not in _FORGETFUL and each.keys != "act=relu")
+            or (each.kind in ("slice", "concat") and each.is_read_in_backward())
             for each in self.readers
         )
 
@@ -50,7 +59,7 @@ class Constant(NamedTuple):
     """A parameter with one number in every channel."""
 
     channels: int
-    number: float
+    number: Any  # A node if it may change from call to call.
 
 
 def shape_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -137,7 +146,7 @@ class Draft:
         return value
 
     def beside(self, node: Any, other: Value, exact: bool = True) -> Value:
-        """The node's value, which becomes a further input if need be: of the other's size, or of one pixel."""
+        """The node's value, or else a further input, of the other's size or of one pixel."""
         if self.find(node) is None:
             tensor = example(node)
             self._require_usable(tensor, "its other operand")

@@ -59,7 +59,7 @@ def fuse(
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] = (),
 ) -> Model:
-    """Makes the model run its convolutions, batch norms and what lies between them in twinfuse, and returns it.
+    """Runs the model's convolutions, batch norms and what lies between them in twinfuse. Returns the model.
 
     Its modules, their classes, its parameters and its state_dict keys stay. The first call finds what can be
     fused. After that, `report(model)` tells what was left alone, and why.

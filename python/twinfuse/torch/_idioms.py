@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 
 from twinfuse.torch import _private
@@ -20,7 +20,7 @@ def frozen_norm(
 
 
 def shuffle_channels(x: Tensor, groups: int) -> Tensor:
-    return x.unflatten(1, (groups, -1)).transpose(1, 2).contiguous().flatten(1, 2)
+    return torch.unflatten(x, 1, (groups, -1)).transpose(1, 2).contiguous().flatten(1, 2)
 
 
 class _Match:
@@ -149,17 +149,20 @@ def merge_counters(graph: fx.Graph) -> None:
 
 
 def _checkpoint(body: Any, *arguments: Any, **options: Any) -> Any:
-    """Dynamo passes the norms' buffers too. They change, so checkpoint() must not save them."""
-    is_buffer = [
-        isinstance(each, Tensor) and each.dim() <= 1 and not each.requires_grad for each in arguments
+    """Dynamo passes parameters and buffers too. To checkpoint() they are no inputs, and a buffer changes."""
+    state = [
+        each
+        if isinstance(each, nn.Parameter)
+        or (isinstance(each, Tensor) and each.dim() <= 1 and not each.requires_grad)
+        else None
+        for each in arguments
     ]
-    buffers = [each if flag else None for each, flag in zip(arguments, is_buffer, strict=True)]
 
-    def run(*rest: Any) -> Any:
-        return body.forward(*(a if b is None else b for a, b in zip(rest, buffers, strict=True)))
+    def run(*inputs: Any) -> Any:
+        return body.forward(*(a if b is None else b for a, b in zip(inputs, state, strict=True)))
 
     return checkpoint(
-        run, *(None if flag else each for each, flag in zip(arguments, is_buffer, strict=True)), **options
+        run, *(a if b is None else None for a, b in zip(arguments, state, strict=True)), **options
     )
 
 

@@ -41,18 +41,26 @@ def is_capturing(device: torch.device) -> bool:
 class _Exchange(threading.local):
     """Of the call that this thread is in."""
 
-    workspace: Tensor
+    buffers: tuple[Tensor, ...] = ()  # The workspace and the saved buffer. The sums may lie in either.
     error: BaseException | None = None
 
 
 _exchange = _Exchange()
 
 
+def _doubles_at(address: int, count: int) -> Tensor:
+    for each in _exchange.buffers:
+        storage = each.untyped_storage()
+        start = address - storage.data_ptr()
+        if 0 <= start <= storage.nbytes() - 8 * count:
+            return each.new_empty(0, dtype=torch.float64).set_(storage, start // 8, (count,), (1,))
+    raise Error("The sums for the other ranks lie outside of the call's memory.")
+
+
 def all_reduce_hook(group: str) -> Callable[..., int]:
     def hook(_: int, address: int, count: int, stream: int) -> int:
         try:
-            start = address - _exchange.workspace.data_ptr()
-            _sync.sum_over_ranks(_exchange.workspace[start : start + 8 * count].view(torch.float64), group)
+            _sync.sum_over_ranks(_doubles_at(address, count), group)
         except BaseException as error:  # It cannot pass through the library.
             _exchange.error = error
             return 1
@@ -61,9 +69,9 @@ def all_reduce_hook(group: str) -> Callable[..., int]:
     return _abi.AllReduce(hook)
 
 
-def _run(function: Callable[..., int], origin: Origin, call: _abi.Call, workspace: Tensor) -> None:
-    call.check = origin.checked and not is_capturing(workspace.device)
-    _exchange.workspace = workspace
+def _run(function: Callable[..., int], origin: Origin, call: _abi.Call, *buffers: Tensor) -> None:
+    call.check = origin.checked and not is_capturing(buffers[0].device)
+    _exchange.buffers = buffers
     try:
         with calling_back() if call.check or origin.job.group is not None else contextlib.nullcontext():
             function(origin.plan.handle, call)
@@ -73,7 +81,7 @@ def _run(function: Callable[..., int], origin: Origin, call: _abi.Call, workspac
             raise
         raise error from None
     finally:
-        del _exchange.workspace
+        _exchange.buffers = ()
 
 
 def _launch(
@@ -116,7 +124,7 @@ def _launch(
         call.dy = dy = dx + inputs * step
         call.more_input_gradients, call.more_output_gradients = dx + step, dy + step
         call.gradients = gradients.buffer_info()[0]
-    _run(function, origin, call, workspace)
+    _run(function, origin, call, workspace, saved)
 
 
 def new_activation(

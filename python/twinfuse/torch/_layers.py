@@ -30,7 +30,7 @@ class Layer(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "forward" not in state:  # As in the pickles of version 0.1.
+        if "forward" not in vars(self):  # As in the pickles of version 0.1.
             self._fuse_itself()
 
 
@@ -293,7 +293,8 @@ class MaxPool(_Normless, nn.MaxPool2d):
         self._fuse_itself()
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.MaxPool2d.forward(self, x)
+        y: Tensor = nn.MaxPool2d.forward(self, x)
+        return y
 
 
 class GlobalAvgPool(_Normless):

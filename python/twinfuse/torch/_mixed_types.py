@@ -1,4 +1,4 @@
-"""Without autocast, fused layers compute in their input's type whatever their weights'. PyTorch refuses that."""
+"""Without autocast, fused layers compute in their input's type, even if their weights have another."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -11,6 +11,7 @@ from torch import fx, nn
 from twinfuse._paths import join_path
 from twinfuse.torch._draft import Constant, Draft, Value
 from twinfuse.torch._job import Input, Job, Output
+from twinfuse.torch._ledger import Fate
 from twinfuse.torch._memory import is_channels_last
 from twinfuse.torch._nodes import call, example
 from twinfuse.torch._owners import Owner
@@ -111,8 +112,8 @@ class Outline:
             group=next(iter(self._draft.groups), None),
         )
 
-    def descriptions(self) -> dict[nn.Module, str]:
-        """Of each norm, with the nodes that it lies between."""
+    def record(self) -> list[Fate]:
+        """Enters each norm as fused, with the nodes that it lies between."""
         found = {}
         for value in self.values:
             if value.kind == "batchnorm" and value.owner:
@@ -121,8 +122,9 @@ class Outline:
                     if chain[-1].readers[0].kind not in ("add", "multiply", "activation"):
                         break
                     chain.append(chain[-1].readers[0])
-                found[value.owner.module] = " + ".join(map(_word, chain))
-        return found | {each.module: type(each.module).__name__ for each in self._layers}
+                found[value.owner] = " + ".join(map(_word, chain))
+        found |= {each: type(each.module).__name__ for each in self._layers}
+        return [self.session.ledger.fuse(each.module, each.path, words) for each, words in found.items()]
 
     def outside(self) -> list[fx.Node]:
         """What the members read of the rest of the graph."""
@@ -140,7 +142,7 @@ class Outline:
         return fx.GraphModule(nn.Module(), graph).forward
 
     def replace(self, function: Callable[..., Any], *arguments: Any) -> None:
-        """With `function(tensors, *arguments)`, which returns the outputs in the job's type and in 4 dimensions."""
+        """With `function(tensors, *arguments)`, whose outputs have the job's type and 4 dimensions."""
         members = list(self._draft.members)
         graph = members[0].graph
         with graph.inserting_before(members[-1].next):
@@ -169,7 +171,7 @@ class Outline:
     def _flat(self, graph: fx.Graph, parameter: Any) -> Any:
         if isinstance(parameter, Constant):
             dtype = torch.promote_types(self._draft.dtype, torch.float32)
-            options = {"dtype": dtype, "device": self._draft.device}
+            options: dict[str, Any] = {"dtype": dtype, "device": self._draft.device}
             return graph.call_function(torch.full, ((parameter.channels,), parameter.number), options)
         is_filter = any(
             value.kind in _CONVOLUTIONS and parameter in value.parameters for value in self.values

@@ -1,6 +1,6 @@
 """Cuts the largest regions that twinfuse runs out of an FX graph, in one pass over its nodes.
 
-One region is open at a time. A node that has nothing to do with it, such as the drawing of a drop path's mask,
+One region is open at a time. A node that has nothing to do with it, such as drawing a drop path's mask,
 runs before it. Any other node that it cannot take closes it.
 """
 
@@ -12,14 +12,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from twinfuse._handles import logger
 from twinfuse.torch import _idioms, _private, _rules, _sync
-from twinfuse.torch._draft import Draft
+from twinfuse.torch._draft import Draft, Value
 from twinfuse.torch._nodes import Refusal, example, is_size, operands, require, spelling, storage, written
 from twinfuse.torch._outline import Outline
 from twinfuse.torch._owners import Owners
 
 # With several ranks, backward hands over its gradients in about so many parts, to be exchanged meanwhile.
 GRADIENT_PARTS = 4
-# After these, a tensor's example no longer says what shape it had before.
+# After these, a tensor's example no longer says what it was before.
 _RESHAPE_IN_PLACE = (
     "squeeze_",
     "unsqueeze_",
@@ -29,6 +29,7 @@ _RESHAPE_IN_PLACE = (
     "resize_",
     "as_strided_",
     "set_",
+    "detach_",
 )
 
 Replace = Callable[[Outline], None]
@@ -41,6 +42,18 @@ def _trained_elements(nodes: list[fx.Node]) -> int:
     )
 
 
+def _outputs_reached(graph: fx.Graph) -> dict[fx.Node, int]:
+    """For each node, a bit for each result of the graph that depends on it and has a gradient."""
+    results = [
+        each for each in graph.output_node().all_input_nodes if getattr(example(each), "requires_grad", False)
+    ]
+    reached = dict.fromkeys(graph.nodes, 0) | {node: 1 << place for place, node in enumerate(results)}
+    for node in reversed(graph.nodes):
+        for each in node.all_input_nodes:
+            reached[each] |= reached[node]
+    return reached
+
+
 class _Partitioner:
     def __init__(self, graph: fx.Graph, owners: Owners, replace: Replace) -> None:
         self._owners, self._replace = owners, replace
@@ -49,6 +62,8 @@ class _Partitioner:
         self._order = {node: place for place, node in enumerate(self._nodes)}
         self._reshaped = {storage(operands(n)[0]) for n in self._nodes if spelling(n) in _RESHAPE_IN_PLACE}
         self._part = _trained_elements(self._nodes) / GRADIENT_PARTS if _sync.ranks() > 1 else 0
+        self._reached = _outputs_reached(graph)
+        self._returned = {id(example(each)) for each in graph.output_node().all_input_nodes}
         self._draft = Draft()
 
     def run(self) -> None:
@@ -101,7 +116,7 @@ class _Partitioner:
 
     def _is_between_blocks(self, node: fx.Node) -> bool:
         members = self._draft.members
-        others = (each for each in members if example(each) is not example(node.args[0]))
+        others = (each for each in members if example(each) is not example(node.all_input_nodes[0]))
         return all(user in members for each in others for user in each.users)
 
     def _try_to_take(self, node: fx.Node) -> str:
@@ -124,30 +139,70 @@ class _Partitioner:
             require(owner.session is not None, "fuse() was not asked to take it")
             sessions = {each.owner.session for each in draft.computed() if each.owner}
             require(sessions <= {owner.session}, "another call of fuse() has taken its neighbours")
-        results = [each for each in (example(node), *operands(node)) if isinstance(each, Tensor)]
-        require(self._reshaped.isdisjoint(map(storage, results)), "its tensors are reshaped in place")
-        for each in written(node):
-            target = draft.find(each)
-            require(target is not None and target.kind != "input", "it changes its input in place")
         is_view = _rules.rule_key(node) in _rules.VIEWS
-        if is_view:
-            require(draft.has(node.args[0]), "its input comes from elsewhere")
-            writes = (self._last_write.get(storage(each)) for each in results)
-            later = any(each and self._order[each] > self._order[node] for each in writes)
-            require(not later or example(node) is example(node.args[0]), "its memory is changed later")
+        self._require_same_memory(node, is_view)
         value = _rules.translate(draft, node)
-        if value is not None:
-            # Autocast widens some results that the network keeps narrow, and that only a reader outside sees.
-            widened = draft.dtype.itemsize == 2 and example(node).dtype == torch.float32
-            require(example(node).dtype == draft.dtype or widened, "it computes in another type")
-            if not is_view:
-                value.owner = owner
+        if value is not None and not is_view:
+            self._require_same_type(node, value)
+            self._require_same_gradients(node, value)
+            value.owner = owner
         draft.commit(node, value, is_view)
+
+    def _is_written_later(self, tensor: Tensor, node: fx.Node) -> bool:
+        writer = self._last_write.get(storage(tensor))
+        return writer is not None and self._order[writer] > self._order[node]
+
+    def _require_same_memory(self, node: fx.Node, is_view: bool) -> None:
+        """The network's values share no memory, and never change."""
+        tensors = [each for each in (example(node), *operands(node)) if isinstance(each, Tensor)]
+        require(
+            self._reshaped.isdisjoint(map(storage, tensors)), "its tensors are reshaped or detached in place"
+        )
+        for each in written(node):
+            target = self._draft.find(each)
+            require(target is not None and target.kind != "input", "it changes its input in place")
+        if is_view:
+            base = node.all_input_nodes[0]
+            require(self._draft.has(base), "its input comes from elsewhere")
+            later = any(self._is_written_later(each, node) for each in tensors)
+            require(not later or example(node) is example(base), "its memory is changed later")
+
+    def _require_same_type(self, node: fx.Node, value: Value) -> None:
+        """Autocast widens what follows a frozen norm or a resizing. The network keeps that narrow."""
+        draft, dtype = self._draft, example(node).dtype
+        if dtype == draft.dtype:
+            return
+        require(draft.dtype.itemsize == 2 and dtype == torch.float32, "it computes in another type")
+        rounded = any(each.kind == "input" and example(each.node).dtype == dtype for each in value.inputs)
+        frozen = any(each.node and each.node.target is _idioms.frozen_norm for each in draft.computed())
+        require(frozen or not rounded, "it needs its input in a wider type than the convolution before it")
+
+    def _require_same_gradients(self, node: fx.Node, value: Value) -> None:
+        """A region is one node of autograd's graph. That must not show in what the caller can do."""
+        draft, changed = self._draft, written(node)
+        for each in operands(node):
+            source = draft.find(each)
+            if source is None or source.kind == "input" or any(each is other for other in changed):
+                continue
+            final = id(each) in self._returned and not self._is_written_later(each, node)
+            require(
+                not (final and each.requires_grad), "it reads a result, whose gradient the caller may ask for"
+            )
+        if value.kind in ("activation", "multiply", "scale") and value.keys != "act=relu" and not changed:
+            later = any(self._is_written_later(each, node) for each in operands(node))
+            require(not later, "its backward pass would need an operand that is changed later")
+        if (
+            value.keys == "act=sigmoid"
+        ):  # PyTorch keeps its output instead, so the caller may change the input.
+            require(value.inputs[0].kind != "input", "its backward pass would need its input")
+        if draft.members and self._reached[node] and all(each.kind == "input" for each in value.inputs):
+            shared = any(self._reached.get(each, 0) & self._reached[node] for each in draft.members)
+            require(shared, "it leads to other results, which may have a backward pass of their own")
 
     def _note(self, node: fx.Node, reason: str) -> None:
         owner = self._owners.of(node)
         if _rules.rule_key(node) in _rules.NORMS and owner is not None and owner.session is not None:
-            owner.session.ledger.leave_alone(owner.module, reason)
+            owner.session.ledger.refuse(owner.module, owner.path, reason)
 
     def _close(self) -> None:
         draft, self._draft = self._draft, Draft()

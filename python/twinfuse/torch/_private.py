@@ -1,4 +1,4 @@
-"""All that the plugin takes from PyTorch's private interface. Look here first when a new version breaks it."""
+"""All that the plugin takes from PyTorch's private interface. Look here first after an upgrade."""
 
 import traceback
 from collections.abc import Callable, Sequence
@@ -19,6 +19,7 @@ Compiler = Callable[..., Any]  # A backend of torch.compile.
 MOST_CAPTURES = 64  # Of one forward, each for other modes, types or attributes.
 
 FUNCTIONS = torch._C._nn  # Some of torch.nn.functional appear in a graph as these.
+REPLICATE = "_replicate_for_data_parallel"  # The name of a method of each module.
 add_to_each = torch._foreach_add_
 graph_break = torch._dynamo.graph_break
 _CHECKPOINT = "tag_activation_checkpoint"
@@ -26,13 +27,18 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
 
 
+_SETTINGS = {
+    "allow_unspec_int_on_nn_module": True,  # A module's counter is no reason to trace again.
+    "optimize_ddp": False,  # The partitioner makes its own parts.
+    "skip_tensor_guards_with_matching_dict_tags": False,  # A parameter may change in place.
+    "trace_numpy": False,  # It would draw from PyTorch's generator.
+}
+_SETTINGS = {name: value for name, value in _SETTINGS.items() if hasattr(torch._dynamo.config, name)}
+
+
 def capture_settings() -> Any:
-    """A context in which Dynamo suits fuse(): a module's counter is a variable, and no reason to trace again."""
-    return torch._dynamo.config.patch(
-        recompile_limit=MOST_CAPTURES,
-        allow_unspec_int_on_nn_module=True,
-        optimize_ddp=False,
-    )
+    """A context in which Dynamo suits fuse()."""
+    return torch._dynamo.config.patch({"recompile_limit": MOST_CAPTURES, **_SETTINGS})
 
 
 def lenient_capture() -> Any:
@@ -138,7 +144,8 @@ def convolution_method() -> object:
 
 
 def has_statistics(module: nn.Module) -> bool:
-    return "running_var" in module._buffers
+    """Whether it is a batch norm of any class, frozen or not."""
+    return "running_var" in module._buffers and not isinstance(module, nn.modules.instancenorm._InstanceNorm)
 
 
 def children(module: nn.Module) -> Any:
@@ -146,13 +153,24 @@ def children(module: nn.Module) -> Any:
     return module._modules.values()
 
 
+class _UncompiledCall:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.uncompiled = torch.compiler.disable(module._call_impl)  # type: ignore[no-untyped-call]
+
+    @never_a_frame
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.module._call_impl(*arguments, **options)  # type: ignore[no-untyped-call]
+        return self.uncompiled(*arguments, **options)
+
+
 def call_uncompiled(module: nn.Module, wanted: bool) -> None:
-    """Keeps Dynamo out of the module's hooks, unless someone has compiled that very module."""
+    """Lets no graph start in the module's hooks, unless someone has compiled that very module."""
     current = module._compiled_call_impl
     if wanted and current is None:
-        module._compiled_call_impl = torch.compiler.disable(module._call_impl)  # type: ignore[no-untyped-call]
-        module._compiled_call_impl.twinfuse_made = True  # type: ignore[union-attr]
-    elif not wanted and getattr(current, "twinfuse_made", False):
+        module._compiled_call_impl = _UncompiledCall(module)
+    elif not wanted and isinstance(current, _UncompiledCall):
         del module._compiled_call_impl
 
 
@@ -186,5 +204,4 @@ def is_lazy(tensor: Tensor) -> bool:
 
 
 def process_group(name: str) -> Any:
-    """Empty is the default group."""
-    return torch.distributed.distributed_c10d._resolve_process_group(name) if name else None  # type: ignore[arg-type]
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type, attr-defined]

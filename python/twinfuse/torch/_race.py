@@ -67,7 +67,7 @@ def lost(
         leaves[0].device.type,
         torch.is_autocast_cache_enabled(),
     )
-    # Activation checkpointing would count the tensors that these calls save, and autocast would keep their casts.
+    # Activation checkpointing would count what these calls save, and autocast would keep their casts.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda each: each):
         torch.set_autocast_cache_enabled(False)
         try:

@@ -1,6 +1,5 @@
 """A region in a graph that runs eagerly. Each call goes to twinfuse, or to PyTorch with a reason."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,7 +36,7 @@ class Region:
         )  # Dynamo's caches may outlive the model, and must not keep its plans.
         self._job, self._job_without_backward = outline.job, outline.job.without_backward()
         self._in_pytorch = outline.in_pytorch()
-        self._norms = weakref.WeakSet(outline.descriptions())
+        self._fates = outline.record()
         self._prepared = _eager.Prepared()
         self._races = outline.job.backward and outline.job.group is None and bool(outline.job.norms)
         self._is_slower = False
@@ -58,8 +57,8 @@ class Region:
             self._races = False
             if reason := _race.lost(plan, job, tensors, outside, self._run, self._fall_back):
                 self._is_slower = True
-                for norm in self._norms:
-                    session.ledger.leave_alone(norm, reason)
+                for fate in self._fates:
+                    fate.fused_with, fate.why_not = "", reason
                 return self._fall_back(outside)
         return self._run(session.origin(plan, job, tensors[0].device), tensors)
 
@@ -71,5 +70,4 @@ class Region:
 
 
 def replace(outline: Outline) -> None:
-    outline.session.ledger.fuse(outline.descriptions())
     outline.replace(Region(outline), outline.outside())

@@ -115,17 +115,16 @@ def _fate(module: nn.Module, session: Session | None) -> tuple[bool, str]:
         return False, "the options include and exclude leave it out"
     if session is not None and _private.has_statistics(module) and _private.has_hooks(module):
         return False, HAS_HOOKS
-    if module in ledger.left_alone:
-        return False, ledger.left_alone[module]
-    if module in ledger.fused:
-        return True, ledger.fused[module]
+    fate = ledger.fate(module, path_of(module))
+    if fate.fused_with or fate.why_not:
+        return bool(fate.fused_with), fate.fused_with or fate.why_not
     if session is None:
         return False, "neither fuse() nor the backend of torch.compile has seen it"
     if not isinstance(vars(module).get("forward"), Forward):
         return False, "its forward has been replaced by one that Dynamo does not capture"
-    if session.is_default or not (ledger.fused or ledger.left_alone):
+    if session.is_default or not ledger.has_run:
         return True, "not called yet, and so only expected to be fused"
-    return False, "no call has normalized a batch with it"
+    return False, "it has not been called, or only inside something like an autograd.Function"
 
 
 def report(model: nn.Module) -> Report:

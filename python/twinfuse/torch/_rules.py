@@ -114,6 +114,7 @@ def _conv_transpose(
 
 @_rule("linear")
 def _linear(d: Draft, input: Any, weight: Any, bias: Any = None) -> Value:
+    require(example(weight).dim() == 2, "its weight is no matrix")
     x = _rows(d, input, narrows=True)
     return d.add("linear", [x], _given(weight, bias), k=d.result.shape[1], bias=bias is not None)
 
@@ -140,7 +141,16 @@ def _any_norm(
     require(not training or d.groups <= {group}, "its neighbours share their statistics with other ranks")
     # The library would leave the bias out of the sums, and a rank that runs in PyTorch would not.
     require(group is None or not (x.kind == "bias" or "bias=1" in x.keys), "it follows a bias")
-    options = {"eps": float(constant(eps)), "affine": weight is not None, "running": bool(statistics)}
+    # Ranks must exchange in one order, and the library goes back through parallel branches unlike autograd.
+    earlier = [each for each in d.computed() if each.kind == "batchnorm" and "momentum" in each.keys]
+    require(
+        group is None or not earlier or x.depends_on(earlier[-1]), "it lies beside another synchronized norm"
+    )
+    options: dict[str, Any] = {
+        "eps": float(constant(eps)),
+        "affine": weight is not None,
+        "running": bool(statistics),
+    }
     options |= {"momentum": float(constant(momentum))} if training else {"mode": "frozen"}
     value = d.add("batchnorm", [x], _given(weight, bias) + statistics, None, **options)
     value.updates = training and bool(statistics)
@@ -238,7 +248,8 @@ def _full_operand_first(d: Draft, one: Any, other: Any) -> tuple[Value, Any]:
 def _channel_parameter(d: Draft, node: Any, x: Value) -> Any:
     """None for an operand that varies otherwise."""
     if not isinstance(example(node), Tensor):
-        return Constant(x.shape[1], float(constant(node)))
+        require(not isinstance(node, complex) and node not in d.members, "its number is complex, or a size")
+        return Constant(x.shape[1], node)
     return node if _is_for_each_channel(d, node) else None
 
 
@@ -406,7 +417,9 @@ def _narrow(d: Draft, input: Any, dim: Any, start: Any, length: Any) -> Value:
 def _index(d: Draft, whole: Any, index: Any) -> Value | None:
     if operator_name(whole) in ("chunk", "split"):
         require(isinstance(index, int), "it takes several parts")
-        return _slice(d, whole.args[0], sum(constant(each.shape[1]) for each in example(whole)[:index]))
+        return _slice(
+            d, whole.all_input_nodes[0], sum(constant(each.shape[1]) for each in example(whole)[:index])
+        )
     require(isinstance(example(whole), Tensor) and isinstance(index, tuple), "it is no slice of channels")
     if all(each in (None, ..., slice(None)) for each in index):
         return _reshape(d, whole)
@@ -419,7 +432,7 @@ def _index(d: Draft, whole: Any, index: Any) -> Value | None:
 
 @_rule("view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "expand", "expand_as")
 def _reshape(d: Draft, input: Any, *_: Any, **__: Any) -> Value:
-    """Between [N, C], [N, C, 1] and [N, C, 1, 1], from there to any height and width, or to the same shape."""
+    """Among [N, C], [N, C, 1] and [N, C, 1, 1], from those to any size, or to the same shape."""
     before, after, value = example(input), d.result, d.find(input)
     if value is None:
         raise Refusal("its input comes from elsewhere")

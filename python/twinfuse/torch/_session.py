@@ -48,11 +48,11 @@ def is_deterministic() -> bool:
 
 
 class Session:
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, is_default: bool = False) -> None:
+        self.options, self.is_default = options, is_default
         self.token = f"session{next(_serial_numbers)}"  # Stands for it in compiled graphs.
-        self.ledger = Ledger()
-        self.captures_of_slices: dict[tuple[int, ...], Any] = {}  # By the id() of their children.
+        self.ledger = Ledger(by_path=not is_default)
+        self.captures_of_slices: dict[object, Any] = {}  # By their children.
         self._lock = threading.RLock()
         self._contexts: dict[tuple[torch.device, bool, bool], Context] = {}
         self._plans: OrderedDict[_PlanKey, Plan | str] = OrderedDict()  # Or why not. The latest used is last.
@@ -63,10 +63,6 @@ class Session:
     @staticmethod
     def find(token: str) -> "Session":
         return _sessions[token]
-
-    @property
-    def is_default(self) -> bool:
-        return self is DEFAULT_SESSION
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the options, and plans anew."""
@@ -95,7 +91,8 @@ class Session:
             ):
                 require(
                     not _launch.is_capturing(device),
-                    "it cannot be planned while a CUDA graph is captured; run the same step once before the capture",
+                    "it cannot be planned while a CUDA graph is captured; "
+                    "run the same step once before the capture",
                 )
                 plan = self._plans[key] = self._make_plan(key)
             self._plans.move_to_end(key)
@@ -128,7 +125,8 @@ class Session:
         on_gpu, backend = device.type == "cuda", self.options.backend
         require(
             backend == "auto" or on_gpu != (backend == "reference"),
-            f"the {backend} backend cannot run on tensors on {device}; move the model, or fuse it with backend='auto'",
+            f"the {backend} backend cannot run on tensors on {device}; "
+            "move the model, or fuse it with backend='auto'",
         )
         if not on_gpu:
             return
@@ -193,7 +191,7 @@ def _clause(error: Error) -> str:
 
 
 # For layers that fuse() has not seen.
-DEFAULT_SESSION = Session(Options())
+DEFAULT_SESSION = Session(Options(), is_default=True)
 
 
 def restore_session(options: dict[str, Any], is_default: bool) -> Session:

@@ -4,6 +4,7 @@ In PyTorch they exchange just what the library does, in the same order. So one r
 """
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -20,8 +21,20 @@ def ranks(group: Any = None) -> int:
     )
 
 
+_companions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _all_ranks() -> Any:
+    """Not the default group, in which gradients travel at moments that depend on what is fused."""
+    world = distributed.group.WORLD
+    if world not in _companions:
+        _companions[world] = distributed.new_group()
+    return _companions[world]
+
+
 def sum_over_ranks(values: Tensor, group: str) -> None:
-    distributed.all_reduce(values, group=_private.process_group(group))
+    """An empty name stands for all ranks."""
+    distributed.all_reduce(values, group=_private.process_group(group) if group else _all_ranks())
 
 
 @torch.library.custom_op("twinfuse::summed_over_ranks", mutates_args=())
@@ -88,7 +101,7 @@ def batch_norm(
 ) -> Tensor:
     with torch.no_grad():
         wide, own_rows = _wide(x), x.numel() // x.shape[1]
-        pivot = _row_sums(wide) / torch.sym_max(own_rows, 1)
+        pivot = _row_sums(wide) / max(own_rows, 1)
         spread = _row_sums((wide - _along_channels(pivot, wide)).square()).double()
         total = own_rows * pivot.double()
         total, squares, rows = _exchange(total, spread + total * pivot.double(), x, group)
@@ -113,7 +126,7 @@ class _Synchronized(nn.SyncBatchNorm):
             if self.momentum is None:
                 momentum = 1 / float(self.num_batches_tracked)
         mean, variance = (self.running_mean, self.running_var) if tracks else (None, None)
-        group = "" if self.process_group is None else self.process_group.group_name
+        group = "" if self.process_group in (None, distributed.group.WORLD) else self.process_group.group_name
         y: Tensor = batch_norm(input, mean, variance, self.weight, self.bias, momentum, self.eps, group)
         return y
 
@@ -126,6 +139,7 @@ def _synchronized_class(kind: type[nn.SyncBatchNorm]) -> type[nn.Module]:
 
 def twin_of(norm: nn.SyncBatchNorm) -> nn.Module:
     """Shares all of its attributes, and exchanges as the library does."""
-    twin: nn.Module = object.__new__(_synchronized_class(type(norm)))
+    kind: Any = type(norm)
+    twin: nn.Module = object.__new__(_synchronized_class(kind))
     object.__setattr__(twin, "__dict__", vars(norm))
     return twin
