@@ -90,22 +90,16 @@ core::Offer activation_grad(const CudnnPtr& cudnn, const Op& op) {
     return core::refuse(
         "the classic calls take one product of dense tensors of one type, or an activation's stored input");
   if (multiplies) return classic(cudnn, "cudnnOpTensor", combine(cudnn, op, Port::kDy, Port::kDx));
-  // The sigmoid's would come from its rounded output, which is too coarse near 1.
-  const auto function = activation(*cudnn, op.activation().function);
-  if (!function || op.activation().function == Activation::kSigmoid) return lacks(op);
+  // The call also takes the activation's output, and the sigmoid cannot do with the input in its place.
+  // The clipped ReLU lets the gradient through above its ceiling.
+  const Activation which = op.activation().function;
+  const auto function = activation(*cudnn, which);
+  if (!function || which == Activation::kSigmoid || which == Activation::kRelu6) return lacks(op);
   const TensorDescriptor all = activations(*cudnn, op.shape, op.dtype);
-  // The call also takes the activation's output. Only ReLU6 cannot do with the input in its place.
-  const bool repeats = op.activation().function == Activation::kRelu6;
-  const auto run = [=](const core::Args& args, void* workspace, Stream stream) {
-    const gpu::Cudnn::Lease handle(*cudnn, stream);
-    void* const u = args[Port::kU];
-    if (repeats)
-      cudnn->ActivationForward(handle, function.get(), &kOne, all.get(), u, &kZero, all.get(), workspace);
-    cudnn->ActivationBackward(handle, function.get(), &kOne, all.get(), repeats ? workspace : u, all.get(),
-                              args[Port::kDy], all.get(), u, &kZero, all.get(), args[Port::kDx]);
-  };
-  const std::size_t bytes = repeats ? op.shape.rows() * op.shape.c * size_of(op.dtype) : 0;
-  return {{core::ready_candidate("cudnnActivationBackward", bytes, run, core::Tier::kUnfused)}};
+  return classic(cudnn, "cudnnActivationBackward", [=](cudnnHandle_t handle, const core::Args& args) {
+    cudnn->ActivationBackward(handle, function.get(), &kOne, all.get(), args[Port::kU], all.get(),
+                              args[Port::kDy], all.get(), args[Port::kU], &kZero, all.get(), args[Port::kDx]);
+  });
 }
 
 // Each pixel is an image of its own, whose layout changes from NCHW to NHWC.

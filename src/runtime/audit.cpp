@@ -112,18 +112,31 @@ bool Executable::Audit::is_unrepeatable(const compat::Instruction& instruction,
     return args[Port::kMean] != nullptr && args[Port::kGamma] != nullptr &&
            compat::is_out_of_range(instruction, args, device_, stream_);
   }
-  const auto download = [&](const void* data) {
-    std::vector<double> room(op.shape.c);
-    device_.copy(room.data(), data, op.shape.c * size_of(op.stat_dtype()), stream_);
-    return room;
-  };
-  const auto invstd = download(args[Port::kInvStd]), variance = download(copy_of(Port::kRunningVar));
+  const auto invstd = per_channel(op, args[Port::kInvStd]),
+             variance = per_channel(op, copy_of(Port::kRunningVar));
   for (std::int64_t c = 0; c < op.shape.c; ++c) {
-    const double product = core::load(invstd.data(), op.stat_dtype(), c) *
-                           std::sqrt(core::load(variance.data(), op.stat_dtype(), c) + op.eps);
-    if (std::abs(product - 1) > 1e-5) return true;
+    if (std::abs(invstd[c] * std::sqrt(variance[c] + op.eps) - 1) > 1e-5) return true;
   }
   return false;
+}
+
+// Our forms give exactly the bias for a constant channel, and cuDNN's add what x * scale + bias rounds to.
+// Beside a bias of zero, no relative limit covers that.
+void Executable::Audit::look_for_residue(const core::Op& op, const void* mean, const void* invstd) {
+  const bool raw = op.kind == core::OpKind::kFinalize && op.moments() == core::Moments::kRaw;
+  if (has_residue_ || !(raw || op.kind == core::OpKind::kNorm) || mean == nullptr || invstd == nullptr)
+    return;
+  const std::vector<double> means = per_channel(op, mean), invstds = per_channel(op, invstd);
+  constexpr double kConstant = 0.94;  // Of eps in variance + eps. Raw sums leave some variance.
+  for (std::size_t c = 0; c < means.size(); ++c)
+    has_residue_ = has_residue_ || (means[c] != 0 && invstds[c] * invstds[c] * op.eps >= kConstant);
+}
+
+std::vector<double> Executable::Audit::per_channel(const core::Op& op, const void* data) const {
+  std::vector<double> stored(op.shape.c), values(op.shape.c);
+  device_.copy(stored.data(), data, op.shape.c * size_of(op.stat_dtype()), stream_);
+  for (std::int64_t c = 0; c < op.shape.c; ++c) values[c] = core::load(stored.data(), op.stat_dtype(), c);
+  return values;
 }
 
 void Executable::Audit::find_plain() {
@@ -261,7 +274,13 @@ void Executable::Audit::prepare() {
   copy_parameters();
   if (live_.forward != nullptr) return;
   for (std::size_t i = 0; i < plan_.forward_.end; ++i) {
-    if (in_region(i) && is_unrepeatable(plan_.planned_.instructions[i], live_.backward->saved)) return skip();
+    if (!in_region(i)) continue;
+    const compat::Instruction& instruction = plan_.planned_.instructions[i];
+    const BufferView& saved = live_.backward->saved;
+    if (is_unrepeatable(instruction, saved)) return skip();
+    look_for_residue(instruction.kernel->op,
+                     plan_.saved_address(instruction.tensors[core::Port::kMean], saved),
+                     plan_.saved_address(instruction.tensors[core::Port::kInvStd], saved));
   }
   for (std::size_t i = 0; i < lowered.deciders.size(); ++i) {
     const std::size_t member = lowered.deciders[i].member;
@@ -394,6 +413,7 @@ const Executable::Audit::Result* Executable::Audit::judge() {
     for (Result& each : results_)
       each.noise = std::max(each.noise, std::sqrt(compare(each, each.jittered, nullptr).difference_squares));
   }
+  if (has_residue_ && share(worst()) > 1) active_ = false;
   plan_.engine_->checker.count_region(active_ ? std::optional(share(worst())) : std::nullopt);
   return active_ && share(worst()) > 1 ? &worst() : nullptr;
 }
@@ -432,6 +452,10 @@ void Executable::Audit::after(std::size_t instruction, const compat::SaveReplay&
     if (done.guard.note != nullptr && in_region(instruction) &&
         compat::is_out_of_range(done, done.args(*live_.addresses), device_, stream_))
       return skip();
+    if (live_.forward != nullptr && in_region(instruction)) {
+      const core::Args args = done.args(*live_.addresses);
+      look_for_residue(done.kernel->op, args[core::Port::kMean], args[core::Port::kInvStd]);
+    }
     take_taps(instruction);
     if (instruction == last_ && !results_.empty()) failed = judge();
   });

@@ -56,6 +56,8 @@ class Executable::Audit {
   void attempt(const std::function<void()>& action);
   void skip();
   bool is_unrepeatable(const compat::Instruction& instruction, const BufferView& saved) const;
+  void look_for_residue(const core::Op& op, const void* mean, const void* invstd);
+  std::vector<double> per_channel(const core::Op& op, const void* data) const;
   void prepare();
   void take_input(const core::Terminal& terminal, core::NodeId origin);
   void take_output_gradient(const core::Terminal& terminal, core::NodeId origin);
@@ -80,6 +82,7 @@ class Executable::Audit {
   Stream stream_;
   compat::Comparator comparator_;
   bool active_ = true;
+  bool has_residue_ = false;
   std::optional<std::size_t> first_, last_;  // Of the region's instructions that run.
 
   std::shared_ptr<const Executable> plain_;

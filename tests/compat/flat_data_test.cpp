@@ -138,6 +138,20 @@ TEST_F(Range, IsCountedAndWarnedOfOnce) {
   EXPECT_THAT(warnings, ElementsAre(AllOf(HasSubstr("bn"), HasSubstr("channel 2"), HasSubstr("auto"))));
 }
 
+// The planted fault stands in for the residue on a constant channel, which only cuDNN's own kernels leave.
+TEST_F(Range, ABlockThatDiffersIsSkippedOnlyIfAChannelIsConstant) {
+  const Context context = open(false, {PlantedFault::Kind::kWrongWiring});
+  Rig rig(context, kNorm);
+  const Values x = rig.get("x");
+  rig.set("x", [&](std::size_t i) { return i % 4 == 2 ? 0.25 : x[i]; });
+  rig.forward(true);
+  EXPECT_EQ(context.check_summary().skipped, 1);
+  EXPECT_EQ(context.check_summary().range_warnings, 0);
+  EXPECT_EQ(context.check_summary().mismatches, 0);
+  Rig(context, kNorm).forward(true);
+  EXPECT_EQ(context.check_summary().mismatches, 1);
+}
+
 TEST_F(Range, IsReportedAtTheNextCallWithoutACheck) {
   Rig rig(open(false), kNorm);
   rig.fill("x", 5);

@@ -26,7 +26,7 @@ inline bool legacy_runs_whole(const core::Op& op) {
     return op.epilogue == core::Epilogue{} || (!op.has_slices() && (classic || function == kSigmoid) &&
                                                op.epilogue == core::Epilogue{.activation = {function}});
   if (op.has_slices() || op.factor() != core::Factor::kNone) return false;
-  if (op.kind == kActivationGrad) return classic && op.gate() == core::Gate::kInput;
+  if (op.kind == kActivationGrad) return function == kSilu && op.gate() == core::Gate::kInput;
   if (op.has_general_stages()) return false;
   if (op.kind == kFinalize) return op.moments() == core::Moments::kRaw || op.mode == Mode::kEval;
   if (op.kind == kNorm) return !op.has_mask();
