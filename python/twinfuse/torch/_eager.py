@@ -108,5 +108,5 @@ class Twinfuse(torch.autograd.Function):
 def run(origin: Origin, prepared: Prepared, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if not origin.job.backward:
         return _launch.forward(origin, tensors, prepared.parameters)[0]
-    outputs: Sequence[Tensor] = Twinfuse.apply(origin, prepared, *tensors)  # type: ignore[no-untyped-call]
+    outputs: Sequence[Tensor] = Twinfuse.apply(origin, prepared, *tensors)
     return outputs

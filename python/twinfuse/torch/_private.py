@@ -94,7 +94,7 @@ def traced_modules() -> list[nn.Module]:
 
 
 def inductor(graph: fx.GraphModule, inputs: Sequence[Any], mode: str | None, options: Any) -> Any:
-    return torch._TorchCompileInductorWrapper(mode, options, None)(graph, inputs)  # type: ignore[no-untyped-call]
+    return torch._TorchCompileInductorWrapper(mode, options, None)(graph, inputs)
 
 
 def checkpointed_body(module: fx.GraphModule, node: fx.Node) -> Any:

@@ -112,7 +112,7 @@ def batch_norm(
                 running.copy_(torch.where(rows > 1, (1 - momentum) * running + momentum * value, running))
     weight = torch.ones_like(pivot) if weight is None else weight
     bias = torch.zeros_like(pivot) if bias is None else bias
-    y: Tensor = _Normalize.apply(x, weight, bias, mean, (variance + eps).rsqrt(), group)  # type: ignore[no-untyped-call]
+    y: Tensor = _Normalize.apply(x, weight, bias, mean, (variance + eps).rsqrt(), group)
     return y
 
 
