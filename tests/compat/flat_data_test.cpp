@@ -140,16 +140,21 @@ TEST_F(Range, IsCountedAndWarnedOfOnce) {
 
 // The planted fault stands in for the residue on a constant channel, which only cuDNN's own kernels leave.
 TEST_F(Range, ABlockThatDiffersIsSkippedOnlyIfAChannelIsConstant) {
-  const Context context = open(false, {PlantedFault::Kind::kWrongWiring});
+  lab.script = [](const std::string& backend, const Op& op) {
+    return backend == "graph" && op.moments() == core::Moments::kCentred ? Ways{} : everything(backend, op);
+  };
+  const Context context =
+      lab.context({.backend = BackendChoice::kGraph, .fault = {PlantedFault::Kind::kWrongWiring}});
+  const Rig varied(context, kNorm);
+  ASSERT_THAT(varied.plan().report().schedules.at(0).schedule, testing::Not(HasSubstr("centred")));
+  EXPECT_THAT(error_of(ErrorCode::kMismatch, [&] { varied.forward(true); }), HasSubstr("plain schedule"));
+  EXPECT_EQ(context.check_summary().skipped, 0);
   Rig rig(context, kNorm);
   const Values x = rig.get("x");
   rig.set("x", [&](std::size_t i) { return i % 4 == 2 ? 0.25 : x[i]; });
   rig.forward(true);
   EXPECT_EQ(context.check_summary().skipped, 1);
   EXPECT_EQ(context.check_summary().range_warnings, 0);
-  EXPECT_EQ(context.check_summary().mismatches, 0);
-  Rig(context, kNorm).forward(true);
-  EXPECT_EQ(context.check_summary().mismatches, 1);
 }
 
 TEST_F(Range, IsReportedAtTheNextCallWithoutACheck) {
