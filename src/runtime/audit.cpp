@@ -124,8 +124,8 @@ bool Executable::Audit::is_unrepeatable(const compat::Instruction& instruction,
 // Beside a bias of zero, no relative limit covers that.
 void Executable::Audit::look_for_residue(const core::Op& op, const void* mean, const void* invstd) {
   const bool raw = op.kind == core::OpKind::kFinalize && op.moments() == core::Moments::kRaw;
-  if (has_residue_ || !(raw || op.kind == core::OpKind::kNorm) || mean == nullptr || invstd == nullptr)
-    return;
+  const bool cudnns = raw || op.kind == core::OpKind::kNorm;
+  if (has_residue_ || !cudnns || mean == nullptr || invstd == nullptr) return;
   const std::vector<double> means = per_channel(op, mean), invstds = per_channel(op, invstd);
   constexpr double kConstant = 0.94;  // Of eps in variance + eps. Raw sums leave some variance.
   for (std::size_t c = 0; c < means.size(); ++c)
