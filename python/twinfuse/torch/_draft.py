@@ -165,7 +165,6 @@ class Draft:
         kind: str,
         inputs: Sequence[Value],
         parameters: Sequence[Any] = (),
-        shape: tuple[Any, ...] | None = None,
         **options: Any,
     ) -> Value:
         """Options are the keys of the node's text."""
@@ -176,7 +175,7 @@ class Draft:
         keys = " ".join(f"{key}={_text(option)}" for key, option in options.items())
         if len(inputs) == 1 and "method" not in options:
             _validate(f"{kind} name=node {keys}", inputs[0].shape[1])
-        return Value(kind, keys, shape or shape_of(self.result), inputs, parameters)
+        return Value(kind, keys, shape_of(self.result), inputs, parameters)
 
 
 def _is_pixel(tensor: Tensor) -> bool:

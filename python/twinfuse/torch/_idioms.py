@@ -7,7 +7,7 @@ from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 
 from twinfuse.torch import _private
-from twinfuse.torch._nodes import Refusal, call, constant, example, operator_name, spelling
+from twinfuse.torch._nodes import Refusal, constant, example, spelling
 
 _RESHAPES = ("view", "reshape")
 
@@ -50,7 +50,7 @@ class _Match:
         if any(user not in self.nodes for node in self.nodes[1:] for user in node.users):
             raise LookupError
         with graph.inserting_after(last):
-            replacement = call(graph, function, arguments, example(last))
+            replacement = graph.call_function(function, arguments)
         replacement.meta = dict(last.meta)
         last.replace_all_uses_with(replacement)
         for node in sorted(self.nodes, reverse=True):
@@ -111,9 +111,8 @@ def _detach_factory(node: fx.Node) -> None:
     """x.new_empty(shape), as in drop path, needs only the type of x, and so need not wait for it."""
     like = example(node.args[0])
     with node.graph.inserting_before(node):
-        stand_in = call(
-            node.graph, torch.empty, ((),), like.new_empty(()), dtype=like.dtype, device=like.device
-        )
+        stand_in = node.graph.call_function(torch.empty, ((),), {"dtype": like.dtype, "device": like.device})
+    stand_in.meta["example_value"] = like.new_empty(())
     node.update_arg(0, stand_in)
 
 
@@ -137,8 +136,8 @@ def merge_counters(graph: fx.Graph) -> None:
     """Every norm's `num_batches_tracked.add_(1)` becomes one launch at the start."""
     counters = []
     for node in list(graph.nodes):
-        counter = node.args[0] if operator_name(node) == "add" and node.args[1:] == (1,) else None
-        if spelling(node) != "add_" or node.users or node.kwargs or not isinstance(counter, fx.Node):
+        counter = node.args[0] if spelling(node) == "add_" and node.args[1:] == (1,) else None
+        if node.users or node.kwargs or not isinstance(counter, fx.Node):
             continue
         if counter.op == "placeholder" and len(counter.users) == 1 and example(counter).dim() == 0:
             counters.append(counter)

@@ -81,10 +81,3 @@ def constant(argument: Any) -> Any:
     if isinstance(value, _SYMBOLS):
         return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)](value)
     return value
-
-
-def call(graph: fx.Graph, function: Any, arguments: tuple[Any, ...], result: Any, **options: Any) -> fx.Node:
-    """Adds a node whose example is `result`."""
-    node = graph.call_function(function, arguments, options)
-    node.meta["example_value"] = result
-    return node

@@ -13,7 +13,7 @@ from twinfuse.torch._draft import Constant, Draft, Value
 from twinfuse.torch._job import Input, Job, Output
 from twinfuse.torch._ledger import Fate
 from twinfuse.torch._memory import is_channels_last
-from twinfuse.torch._nodes import call, example
+from twinfuse.torch._nodes import example
 from twinfuse.torch._owners import Owner
 
 _LONGEST_NAME = 180
@@ -33,7 +33,6 @@ class Outline:
             self._name(value)
         self.values = list(self._names)
         self._inputs = [each for each in self.values if each.kind == "input"]
-        self._parameters = [each for value in self.values for each in value.parameters]
         self._escaping = [
             node for node in draft.members if any(each not in draft.members for each in node.users)
         ]
@@ -147,7 +146,7 @@ class Outline:
         graph = members[0].graph
         with graph.inserting_before(members[-1].next):
             tensors = [each.node for each in self._inputs] + [
-                self._flat(graph, each) for each in self._parameters
+                self._flat(graph, value, each) for value in self.values for each in value.parameters
             ]
             results = graph.call_function(function, (tensors, *arguments))
             stand_ins = {
@@ -168,15 +167,12 @@ class Outline:
         for node in reversed(members):
             graph.erase_node(node)
 
-    def _flat(self, graph: fx.Graph, parameter: Any) -> Any:
+    def _flat(self, graph: fx.Graph, value: Value, parameter: Any) -> Any:
         if isinstance(parameter, Constant):
             dtype = torch.promote_types(self._draft.dtype, torch.float32)
             options: dict[str, Any] = {"dtype": dtype, "device": self._draft.device}
             return graph.call_function(torch.full, ((parameter.channels,), parameter.number), options)
-        is_filter = any(
-            value.kind in _CONVOLUTIONS and parameter in value.parameters for value in self.values
-        )
-        if example(parameter).dim() == 1 or is_filter:
+        if example(parameter).dim() == 1 or value.kind in _CONVOLUTIONS:
             return parameter
         return graph.call_method("flatten", (parameter,))
 
@@ -186,7 +182,7 @@ class Outline:
         if wanted.dim() == 2:
             node = graph.call_method("flatten", (node, 1))
         if wanted.dtype != self._draft.dtype:
-            node = call(graph, torch.Tensor.to, (node, wanted.dtype), wanted)
+            node = graph.call_function(torch.Tensor.to, (node, wanted.dtype))
         node.meta["example_value"] = wanted
         return node
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from twinfuse.torch import _eager, _private, _race
 from twinfuse.torch._job import Job
+from twinfuse.torch._memory import layout
 from twinfuse.torch._nodes import Refusal
 from twinfuse.torch._outline import Outline
 from twinfuse.torch._session import Session
@@ -17,23 +18,18 @@ def narrowed(job: Job, tensors: Sequence[Tensor]) -> list[Tensor]:
     """With the inputs in the job's type, as autocast would have them."""
     count = len(job.inputs)
     inputs = [
-        each if each.dtype == job.dtype else each.to(job.dtype, memory_format=_layout_of(each))
+        each if each.dtype == job.dtype else each.to(job.dtype, memory_format=layout(each.dim() == 4))
         for each in tensors[:count]
     ]
     return [*inputs, *tensors[count:]]
-
-
-def _layout_of(tensor: Tensor) -> torch.memory_format:
-    return torch.channels_last if tensor.dim() == 4 else torch.contiguous_format
 
 
 class Region:
     __name__ = "twinfuse_region"  # In the graph's code.
 
     def __init__(self, outline: Outline) -> None:
-        self._token = (
-            outline.session.token
-        )  # Dynamo's caches may outlive the model, and must not keep its plans.
+        # Dynamo's caches may outlive the model, and must not keep its plans.
+        self._token = outline.session.token
         self._job, self._job_without_backward = outline.job, outline.job.without_backward()
         self._in_pytorch = outline.in_pytorch()
         self._fates = outline.record()

@@ -152,7 +152,7 @@ def _any_norm(
         "running": bool(statistics),
     }
     options |= {"momentum": float(constant(momentum))} if training else {"mode": "frozen"}
-    value = d.add("batchnorm", [x], _given(weight, bias) + statistics, None, **options)
+    value = d.add("batchnorm", [x], _given(weight, bias) + statistics, **options)
     value.updates = training and bool(statistics)
     if training:
         d.groups.add(group)
@@ -350,15 +350,15 @@ def _interpolate(
 ) -> Value:
     require(mode in ("nearest", "bilinear") and not antialias, "it is neither plain nearest nor bilinear")
     x, sides = _image(d, input), d.result.shape[2:]
-    options = {"method": mode, "corners": bool(align_corners)}
+    options: dict[str, Any] = {"method": mode, "corners": bool(align_corners)}
     if size is None:
         factors = constant(scale_factor)
         factors = factors if isinstance(factors, tuple) else (factors, factors)
         require(all(each == int(each) >= 1 for each in factors), "its factor is not a whole number")
-        return d.add("upsample", [x], (), None, **options, scale=_pair(factors))
+        return d.add("upsample", [x], **options, scale=_pair(factors))
     if all(isinstance(side, int) for side in sides):
-        return d.add("upsample", [x], (), None, **options, size=tuple(sides))
-    value = d.add("upsample", [x], (), None, **options)
+        return d.add("upsample", [x], **options, size=tuple(sides))
+    value = d.add("upsample", [x], **options)
     # Comparing the symbols' text adds no guard.
     known = [each for each in (d.x, *d.computed()) if each and str(each.shape[2:]) == str(tuple(sides))]
     require(known, "its size is that of no earlier value")
