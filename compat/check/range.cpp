@@ -29,15 +29,15 @@ bool is_out_of_range(const Instruction& finalize, const core::Args& args, core::
   return note != 0;
 }
 
-// Within its range, a form keeps the output to about 1% of a standard deviation. That is 2^-7 for one
-// rounding of the mean to 16 bits, and for raw sums the square of the range times a few of f32's roundings.
+// A form's error is one rounding of the mean to 16 bits, or for raw sums the square of the range times a few
+// of f32's roundings.
 core::RangeGuard RangeWatch::guard_for(const Instruction& instruction, bool exact) {
   constexpr std::size_t kPage = 512;
   const core::Op& op = instruction.kernel->op;
   Watched key{instruction.layer, "raw sums", 128};
   if (op.half_scale || !exact) {
     key.form = op.half_scale ? "an f16 scale and bias" : "sums taken inside cuDNN's convolution";
-    key.most_deviations = 0x1p-7 / core::unit_roundoff(op.dtype);
+    key.most_deviations = core::kErrorInRange / core::unit_roundoff(op.dtype);
   }
   const std::lock_guard lock(mutex_);
   if (!notes_.contains(key)) {

@@ -12,7 +12,7 @@
 namespace twinfuse::core {
 
 // Each is a loop of apply(i) for i below count().
-using ElementTask = std::variant<TrialData, BiasVariance, UnroundMean, Jitter, TakeDecisions>;
+using ElementTask = std::variant<TrialData, BiasVariance, UnroundMean, Jitter, LeaveResidue, TakeDecisions>;
 
 class Inspector {
  public:

@@ -25,6 +25,24 @@ struct Jitter {
   }
 };
 
+// Our kFinalize gives a constant channel a scale of zero, and so exactly the bias. This adds what is left
+// where x * scale and mean * scale only nearly cancel, as in cuDNN's forms: up to `share` of either.
+struct LeaveResidue {
+  Op op = {};
+  Args args = {};
+  double share = 0;
+  std::uint64_t seed = 0;
+
+  TWINFUSE_PORTABLE std::int64_t count() const { return op.shape.c; }
+  TWINFUSE_PORTABLE void apply(std::int64_t c) const {
+    const auto at = [&](Port port) { return load(args[port], op.stat_dtype(), c); };
+    if (at(Port::kScale) != 0) return;
+    const double term = at(Port::kMean) * at(Port::kInvStd) * at(Port::kGamma);
+    store(args[Port::kBias], op.stat_dtype(), c,
+          at(Port::kBias) + share * term * (2 * uniform(mix(mix(seed) + c)) - 1));
+  }
+};
+
 // Writes an activation's decisions as Gate::kBits. They are the gate of `op`, or without one the signs of y.
 struct TakeDecisions {
   Op op = {};

@@ -6,6 +6,9 @@
 
 namespace twinfuse::core {
 
+// Within its range, a form keeps the output to this share of a standard deviation.
+inline constexpr double kErrorInRange = 0x1p-7;
+
 // What a guard found in one channel. It is stored in one piece; all zero means nothing.
 struct alignas(8) RangeNote {
   float deviations = 0;  // |mean| * invstd; or, if negative, minus the scale that f16 cannot hold.

@@ -120,18 +120,6 @@ bool Executable::Audit::is_unrepeatable(const compat::Instruction& instruction,
   return false;
 }
 
-// Our forms give exactly the bias for a constant channel, and cuDNN's add what x * scale + bias rounds to.
-// Beside a bias of zero, no relative limit covers that.
-void Executable::Audit::look_for_residue(const core::Op& op, const void* mean, const void* invstd) {
-  const bool raw = op.kind == core::OpKind::kFinalize && op.moments() == core::Moments::kRaw;
-  const bool cudnns = raw || op.kind == core::OpKind::kNorm;
-  if (has_residue_ || !cudnns || mean == nullptr || invstd == nullptr) return;
-  const std::vector<double> means = per_channel(op, mean), invstds = per_channel(op, invstd);
-  constexpr double kConstant = 0.94;  // Of eps in variance + eps. Raw sums leave some variance.
-  for (std::size_t c = 0; c < means.size(); ++c)
-    has_residue_ = has_residue_ || (means[c] != 0 && invstds[c] * invstds[c] * op.eps >= kConstant);
-}
-
 std::vector<double> Executable::Audit::per_channel(const core::Op& op, const void* data) const {
   std::vector<double> stored(op.shape.c), values(op.shape.c);
   device_.copy(stored.data(), data, op.shape.c * size_of(op.stat_dtype()), stream_);
@@ -245,6 +233,7 @@ void Executable::Audit::take_output_gradient(const core::Terminal& terminal, cor
   const Held& gradient = plan_.planned_.lowered.crossings.at(origin).gradient;
   const TensorView dense = plan_.dense_view(origin);
   unused_.push_back(terminal.name);
+  jittered_gradients_[terminal.gradient_name] = dense;
   if (take_callers(terminal.gradient_name, gradient, dense)) return;
   if (const auto writer = last_writer(gradient.tensor, region_.end, SIZE_MAX)) {
     taps_.push_back({gradient, *writer, &(given_[terminal.gradient_name] = dense).data, dense});
@@ -274,13 +263,7 @@ void Executable::Audit::prepare() {
   copy_parameters();
   if (live_.forward != nullptr) return;
   for (std::size_t i = 0; i < plan_.forward_.end; ++i) {
-    if (!in_region(i)) continue;
-    const compat::Instruction& instruction = plan_.planned_.instructions[i];
-    const BufferView& saved = live_.backward->saved;
-    if (is_unrepeatable(instruction, saved)) return skip();
-    look_for_residue(instruction.kernel->op,
-                     plan_.saved_address(instruction.tensors[core::Port::kMean], saved),
-                     plan_.saved_address(instruction.tensors[core::Port::kInvStd], saved));
+    if (in_region(i) && is_unrepeatable(plan_.planned_.instructions[i], live_.backward->saved)) return skip();
   }
   for (std::size_t i = 0; i < lowered.deciders.size(); ++i) {
     const std::size_t member = lowered.deciders[i].member;
@@ -332,6 +315,23 @@ void Executable::Audit::make_room_for_plain_runs() {
   for (const std::string& name : zeros_) device_.fill(given_[name].data, 0, bytes_of(given_[name]), stream_);
 }
 
+void Executable::Audit::make_room_for_jittered_runs() {
+  Pieces pieces = places_for(&Result::jittered);
+  for (auto& [name, view] : jittered_gradients_) pieces.emplace_back(&view.data, bytes_of(view));
+  allocate(pieces);
+}
+
+// A bias's gradient can be a sum of the incoming gradient with no op in between. Where its terms cancel, only
+// this shows what their order does.
+TensorView Executable::Audit::jittered_gradient(const std::string& name, std::uint64_t run) {
+  const TensorView& copy = jittered_gradients_.at(name);
+  device_.convert(conversion(given_.at(name), copy), stream_);
+  plan_.engine_->platform.inspector->apply(core::Jitter{copy.data, copy.dtype, element_count(copy.shape),
+                                                        2 * audit_unit(copy.dtype), ~run, run % 2 == 0},
+                                           stream_);
+  return copy;
+}
+
 void Executable::Audit::run_plain(std::optional<std::uint64_t> jitter) {
   const Executable& plain = *plain_;
   const auto place_of = [&](const std::string& name) -> TensorView {
@@ -351,6 +351,7 @@ void Executable::Audit::run_plain(std::optional<std::uint64_t> jitter) {
     gradients.push_back(place_of(core::kGradientPrefix + info.name));
   }
   const core::TerminalViews views(plain.terminals_, [&](const std::string& name) {
+    if (jitter && jittered_gradients_.contains(name)) return jittered_gradient(name, *jitter);
     return given_.contains(name) ? given_.at(name) : place_of(name);
   });
   const auto complete = [&](auto args) {
@@ -360,8 +361,10 @@ void Executable::Audit::run_plain(std::optional<std::uint64_t> jitter) {
     args.stream = stream_;
     return args;
   };
-  const Tracer shake = jittering(*plan_.engine_->platform.inspector, 2 * audit_unit(plan_.dtype()),
-                                 jitter.value_or(0), false, stream_);
+  const Tracer shake = jittering(
+      *plan_.engine_->platform.inspector,
+      {.share = 2 * audit_unit(plan_.dtype()), .residue = plan_.residue(region_.first, region_.end)},
+      jitter.value_or(0), stream_);
   const Tracer* const tracer = jitter ? &shake : nullptr;
   plain.forward(complete(views.forward()), tracer);
   if (live_.forward != nullptr) return;
@@ -408,12 +411,11 @@ const Executable::Audit::Result* Executable::Audit::judge() {
     each->spread = std::pow(variances.count * variances.expected_squares, 0.25);
   }
   for (std::uint64_t run = 0; run < kJitteredRuns && active_ && share(worst()) > 1; ++run) {
-    if (run == 0) allocate(places_for(&Result::jittered));
+    if (run == 0) make_room_for_jittered_runs();
     run_plain(run);
     for (Result& each : results_)
       each.noise = std::max(each.noise, std::sqrt(compare(each, each.jittered, nullptr).difference_squares));
   }
-  if (has_residue_ && share(worst()) > 1) active_ = false;
   plan_.engine_->checker.count_region(active_ ? std::optional(share(worst())) : std::nullopt);
   return active_ && share(worst()) > 1 ? &worst() : nullptr;
 }
@@ -452,10 +454,6 @@ void Executable::Audit::after(std::size_t instruction, const compat::SaveReplay&
     if (done.guard.note != nullptr && in_region(instruction) &&
         compat::is_out_of_range(done, done.args(*live_.addresses), device_, stream_))
       return skip();
-    if (live_.forward != nullptr && in_region(instruction)) {
-      const core::Args args = done.args(*live_.addresses);
-      look_for_residue(done.kernel->op, args[core::Port::kMean], args[core::Port::kInvStd]);
-    }
     take_taps(instruction);
     if (instruction == last_ && !results_.empty()) failed = judge();
   });

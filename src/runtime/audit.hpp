@@ -56,7 +56,6 @@ class Executable::Audit {
   void attempt(const std::function<void()>& action);
   void skip();
   bool is_unrepeatable(const compat::Instruction& instruction, const BufferView& saved) const;
-  void look_for_residue(const core::Op& op, const void* mean, const void* invstd);
   std::vector<double> per_channel(const core::Op& op, const void* data) const;
   void prepare();
   void take_input(const core::Terminal& terminal, core::NodeId origin);
@@ -69,6 +68,8 @@ class Executable::Audit {
   void take_taps(std::size_t instruction);
   Pieces places_for(void* Result::*version);
   void make_room_for_plain_runs();
+  void make_room_for_jittered_runs();
+  TensorView jittered_gradient(const std::string& name, std::uint64_t run);
   void run_plain(std::optional<std::uint64_t> jitter);
   double limit(const Result& result) const;
   const Result* judge();
@@ -82,7 +83,6 @@ class Executable::Audit {
   Stream stream_;
   compat::Comparator comparator_;
   bool active_ = true;
-  bool has_residue_ = false;
   std::optional<std::size_t> first_, last_;  // Of the region's instructions that run.
 
   std::shared_ptr<const Executable> plain_;
@@ -92,7 +92,8 @@ class Executable::Audit {
   // memory last.
   std::map<std::string, TensorView> given_;
   std::vector<std::string> zeros_, unused_;
-  bool takes_views_ = false;  // Of the caller's.
+  std::map<std::string, TensorView> jittered_gradients_;  // Of the outputs.
+  bool takes_views_ = false;                              // Of the caller's.
   std::vector<std::optional<Decisions>> decisions_;
   std::list<Result> results_;
   std::vector<Tap> taps_;

@@ -104,6 +104,19 @@ void Executable::guard_raw_sums() {
   }
 }
 
+double Executable::residue(std::size_t first, std::size_t end) const {
+  double most = 0;
+  for (std::size_t i = 0; i < planned_.instructions.size(); ++i) {
+    const compat::Instruction& each = planned_.instructions[i];
+    if (const std::size_t member = planned_.member_of_instruction[i]; member < first || member >= end)
+      continue;
+    if (each.guard.note != nullptr) most = std::max(most, core::kErrorInRange / each.guard.most_deviations);
+    if (each.kernel->op.kind == core::OpKind::kNorm)
+      most = std::max(most, 4 * core::unit_roundoff(DType::kF32));
+  }
+  return most;
+}
+
 // A plain run of a synchronized layer would need exchanges of its own, which the other ranks do not make.
 void Executable::find_regions() {
   const std::vector<Member>& members = planned_.lowered.members;

@@ -54,6 +54,9 @@ class Executable {
   }
   const PlanReport& report() const { return planned_.report; }
   bool outdated() const;
+  // What the batch norms of the members `first` to `end` may add to the bias on a constant channel, as a
+  // share of mean * scale. Zero for our own forms.
+  double residue(std::size_t first = 0, std::size_t end = SIZE_MAX) const;
 
   void forward(const ForwardArgs& args, const Tracer* tracer = nullptr) const {
     forward(args, all_reduce_, tracer);

@@ -106,9 +106,11 @@ BackendCheck LayerJudge::judge(const Context& context, bool compare_ops, bool tf
       run_plan(context, plan, spec_, inputs_, {.check = compare_ops, .before_backward = take_decisions});
 
   const bool one_api = check.backend == BackendChoice::kLegacy || check.backend == BackendChoice::kGraph;
-  Standard standard{precision(tf32_allowed), one_api && spec_.input.dtype == DType::kF16};
+  Standard standard{precision(tf32_allowed), one_api && spec_.input.dtype == DType::kF16,
+                    plan.impl().residue()};
   const auto reconciled = [&](const LayerDecisions& decisions) {
-    return runs_.reconcile(decisions, inputs_, standard.precision, rounding(standard.precision) / 2);
+    return runs_.reconcile(decisions, inputs_, standard.precision,
+                           {.share = rounding(standard.precision) / 2, .residue = standard.residue});
   };
   if (!tested.taken.empty()) standard.decisions = reconciled(tested.taken);
   standard.right = tested.taken.empty() ? right_ : runs_.run(DType::kF64, inputs_, standard.decisions);
@@ -206,8 +208,9 @@ LayerJudge::Errors LayerJudge::perturbed_errors(const Standard& standard, std::s
       shake(terminal.name, 2 * rounding);
     }
   }
-  return errors_of_plain_run(standard, inputs, right,
-                             standard.cudnn_forms ? runs_.jitter(rounding, run, true) : nullptr);
+  return errors_of_plain_run(
+      standard, inputs, right,
+      runs_.jitter({standard.cudnn_forms ? rounding : 0, true, standard.residue}, run));
 }
 
 LayerJudge::Errors LayerJudge::errors_of_plain_run(const Standard& standard, const TensorFile& inputs,

@@ -36,6 +36,7 @@ class LayerJudge {
   struct Standard {
     DType precision;
     bool cudnn_forms = false;       // Statistics, scales and biases may be as coarse as the activations.
+    double residue = 0;             // See Executable::residue.
     LayerDecisions decisions = {};  // That every run follows, unless there are none.
     TensorFile right = {};
     std::vector<Errors> plain_runs = {};

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "runtime/jitter.hpp"
 #include "verify/layer_inputs.hpp"
 
 namespace twinfuse::api {
@@ -35,8 +34,8 @@ std::vector<double> before_relu(const compat::Platform& platform, core::Op op, c
   return widened(y.data(), op.dtype, count);
 }
 
-// Rounding moves a value that lies exactly on a kink only if an earlier activation is in doubt there, as
-// `nudged` shows.
+// Rounding moves a value that lies exactly on a kink only if an earlier activation is in doubt there, or a
+// batch norm leaves a residue, as `nudged` shows.
 void adopt_sides(const core::Kinks& kinks, const std::vector<double>& values,
                  const std::vector<double>& nudged, double margin, const std::uint8_t* tested,
                  std::uint8_t* own) {
@@ -103,8 +102,8 @@ TestedDecisions PlainRuns::download(const Context& context, const Plan& plan,
   return result;
 }
 
-Executable::Tracer PlainRuns::jitter(double share, std::uint64_t run, bool per_channel_only) const {
-  return layers::jittering(*engine_->platform.inspector, share, run, per_channel_only, nullptr);
+Executable::Tracer PlainRuns::jitter(const layers::Disturbance& how, std::uint64_t run) const {
+  return layers::jittering(*engine_->platform.inspector, how, run, nullptr);
 }
 
 TensorFile PlainRuns::run(DType dtype, const TensorFile& inputs, const LayerDecisions& imposed,
@@ -149,19 +148,20 @@ PlainRuns::Deciding PlainRuns::deciding_values(DType dtype, const TensorFile& in
 }
 
 LayerDecisions PlainRuns::reconcile(const LayerDecisions& tested, const TensorFile& inputs, DType precision,
-                                    double rounding) {
+                                    const layers::Disturbance& rounding) {
   constexpr std::uint64_t kRuns = 4;
   LayerDecisions own;
   const Deciding exact = deciding_values(DType::kF64, inputs, {}, &own);
   std::vector<double> margins(exact.size());
   for (std::uint64_t run = 0; run < kRuns; ++run) {
-    const Deciding moved = deciding_values(precision, inputs, jitter(rounding, run, false), nullptr);
+    const Deciding moved = deciding_values(precision, inputs, jitter(rounding, run), nullptr);
     for (std::size_t i = 0; i < exact.size(); ++i) {
       for (std::size_t j = 0; j < exact[i].size(); ++j)
         margins[i] = std::fmax(margins[i], 2 * std::abs(moved[i][j] - exact[i][j]));
     }
   }
-  const Deciding nudged = deciding_values(DType::kF64, inputs, {}, nullptr, &margins);
+  const Deciding nudged =
+      deciding_values(DType::kF64, inputs, jitter({.residue = rounding.residue}, 0), nullptr, &margins);
   for (std::size_t i = 0; i < own.size(); ++i) {
     if (own[i].bytes() == 0 || tested.at(i).bytes() == 0) continue;
     const core::Op& op = plan_in(DType::kF64).impl().deciders()[i].op;

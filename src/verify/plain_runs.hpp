@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "runtime/jitter.hpp"
 #include "verify/run_layer.hpp"
 
 namespace twinfuse::api {
@@ -24,12 +25,12 @@ class PlainRuns {
   // Follows `imposed`, unless that is empty.
   TensorFile run(DType dtype, const TensorFile& inputs, const LayerDecisions& imposed,
                  const layers::Executable::Tracer& tracer = {});
-  layers::Executable::Tracer jitter(double share, std::uint64_t run, bool per_channel_only) const;
+  layers::Executable::Tracer jitter(const layers::Disturbance& how, std::uint64_t run) const;
 
-  // The decisions of the f64 run; but those of `tested` where they differ within `rounding`, the share by
-  // which a run in `precision` may move each op's results.
+  // The decisions of the f64 run; but those of `tested` where they differ within what `rounding` does to a
+  // run in `precision`.
   LayerDecisions reconcile(const LayerDecisions& tested, const TensorFile& inputs, DType precision,
-                           double rounding);
+                           const layers::Disturbance& rounding);
 
  private:
   // For each decider, the input of its activation or max pool.

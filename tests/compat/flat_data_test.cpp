@@ -4,8 +4,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/numeric.hpp"
 #include "compat/lab.hpp"
 #include "support/rig.hpp"
+#include "twinfuse/verify.hpp"
 
 namespace twinfuse::test {
 namespace {
@@ -110,6 +112,47 @@ TEST(FlatData, TheGramFormTakesAConstantInput) {
   EXPECT_EQ(context.check_summary().range_warnings, 0);
 }
 
+// The graph backend runs each batch norm as one op, with the residue that cuDNN's leave.
+class Residue : public testing::Test {
+ protected:
+  LayerCheck check(const std::string& nodes, const PlantedFault& fault = {}) {
+    const Spec spec = parse_spec("network n=3 c=8 h=4 w=4 dtype=f32; " + nodes);
+    TensorFile inputs = generate_inputs(spec, 1);
+    HostTensor& x = inputs.tensors.at("x");
+    for (std::int64_t i = 0; i < element_count(x.shape); ++i) core::store(x.bytes.data(), x.dtype, i, 2.5);
+    LayerCheckOptions options;
+    options.contexts = {
+        lab.context({.backend = BackendChoice::kGraph, .on_mismatch = OnMismatch::kLog, .fault = fault})};
+    return check_layer(spec, inputs, options);
+  }
+
+  Lab lab{[](const std::string& backend, const Op& op) {
+    if (backend != "graph") return everything(backend, op);
+    if (op.kind == core::OpKind::kNorm) return Ways{{"plan", 1, Flaw::kLeavesResidue}};
+    return op.moments() == core::Moments::kNone ? everything(backend, op) : Ways{};
+  }};
+};
+
+TEST_F(Residue, BesideAZeroBiasIsNoFailureAndSkipsNothing) {
+  for (const char* nodes :
+       {"batchnorm name=a affine=0", "batchnorm name=a; batchnorm name=b affine=0 running=0",
+        "conv name=a k=8 r=1; batchnorm name=b affine=0; activation act=relu; conv name=c k=8 r=1; add "
+        "in=c,b"}) {
+    SCOPED_TRACE(nodes);
+    const LayerCheck result = check(nodes);
+    const BackendCheck& graph = result.backends.front();
+    ASSERT_NE(core::load(graph.results.tensors.at("y").bytes.data(), DType::kF32, 0), 0);
+    EXPECT_TRUE(result.passed) << result;
+    EXPECT_GT(graph.ops.regions, 0);
+    EXPECT_EQ(graph.ops.skipped, 0);
+  }
+}
+
+TEST_F(Residue, HidesNoWrongWiring) {
+  const LayerCheck result = check("batchnorm name=a", {PlantedFault::Kind::kWrongWiring});
+  EXPECT_GT(result.backends.front().ops.mismatches, 0);
+}
+
 class Range : public testing::Test {
  protected:
   Context open(bool half_scale, const PlantedFault& fault = {}) {
@@ -136,25 +179,6 @@ TEST_F(Range, IsCountedAndWarnedOfOnce) {
   rig.forward(true);
   EXPECT_EQ(context.check_summary().range_warnings, 2);
   EXPECT_THAT(warnings, ElementsAre(AllOf(HasSubstr("bn"), HasSubstr("channel 2"), HasSubstr("auto"))));
-}
-
-// The planted fault stands in for the residue on a constant channel, which only cuDNN's own kernels leave.
-TEST_F(Range, ABlockThatDiffersIsSkippedOnlyIfAChannelIsConstant) {
-  lab.script = [](const std::string& backend, const Op& op) {
-    return backend == "graph" && op.moments() == core::Moments::kCentred ? Ways{} : everything(backend, op);
-  };
-  const Context context =
-      lab.context({.backend = BackendChoice::kGraph, .fault = {PlantedFault::Kind::kWrongWiring}});
-  const Rig varied(context, kNorm);
-  ASSERT_THAT(varied.plan().report().schedules.at(0).schedule, testing::Not(HasSubstr("centred")));
-  EXPECT_THAT(error_of(ErrorCode::kMismatch, [&] { varied.forward(true); }), HasSubstr("plain schedule"));
-  EXPECT_EQ(context.check_summary().skipped, 0);
-  Rig rig(context, kNorm);
-  const Values x = rig.get("x");
-  rig.set("x", [&](std::size_t i) { return i % 4 == 2 ? 0.25 : x[i]; });
-  rig.forward(true);
-  EXPECT_EQ(context.check_summary().skipped, 1);
-  EXPECT_EQ(context.check_summary().range_warnings, 0);
 }
 
 TEST_F(Range, IsReportedAtTheNextCallWithoutACheck) {

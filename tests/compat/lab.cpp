@@ -91,6 +91,10 @@ class ScriptedPlan final : public core::Plan {
       for (float& beta : raised) beta += 1e-20F;
       args[Port::kBeta] = raised.data();
     }
+    if (flaw == Flaw::kLeavesResidue) {
+      raised = bias_with_residue(args, stream);
+      args[Port::kBeta] = raised.data();
+    }
     const double old = flaw == Flaw::kUnwrittenElement ? y(args, y_count() / 2) : 0;
     if (flaw == Flaw::kRoundsPartialSums) return add_image_by_image(args, stream);
     right_->run(args, nullptr, stream);
@@ -101,6 +105,17 @@ class ScriptedPlan final : public core::Plan {
  private:
   std::int64_t y_count() const { return element_count(op_.shape.output().input_shape()); }
   double y(const Args& args, std::int64_t i) const { return core::load(args[Port::kY], op_.dtype, i); }
+
+  std::vector<float> bias_with_residue(Args args, Stream stream) const {
+    std::vector<float> beta(args.as<float>(Port::kBeta), args.as<float>(Port::kBeta) + op_.shape.c);
+    std::vector<float> running_mean(beta.size()), running_var(beta.size());
+    args[Port::kRunningMean] = running_mean.data();
+    args[Port::kRunningVar] = running_var.data();
+    right_->run(args, nullptr, stream);
+    for (std::size_t c = 0; c < beta.size(); ++c)
+      beta[c] += 0x1p-24F * std::abs(args.as<float>(Port::kMean)[c] * args.as<float>(Port::kInvStd)[c]);
+    return beta;
+  }
 
   void take_moments_in_f32(Args args, Stream stream) const {
     Op wide = op_;

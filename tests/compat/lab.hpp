@@ -34,6 +34,7 @@ enum class Flaw {
   kBiasedVariance,
   kRoundsPartialSums,   // A weight gradient that adds up its images in dw's own type.
   kSumsBeforeRounding,  // A convolution's moments are those of its f32 results.
+  kLeavesResidue,       // A whole batch norm adds one rounding of mean * scale to its bias.
 };
 
 // One candidate.

@@ -72,6 +72,18 @@ TEST_P(Audit, RaisesNoAlarmOverAMeanThatIsZero) {
   EXPECT_NO_THROW(rig.forward(true));
 }
 
+// The gradient that a training norm hands back sums to zero, so all that is left depends on the terms' order.
+TEST_P(Audit, RaisesNoAlarmOverABiasGradientWhoseTermsCancel) {
+  const Spec spec = parse_spec(
+      "network n=3 c=3 h=4 w=4 dtype=f32; batchnorm name=a; conv name=b k=3 r=1; batchnorm name=c; "
+      "batchnorm name=d in=a; activation act=sigmoid; conv name=e k=3 r=1; batchnorm name=f; add in=f,c");
+  const Context context = open();
+  for (std::uint64_t seed = 0; seed < 8; ++seed)
+    EXPECT_NO_THROW(
+        run_layer(context, spec, generate_inputs_of_kind(spec, seed, InputKind::kConstant), true));
+  EXPECT_GT(context.check_summary().regions, 0);
+}
+
 TEST_P(Audit, CatchesAWrongWiring) {
   for (const char* layer : {"0.bn", "2.bn1", "3.bn3", "3.downsample.1", "4.bn2"}) {
     SCOPED_TRACE(layer);
