@@ -67,7 +67,7 @@ class NativeBackend final : public core::Backend {
     gpu::check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index),
                "cudaDeviceGetAttribute");
     hopper_ = major == 9;
-    has_stem_kernels_ = stem_kernels_are_usable();
+    has_stem_kernels_ = has_mma_kernels();
     try {
       cublas_ = std::make_shared<gpu::CublasLt>();
     } catch (const Error& error) {

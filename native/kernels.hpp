@@ -48,6 +48,9 @@ void add_partial_products(const Launch& launch, int parts, bool sums);
 // The small matrices have to fit shared memory.
 inline constexpr int kMostGramChannels = 4096;
 
+// Beside a smaller scale, whose inverse is of no use, a row of the correction is zero.
+inline constexpr float kLeastCorrectionScale = 0x1p-99F;
+
 // These write an op's per-channel results from a workspace of [blocks, channels] pairs of doubles.
 void finish_statistics(const Launch& launch,
                        unsigned blocks);  // Sums of y and y^2; k channels in a convolution.

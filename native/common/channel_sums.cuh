@@ -5,38 +5,40 @@
 
 namespace twinfuse::native {
 
+template <int kWidth>
+using BlockSums = double2[kWidth][gpu::kThreads];
+
 // Every thread of the block must call it. The workspace becomes [blocks, channels] of double2.
 template <int kWidth>
-__device__ void store_block_sums(const Sweep& sweep, double2 (&sums)[kWidth], void* workspace) {
-  constexpr int kWarps = gpu::kThreads / 32;
-  __shared__ double2 shared[kWarps][32 * kWidth];
-  const unsigned lane = threadIdx.x % 32;
+__device__ void store_block_sums(const Columns& columns, const double2 (&sums)[kWidth],
+                                 BlockSums<kWidth>& shared, void* workspace) {
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) {
-    for (unsigned distance = sweep.lanes; distance < 32; distance *= 2) {
-      sums[i].x += __shfl_xor_sync(~0U, sums[i].x, distance);
-      sums[i].y += __shfl_xor_sync(~0U, sums[i].y, distance);
-    }
-    if (lane < sweep.lanes) shared[threadIdx.x / 32][i * 32 + lane] = sums[i];
-  }
+  for (int i = 0; i < kWidth; ++i) shared[i][threadIdx.x] = sums[i];
   __syncthreads();
-  const unsigned channels = sweep.packs * kWidth, channel = blockIdx.y * sweep.lanes * kWidth + threadIdx.x;
-  if (threadIdx.x >= sweep.lanes * kWidth || channel >= channels) return;
+  const unsigned i = columns.slot();
+  if (i >= kWidth || columns.pack() >= columns.packs) return;
   double2 total{0, 0};
-  for (int warp = 0; warp < kWarps; ++warp) {
-    const double2 part = shared[warp][threadIdx.x % kWidth * 32 + threadIdx.x / kWidth];
+#pragma unroll 4
+  for (unsigned slot = 0; slot < columns.slots; ++slot) {
+    const double2 part = shared[i][slot * columns.lanes.value() + columns.lane()];
     total = {total.x + part.x, total.y + part.y};
   }
-  static_cast<double2*>(workspace)[blockIdx.x * channels + channel] = total;
+  static_cast<double2*>(workspace)[(blockIdx.x * columns.packs + columns.pack()) * kWidth + i] = total;
 }
 
 template <int kWidth>
-__device__ void store_block_sums(const Sweep& sweep, const float (&first)[kWidth],
+__device__ void store_block_sums(const Columns& columns, const double2 (&sums)[kWidth], void* workspace) {
+  __shared__ BlockSums<kWidth> shared;
+  store_block_sums(columns, sums, shared, workspace);
+}
+
+template <int kWidth>
+__device__ void store_block_sums(const Columns& columns, const float (&first)[kWidth],
                                  const float (&second)[kWidth], void* workspace) {
   double2 sums[kWidth];
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) sums[i] = {first[i], second[i]};
-  store_block_sums(sweep, sums, workspace);
+  store_block_sums(columns, sums, workspace);
 }
 
 // One warp a channel.

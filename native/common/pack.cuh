@@ -1,27 +1,51 @@
 // Neighbouring channels of one pixel, moved as one, and the dispatch on their type and number.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "base/numeric.hpp"
 #include "gpu/launch.cuh"
+#include "native/common/pair.cuh"
 #include "native/kernels.hpp"
 
 namespace twinfuse::native {
 
 using core::Port;
 
+// 16-bit values stay in pairs until they are used. Taking them apart would make each load wait for its data.
 template <class T, int kWidth>
 struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Pack {
   using Scalar = T;
   static constexpr int kSize = kWidth;
-  T values[kWidth];
+  static constexpr bool kPaired = sizeof(T) == 2 && kWidth % 2 == 0;
+  std::conditional_t<kPaired, unsigned, T> values[kPaired ? kWidth / 2 : kWidth];
 
-  __device__ float operator[](int i) const { return static_cast<float>(values[i]); }
-  __device__ void set(int i, float value) { values[i] = static_cast<T>(value); }
+  __device__ float operator[](int i) const {
+    if constexpr (kPaired) {
+      const float2 pair = widen<T>(values[i / 2]);
+      return i % 2 == 0 ? pair.x : pair.y;
+    } else {
+      return static_cast<float>(values[i]);
+    }
+  }
 
-  // As whole words: nvcc would copy a struct of halves two bytes at a time.
+  // Of value(0), value(1) and so on, rounded.
+  template <class Value>
+  __device__ __forceinline__ static Pack of(const Value& value) {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < kWidth; i += kPaired ? 2 : 1) {
+      if constexpr (kPaired) {
+        const float low = value(i);
+        pack.values[i / 2] = narrow<T>(low, value(i + 1));
+      } else {
+        pack.values[i] = static_cast<T>(value(i));
+      }
+    }
+    return pack;
+  }
+  __device__ __forceinline__ static Pack of(const float (&all)[kWidth]) {
+    return of([&](int i) { return all[i]; });
+  }
+
   __device__ static Pack load(const void* data, unsigned index) {
     Pack pack;
     copy(&pack, static_cast<const Pack*>(data) + index);
@@ -44,11 +68,14 @@ struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Pack {
   }
 };
 
+inline constexpr int kPairs = kVector / 2;
+using Pairs = Pack<unsigned, kPairs>;
+
 // Of a Pack in a tensor that may be a slice.
 template <class P>
 __device__ unsigned place_of(const core::Slice& slice, unsigned row, unsigned pack, unsigned packs) {
-  return slice.pitch == 0 ? row * packs + pack
-                          : row * (slice.pitch / P::kSize) + slice.first / P::kSize + pack;
+  const auto pitch = static_cast<unsigned>(slice.pitch), first = static_cast<unsigned>(slice.first);
+  return row * (pitch == 0 ? packs : pitch / P::kSize) + first / P::kSize + pack;
 }
 
 // Calls `body` with a value of the Pack type that suits the op.

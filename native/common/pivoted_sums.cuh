@@ -8,6 +8,30 @@ __device__ __forceinline__ double2 raw_sums(float2 sums, double pivot, double co
   return {sums.x + count * pivot, sums.y + pivot * (2.0 * sums.x + count * pivot)};
 }
 
+// One thread's, about the first Pack that it adds.
+template <class P>
+class PivotedSums {
+ public:
+  __device__ __forceinline__ void add(const P& values) {
+    if (count_++ == 0) pivot_ = values;
+#pragma unroll
+    for (int i = 0; i < P::kSize; ++i) {
+      const float offset = values[i] - pivot_[i];
+      sums_[i] = {sums_[i].x + offset, fmaf(offset, offset, sums_[i].y)};
+    }
+  }
+
+  __device__ __forceinline__ void total(double2 (&raw)[P::kSize]) const {
+#pragma unroll
+    for (int i = 0; i < P::kSize; ++i) raw[i] = raw_sums(sums_[i], pivot_[i], count_);
+  }
+
+ private:
+  P pivot_ = {};
+  float2 sums_[P::kSize] = {};
+  unsigned count_ = 0;
+};
+
 // Adds up two lanes that are `distance` apart. The lower one gets their `low`, and the upper their `high`.
 template <class T>
 __device__ __forceinline__ T fold(T low, T high, int distance) {

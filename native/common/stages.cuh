@@ -6,8 +6,6 @@
 
 namespace twinfuse::native {
 
-inline bool is_general(const core::Op& op) { return op.has_general_stages() || op.has_slices(); }
-
 // Calls body(function) with a constant, so that one uniform branch stands outside the body's loop.
 template <int kFirst = 0, class Body>
 __device__ __forceinline__ void with_activation(Activation function, const Body& body) {
@@ -49,31 +47,41 @@ template <class P>
 class Factors {
  public:
   __device__ Factors(const Sweep& sweep, const Launch& launch)
-      : sweep_(sweep),
-        kind_(launch.op.factor()),
-        data_(launch.args[Port::kFactor]),
-        image_(static_cast<unsigned>(launch.op.shape.h * launch.op.shape.w) * sweep.packs) {}
+      : sweep_(sweep), kind_(launch.op.factor()), data_(launch.args[Port::kFactor]) {}
 
-  __device__ P load(unsigned index) const {
-    if (kind_ == core::Factor::kElement) return P::load(data_, index);
-    if (kind_ == core::Factor::kImageChannel)
-      return P::load(data_, index / image_ * sweep_.packs + sweep_.pack());
-    P all{};
-    if (kind_ != core::Factor::kImage) return all;
-    const auto one = static_cast<const typename P::Scalar*>(data_)[index / image_];
-#pragma unroll
-    for (auto& value : all.values) value = one;
-    return all;
+  // Two loads into one register would wait for each other, even if only one of them runs.
+  struct Loaded {
+    P each;
+    typename P::Scalar all;
+  };
+
+  // Without a factor for each channel, `each` comes from `spare`, unless that is null.
+  __device__ __forceinline__ Loaded load(unsigned row, const void* spare = nullptr) const {
+    const bool per_channel = has_each();
+    const unsigned image = sweep_.pixels.quotient(row);
+    const void* const from = per_channel ? data_ : spare;
+    Loaded loaded{};
+    if (from != nullptr)
+      loaded.each = P::load(from, sweep_.at<P>(kind_ == core::Factor::kImageChannel ? image : row));
+    if (kind_ == core::Factor::kImage) loaded.all = static_cast<const typename P::Scalar*>(data_)[image];
+    return loaded;
   }
 
-  __device__ void multiply(const P& loaded, float (&values)[P::kSize]) const {
+  __device__ bool has_each() const {
+    return kind_ == core::Factor::kElement || kind_ == core::Factor::kImageChannel;
+  }
+
+  __device__ __forceinline__ void multiply(const Loaded& loaded, float (&values)[P::kSize]) const {
     if (kind_ == core::Factor::kChannel) {
       const auto own = Pack<float, P::kSize>::load(data_, sweep_.pack());
 #pragma unroll
       for (int i = 0; i < P::kSize; ++i) values[i] *= own[i];
+    } else if (kind_ == core::Factor::kImage) {
+#pragma unroll
+      for (float& value : values) value *= static_cast<float>(loaded.all);
     } else if (kind_ != core::Factor::kNone) {
 #pragma unroll
-      for (int i = 0; i < P::kSize; ++i) values[i] *= loaded[i];
+      for (int i = 0; i < P::kSize; ++i) values[i] *= loaded.each[i];
     }
   }
 
@@ -81,18 +89,14 @@ class Factors {
   const Sweep& sweep_;
   core::Factor kind_;
   const void* data_;
-  unsigned image_;  // Its Packs.
 };
 
 // Rounds the values as storing them does.
 template <class P>
 __device__ __forceinline__ P round_all(float (&values)[P::kSize]) {
-  P pack;
+  const P pack = P::of(values);
 #pragma unroll
-  for (int i = 0; i < P::kSize; ++i) {
-    pack.set(i, values[i]);
-    values[i] = pack[i];
-  }
+  for (int i = 0; i < P::kSize; ++i) values[i] = pack[i];
   return pack;
 }
 

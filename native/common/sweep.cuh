@@ -2,6 +2,7 @@
 // in registers, and the grid is as large as fits at once, so it moves through the tensor as one front.
 #pragma once
 
+#include "native/common/divisor.hpp"
 #include "native/common/pack.cuh"
 
 namespace twinfuse::native {
@@ -10,46 +11,69 @@ namespace twinfuse::native {
 // forward.
 enum class Direction { kForward, kReverse };
 
-struct Sweep {
+// Calls use(load(step), step) for every `stride`th step below `end`, with several loads in flight.
+template <unsigned kInFlight, class Load, class Use>
+__device__ __forceinline__ void in_flight(unsigned step, unsigned stride, unsigned end, const Load& load,
+                                          const Use& use) {
+  for (; step + (kInFlight - 1) * stride < end; step += kInFlight * stride) {
+    decltype(load(0U)) loaded[kInFlight];
+#pragma unroll
+    for (unsigned u = 0; u < kInFlight; ++u) loaded[u] = load(step + u * stride);
+#pragma unroll
+    for (unsigned u = 0; u < kInFlight; ++u) use(loaded[u], step + u * stride);
+  }
+#pragma unroll 1
+  for (; step < end; step += stride) use(load(step), step);
+}
+
+// How a block's threads share a tensor: `lanes` of them across a row, and `slots` rows at a time. Each row of
+// blocks has Packs of its own.
+struct Columns {
+  Columns() = default;
+  Columns(std::int64_t packs_in_row, unsigned across)
+      : packs(packs_in_row), slots(gpu::kThreads / across), lanes(across) {}
+
+  __device__ unsigned slot() const { return lanes.quotient(threadIdx.x); }
+  __device__ unsigned lane() const { return threadIdx.x - slot() * lanes.value(); }
+  __device__ unsigned pack() const { return blockIdx.y * lanes.value() + lane(); }
+  __device__ bool has_pack() const { return slot() < slots && pack() < packs; }
+  // Of this thread's Pack in that row, in a tensor that may be a slice.
+  template <class P>
+  __device__ unsigned at(unsigned row, const core::Slice& slice = {}) const {
+    return place_of<P>(slice, row, pack(), packs);
+  }
+  unsigned blocks_across() const { return (packs + lanes.value() - 1) / lanes.value(); }
+
+  unsigned packs = 0, slots = 0;
+  Divisor lanes;
+};
+
+struct Sweep : Columns {
   unsigned rows;
-  unsigned packs;  // In a row.
-  unsigned lanes;  // Threads across a row: a power of two, at most a warp.
+  Divisor pixels;  // Of an image.
   Direction direction;
 
-  __device__ unsigned pack() const { return blockIdx.y * lanes + threadIdx.x % lanes; }
-  __device__ unsigned first() const { return (blockIdx.x * gpu::kThreads + threadIdx.x) / lanes; }
-  __device__ bool active() const { return pack() < packs && first() < rows; }
-  __device__ unsigned index(unsigned step) const {
-    return (direction == Direction::kReverse ? rows - 1 - step : step) * packs + pack();
+  __device__ unsigned first() const { return blockIdx.x * slots + slot(); }
+  __device__ unsigned stride() const { return gridDim.x * slots; }
+  __device__ bool active() const { return has_pack() && first() < rows; }
+  __device__ unsigned row(unsigned step) const {
+    return direction == Direction::kReverse ? rows - 1 - step : step;
   }
 
-  // Of the Pack at `index` of a dense tensor, in one that may be a slice.
-  template <class P>
-  __device__ unsigned place(const core::Slice& slice, unsigned index) const {
-    return slice.pitch == 0 ? index : place_of<P>(slice, index / packs, pack(), packs);
-  }
-
-  // Calls use(load(index), index) for each of this thread's Packs, with several loads in flight.
+  // Calls use(load(row), row) for each of this thread's rows.
   template <unsigned kInFlight = 4, class Load, class Use>
-  __device__ void run(const Load& load, const Use& use) const {
-    const unsigned stride = gridDim.x * gpu::kThreads / lanes;
-    unsigned step = first();
-    for (; step + (kInFlight - 1) * stride < rows; step += kInFlight * stride) {
-      decltype(load(0U)) loaded[kInFlight];
-#pragma unroll
-      for (unsigned u = 0; u < kInFlight; ++u) loaded[u] = load(index(step + u * stride));
-#pragma unroll
-      for (unsigned u = 0; u < kInFlight; ++u) use(loaded[u], index(step + u * stride));
-    }
-#pragma unroll 1
-    for (; step < rows; step += stride) use(load(index(step)), index(step));
+  __device__ __forceinline__ void run(const Load& load, const Use& use) const {
+    in_flight<kInFlight>(
+        first(), stride(), rows, [&](unsigned step) { return load(row(step)); },
+        [&](const auto& loaded, unsigned step) { use(loaded, row(step)); });
   }
 };
 
+// At most a warp goes across a row. A part of a row has an even length, so that it ends with a sector.
 inline Sweep sweep_over(const core::Geometry& shape, int width, Direction direction) {
-  Sweep sweep{static_cast<unsigned>(shape.rows()), static_cast<unsigned>(shape.c / width), 1, direction};
-  while (sweep.lanes < std::min(sweep.packs, 32U)) sweep.lanes *= 2;
-  return sweep;
+  const auto packs = static_cast<unsigned>(shape.c / width), parts = (packs + 31) / 32;
+  const unsigned lanes = parts == 1 ? packs : (packs + 2 * parts - 1) / (2 * parts) * 2;
+  return {{packs, lanes}, static_cast<unsigned>(shape.rows()), Divisor(shape.h * shape.w), direction};
 }
 
 // Launches kernel(sweep, launch), and returns how many blocks share each channel.
@@ -58,9 +82,10 @@ unsigned launch_sweep(void (*kernel)(AnySweep, Launch), const AnySweep& sweep, c
   int resident = 0;
   gpu::check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, gpu::kThreads, 0),
              "An occupancy query");
-  const unsigned across = (sweep.packs + sweep.lanes - 1) / sweep.lanes;
+  const unsigned across = sweep.blocks_across();
   const unsigned room = launch.multiprocessors * std::min(resident, kMostBlocksPerMultiprocessor);
-  const unsigned down = gpu::blocks_for(std::int64_t{sweep.rows} * sweep.lanes, std::max(room / across, 1U));
+  const unsigned down =
+      std::clamp((sweep.rows + sweep.slots - 1) / sweep.slots, 1U, std::max(room / across, 1U));
   gpu::launch_kernel(kernel, dim3(down, across), "A kernel launch", launch.stream, sweep, launch);
   return down;
 }

@@ -30,11 +30,8 @@ __global__ void __launch_bounds__(gpu::kThreads)
 #pragma unroll
     for (int i = 0; i < 4; ++i) total.values[i] += values[i];
   }
-  Pack<T, 4> result;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) result.set(i, total[i]);
   if (quad < matrix_quads) {
-    result.store(matrix, quad);
+    Pack<T, 4>::of(total.values).store(matrix, quad);
   } else if (sums != nullptr) {
     total.store(sums, quad - matrix_quads);
   }
@@ -45,7 +42,7 @@ __global__ void __launch_bounds__(gpu::kThreads)
 void add_partial_products(const Launch& launch, int parts, bool sums) {
   constexpr unsigned kPartsAThread = 8, kMostWays = 32;
   const core::Geometry& g = launch.op.shape;
-  const auto matrix_quads = static_cast<unsigned>(g.k * g.c / 4),
+  const auto matrix_quads = static_cast<unsigned>(g.k * g.r * g.s * (g.c / g.groups) / 4),
              quads = matrix_quads + static_cast<unsigned>(sums ? g.k / 4 : 0);
   unsigned ways = 1;
   while (ways < kMostWays && ways * kPartsAThread < static_cast<unsigned>(parts)) ways *= 2;

@@ -8,30 +8,13 @@ namespace {
 
 using core::Gate;
 
-template <class Reader, int kWidth = Reader::Packed::kSize>
-struct GradientSums {
-  float first[kWidth] = {}, second[kWidth] = {};
-
-  // Returns the gradient as Reader::gradient does.
-  __device__ auto add(const Reader& reader, const typename Reader::Loaded& loaded) {
-    float g[kWidth];
-    const auto gated = reader.gradient(loaded, g);
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      first[i] += g[i];
-      second[i] = fmaf(g[i], reader.centred(loaded, i), second[i]);
-    }
-    return gated;
-  }
-};
-
 template <class Reader>
 __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(Sweep sweep, Launch launch) {
-  GradientSums<Reader> sums;
+  GradientSums<Reader::Packed::kSize> sums;
   if (sweep.active()) {
     const Reader reader(sweep, launch);
-    sweep.run<Reader::kInFlight>([&](unsigned index) { return reader.load(index); },
-                                 [&](const auto& loaded, unsigned /*index*/) { sums.add(reader, loaded); });
+    sweep.run<Reader::kInFlight>([&](unsigned row) { return reader.load(row); },
+                                 [&](const auto& loaded, unsigned row) { sums.add(reader, loaded, row); });
   }
   store_block_sums(sweep, sums.first, sums.second, launch.workspace);
 }
@@ -46,20 +29,19 @@ struct EpilogueInputs {
 template <class Reader>
 __global__ void __launch_bounds__(gpu::kThreads, 2) epilogue_kernel(Sweep sweep, Launch launch) {
   using P = typename Reader::Packed;
-  GradientSums<Reader> sums;
+  GradientSums<Reader::Packed::kSize> sums;
   if (sweep.active()) {
     const Reader reader(sweep, launch);
     void* const dx = launch.args[Port::kDx];
-    const auto place = [&](unsigned index) { return reader.place(launch.op.slices.dx, index); };
+    const auto place = [&](unsigned row) { return sweep.at<P>(row, launch.op.slices.dx); };
     sweep.run<Reader::kInFlight>(
-        [&](unsigned index) {
-          return EpilogueInputs<Reader>{reader.load(index),
-                                        launch.op.epilogue.accumulate ? P::load(dx, place(index)) : P{}};
+        [&](unsigned row) {
+          return EpilogueInputs<Reader>{reader.load(row),
+                                        launch.op.epilogue.accumulate ? P::load(dx, place(row)) : P{}};
         },
-        [&](EpilogueInputs<Reader> in, unsigned index) {
-#pragma unroll
-          for (int i = 0; i < P::kSize; ++i) in.loaded.dy.set(i, in.loaded.dy[i] + in.old[i]);
-          sums.add(reader, in.loaded).store(dx, place(index));
+        [&](EpilogueInputs<Reader> in, unsigned row) {
+          in.loaded.dy = P::of([&](int i) { return in.loaded.dy[i] + in.old[i]; });
+          sums.add(reader, in.loaded, row).store(dx, place(row));
         });
   }
   if (launch.op.epilogue.bn_sums) store_block_sums(sweep, sums.first, sums.second, launch.workspace);
@@ -102,18 +84,24 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(Sweep sweep, La
       each[i] = {1, 0, 0};
     }
   }
-  sweep.run<Reader::kInFlight>(
-      [&](unsigned index) { return reader.load(index); },
-      [&](const auto& loaded, unsigned index) {
-        float g[P::kSize];
-        const P dz = reader.gradient(loaded, g);
-        P dx;
-#pragma unroll
-        for (int i = 0; i < P::kSize; ++i)
-          dx.set(i, fmaf(g[i], each[i].dy, uses_x ? fmaf(loaded.x[i], each[i].x, each[i].constant) : 0));
-        dx.store(launch.args[Port::kDx], reader.place(op.slices.dx, index));
-        if (op.prologue.fork) dz.store(launch.args[Port::kDz], index);
-      });
+  sweep.run<Reader::kInFlight>([&](unsigned row) { return reader.load(row); },
+                               [&](const auto& loaded, unsigned row) {
+                                 float g[P::kSize];
+                                 const P dz = reader.gradient(loaded, row, g);
+                                 P::of([&](int i) {
+                                   return fmaf(g[i], each[i].dy,
+                                               uses_x ? fmaf(loaded.x[i], each[i].x, each[i].constant) : 0);
+                                 }).store(launch.args[Port::kDx], sweep.at<P>(row, op.slices.dx));
+                                 if (op.prologue.fork) dz.store(launch.args[Port::kDz], sweep.at<P>(row));
+                               });
+}
+
+// Only the common case earns the time that it takes to compile.
+template <class P>
+using Recomputing = std::conditional_t<P::kPaired, RecomputingReader<P>, GeneralReader<P>>;
+
+bool only_recomputes(const core::Op& op) {
+  return op.has_general_stages() && op.gate() == Gate::kRecompute && op.factor() == core::Factor::kNone;
 }
 
 // Calls `body` with a null pointer to the reader that suits the op.
@@ -121,7 +109,8 @@ template <class Body>
 void with_reader(const core::Op& op, const Body& body) {
   with_pack(op, [&](auto pack) {
     using P = decltype(pack);
-    switch (is_general(op) ? Gate::kInput : op.gate()) {
+    if (only_recomputes(op)) return body(static_cast<Recomputing<P>*>(nullptr));
+    switch (op.has_general_stages() ? Gate::kInput : op.gate()) {
       case Gate::kNone:
         return body(static_cast<GatedReader<P, Gate::kNone>*>(nullptr));
       case Gate::kRecompute:
@@ -147,7 +136,9 @@ void launch_gradient_epilogue(const Launch& launch) {
     using P = decltype(pack);
     const auto quick = launch.op.has_mask() ? epilogue_kernel<GatedReader<P, Gate::kBits>>
                                             : epilogue_kernel<GatedReader<P, Gate::kRecompute>>;
-    const auto kernel = is_general(launch.op) ? epilogue_kernel<GeneralReader<P>> : quick;
+    const auto general =
+        only_recomputes(launch.op) ? epilogue_kernel<Recomputing<P>> : epilogue_kernel<GeneralReader<P>>;
+    const auto kernel = launch.op.has_general_stages() || launch.op.gate() == Gate::kNone ? general : quick;
     const unsigned blocks = launch_sweep(kernel, P::kSize, Direction::kReverse, launch);
     if (launch.op.epilogue.bn_sums) finish_gradient_sums(launch, blocks);
   });

@@ -131,14 +131,10 @@ __global__ void __launch_bounds__(gpu::kThreads) weights_kernel(const __grid_con
   for (int quad = threadIdx.x % 32; quad < quads; quad += 32) {
     const Quad g = centred(quad), w_cov = Quad::load(args[Port::kWCov], k * quads + quad);
     const auto w = Pack<T, 4>::load(args[Port::kW], k * quads + quad);
-    Pack<T, 4> dw, scaled;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      dw.set(i, scale * fmaf(-invstd * dgamma, w_cov[i], g[i]));
-      scaled.set(i, scale * w[i]);
-    }
-    dw.store(args[Port::kDw], k * quads + quad);
-    scaled.store(args[Port::kScaledW], k * quads + quad);
+    Pack<T, 4>::of([&](int i) {
+      return scale * fmaf(-invstd * dgamma, w_cov[i], g[i]);
+    }).store(args[Port::kDw], k * quads + quad);
+    Pack<T, 4>::of([&](int i) { return scale * w[i]; }).store(args[Port::kScaledW], k * quads + quad);
   }
 }
 
@@ -170,7 +166,8 @@ __global__ void __launch_bounds__(kBlock, 1) correction_kernel(const __grid_cons
     const int j = first + block.column();
     if (j >= n.c) continue;
     // The bias is made for the correction as stored, so that the input's mean cancels.
-    const T stored = args.as<T>(Port::kCorrection)[c * n.c + j] = static_cast<T>(q / scale);
+    const T stored = args.as<T>(Port::kCorrection)[c * n.c + j] =
+        static_cast<T>(scale < kLeastCorrectionScale ? 0 : q / scale);
     cancelled = fmaf(static_cast<float>(stored), floats(Port::kSums)[j], cancelled);
   }
   const float bias = -block.sum(fmaf(scale, cancelled, gradient)) * n.per_pixel;
@@ -188,12 +185,7 @@ void launch_as(const Launch& launch) {
   const bool moments = launch.op.kind == core::OpKind::kGramMoments;
   const auto kernel = moments ? moments_kernel<T> : correction_kernel<T>;
   const auto bytes = static_cast<int>((moments ? g.c : g.k) * sizeof(Quad));
-  // Never lowered, since another thread may be about to launch with more.
-  if (bytes + sizeof(RowBlock) > 48 << 10) {
-    gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    kMostGramChannels * sizeof(Quad)),
-               "Asking for shared memory");
-  }
+  if (bytes + sizeof(RowBlock) > 48 << 10) gpu::allow_shared_memory(kernel, kMostGramChannels * sizeof(Quad));
   gpu::launch_kernel(kernel, {(moments ? g.k : g.c) / kRows, kBlock, bytes}, "A kernel launch", launch.stream,
                      launch);
 }

@@ -59,10 +59,8 @@ __global__ void __launch_bounds__(gpu::kThreads) forward_kernel(const __grid_con
   const float invstd = rsqrtf(row.mean(squares) + static_cast<float>(launch.op.eps));
   row.each([&](unsigned at, unsigned pack) {
     const Floats gamma = Floats::load(args[Port::kGamma], pack), beta = Floats::load(args[Port::kBeta], pack);
-    P values = P::load(args[Port::kX], at);
-#pragma unroll
-    for (int i = 0; i < P::kSize; ++i) values.set(i, fmaf((values[i] - mean) * invstd, gamma[i], beta[i]));
-    values.store(args[Port::kY], at);
+    const P x = P::load(args[Port::kX], at);
+    P::of([&](int i) { return fmaf((x[i] - mean) * invstd, gamma[i], beta[i]); }).store(args[Port::kY], at);
   });
   if (launch.op.mode != Mode::kTrain || threadIdx.x % kTeam != 0) return;
   args.as<float>(Port::kMean)[row.index] = mean;
@@ -96,9 +94,9 @@ __global__ void __launch_bounds__(gpu::kThreads)
   shift = row.mean(shift);
   slope = row.mean(slope);
   row.each([&](unsigned at, unsigned pack) {
-    P dx;
-    visit(at, pack, [&](int i, float g, float xhat) { dx.set(i, invstd * (g - shift - xhat * slope)); });
-    dx.store(args[Port::kDx], at);
+    float dx[P::kSize];
+    visit(at, pack, [&](int i, float g, float xhat) { dx[i] = invstd * (g - shift - xhat * slope); });
+    P::of(dx).store(args[Port::kDx], at);
   });
 }
 
@@ -114,12 +112,12 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) parameter_gradient_kernel(Sw
   float dbeta[P::kSize] = {}, dgamma[P::kSize] = {};
   if (sweep.active()) {
     sweep.run(
-        [&](unsigned index) {
-          return RowInputs<P>{P::load(args[Port::kX], index), P::load(args[Port::kDy], index),
-                              args.as<float>(Port::kMean)[index / sweep.packs],
-                              args.as<float>(Port::kInvStd)[index / sweep.packs]};
+        [&](unsigned row) {
+          return RowInputs<P>{P::load(args[Port::kX], sweep.at<P>(row)),
+                              P::load(args[Port::kDy], sweep.at<P>(row)), args.as<float>(Port::kMean)[row],
+                              args.as<float>(Port::kInvStd)[row]};
         },
-        [&](const RowInputs<P>& in, unsigned /*index*/) {
+        [&](const RowInputs<P>& in, unsigned /*row*/) {
 #pragma unroll
           for (int i = 0; i < P::kSize; ++i) {
             dbeta[i] += in.dy[i];
@@ -127,10 +125,7 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) parameter_gradient_kernel(Sw
           }
         });
   }
-  double2 sums[P::kSize];
-#pragma unroll
-  for (int i = 0; i < P::kSize; ++i) sums[i] = {dbeta[i], dgamma[i]};
-  store_block_sums(sweep, sums, launch.workspace);
+  store_block_sums(sweep, dbeta, dgamma, launch.workspace);
 }
 
 struct WriteParameterGradients {

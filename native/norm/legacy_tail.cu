@@ -46,14 +46,11 @@ __global__ void __launch_bounds__(gpu::kThreads) legacy_tail_kernel(Launch launc
       const unsigned index = (row * channels + first + at) / P::kSize;
       const P x = P::load(args[Port::kX], index);
       const P z = args[Port::kZ] != nullptr ? P::load(args[Port::kZ], index) : P{};
-      P y;
-#pragma unroll
-      for (int i = 0; i < P::kSize; ++i) {
+      P::of([&](int i) {
         const float value = fmaf(z[i], z_scale[at + i], fmaf(x[i], scale[at + i], bias[at + i]));
         negative |= (value < 0 ? 1U : 0U) << (at + i);
-        y.set(i, launch.op.has_relu() ? core::relu(value) : value);
-      }
-      y.store(args[Port::kY], index);
+        return launch.op.has_relu() ? core::relu(value) : value;
+      }).store(args[Port::kY], index);
     }
 
     // Lane 4 * pair + k writes word k of that pair of rows, in which each thread has channels k and k + 4.

@@ -5,29 +5,16 @@
 namespace twinfuse::native {
 namespace {
 
-// Each thread sums in f32 around its first value, so a large mean cancels before anything is rounded.
-template <class P, bool kSliced>
+template <class P>
 __global__ void __launch_bounds__(gpu::kThreads) statistics_kernel(Sweep sweep, Launch launch) {
-  double2 sums[P::kSize] = {};
+  PivotedSums<P> own;
   if (sweep.active()) {
-    const auto load = [&](unsigned index) {
-      return P::load(launch.args[Port::kX], kSliced ? sweep.place<P>(launch.op.slices.x, index) : index);
-    };
-    const P pivot = load(sweep.index(sweep.first()));
-    float first[P::kSize] = {}, second[P::kSize] = {};
-    unsigned count = 0;
-    sweep.run(load, [&](const P& values, unsigned /*index*/) {
-      ++count;
-#pragma unroll
-      for (int i = 0; i < P::kSize; ++i) {
-        const float offset = values[i] - pivot[i];
-        first[i] += offset;
-        second[i] = fmaf(offset, offset, second[i]);
-      }
-    });
-#pragma unroll
-    for (int i = 0; i < P::kSize; ++i) sums[i] = raw_sums({first[i], second[i]}, pivot[i], count);
+    sweep.run(
+        [&](unsigned row) { return P::load(launch.args[Port::kX], sweep.at<P>(row, launch.op.slices.x)); },
+        [&](const P& values, unsigned /*row*/) { own.add(values); });
   }
+  double2 sums[P::kSize];
+  own.total(sums);
   store_block_sums(sweep, sums, launch.workspace);
 }
 
@@ -88,8 +75,7 @@ void finish_statistics(const Launch& launch, unsigned blocks) {
 void launch_statistics(const Launch& launch) {
   with_pack(launch.op, [&](auto pack) {
     using P = decltype(pack);
-    const auto kernel = launch.op.has_slices() ? statistics_kernel<P, true> : statistics_kernel<P, false>;
-    finish_statistics(launch, launch_sweep(kernel, P::kSize, Direction::kReverse, launch));
+    finish_statistics(launch, launch_sweep(statistics_kernel<P>, P::kSize, Direction::kReverse, launch));
   });
 }
 

@@ -7,7 +7,8 @@ namespace {
 
 template <class P>
 struct TailInputs {
-  P x, z, factor;
+  P x, z;
+  typename Factors<P>::Loaded factor;
 };
 
 // Where a port is null, the op's alphas stand in for the scales, and zero for a bias.
@@ -47,43 +48,43 @@ __global__ void __launch_bounds__(gpu::kThreads) tail_kernel(Sweep sweep, Launch
     pivot[i] = static_cast<float>(core::pivot_of(launch.op.dtype, args.as<float>(Port::kBeta)[c]));
     if (sweep.first() == 0) args.as<float>(Port::kPivot)[c] = pivot[i];
   }
+  const core::Slices& slices = launch.op.slices;
   sweep.run(
-      [&](unsigned index) {
-        return TailInputs<P>{P::load(args[Port::kX], index),
-                             kResidual ? P::load(args[Port::kZ], index) : P{}};
+      [&](unsigned row) {
+        return TailInputs<P>{P::load(args[Port::kX], sweep.at<P>(row, slices.x)),
+                             kResidual ? P::load(args[Port::kZ], sweep.at<P>(row, slices.z)) : P{}};
       },
-      [&](const TailInputs<P>& in, unsigned index) {
-        P y;
+      [&](const TailInputs<P>& in, unsigned row) {
         unsigned passes = 0;
-#pragma unroll
-        for (int i = 0; i < P::kSize; ++i) {
+        P::of([&](int i) {
           float value = fmaf(in.x[i], each.scale[i], each.bias[i]);
           if constexpr (kResidual) value = fmaf(in.z[i], each.z_scale[i], value);
           passes |= (value <= 0 ? 0U : 1U) << i;
-          y.set(i, (launch.op.has_relu() ? core::relu(value) : value) - pivot[i]);
-        }
-        y.store(args[Port::kY], index);
+          return (launch.op.has_relu() ? core::relu(value) : value) - pivot[i];
+        }).store(args[Port::kY], sweep.at<P>(row, slices.y));
         if (launch.op.has_mask())
-          args.as<std::uint8_t>(Port::kMask)[index] = static_cast<std::uint8_t>(passes);
+          args.as<std::uint8_t>(Port::kMask)[sweep.at<P>(row)] = static_cast<std::uint8_t>(passes);
       });
 }
 
-template <class P>
-__global__ void __launch_bounds__(gpu::kThreads, 2) general_tail_kernel(Sweep sweep, Launch launch) {
+// `kOperands` is whether there is a residual or a factor.
+template <class P, bool kOperands>
+__global__ void __launch_bounds__(gpu::kThreads, kOperands ? 2 : 3)
+    general_tail_kernel(Sweep sweep, Launch launch) {
   if (!sweep.active()) return;
   const core::Args& args = launch.args;
   const core::Op& op = launch.op;
   const TailCoefficients<P> each(sweep, launch);
   const Factors<P> factors(sweep, launch);
-  const auto load = [&](Port port, const core::Slice& slice, unsigned index) {
-    return args[port] != nullptr ? P::load(args[port], sweep.place<P>(slice, index)) : P{};
-  };
-  sweep.run(
-      [&](unsigned index) {
-        return TailInputs<P>{load(Port::kX, op.slices.x, index), load(Port::kZ, op.slices.z, index),
-                             factors.load(index)};
+  sweep.run<kOperands ? 3 : 4>(
+      [&](unsigned row) {
+        TailInputs<P> in{P::load(args[Port::kX], sweep.at<P>(row, op.slices.x))};
+        if (kOperands && args[Port::kZ] != nullptr)
+          in.z = P::load(args[Port::kZ], sweep.at<P>(row, op.slices.z));
+        if (kOperands) in.factor = factors.load(row);
+        return in;
       },
-      [&](const TailInputs<P>& in, unsigned index) {
+      [&](const TailInputs<P>& in, unsigned row) {
         float values[P::kSize];
         const auto multiply_and_add = [&] {
           factors.multiply(in.factor, values);
@@ -93,17 +94,17 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) general_tail_kernel(Sweep sw
         };
 #pragma unroll
         for (int i = 0; i < P::kSize; ++i) values[i] = fmaf(in.x[i], each.scale[i], each.bias[i]);
-        if (!op.epilogue.activates_first) multiply_and_add();
-        if (args[Port::kU] != nullptr) round_all<P>(values).store(args[Port::kU], index);
+        if (kOperands && !op.epilogue.activates_first) multiply_and_add();
+        if (args[Port::kU] != nullptr) round_all<P>(values).store(args[Port::kU], sweep.at<P>(row));
         if (op.has_mask()) {
           unsigned passes = 0;
 #pragma unroll
           for (int i = 0; i < P::kSize; ++i) passes |= (values[i] <= 0 ? 0U : 1U) << i;
-          args.as<std::uint8_t>(Port::kMask)[index] = static_cast<std::uint8_t>(passes);
+          args.as<std::uint8_t>(Port::kMask)[sweep.at<P>(row)] = static_cast<std::uint8_t>(passes);
         }
         activate_all(op.epilogue.activation, values);
-        if (op.epilogue.activates_first) multiply_and_add();
-        round_all<P>(values).store(args[Port::kY], sweep.place<P>(op.slices.y, index));
+        if (kOperands && op.epilogue.activates_first) multiply_and_add();
+        P::of(values).store(args[Port::kY], sweep.at<P>(row, op.slices.y));
       });
 }
 
@@ -159,8 +160,10 @@ void launch_tail(const Launch& launch) {
   if (launch.op.kind == core::OpKind::kBias) tail.args[Port::kBias] = launch.args[Port::kBeta];
   with_pack(launch.op, [&](auto pack) {
     using P = decltype(pack);
-    const auto quick = tail.args[Port::kZ] != nullptr ? tail_kernel<P, true> : tail_kernel<P, false>;
-    launch_sweep(is_general(launch.op) ? general_tail_kernel<P> : quick, P::kSize, Direction::kReverse, tail);
+    const bool adds = tail.args[Port::kZ] != nullptr, multiplies = launch.op.factor() != core::Factor::kNone;
+    const auto quick = adds ? tail_kernel<P, true> : tail_kernel<P, false>;
+    const auto general = adds || multiplies ? general_tail_kernel<P, true> : general_tail_kernel<P, false>;
+    launch_sweep(launch.op.has_general_stages() ? general : quick, P::kSize, Direction::kReverse, tail);
   });
 }
 

@@ -14,53 +14,59 @@ struct Chunks {
       : sweep(sweep_over(op.shape, is_vectorized(op) ? kVector : 1, Direction::kForward)),
         images(op.factor() == core::Factor::kChannel ? 1 : op.shape.n),
         pixels(sweep.rows / images),
-        length(gpu::kThreads / sweep.lanes * kTermsPerThread),
+        length(sweep.slots * kTermsPerThread),
         per_image((pixels + length - 1) / length) {}
 
   Sweep sweep;
   unsigned images, pixels, length, per_image;
 };
 
-// Of x, or of dy * x. With a companion it also writes dx = dy * factor.
 template <class P>
+struct Terms {
+  P x, dy;
+};
+
+// Of x, or with `kProduct` of dy * x. With a companion it also writes dx = dy * factor.
+template <class P, bool kProduct>
 __global__ void __launch_bounds__(gpu::kThreads) chunk_kernel(Chunks chunks, Launch launch) {
   const Sweep& sweep = chunks.sweep;
   const core::Args& args = launch.args;
   const core::Slices& slices = launch.op.slices;
   float sums[P::kSize] = {}, unused[P::kSize] = {};
-  if (sweep.pack() < sweep.packs) {
+  if (sweep.has_pack()) {
     using Wide = Pack<float, P::kSize>;
-    const bool affine = launch.op.prologue.affine;
+    const bool affine = kProduct && launch.op.prologue.affine;
     const Wide scale = affine ? Wide::load(args[Port::kScale], sweep.pack()) : Wide{};
     const Wide bias = affine ? Wide::load(args[Port::kBias], sweep.pack()) : Wide{};
     const Factors<P> factors(sweep, launch);
-    const unsigned first = blockIdx.x % chunks.per_image * chunks.length,
-                   end = min(first + chunks.length, chunks.pixels);
-#pragma unroll 4
-    for (unsigned pixel = first + threadIdx.x / sweep.lanes; pixel < end;
-         pixel += gpu::kThreads / sweep.lanes) {
-      const unsigned row = blockIdx.x / chunks.per_image * chunks.pixels + pixel;
-      const auto place = [&](const core::Slice& slice) {
-        return place_of<P>(slice, row, sweep.pack(), sweep.packs);
-      };
-      P x = P::load(args[Port::kX], place(slices.x));
-      const P loaded = args[Port::kDy] != nullptr ? P::load(args[Port::kDy], place(slices.dy)) : P{};
-      float dy[P::kSize];
+    const unsigned image = blockIdx.x / chunks.per_image * chunks.pixels,
+                   first = image + blockIdx.x % chunks.per_image * chunks.length;
+    // All of a chunk's rows have the same factors.
+    const auto factor =
+        kProduct && args[Port::kDx] != nullptr ? factors.load(first) : typename Factors<P>::Loaded{};
+    in_flight<4>(
+        first + sweep.slot(), sweep.slots, min(first + chunks.length, image + chunks.pixels),
+        [&](unsigned row) {
+          return Terms<P>{P::load(args[Port::kX], sweep.at<P>(row, slices.x)),
+                          kProduct ? P::load(args[Port::kDy], sweep.at<P>(row, slices.dy)) : P{}};
+        },
+        [&](const Terms<P>& in, unsigned row) {
+          const P x = affine ? P::of([&](int i) { return fmaf(in.x[i], scale[i], bias[i]); }) : in.x;
+          float dy[P::kSize];
 #pragma unroll
-      for (int i = 0; i < P::kSize; ++i) {
-        if (affine) x.set(i, fmaf(x[i], scale[i], bias[i]));
-        dy[i] = args[Port::kDy] != nullptr ? loaded[i] : 1;
-        sums[i] = fmaf(dy[i], x[i], sums[i]);
-      }
-      if (args[Port::kDx] == nullptr) continue;
-      factors.multiply(factors.load(place({})), dy);
-      round_all<P>(dy).store(args[Port::kDx], place(slices.dx));
-    }
+          for (int i = 0; i < P::kSize; ++i) {
+            dy[i] = kProduct ? in.dy[i] : 1;
+            sums[i] = fmaf(dy[i], x[i], sums[i]);
+          }
+          if (!kProduct || args[Port::kDx] == nullptr) return;
+          factors.multiply(factor, dy);
+          P::of(dy).store(args[Port::kDx], sweep.at<P>(row, slices.dx));
+        });
   }
   store_block_sums(sweep, sums, unused, launch.workspace);
 }
 
-// One warp for each value of the result.
+// A warp for each value of the result, or one thread if it has few parts.
 struct AddChunks {
   Chunks chunks;
   const double2* parts;
@@ -69,19 +75,22 @@ struct AddChunks {
   unsigned channels, together;  // How many there are, and how many of them go into one value.
   double share;
 
+  __host__ __device__ unsigned team() const { return chunks.per_image * together > 16 ? 32 : 1; }
   __host__ __device__ std::int64_t count() const {
-    return std::int64_t{32} * chunks.images * (channels / together);
+    return std::int64_t{team()} * chunks.images * (channels / together);
   }
 
   __device__ void apply(std::int64_t item) const {
-    const auto index = static_cast<unsigned>(item / 32), values = channels / together;
+    const unsigned index = static_cast<unsigned>(team() > 1 ? item / 32 : item), lane = item & (team() - 1),
+                   values = channels / together;
     const double2* const own =
         parts + std::size_t{index / values} * chunks.per_image * channels + index % values;
     double total = 0;
-    for (unsigned i = item % 32; i < chunks.per_image * together; i += 32)
+    for (unsigned i = lane; i < chunks.per_image * together; i += team())
       total += own[i / together * channels + i % together].x;
-    for (int distance = 1; distance < 32; distance *= 2) total += __shfl_xor_sync(~0U, total, distance);
-    if (item % 32 == 0) core::store(result, dtype, index, total * share);
+    for (unsigned distance = 1; distance < team(); distance *= 2)
+      total += __shfl_xor_sync(~0U, total, distance);
+    if (lane == 0) core::store(result, dtype, index, total * share);
   }
 };
 
@@ -95,13 +104,13 @@ std::size_t image_sum_bytes(const core::Op& op) {
 void launch_image_sums(const Launch& launch) {
   const core::Op& op = launch.op;
   const Chunks chunks(op);
-  const dim3 grid(chunks.images * chunks.per_image,
-                  (chunks.sweep.packs + chunks.sweep.lanes - 1) / chunks.sweep.lanes);
-  with_pack(op, [&](auto pack) {
-    gpu::launch_kernel(chunk_kernel<decltype(pack)>, grid, "The kernel for an image's sums", launch.stream,
-                       chunks, launch);
-  });
+  const dim3 grid(chunks.images * chunks.per_image, chunks.sweep.blocks_across());
   const bool pools = op.kind == core::OpKind::kAvgPool;
+  with_pack(op, [&](auto pack) {
+    using P = decltype(pack);
+    gpu::launch_kernel(pools ? chunk_kernel<P, false> : chunk_kernel<P, true>, grid,
+                       "The kernel for an image's sums", launch.stream, chunks, launch);
+  });
   const Port result = pools ? Port::kY : Port::kDFactor;
   const auto channels = static_cast<unsigned>(op.shape.c);
   gpu::for_each(

@@ -14,7 +14,7 @@ struct MaxPool {
   Window<P> of;
   Taps taps;
 
-  __host__ __device__ std::int64_t count() const { return std::int64_t{of.n} * of.p * of.q * of.packs; }
+  __host__ __device__ std::int64_t count() const { return of.threads; }
 
   // How many taps of an axis lie before position `end`.
   __device__ static int before(int end, int dilation) {
@@ -22,7 +22,7 @@ struct MaxPool {
   }
 
   __device__ void apply(std::int64_t index) const {
-    const auto at = of.position(index, of.p, of.q);
+    const auto at = of.position(index);
     const int top = at.row * taps.stride_h - taps.pad_top, left = at.column * taps.stride_w - taps.pad_left;
     const int first_r = before(-top, taps.dilation_h),
               last_r = min(taps.r, before(of.h - top, taps.dilation_h));
@@ -52,7 +52,7 @@ struct MaxPool {
     Pack<std::uint8_t, P::kSize> argmax;
 #pragma unroll
     for (int i = 0; i < P::kSize; ++i) argmax.values[i] = static_cast<std::uint8_t>(where[i]);
-    if (of.args[Port::kY] != nullptr) of.store(Port::kY, of.slices.y, index, best);
+    if (of.args[Port::kY] != nullptr) of.store(Port::kY, of.slices.y, at.pixel, at.pack, P::of(best));
     if (of.args[Port::kArgmax] != nullptr) argmax.store(of.args[Port::kArgmax], index);
   }
 };
@@ -63,10 +63,10 @@ struct MaxPoolGrad {
   Window<P> of;
   Taps taps;
 
-  __host__ __device__ std::int64_t count() const { return std::int64_t{of.n} * of.h * of.w * of.packs; }
+  __host__ __device__ std::int64_t count() const { return of.threads; }
 
   __device__ void apply(std::int64_t index) const {
-    const auto at = of.position(index, of.h, of.w);
+    const auto at = of.position(index);
     const int down = at.row + taps.pad_top, across = at.column + taps.pad_left;
     const int last_p = min(of.p - 1, down / taps.stride_h), last_q = min(of.q - 1, across / taps.stride_w);
     const int dilation_h = kDilated ? taps.dilation_h : 1, dilation_w = kDilated ? taps.dilation_w : 1;
@@ -84,7 +84,7 @@ struct MaxPoolGrad {
         for (int i = 0; i < P::kSize; ++i) sum[i] += argmax.values[i] == tap ? dy[i] : 0;
       }
     }
-    of.store(Port::kDx, of.slices.dx, index, sum);
+    of.store(Port::kDx, of.slices.dx, at.pixel, at.pack, P::of(sum));
   }
 };
 
@@ -92,11 +92,11 @@ template <class P>
 struct AvgPool {
   Window<P> of;
 
-  __host__ __device__ std::int64_t count() const { return std::int64_t{of.n} * of.packs; }
+  __host__ __device__ std::int64_t count() const { return of.threads; }
 
   __device__ void apply(std::int64_t index) const {
     constexpr int kRun = 64;  // Pixels summed in f32 before they go to the f64 total.
-    const auto at = of.position(index, 1, 1);
+    const auto at = of.position(index);
     const int pixels = of.h * of.w;
     double total[P::kSize] = {};
     for (int start = 0; start < pixels; start += min(kRun, pixels - start)) {
@@ -113,7 +113,7 @@ struct AvgPool {
     float means[P::kSize];
 #pragma unroll
     for (int i = 0; i < P::kSize; ++i) means[i] = static_cast<float>(total[i] / pixels);
-    of.store(Port::kY, of.slices.y, index, means);
+    of.store(Port::kY, of.slices.y, at.pixel, at.pack, P::of(means));
   }
 };
 
@@ -121,16 +121,16 @@ template <class P>
 struct AvgPoolGrad {
   Window<P> of;
 
-  __host__ __device__ std::int64_t count() const { return std::int64_t{of.n} * of.h * of.w * of.packs; }
+  __host__ __device__ std::int64_t count() const { return of.threads; }
 
   __device__ void apply(std::int64_t index) const {
-    const auto at = of.position(index, of.h, of.w);
+    const auto at = of.position(index);
     const P dy = of.load(Port::kDy, of.slices.dy, at.n, at.pack);
     const float share = 1.0F / static_cast<float>(of.h * of.w);
     float dx[P::kSize];
 #pragma unroll
     for (int i = 0; i < P::kSize; ++i) dx[i] = dy[i] * share;
-    of.store(Port::kDx, of.slices.dx, index, dx);
+    of.store(Port::kDx, of.slices.dx, at.pixel, at.pack, P::of(dx));
   }
 };
 
@@ -141,14 +141,14 @@ void launch_pooling(const Launch& launch) {
     using P = decltype(pack);
     const core::Geometry& g = launch.op.shape;
     const core::OpKind kind = launch.op.kind;
-    const Window<P> window(launch, g);
+    const Window<P> input(launch, g.input());
     const Taps taps{g.r, g.s, g.stride_h, g.stride_w, g.pad_top, g.pad_left, g.dilation_h, g.dilation_w};
     const auto run = [&](const auto& task) { gpu::for_each(task, "A pooling kernel", launch.stream); };
-    if (kind == core::OpKind::kAvgPool) return run(AvgPool<P>{window});
-    if (kind == core::OpKind::kAvgPoolGrad) return run(AvgPoolGrad<P>{window});
-    if (kind != core::OpKind::kMaxPoolGrad) return run(MaxPool<P>{window, taps});
-    if (g.dilation_h > 1 || g.dilation_w > 1) return run(MaxPoolGrad<P, true>{window, taps});
-    run(MaxPoolGrad<P, false>{window, taps});
+    if (kind == core::OpKind::kAvgPool) return run(AvgPool<P>{{launch, {.n = g.n}}});
+    if (kind == core::OpKind::kAvgPoolGrad) return run(AvgPoolGrad<P>{input});
+    if (kind != core::OpKind::kMaxPoolGrad) return run(MaxPool<P>{{launch, g.output()}, taps});
+    if (g.dilation_h > 1 || g.dilation_w > 1) return run(MaxPoolGrad<P, true>{input, taps});
+    run(MaxPoolGrad<P, false>{input, taps});
   });
 }
 

@@ -229,7 +229,7 @@ PatchShape forward_patch(const core::Geometry& g) {
 }  // namespace
 }  // namespace stem
 
-bool stem_kernels_are_usable() {
+bool has_mma_kernels() {
   cudaFuncAttributes attributes{};
   if (cudaFuncGetAttributes(&attributes, stem::forward_kernel<__half>) == cudaSuccess) {
     return attributes.ptxVersion >= 80;

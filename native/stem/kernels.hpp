@@ -11,7 +11,7 @@ inline constexpr int kStemStride = 2;    // The largest.
 inline constexpr int kStemWindow = 3;    // The longest side of a pooling window.
 
 // Whether the current device runs code that was compiled for compute capability 8.0 or later.
-bool stem_kernels_are_usable();
+bool has_mma_kernels();
 
 std::size_t stem_forward_bytes(const core::Op& op, int multiprocessors);
 void launch_stem_forward(const Launch& launch);

@@ -2,8 +2,8 @@
 // pooled pixel at a time, and works on pairs of them wherever that is exact.
 #include "native/common/channel_sums.cuh"
 #include "native/common/coefficients.cuh"
+#include "native/common/pack.cuh"
 #include "native/stem/kernels.hpp"
-#include "native/stem/pair.cuh"
 
 namespace twinfuse::native {
 namespace stem {
@@ -21,8 +21,8 @@ struct PooledSweep : Sweep {
   template <class Use>
   __device__ void for_each(const Use& use) const {
 #pragma unroll 1
-    for (unsigned step = first(); step < rows; step += gridDim.x * gpu::kThreads / lanes) {
-      const unsigned pixel = direction == Direction::kReverse ? rows - 1 - step : step;
+    for (unsigned step = first(); step < rows; step += stride()) {
+      const unsigned pixel = row(step);
       const unsigned line = pixel / q, image = line / p;
       use(Position{static_cast<int>(image), static_cast<int>(line - image * p),
                    static_cast<int>(pixel - line * q)},

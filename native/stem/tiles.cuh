@@ -3,9 +3,9 @@
 // while the tile before is computed, and are then spread out to four channels a pixel.
 #pragma once
 
+#include "native/common/mma.cuh"
+#include "native/common/pack.cuh"
 #include "native/stem/kernels.hpp"
-#include "native/stem/pair.cuh"
-#include "native/stem/ptx.cuh"
 
 namespace twinfuse::native::stem {
 
@@ -144,8 +144,7 @@ struct Tiling {
 
 template <class Shared>
 void launch_tiles(void (*kernel)(Tiling, Launch), dim3 grid, const PatchShape& shape, const Launch& launch) {
-  gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
-             "Reserving shared memory");
+  gpu::allow_shared_memory(kernel, sizeof(Shared));
   kernel<<<grid, kThreads, sizeof(Shared), gpu::cuda_stream(launch.stream)>>>(Tiling(launch, shape), launch);
   gpu::check(cudaGetLastError(), "A stem kernel");
 }

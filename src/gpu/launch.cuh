@@ -27,6 +27,13 @@ struct Grid {
   int threads, shared_bytes;
 };
 
+// For more than 48 KB. Threads that launch one kernel with different sizes must all ask for the largest.
+template <class... Parameters>
+void allow_shared_memory(void (*kernel)(Parameters...), int bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "Asking for shared memory");
+}
+
 // `name` stands for the kernel in an error.
 template <class... Parameters>
 void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, const char* name, Stream stream,

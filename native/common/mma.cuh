@@ -1,4 +1,4 @@
-// The instructions that the stem's convolutions need. Before compute capability 8.0 they trap.
+// Asynchronous copies and a warp's matrix instructions. Before compute capability 8.0 they trap.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -12,7 +12,7 @@
 #define TWINFUSE_SM80_ASM(...) __trap()
 #endif
 
-namespace twinfuse::native::stem {
+namespace twinfuse::native {
 
 template <class Layout>
 __device__ Layout& shared_memory() {
@@ -34,7 +34,16 @@ __device__ inline void start_copy(void* to, const void* from, bool wanted = true
 // Waits for this thread's copies.
 __device__ inline void await_copies() { TWINFUSE_SM80_ASM("cp.async.wait_all;" ::: "memory"); }
 
-// 8x8 matrices, transposed. Lane l points at row l % 8 of matrix l / 8.
+// 8x8 matrices. Lane l points at row l % 8 of matrix l / 8.
+__device__ inline uint4 load_four(const void* row) {
+  uint4 m{};
+  TWINFUSE_SM80_ASM("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                    : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                    : "r"(shared_address(row))
+                    : "memory");
+  return m;
+}
+
 __device__ inline uint4 load_four_transposed(const void* row) {
   uint4 m{};
   TWINFUSE_SM80_ASM("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -71,6 +80,6 @@ __device__ void multiply_add(float (&d)[4], uint4 a, uint2 b) {
 #undef TWINFUSE_MMA
 }
 
-}  // namespace twinfuse::native::stem
+}  // namespace twinfuse::native
 
 #undef TWINFUSE_SM80_ASM

@@ -1,14 +1,12 @@
 // Two neighbouring 16-bit channels in one register.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
 #include <type_traits>
 
-#include "native/common/pack.cuh"
-
-namespace twinfuse::native::stem {
-
-inline constexpr int kPairs = kVector / 2;
-using Pairs = Pack<unsigned, kPairs>;
+namespace twinfuse::native {
 
 template <class T>
 using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
@@ -41,4 +39,4 @@ __device__ unsigned narrow(float low, float high) {
   }
 }
 
-}  // namespace twinfuse::native::stem
+}  // namespace twinfuse::native
