@@ -76,7 +76,9 @@ class ConvolutionTerms {
     const int k = at_[0], c = k / group_k_ * group_c_ + at_[3];
     const std::int64_t i = under(t / q_ / p_, t / q_ % p_, t % q_, at_[1], at_[2], c);
     const Port dy = problem_.op.gram ? Port::kX : Port::kDy;
-    return i < 0 ? 0 : after_prologue(problem_, i, c) * problem_.input(dy, t * g_.k + k);
+    return i < 0 ? 0
+                 : after_prologue(problem_, i, c) * problem_.input(dy, t * g_.k + k) *
+                       image_factor(problem_, t / q_ / p_);
   }
 
   TWINFUSE_PORTABLE double correction(int j) const {
@@ -92,6 +94,7 @@ class ConvolutionTerms {
     if (down < 0 || across < 0 || p * g_.stride_h != down || q * g_.stride_w != across) return 0;
     if (p >= p_ || q >= q_) return 0;
     return problem_.input(Port::kDy, ((at_[0] * p_ + p) * q_ + q) * g_.k + k) *
+           image_factor(problem_, at_[0]) *
            problem_.input(Port::kW, (k * g_.r * g_.s + tap) * group_c_ + at_[3] % group_c_);
   }
 
@@ -135,7 +138,9 @@ struct SumRounding {
 // be far larger than the total.
 TWINFUSE_PORTABLE double one_way_rounding(const Problem& problem, const ChannelSums& terms) {
   const double partial = relu(terms.slots[ChannelSums::kFirstSize]);
-  const bool rounds_inputs = !problem.noisy && (problem.op.tf32 || problem.op.prologue.affine);
+  const Op& op = problem.op;
+  const bool multiplies = op.kind == OpKind::kDataGrad && op.prologue.factor != Factor::kNone;
+  const bool rounds_inputs = !problem.noisy && (op.tf32 || op.prologue.affine || multiplies);
   return drift(problem, term_count(problem.op)) * (fabs(terms.slots[ChannelSums::kFirst]) + partial) +
          (rounds_inputs ? 4 * problem.unit() * partial : 0);
 }

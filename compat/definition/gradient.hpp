@@ -25,6 +25,9 @@ TWINFUSE_PORTABLE Normalized normalized(double x, double mean, double invstd) {
 // has a tolerance of its own, unless they have 16 bits and add up in f32.
 TWINFUSE_PORTABLE Expected arriving(const Channel& channel, const Element& at) {
   const Op& op = channel.op;
+  if (op.kind == OpKind::kProducts && op.prologue.factor != Factor::kNone)
+    return {at.dy *
+            image_factor(channel.problem, at.row / static_cast<std::uint32_t>(channel.p * channel.q))};
   if (op.kind != OpKind::kTailGrad || !op.prologue.unpool) return {at.dy + at.old};
   const Expected sum = max_pool_gradient(channel, at.row);
   return {rounded(op.dtype, sum.value), is_16_bit(op.dtype) ? 0 : sum.tolerance};
@@ -52,7 +55,8 @@ class TermsOfGradient {
   TWINFUSE_PORTABLE void add(std::uint32_t row, const RawElement& raw, ChannelSums& sums) const {
     const Problem& problem = channel_.problem;
     const Element at = channel_.element(row, raw);
-    const bool general = channel_.general && !problem.op.epilogue.bn_sums;
+    const bool general =
+        channel_.general && !problem.op.epilogue.bn_sums && problem.op.kind != OpKind::kProducts;
     const Decision gate = general || problem.op.epilogue.bn_sums ? Decision{} : channel_.gate(at);
     const auto [ungated, slack] = general ? after_stages(channel_, Port::kDx, at) : arriving(channel_, at);
     const double g = gate.passes ? ungated : 0;

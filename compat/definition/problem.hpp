@@ -77,6 +77,11 @@ TWINFUSE_PORTABLE double after_prologue(const Problem& problem, std::int64_t i, 
                      : activate_exactly(function, problem.op.prologue.activation.leak, u, true).value);
 }
 
+// What the prologue of a convolution's gradient multiplies that image's dy by.
+TWINFUSE_PORTABLE double image_factor(const Problem& problem, std::int64_t image) {
+  return problem.op.prologue.factor == Factor::kNone ? 1 : problem.input(Port::kFactor, image);
+}
+
 // The [rows, channels] that an op's per-channel results are taken over, and that its mask covers.
 TWINFUSE_PORTABLE std::int64_t summed_rows(const Op& op) {
   return op.kind == OpKind::kConvForward ? op.shape.output_rows() : op.shape.rows();

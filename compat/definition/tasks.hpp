@@ -158,7 +158,7 @@ class RowProductTerms : public InStretches {
   static constexpr int kBatch = 4;
 
   static bool suits(const Op& op) {
-    return sums_over_rows(op) && op.shape.is_pointwise() && !op.prologue.affine;
+    return sums_over_rows(op) && op.shape.is_pointwise() && op.prologue == Prologue{};
   }
 
   TWINFUSE_PORTABLE RowProductTerms(const Scan& scan, std::uint32_t sample)

@@ -105,11 +105,11 @@ bool Topology::is_partner(NodeId norm) const {
 }
 
 NodeId Topology::next_norm(NodeId norm) const {
-  return norm_after(sole_user(only_relu(sole_user(only<BatchNormalize>(norm)))));
+  return norm_after(sole_user(only<Activate>(sole_user(only<BatchNormalize>(norm)))));
 }
 
 NodeId Topology::previous_norm(NodeId norm) const {
-  return only<BatchNormalize>(sole_input(only_relu(sole_input(conv_before(norm)))));
+  return only<BatchNormalize>(sole_input(only<Activate>(sole_input(conv_before(norm)))));
 }
 
 }  // namespace twinfuse::core

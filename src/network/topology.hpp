@@ -41,7 +41,7 @@ class Topology {
   NormTail tail_of(NodeId norm) const;
   // Whether it is another norm's partner.
   bool is_partner(NodeId norm) const;
-  // For norm -> ReLU -> convolution -> norm, with no other readers: the second norm, and the first.
+  // For norm -> activation -> convolution -> norm, with no other readers: the second norm, and the first.
   NodeId next_norm(NodeId norm) const;
   NodeId previous_norm(NodeId norm) const;
 

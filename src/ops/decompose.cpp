@@ -13,8 +13,8 @@ class Peeler {
   // From the outside in: the epilogue's stages backwards, then the prologue's, then a core that has parts.
   bool peel() {
     return group() || slices() || moments() || saved_for_backward() || convolution_epilogue() ||
-           activation() || correction() || gradient_epilogue() || gradient_sums() || norm_prologue() ||
-           unpool() || gradient_prologue() || core();
+           activation() || factor_of_data_gradient() || correction() || gradient_epilogue() ||
+           gradient_sums() || norm_prologue() || unpool() || gradient_prologue() || core();
   }
 
  private:
@@ -114,6 +114,16 @@ class Peeler {
       last.epilogue.activation = std::exchange(rest.epilogue.activation, {});
     }
     add(last, own_.with({{kX, temporary(rest, kY)}}));
+    return true;
+  }
+
+  // It comes off first, since the other stages leave the bare convolution. kProducts keeps its factor: its
+  // results are too exact for a product that is rounded.
+  bool factor_of_data_gradient() {
+    if (op_.kind != OpKind::kDataGrad || op_.prologue.factor == Factor::kNone) return false;
+    Op first{OpKind::kActivationGrad, op_.shape.output(), op_.dtype}, rest = op_;
+    first.epilogue.factor = std::exchange(rest.prologue.factor, Factor::kNone);
+    add(rest, own_.with({{kDy, temporary(first, kDx)}}));
     return true;
   }
 

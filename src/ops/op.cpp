@@ -83,6 +83,7 @@ void add_convolution_ports(const Op& op, PortList& list) {
   if (op.epilogue.affine == Affine::kBias) list.read({g.k}, {kBeta});
   if (op.epilogue.affine == Affine::kScaleBias) list.read({g.k}, {kScale, kBias});
   if (op.kind == OpKind::kConvForward) list.operands();
+  if (op.kind == OpKind::kDataGrad) list.factor();
   if (op.kind != OpKind::kWeightGrad) list.read(filter, {kW});
   if (op.kind != OpKind::kConvForward) list.read(out, {kDy});
   if (op.kind == OpKind::kConvForward) {
@@ -101,6 +102,7 @@ void add_gram_ports(const Op& op, PortList& list) {
   if (op.kind == OpKind::kProducts) {
     list.read(g.input_shape(), {kX});
     if (!op.gram) list.read(g.output().input_shape(), {kDy});
+    list.factor();
     list.write(filter, {kProducts});
     list.write({g.k}, {kSums});
     return;

@@ -34,7 +34,7 @@ struct ActivationStage {
   }
   TWINFUSE_PORTABLE Kinks kinks() const { return kinks_of(function, leak); }
 
-  ActivationStage with(Gate other) const { return {function, other, leak}; }
+  TWINFUSE_PORTABLE ActivationStage with(Gate other) const { return {function, other, leak}; }
 
   bool operator==(const ActivationStage&) const = default;
 };
@@ -71,8 +71,8 @@ struct Prologue {
   bool affine = false;  // x * scale + bias, which rounds together with the activation.
   bool unpool = false;  // dy is that of a max pool, whose shape the op has. Never with `fork`.
   ActivationStage activation = {};
-  bool fork = false;  // The gradient so far is also written, as dz.
-  Factor factor = Factor::kNone;
+  bool fork = false;              // The gradient so far is also written, as dz.
+  Factor factor = Factor::kNone;  // In kProducts and kDataGrad it is for each image, and need not round.
   // These two are a finalizing op's: the form of the moments, and whether the running mean takes in `shift`.
   Moments moments = Moments::kNone;
   bool shifted = false;

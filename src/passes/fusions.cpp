@@ -69,6 +69,33 @@ class Rules {
       take_sums(at, *from);
   }
 
+  // The Gram form's two readers of a gradient apply its drop path, so that the product is never written.
+  void factor_in_gram_gradients(std::size_t at) {
+    const Step product = steps_[at];
+    if (product.op.kind != OpKind::kActivationGrad || product.op.companion.present ||
+        product.op.epilogue != core::Epilogue{.factor = core::Factor::kImage})
+      return;
+    const std::vector<std::size_t> readers = steps_.users(product.tensors[kDx], at);
+    std::vector<Op> apart{product.op}, fused;
+    for (const std::size_t reader : readers) {
+      const Step& step = steps_[reader];
+      const bool is_gram = step.op.kind == OpKind::kProducts || step.op.epilogue.corrected;
+      if (!is_gram || step.tensors[kDy] != product.tensors[kDx] ||
+          !steps_.is_unchanged(product.tensors[kDy], at, reader))
+        return;
+      apart.push_back(step.op);
+      fused.push_back(step.op);
+      fused.back().prologue.factor = core::Factor::kImage;
+    }
+    if (readers.empty() || !offer("its factor in its gradients", at, at, apart, fused)) return;
+    for (std::size_t i = 0; i < readers.size(); ++i) {
+      steps_.rewrite(readers[i], fused[i],
+                     steps_[readers[i]].tensors.with(
+                         {{kDy, product.tensors[kDy]}, {kFactor, product.tensors[kFactor]}}));
+    }
+    steps_.erase(at);
+  }
+
   // A max pool applies the scale, bias and ReLU before it, so that their result is never written.
   void tail_in_max_pool(std::size_t at) {
     const Step& tail = steps_[at];
@@ -174,8 +201,9 @@ void fuse(Lowered& lowered, bool across_members, const std::function<bool(const 
   Rewriter steps(lowered);
   Rules rules(steps, across_members, accept);
   for (std::size_t at = 0; at < steps.size(); ++at) {
-    for (const auto rule : {&Rules::gate_in_data_gradient, &Rules::sums_in_data_gradient,
-                            &Rules::tail_in_max_pool, &Rules::max_pool_in_norm_gradient}) {
+    for (const auto rule :
+         {&Rules::gate_in_data_gradient, &Rules::sums_in_data_gradient, &Rules::factor_in_gram_gradients,
+          &Rules::tail_in_max_pool, &Rules::max_pool_in_norm_gradient}) {
       if (!steps.is_erased(at)) (rules.*rule)(at);
     }
   }

@@ -47,10 +47,17 @@ std::vector<std::size_t> Rewriter::users(TensorId tensor, std::size_t after) con
 }
 
 bool Rewriter::could_run_after(std::size_t later, std::size_t earlier) const {
+  return std::ranges::all_of((*this)[later].tensors, [&](TensorId tensor) {
+    return tensor == kNoTensor || is_unchanged(tensor, earlier, later);
+  });
+}
+
+bool Rewriter::is_unchanged(TensorId tensor, std::size_t earlier, std::size_t later) const {
   for (std::size_t i = earlier + 1; i < later; ++i) {
-    if (erased_[i]) continue;
-    for (const core::PortInfo& info : core::ports((*this)[i].op)) {
-      if (info.writes() && (*this)[later].tensors.contains((*this)[i].tensors[info.port])) return false;
+    const core::Step& step = (*this)[i];
+    if (erased_[i] || !step.tensors.contains(tensor)) continue;
+    for (const core::PortInfo& info : core::ports(step.op)) {
+      if (info.writes() && step.tensors[info.port] == tensor) return false;
     }
   }
   return true;

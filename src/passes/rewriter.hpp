@@ -33,6 +33,9 @@ class Rewriter {
   // Whether no step in between writes what the later one reads.
   bool could_run_after(std::size_t later, std::size_t earlier) const;
 
+  // Whether no step between the two writes the tensor.
+  bool is_unchanged(TensorId tensor, std::size_t earlier, std::size_t later) const;
+
   // As Program::add, in the place of a step, and under its name.
   core::Binding rewrite(std::size_t step, const core::Op& op, const core::Binding& tensors);
   void erase(std::size_t step) { erased_[step] = true; }

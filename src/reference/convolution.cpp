@@ -71,6 +71,18 @@ void write_correction(const Call<T>& call) {
   });
 }
 
+// dy, or its product with each image's factor, which is then kept in `storage`.
+template <class T>
+const T* multiplied_gradient(const Call<T>& call, Scratch<T>& storage) {
+  const Geometry& g = call.op().shape;
+  if (call[kFactor] == nullptr) return call[kDy];
+  storage = make_scratch<T>(g.output_rows() * g.k);
+  for_each_index(g.output_rows() * g.k,
+                 [to = storage.get(), dy = call[kDy], factor = call[kFactor],
+                  image = g.p() * g.q() * g.k](std::int64_t i) { to[i] = dy[i] * factor[i / image]; });
+  return storage.get();
+}
+
 }  // namespace
 
 template <class T>
@@ -127,14 +139,15 @@ void data_grad(const Call<T>& call) {
   const core::Op& op = call.op();
   const Geometry& g = op.shape;
   T* const dx = call[kDx];
+  Scratch<T> storage;
+  const T* const dy = multiplied_gradient(call, storage);
   if (op.epilogue.corrected) {
     write_correction(call);
   } else if (!op.epilogue.accumulate) {
     for_each_index(g.rows() * g.c, [=](std::int64_t i) { dx[i] = 0; });
   }
   for_each_tile<T>(g, task_rows(g, g.p() * g.q(), kMostTasks), [&](const Tile& tile, Patches<T>& patches) {
-    multiply(output_of<const T>(g, tile, call[kDy]), filters_of<const T>(g, tile, call[kW]),
-             patches.matrix(tile));
+    multiply(output_of(g, tile, dy), filters_of<const T>(g, tile, call[kW]), patches.matrix(tile));
     patches.scatter(tile, dx);
   });
   if (op.gate() == core::Gate::kNone) return;

@@ -38,16 +38,20 @@ void products(const Call<T>& call) {
   constexpr std::int64_t kRun = 1024;
   const core::Geometry& g = call.op().shape;
   const T *x = call[kX], *dy = call.op().gram ? x : call[kDy];
+  const auto gradient = [dy, factor = call[kFactor], image = g.h * g.w * g.k](std::int64_t i) {
+    return double{dy[i]} * (factor != nullptr ? factor[i / image] : 1);
+  };
   Values total(g.k * g.c);
   for (std::int64_t first = 0; first < g.rows(); first += kRun) {
     const std::int64_t rows = std::min(kRun, g.rows() - first);
-    const Values left(dy + first * g.k, dy + (first + rows) * g.k),
-        right(x + first * g.c, x + (first + rows) * g.c);
+    Values left(rows * g.k);
+    for (std::int64_t i = 0; i < rows * g.k; ++i) left[i] = gradient(first * g.k + i);
+    const Values right(x + first * g.c, x + (first + rows) * g.c);
     add_transposed_product<double>({left.data(), rows, g.k, g.k}, {right.data(), rows, g.c, g.c},
                                    {total.data(), g.k, g.c, g.c});
   }
   std::ranges::copy(total, call[kProducts]);
-  std::ranges::copy(sum_by_channel(g.output(), [=](std::int64_t i, std::int64_t) { return double{dy[i]}; }),
+  std::ranges::copy(sum_by_channel(g.output(), [=](std::int64_t i, std::int64_t) { return gradient(i); }),
                     call[kSums]);
 }
 

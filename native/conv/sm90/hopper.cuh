@@ -5,12 +5,11 @@
 #pragma once
 
 #include <cuda.h>
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 
 #include <cstdint>
 #include <type_traits>
 
+#include "native/common/pair.cuh"
 #include "native/conv/sm90/tensor_map.hpp"
 
 namespace twinfuse::native::hopper {
@@ -66,11 +65,12 @@ __device__ inline void load(Address to, const CUtensorMap& map, Mbarrier done, i
       : "memory");
 }
 
-__device__ inline void load_filter(Address to, const CUtensorMap& map, Mbarrier done, int c, int tap, int k) {
+__device__ inline void load(Address to, const CUtensorMap& map, Mbarrier done, int column, int row,
+                            int plane) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], "
       "[%2];" ::"r"(to),
-      "l"(&map), "r"(done.at), "r"(c), "r"(tap), "r"(k)
+      "l"(&map), "r"(done.at), "r"(column), "r"(row), "r"(plane)
       : "memory");
 }
 
@@ -117,26 +117,6 @@ struct Block {
                  : "memory");
   }
 };
-
-template <class T>
-__device__ float2 unpack(std::uint32_t pair) {
-  if constexpr (std::is_same_v<T, __half>) {
-    return __half22float2(*reinterpret_cast<const __half2*>(&pair));
-  } else {
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
-  }
-}
-
-template <class T>
-__device__ std::uint32_t pack(float low, float high) {
-  std::uint32_t pair;
-  if constexpr (std::is_same_v<T, __half>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-}
 
 // Which way a factor's sum runs in its tile.
 enum class Sum {

@@ -40,11 +40,11 @@ void check(CUresult status) {
 }
 
 template <std::size_t kRank>
-CUtensorMap map_panels(void* data, const Axes<kRank>& axes, int panel_rows) {
+CUtensorMap map_panels(void* data, const Axes<kRank>& axes, int panel_rows, std::size_t row_axis) {
   static auto* const kEncode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   std::array<cuuint32_t, kRank> box = axes.steps;
   box.front() = kPanel;
-  box.back() = panel_rows;
+  box.at(row_axis) = panel_rows;
   CUtensorMap map{};
   check(kEncode(&map, kType, kRank, data, axes.extents.data(), axes.strides.data(), box.data(),
                 axes.steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
@@ -61,11 +61,15 @@ std::array<int, 2> last_corner(const core::Geometry& g) {
 }  // namespace
 
 CUtensorMap map_matrix(void* data, std::int64_t rows, std::int64_t columns, int panel_rows) {
-  return map_panels(data, Axes<2>({columns, rows}), panel_rows);
+  return map_panels(data, Axes<2>({columns, rows}), panel_rows, 1);
+}
+
+CUtensorMap map_images(void* data, std::int64_t images, std::int64_t pixels, std::int64_t c, int panel_rows) {
+  return map_panels(data, Axes<3>({c, pixels, images}), panel_rows, 1);
 }
 
 CUtensorMap map_filter(void* data, std::int64_t k, int taps, std::int64_t c, int panel_rows) {
-  return map_panels(data, Axes<3>({c, taps, k}), panel_rows);
+  return map_panels(data, Axes<3>({c, taps, k}), panel_rows, 2);
 }
 
 bool can_map_windows(const core::Geometry& shape) {

@@ -16,6 +16,8 @@ inline int panels_for(std::int64_t count, int size = kPanel) {
 }
 
 CUtensorMap map_matrix(void* data, std::int64_t rows, std::int64_t columns, int panel_rows);
+// A panel ends with its image.
+CUtensorMap map_images(void* data, std::int64_t images, std::int64_t pixels, std::int64_t c, int panel_rows);
 // KRSC. A panel has a row for each filter, at one tap.
 CUtensorMap map_filter(void* data, std::int64_t k, int taps, std::int64_t c, int panel_rows);
 // The input of `shape`. A panel has a row for each output pixel, at one tap.

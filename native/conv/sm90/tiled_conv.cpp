@@ -33,11 +33,10 @@ bool suits(const Op& op) {
       g.k % kVector != 0)
     return false;
   if (op.has_mask() && (op.gate() != core::Gate::kBits || (forward ? g.k : g.c) % 32 != 0)) return false;
-  if (op.activation().has_input() ||
-      (op.factor() != core::Factor::kNone && (!forward || op.factor() != core::Factor::kImage)))
-    return false;
+  const bool takes_factor = op.factor() == core::Factor::kImage && (forward || op.epilogue.corrected);
+  if (op.activation().has_input() || (op.factor() != core::Factor::kNone && !takes_factor)) return false;
   if (forward) return can_map_windows(g);
-  if (op.has_general_stages() && !op.epilogue.bn_sums) return false;
+  if (!op.activation().is_relu_or_none() && !op.epilogue.bn_sums) return false;
   return op.kind == OpKind::kDataGrad && g.stride_h == 1 && g.stride_w == 1 && can_map_windows(transposed(g));
 }
 
@@ -51,6 +50,7 @@ TiledConv lay_out(const Op& op, int tile_columns, bool resident, int multiproces
   conv.columns = static_cast<int>(g.k);
   conv.height = static_cast<int>(g.p());
   conv.width = static_cast<int>(g.q());
+  conv.pixels = Divisor(g.p() * g.q());
   conv.row_tiles = panels_for(conv.rows, kTileRows);
   conv.column_tiles = panels_for(conv.columns, tile_columns);
   conv.tile_columns = tile_columns;
@@ -106,8 +106,8 @@ core::Offer offer_tiled_conv(const Op& op, int multiprocessors) {
   if (!suits(op)) return offer;
   for (const int tile_columns : {2 * kPanel, kPanel}) {
     for (const bool resident : {true, false}) {
-      // The general stages' registers do not fit beside a wide tile's sums.
-      if (tile_columns > kPanel && op.has_general_stages() && op.epilogue.bn_sums) continue;
+      // A general activation's registers do not fit beside a wide tile's sums.
+      if (tile_columns > kPanel && !op.activation().is_relu_or_none() && op.epilogue.bn_sums) continue;
       const TiledConv conv = lay_out(op, tile_columns, resident, multiprocessors);
       if ((tile_columns > kPanel && conv.columns <= kPanel) || (resident && conv.stages < kFewestStages))
         continue;

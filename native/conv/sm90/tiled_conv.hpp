@@ -1,6 +1,7 @@
 // Forward convolutions and data gradients as a product of tiles with any epilogue, on compute capability 9.0.
 #pragma once
 
+#include "native/common/divisor.hpp"
 #include "native/conv/sm90/tensor_map.hpp"
 #include "native/kernels.hpp"
 #include "ops/backend.hpp"
@@ -22,6 +23,7 @@ struct TiledConv {
   Launch launch;
   core::Geometry shape;
   int rows, columns, height, width;  // Of the output.
+  Divisor pixels;                    // Of one of its images.
   int row_tiles, column_tiles, tile_columns;
   int row_shares;  // Each block keeps to one tile of columns, and to one share of the tiles of rows.
   int panels, correction_panels;  // Of the channels that are summed over.

@@ -47,12 +47,12 @@ struct Step {
 
 template <bool kForward, class Body>
 __device__ __forceinline__ void for_each_step(const TiledConv& conv, const Body& body) {
-  for (int c = 0; !kForward && c < conv.correction_panels * kPanel; c += kPanel) body(Step{true, c});
   for (int r = 0, tap = 0; r < conv.shape.r; ++r) {
     for (int s = 0; s < conv.shape.s; ++s, ++tap) {
       for (int c = 0; c < conv.panels * kPanel; c += kPanel) body(Step{false, c, tap, r, s});
     }
   }
+  for (int c = 0; !kForward && c < conv.correction_panels * kPanel; c += kPanel) body(Step{true, c});
 }
 
 template <int kColumns, bool kForward>
@@ -60,12 +60,12 @@ __device__ __forceinline__ void load_filter_tile(Address to, const Share<kColumn
                                                  const Step& step) {
   const TiledConv& conv = share.conv;
   if (kForward || step.correction) {
-    load_filter(to, kForward ? conv.filter : conv.correction, done, step.c, step.tap, share.first_column);
+    load(to, kForward ? conv.filter : conv.correction, done, step.c, step.tap, share.first_column);
   } else if constexpr (!kForward) {
 #pragma unroll
     for (int column = 0; column < kColumns; column += kPanel) {
-      load_filter(to + column * kPanelRowBytes, conv.filter, done, share.first_column + column,
-                  conv.shape.r * conv.shape.s - 1 - step.tap, step.c);
+      load(to + column * kPanelRowBytes, conv.filter, done, share.first_column + column,
+           conv.shape.r * conv.shape.s - 1 - step.tap, step.c);
     }
   }
 }
@@ -188,14 +188,19 @@ __device__ __forceinline__ void consume(const Share<kColumns>& share, Pipeline p
     Mbarrier{address_of(&shared.filter_ready)}.wait(0);
     pipeline.seek(tile * (conv.correction_panels + steps));
     const bool corrected = !Epilogue::kForward && conv.correction_panels > 0;
+    const auto pass_turn = [&] {
+      if (tile + 1 < share.tiles) barrier_arrive(kTurn + 1 - own, kConsumers);
+    };
+    multiply_steps<T, Epilogue::kForward ? Sum::kAlongRows : Sum::kAcrossRows>(pipeline, steps, resident(0),
+                                                                               sums, false, [&] {
+                                                                                 if (!corrected) pass_turn();
+                                                                               });
     if (corrected) {
-      multiply_steps<T, Sum::kAlongRows>(pipeline, conv.correction_panels, resident(0), sums, false, [] {});
-      epilogue.scale_correction(sums);
+      epilogue.begin_correction(sums);
+      multiply_steps<T, Sum::kAlongRows>(pipeline, conv.correction_panels, resident(steps), sums, true,
+                                         pass_turn);
+      epilogue.end_correction(sums);
     }
-    multiply_steps<T, Epilogue::kForward ? Sum::kAlongRows : Sum::kAcrossRows>(
-        pipeline, steps, resident(conv.correction_panels), sums, corrected, [&] {
-          if (tile + 1 < share.tiles) barrier_arrive(kTurn + 1 - own, kConsumers);
-        });
 
     ready.wait(tile / 2 & 1);
     epilogue.finish(sums, result, x, row);
@@ -246,14 +251,16 @@ void launch_as(const TiledConv& conv) {
                                 : tiled_conv_kernel<T, kColumns, TileKind::kAffine>)
                         : (sums ? tiled_conv_kernel<T, kColumns, TileKind::kGradientSums>
                                 : tiled_conv_kernel<T, kColumns, TileKind::kGradient>);
-  if (op.has_general_stages() && forward) kernel = tiled_conv_kernel<T, kColumns, TileKind::kGeneralAffine>;
+  if (op.has_general_stages() && forward) {
+    kernel = op.activation().is_relu_or_none() ? tiled_conv_kernel<T, kColumns, TileKind::kMultipliedAffine>
+                                               : tiled_conv_kernel<T, kColumns, TileKind::kGeneralAffine>;
+  }
   if constexpr (kColumns == kPanel) {
-    if (op.has_general_stages() && !forward)
+    if (!op.activation().is_relu_or_none() && !forward)
       kernel = tiled_conv_kernel<T, kColumns, TileKind::kGeneralGradientSums>;
   }
   constexpr int kBytes = sizeof(Shared<kColumns>);
-  gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
-             "Asking for shared memory");
+  gpu::allow_shared_memory(kernel, kBytes);
   gpu::launch_kernel(kernel, {conv.row_shares * conv.column_tiles, kConsumers + kWarpgroup, kBytes},
                      "The tiled convolution kernel", conv.launch.stream, conv);
 }

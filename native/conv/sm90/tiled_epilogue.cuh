@@ -9,8 +9,17 @@
 
 namespace twinfuse::native {
 
-// The general kinds take any activation, and going forward a factor for each image.
-enum class TileKind { kStatistics, kAffine, kGeneralAffine, kGradient, kGradientSums, kGeneralGradientSums };
+// The general kinds take any activation. A factor for each image needs the third or the fourth going forward,
+// and a correction going back.
+enum class TileKind {
+  kStatistics,
+  kAffine,
+  kMultipliedAffine,
+  kGeneralAffine,
+  kGradient,
+  kGradientSums,
+  kGeneralGradientSums
+};
 
 // Factors and constants for two neighbouring columns.
 struct alignas(16) ColumnPair {
@@ -45,15 +54,15 @@ struct ColumnTables {
     const bool recomputes = op.gate() == core::Gate::kRecompute;
     set(main, recomputes ? value(kGamma, 0) * value(kInvStd, 0) : 0, recomputes ? value(kBeta, 0) : 1);
     (&means[i / 2].x)[i % 2] = value(kMean, 0);
-    set(other, value(kScale, 0), value(kBias, 0));
+    const float scale = value(kScale, 1);
+    set(other, fabsf(scale) < kLeastCorrectionScale ? 1 : scale, value(kBias, 0));
   }
 };
 
 template <class T, int kColumns, TileKind kKind>
 class TileEpilogue {
  public:
-  static constexpr bool kForward =
-      kKind == TileKind::kStatistics || kKind == TileKind::kAffine || kKind == TileKind::kGeneralAffine;
+  static constexpr bool kForward = kKind < TileKind::kGradient;
   static constexpr bool kReadsX = kKind == TileKind::kGradientSums || kKind == TileKind::kGeneralGradientSums;
   static constexpr bool kSums = kKind == TileKind::kStatistics || kReadsX;
   using Tile = float[2][kColumns / 2];  // The upper and the lower 64 rows.
@@ -63,12 +72,12 @@ class TileEpilogue {
 
   // Fetches the mask or the factors, ahead of the products.
   __device__ __forceinline__ void begin(int first_row) {
-    if constexpr (kKind == TileKind::kGeneralAffine) {
+    if constexpr (kKind != TileKind::kStatistics && kKind != TileKind::kAffine) {
       const T* const factors = conv_.launch.args.as<T>(core::Port::kFactor);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int image = min(first_row + own_row(i), conv_.rows - 1) / (conv_.height * conv_.width);
-        factors_[i] = factors != nullptr ? static_cast<float>(factors[image]) : 1;
+        const int image = conv_.pixels.quotient(min(first_row + own_row(i), conv_.rows - 1));
+        factors_[i] = factors != nullptr ? factors[image] : T(1);
       }
     }
     if constexpr (!kForward) {
@@ -80,7 +89,23 @@ class TileEpilogue {
     }
   }
 
-  __device__ __forceinline__ void scale_correction(Tile& tile) const {
+  // The correction's products have a scale for each column, and the others a factor for each row. So that
+  // they can share the sums, those of the others are divided by the scale first.
+  __device__ __forceinline__ void begin_correction(Tile& tile) const {
+#pragma unroll
+    for (int j = 0; j < kColumns / 8; ++j) {
+      const float2 scale = tables_.other[4 * j + quad_lane()].scale;
+      const float2 inverse{__fdividef(1, scale.x), __fdividef(1, scale.y)};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float* const values = &tile[i / 2][4 * j + i % 2 * 2];
+        values[0] = values[0] * static_cast<float>(factors_[i]) * inverse.x;
+        values[1] = values[1] * static_cast<float>(factors_[i]) * inverse.y;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void end_correction(Tile& tile) const {
 #pragma unroll
     for (int j = 0; j < kColumns / 8; ++j) {
       const ColumnPair pair = tables_.other[4 * j + quad_lane()];
@@ -116,9 +141,8 @@ class TileEpilogue {
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             const float* const sums = &tile[half][8 * block + 2 * i];
-            values.pairs[i] =
-                finish_pair({sums[0], sums[1]}, hopper::unpack<T>(values.pairs[i]),
-                            hopper::unpack<T>(inputs.pairs[i]), 2 * block + i / 2, 2 * half + i % 2);
+            values.pairs[i] = finish_pair({sums[0], sums[1]}, widen<T>(values.pairs[i]),
+                                          widen<T>(inputs.pairs[i]), 2 * block + i / 2, 2 * half + i % 2);
           }
         }
         values.store(result + offset);
@@ -133,7 +157,7 @@ class TileEpilogue {
     for (int j = 0; j < kColumns / 8; ++j) {
       double2 low{sums_[2 * j].x, sums_[2 * j].y}, high{sums_[2 * j + 1].x, sums_[2 * j + 1].y};
       if constexpr (kForward) {
-        const float2 pivot = hopper::unpack<T>(pivots_[j]);
+        const float2 pivot = widen<T>(pivots_[j]);
         low = raw_sums(sums_[2 * j], pivot.x, count_);
         high = raw_sums(sums_[2 * j + 1], pivot.y, count_);
       }
@@ -184,7 +208,7 @@ class TileEpilogue {
   __device__ __forceinline__ void count_rows(const Tile& tile, int first_row) {
     if (count_ == 0) {
 #pragma unroll
-      for (int j = 0; j < kColumns / 8; ++j) pivots_[j] = hopper::pack<T>(tile[0][4 * j], tile[0][4 * j + 1]);
+      for (int j = 0; j < kColumns / 8; ++j) pivots_[j] = narrow<T>(tile[0][4 * j], tile[0][4 * j + 1]);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -205,8 +229,8 @@ class TileEpilogue {
     const ColumnPair& pair = tables_.main[4 * j + quad_lane()];
     std::uint32_t& bits = bits_[row];
     if constexpr (kKind == TileKind::kStatistics) {
-      const std::uint32_t stored = hopper::pack<T>(value.x, value.y);
-      const float2 y = hopper::unpack<T>(stored), pivot = hopper::unpack<T>(pivots_[j]);
+      const std::uint32_t stored = narrow<T>(value.x, value.y);
+      const float2 y = widen<T>(stored), pivot = widen<T>(pivots_[j]);
       // Rows beyond the last are zero, and stay so.
       const float2 offset{fmaf(-pivot.x, inside_[row], y.x), fmaf(-pivot.y, inside_[row], y.y)};
       add_to_sums(j, offset, offset);
@@ -216,21 +240,28 @@ class TileEpilogue {
       value = {activate(fmaf(addend.x, z_scale.x, fmaf(value.x, pair.scale.x, pair.bias.x))),
                activate(fmaf(addend.y, z_scale.y, fmaf(value.y, pair.scale.y, pair.bias.y)))};
       return pack_and_mark(value, j, row);
+    } else if constexpr (kKind == TileKind::kMultipliedAffine) {
+      const ColumnPair& z = tables_.other[4 * j + quad_lane()];
+      const auto factor = static_cast<float>(factors_[row]);
+      value = {activate(fmaf(fmaf(value.x, pair.scale.x, pair.bias.x), factor,
+                             fmaf(addend.x, z.scale.x, z.bias.x))),
+               activate(fmaf(fmaf(value.y, pair.scale.y, pair.bias.y), factor,
+                             fmaf(addend.y, z.scale.y, z.bias.y)))};
+      return pack_and_mark(value, j, row);
     } else {
       const float2 mean = tables_.means[4 * j + quad_lane()], offset{x.x - mean.x, x.y - mean.y};
       const bool low = (bits & bit_of(j)) != 0 && !(kSums && fmaf(offset.x, pair.scale.x, pair.bias.x) <= 0);
       const bool high =
           (bits & 2 * bit_of(j)) != 0 && !(kSums && fmaf(offset.y, pair.scale.y, pair.bias.y) <= 0);
-      const std::uint32_t stored =
-          hopper::pack<T>(low ? value.x + addend.x : 0, high ? value.y + addend.y : 0);
-      if constexpr (kSums) add_to_sums(j, hopper::unpack<T>(stored), offset);
+      const std::uint32_t stored = narrow<T>(low ? value.x + addend.x : 0, high ? value.y + addend.y : 0);
+      if constexpr (kSums) add_to_sums(j, widen<T>(stored), offset);
       return stored;
     }
   }
 
   // The mask has a bit for each result that is not zero.
   __device__ __forceinline__ std::uint32_t pack_and_mark(float2 value, int j, int row) {
-    const std::uint32_t stored = hopper::pack<T>(value.x, value.y);
+    const std::uint32_t stored = narrow<T>(value.x, value.y);
     if ((stored & 0x7fffU) != 0) bits_[row] |= bit_of(j);
     if ((stored & 0x7fff0000U) != 0) bits_[row] |= 2 * bit_of(j);
     return stored;
@@ -245,15 +276,15 @@ class TileEpilogue {
     for (int i = 0; i < 4; ++i) {
       const int column = 4 * (2 * block + i / 2) + quad_lane();
       const ColumnPair &own = tables_.main[column], &other = tables_.other[column];
-      const float2 addend = hopper::unpack<T>(results.pairs[i]);
+      const float2 addend = widen<T>(results.pairs[i]);
       if constexpr (kForward) {
-        const float factor = factors_[2 * half + i % 2];
+        const auto factor = static_cast<float>(factors_[2 * half + i % 2]);
         values[2 * i] = fmaf(fmaf(sums[2 * i], own.scale.x, own.bias.x), factor,
                              fmaf(addend.x, other.scale.x, other.bias.x));
         values[2 * i + 1] = fmaf(fmaf(sums[2 * i + 1], own.scale.y, own.bias.y), factor,
                                  fmaf(addend.y, other.scale.y, other.bias.y));
       } else {
-        const float2 x = hopper::unpack<T>(inputs.pairs[i]), mean = tables_.means[column];
+        const float2 x = widen<T>(inputs.pairs[i]), mean = tables_.means[column];
         offsets[i] = {x.x - mean.x, x.y - mean.y};
         u[2 * i] = fmaf(offsets[i].x, own.scale.x, own.bias.x);
         u[2 * i + 1] = fmaf(offsets[i].y, own.scale.y, own.bias.y);
@@ -272,8 +303,8 @@ class TileEpilogue {
       if constexpr (kForward) {
         results.pairs[i] = pack_and_mark({values[2 * i], values[2 * i + 1]}, j, row);
       } else {  // Rows beyond the last have no bits.
-        results.pairs[i] = bits_[row] != 0 ? hopper::pack<T>(values[2 * i], values[2 * i + 1]) : 0;
-        add_to_sums(j, hopper::unpack<T>(results.pairs[i]), offsets[i]);
+        results.pairs[i] = bits_[row] != 0 ? narrow<T>(values[2 * i], values[2 * i + 1]) : 0;
+        add_to_sums(j, widen<T>(results.pairs[i]), offsets[i]);
       }
     }
   }
@@ -287,7 +318,7 @@ class TileEpilogue {
   const ColumnTables<kColumns>& tables_;
   int first_column_;
   std::uint32_t bits_[4] = {};
-  float factors_[4] = {};
+  T factors_[4] = {};
   float2 sums_[kColumns / 4] = {};
   std::uint32_t pivots_[kColumns / 8] = {};  // Pairs of T.
   float inside_[4] = {}, count_ = 0;  // 1 for each of this tile's rows that exists; their total so far.

@@ -18,15 +18,18 @@ core::Offer offer_tiled_products(const core::Op& op, int multiprocessors) {
                        .tile_columns = g.c > kPanel ? 2 * kPanel : kPanel};
   layout.row_tiles = panels_for(g.k, 2 * kPanel);
   layout.column_tiles = panels_for(g.c, layout.tile_columns);
-  layout.steps = panels_for(g.rows());
+  const std::int64_t images = op.factor() == core::Factor::kNone ? 1 : g.n, pixels = g.rows() / images;
+  layout.image_steps = Divisor(panels_for(pixels));
+  layout.steps = static_cast<int>(images * panels_for(pixels));
   layout.parts = std::max(
       std::min(multiprocessors / (layout.row_tiles * layout.column_tiles), layout.steps / kFewestSteps), 1);
 
   const auto run = [=](const core::Args& args, void* workspace, Stream stream) {
     TiledProducts products = layout;
     products.dy =
-        map_matrix(args[op.gram ? core::Port::kX : core::Port::kDy], op.shape.rows(), layout.k, kPanel);
-    products.x = map_matrix(args[core::Port::kX], op.shape.rows(), layout.c, kPanel);
+        map_images(args[op.gram ? core::Port::kX : core::Port::kDy], images, pixels, layout.k, kPanel);
+    products.x = map_images(args[core::Port::kX], images, pixels, layout.c, kPanel);
+    products.factors = args[core::Port::kFactor];
     products.partial = static_cast<float*>(workspace);
     launch_tiled_products(products, op.dtype, stream);
     add_partial_products({op, args, workspace, stream, multiprocessors}, layout.parts, true);

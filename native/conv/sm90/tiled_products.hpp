@@ -2,6 +2,7 @@
 // convolution.
 #pragma once
 
+#include "native/common/divisor.hpp"
 #include "native/conv/sm90/tensor_map.hpp"
 #include "native/kernels.hpp"
 #include "ops/backend.hpp"
@@ -19,6 +20,9 @@ struct TiledProducts {
   int k, c, tile_columns;
   int row_tiles, column_tiles, parts;
   int steps;  // Of 64 pixels.
+  // With a factor for each image, no step has pixels of two. Without, the batch is one image.
+  const void* factors;
+  Divisor image_steps;
 };
 
 void launch_tiled_products(const TiledProducts& products, DType dtype, Stream stream);

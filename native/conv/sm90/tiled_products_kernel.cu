@@ -27,17 +27,23 @@ struct Share {
   int steps, warpgroups;
 };
 
-// Backwards, since the last pixels were written last, and are still in the L2 cache.
+// Among all blocks' steps. They go backwards, since the last pixels were written last, and are still in the
+// L2 cache.
+__device__ unsigned number_of(const TiledProducts& products, const Share& share, int step) {
+  return products.steps - 1 - share.part - step * products.parts;
+}
+
 template <int kColumns>
 __device__ void produce(const TiledProducts& products, const Share& share, Pipeline pipeline) {
   for (int step = 0; step < share.steps; ++step) {
-    const int pixel = (products.steps - 1 - share.part - step * products.parts) * kPanel;
+    unsigned image = number_of(products, share, step);
+    const int pixel = products.image_steps.take_remainder(image) * kPanel;
     pipeline.fill((share.warpgroups + kColumns / kPanel) * kPanelBytes, [&](Address stage, Mbarrier done) {
       for (int i = 0; i < share.warpgroups; ++i)
-        load(stage + i * kPanelBytes, products.dy, done, share.first_row + i * kPanel, pixel);
+        load(stage + i * kPanelBytes, products.dy, done, share.first_row + i * kPanel, pixel, image);
 #pragma unroll
       for (int i = 0; i < kColumns / kPanel; ++i)
-        load(stage + (2 + i) * kPanelBytes, products.x, done, share.first_column + i * kPanel, pixel);
+        load(stage + (2 + i) * kPanelBytes, products.x, done, share.first_column + i * kPanel, pixel, image);
     });
   }
 }
@@ -46,11 +52,15 @@ template <class T, int kColumns>
 __device__ __forceinline__ void consume(const TiledProducts& products, const Share& share, Pipeline pipeline,
                                         Address ones, int own) {
   float run[kColumns / 2] = {}, total[kColumns / 2] = {}, run_sums[4] = {}, total_sums[2] = {};
-  for (int done = 0; done < share.steps; done += kRun) {
+  const auto* const factors = static_cast<const T*>(products.factors);
+  const int length = factors != nullptr ? 1 : kRun;
+  for (int done = 0; done < share.steps; done += length) {
+    const T own_factor =
+        factors != nullptr ? factors[products.image_steps.quotient(number_of(products, share, done))] : T(1);
     pin(run);
     pin(run_sums);
     pipeline.consume(
-        min(kRun, share.steps - done),
+        min(length, share.steps - done),
         [&](Address stage, int step) {
 #pragma unroll
           for (int slice = 0; slice < kPanel / 16; ++slice) {
@@ -63,10 +73,11 @@ __device__ __forceinline__ void consume(const TiledProducts& products, const Sha
         [] {});
     pin(run);
     pin(run_sums);
+    const auto factor = static_cast<float>(own_factor);
 #pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) total[i] += run[i];
-    total_sums[0] += run_sums[0];
-    total_sums[1] += run_sums[2];
+    for (int i = 0; i < kColumns / 2; ++i) total[i] = fmaf(run[i], factor, total[i]);
+    total_sums[0] = fmaf(run_sums[0], factor, total_sums[0]);
+    total_sums[1] = fmaf(run_sums[2], factor, total_sums[1]);
   }
 
   const std::size_t elements = std::size_t{1} * products.k * products.c;
@@ -97,7 +108,7 @@ __global__ void __launch_bounds__(kConsumers + 32, 1)
   share.steps = (products.steps - share.part + products.parts - 1) / products.parts;
   share.warpgroups = share.first_row + kPanel < products.k ? 2 : 1;
   const Pipeline pipeline(address_of(shared.tiles), shared.kStageBytes, shared.kStages, shared.pipeline);
-  if (threadIdx.x < kConsumers) shared.ones[threadIdx.x] = pack<T>(1, 1);
+  if (threadIdx.x < kConsumers) shared.ones[threadIdx.x] = narrow<T>(1, 1);
   if (threadIdx.x == kConsumers) pipeline.init(share.warpgroups * kWarpgroup / 32);
   proxy_fence();
   __syncthreads();
@@ -113,8 +124,7 @@ template <class T, int kColumns>
 void launch_as(const TiledProducts& products, Stream stream) {
   constexpr int kBytes = sizeof(Shared<kColumns>);
   const auto kernel = tiled_products_kernel<T, kColumns>;
-  gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes),
-             "Asking for shared memory");
+  gpu::allow_shared_memory(kernel, kBytes);
   gpu::launch_kernel(kernel,
                      {products.parts * products.row_tiles * products.column_tiles, kConsumers + 32, kBytes},
                      "The tiled products kernel", stream, products);

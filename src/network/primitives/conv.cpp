@@ -28,7 +28,7 @@ void Conv::forward(ForwardWriter& out, NodeId node) const {
   Binding tensors;
   if (out.form(out.topology().previous_norm(norm)) == Form::kFolded) {
     const OpenOp tail = out.take(x);
-    op.prologue = norm_prologue(kRelu);
+    op.prologue = norm_prologue(tail.op.epilogue.activation);
     op.half_scale = tail.op.half_scale;
     tensors = {{kX, tail.tensors[kX]}, {kScale, tail.tensors[kScale]}, {kBias, tail.tensors[kBias]}};
   } else if (out.form(norm) == Form::kGram) {
