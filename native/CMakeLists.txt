@@ -1,6 +1,7 @@
 twinfuse_library(native
   SOURCES backend.cpp
           conv/direct_convolution.cu conv/gemm.cpp conv/partial_products.cu
+          conv/halo/convolution.cu conv/halo/layout.cpp conv/halo/offer.cpp conv/halo/weight_gradient.cu
           conv/sm90/tensor_map.cpp conv/sm90/tiled_conv.cpp conv/sm90/tiled_products.cpp
           inspector/columns.cu inspector/inspector.cpp inspector/kernels.cu inspector/pairs.cu inspector/sums.cu
           inspector/tasks.cu

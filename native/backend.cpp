@@ -1,8 +1,11 @@
 #include "native/backend.hpp"
 
+#include <algorithm>
+
 #include "base/text.hpp"
 #include "gpu/cuda_error.hpp"
 #include "native/conv/gemm.hpp"
+#include "native/conv/halo/offer.hpp"
 #include "native/conv/sm90/tiled_conv.hpp"
 #include "native/conv/sm90/tiled_products.hpp"
 #include "native/kernels.hpp"
@@ -61,13 +64,15 @@ class NativeBackend final : public core::Backend {
     const core::Device::Scope scope(device);
     int index = 0;
     gpu::check(cudaGetDevice(&index), "cudaGetDevice");
-    gpu::check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, index),
-               "cudaDeviceGetAttribute");
-    int major = 0;
-    gpu::check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index),
-               "cudaDeviceGetAttribute");
-    hopper_ = major == 9;
-    has_stem_kernels_ = has_mma_kernels();
+    const auto attribute = [&](cudaDeviceAttr which) {
+      int value = 0;
+      gpu::check(cudaDeviceGetAttribute(&value, which, index), "cudaDeviceGetAttribute");
+      return value;
+    };
+    multiprocessors_ = attribute(cudaDevAttrMultiProcessorCount);
+    shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+    hopper_ = attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+    has_mma_ = has_mma_kernels();
     try {
       cublas_ = std::make_shared<gpu::CublasLt>();
     } catch (const Error& error) {
@@ -84,7 +89,7 @@ class NativeBackend final : public core::Backend {
     if (op.has_slices() && !takes_slices(op)) return core::refuse("this kernel takes dense tensors only");
     if (op.companion.present) return is_product_gradient(op) ? image_sums(op) : core::Offer{};
     core::Offer offer = general_offer(op);
-    if (has_stem_kernels_) add_stem_candidate(op, multiprocessors_, offer);
+    if (has_mma_) add_stem_candidate(op, multiprocessors_, offer);
     return offer;
   }
 
@@ -175,6 +180,9 @@ class NativeBackend final : public core::Backend {
     if (hopper_)
       offer = op.kind == OpKind::kWeightGrad ? offer_tiled_products(op, multiprocessors_)
                                              : offer_tiled_conv(op, multiprocessors_);
+    if (has_mma_)
+      std::ranges::move(halo_candidates(op, {multiprocessors_, shared_bytes_}),
+                        std::back_inserter(offer.candidates));
     if (!core::has_only<&core::Epilogue::accumulate>(op)) return offer;
     const core::Offer gemm = cublas_ ? offer_gemm(cublas_, op) : core::Offer{.warning = no_cublas_};
     offer.candidates.insert(offer.candidates.end(), gemm.candidates.begin(), gemm.candidates.end());
@@ -188,7 +196,8 @@ class NativeBackend final : public core::Backend {
   core::Offer products(const Op& op) const {
     if (!suits_gram(op)) return core::refuse(kGramRule);
     core::Offer offer = hopper_ ? offer_tiled_products(op, multiprocessors_) : core::Offer{};
-    if (cublas_) offer.candidates.push_back(sliced_product(cublas_, op, multiprocessors_));
+    if (cublas_ && op.factor() == core::Factor::kNone)
+      offer.candidates.push_back(sliced_product(cublas_, op, multiprocessors_));
     return offer;
   }
 
@@ -206,9 +215,9 @@ class NativeBackend final : public core::Backend {
                        sums ? partial_sum_bytes(op.shape.c, multiprocessors_) : 0)}};
   }
 
-  int multiprocessors_ = 0;
+  int multiprocessors_ = 0, shared_bytes_ = 0;
   bool hopper_ = false;  // Compute capability 9.0, whose own instructions no other has.
-  bool has_stem_kernels_ = false;
+  bool has_mma_ = false;
   std::shared_ptr<const gpu::CublasLt> cublas_;
   std::string no_cublas_;
 };

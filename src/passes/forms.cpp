@@ -15,11 +15,12 @@ using core::Network;
 using core::NodeId;
 using core::Topology;
 
-// It takes a 1x1 convolution, and a training batch norm before that, whose bias gives the pivots.
+// It takes a 1x1 convolution, and a training batch norm with a ReLU before that, whose bias gives the pivots.
 bool suits_gram(const Network& network, const Topology& topology, NodeId norm) {
   const NodeId previous = topology.previous_norm(norm);
   const core::NormTail tail = topology.tail_of(norm);
-  return previous != kNoNode && trains(network, previous) && tail.add != kNoNode &&
+  return previous != kNoNode && trains(network, previous) &&
+         topology.only_relu(topology.sole_user(previous)) != kNoNode && tail.add != kNoNode &&
          tail.activation != kNoNode &&
          network.as<core::Conv>(topology.conv_before(norm))->window.is_pointwise();
 }

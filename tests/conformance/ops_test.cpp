@@ -45,7 +45,8 @@ class Ops : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
       EXPECT_EQ(pinned ? neglected_duty(backend(), *choice) : "", "") << story(*choice);
       // The Gram form has no fallback but another schedule.
       const bool optional = op.is_gram() || op.kind == core::OpKind::kProducts;
-      EXPECT_TRUE(choice->found() || (optional && op.shape.c % 8 != 0)) << story(*choice);
+      const bool needs_hopper = !pinned && op.factor() != core::Factor::kNone;
+      EXPECT_TRUE(choice->found() || (optional && (op.shape.c % 8 != 0 || needs_hopper))) << story(*choice);
       if (!choice->kernel_of(backend())) continue;
       ++own;
       OpRun run(op);
@@ -102,6 +103,38 @@ TEST_P(NativeOps, WithManyTiles) {
            "activation act=relu",
        "batchnorm n=7 c=136 h=53 w=51 act=silu" + type + "; convbias k=160 r=1 act=gelu"},
       false);
+}
+
+// Tuning may choose any of our candidates, and so each has to pass admission.
+TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
+  const auto platform = compat::open_platform(BackendChoice::kAuto, -1);
+  const core::Device::Scope scope(*platform.device);
+  const auto native = std::ranges::find(platform.backends, compat::kHelper, &core::Backend::name);
+  compat::TrialMemory memory(platform);
+  std::vector<std::string> specs = specs_of_narrow_convolutions(dtype());
+  specs.push_back(
+      core::text("network n=7 c=160 h=13 w=11 dtype=", to_string(dtype()),
+                 "; input name=m c=1 size=1 gradient=0; conv name=a in=x k=136 r=1; batchnorm name=b; "
+                 "activation act=relu; conv name=c k=160 r=1; batchnorm name=d; multiply name=e in=d,m; "
+                 "add in=e,x; activation act=relu"));
+  for (const core::Op& op : ops_of(specs)) {
+    if (!op.is_convolution()) continue;
+    SCOPED_TRACE(core::describe(op));
+    const std::vector<core::Candidate> candidates = (*native)->offer(op, true).candidates;
+    const auto is_halo = [](const core::Candidate& each) { return each.name.starts_with("halo"); };
+    const bool required = !op.shape.is_pointwise() && !op.half_scale && op.gate() != core::Gate::kBits;
+    EXPECT_TRUE(!required || std::ranges::any_of(candidates, is_halo));
+    compat::Trial trial(platform, memory, op, true);
+    for (const core::Candidate& each : candidates) {
+      const core::Built built = each.build();
+      EXPECT_EQ(built.plan ? trial.admit(*built.plan, each.exact, compat::Scrutiny::kFull) : "", "")
+          << each.name;
+    }
+  }
+}
+
+TEST_P(NativeOps, WithNarrowConvolutions) {
+  expect_conformance(specs_of_narrow_convolutions(dtype()), false);
 }
 
 TEST_P(Ops, WithGeneralConvolutions) {

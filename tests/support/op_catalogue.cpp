@@ -1,5 +1,6 @@
 #include "support/op_catalogue.hpp"
 
+#include <array>
 #include <map>
 
 #include "base/text.hpp"
@@ -127,6 +128,7 @@ std::vector<std::string> specs_of_every_node(int channels, DType dtype) {
       "concat name=a in=x,x; slice first=1 k=2",
       "maxpool r=3 stride=2 pad=1 ceil=1; maxpool r=2 dilation=2; maxpool r=2 stride=2",
       "meanpool r=3 stride=2 pad=1; meanpool r=3 pad=1 count_pad=0",
+      "pad pad=1,0,0,0; meanpool r=2 stride=2",
       "meanpool r=2 stride=2 ceil=1; meanpool r=2 divisor=3",
       "upsample scale=2 method=bilinear; upsample size=23,41 method=bilinear corners=1",
       "upsample scale=2,3; pad pad=0,1,2,3",
@@ -135,6 +137,31 @@ std::vector<std::string> specs_of_every_node(int channels, DType dtype) {
                                     : channels % 5 == 0 ? 5
                                                         : 1)};
   for (std::string& spec : specs) spec.insert(0, start);
+  return specs;
+}
+
+std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
+  std::vector<std::string> specs;
+  for (const auto& [input, act, conv] : std::vector<std::array<const char*, 3>>{
+           {"n=3 h=9 w=7 c=8", "relu", "k=8 r=3 pad=1 groups=8"},
+           {"n=2 h=45 w=51 c=136", "relu6", "k=136 r=3 pad=1 groups=136"},
+           {"n=5 h=15 w=14 c=96", "silu", "k=96 r=5 pad=2 stride=2 groups=96"},
+           {"n=2 h=12 w=13 c=40", "hardswish", "k=40 r=7 pad=3 groups=40"},
+           {"n=2 h=21 w=18 c=16", "relu", "k=32 r=3 stride=2 pad=0,1,0,1 groups=16"},
+           {"n=37 h=7 w=7 c=128", "relu", "k=128 r=3 pad=1 groups=32"},
+           {"n=3 h=29 w=26 c=72", "relu", "k=72 r=3 pad=1 stride=2 groups=3"},
+           {"n=2 h=11 w=10 c=48", "gelu", "k=48 r=3 pad=2 dilation=2 groups=3"},
+           {"n=2 h=9 w=10 c=112", "relu", "k=112 r=3 pad=1 groups=2"},
+           {"n=2 h=40 w=37 c=32", "relu", "k=64 r=3 pad=1"},
+           {"n=1 h=19 w=20 c=64", "leaky_relu", "k=24 r=3 pad=1 stride=2"},
+           {"n=2 h=9 w=8 c=24", "relu", "k=48 r=1 stride=2 groups=2"},
+           {"n=2 h=6 w=23 c=16", "relu", "k=16 r=1 s=7 pad=0,3 stride=1,2"}}) {
+    specs.push_back(core::text("network ", input, " dtype=", to_string(dtype),
+                               "; batchnorm name=a; activation act=", act, "; conv name=b ", conv,
+                               "; batchnorm name=c"));
+  }
+  specs.push_back(core::text("network n=2 h=9 w=8 c=16 dtype=", to_string(dtype),
+                             "; conv name=a k=16 r=3 pad=1 groups=4; add in=a,x"));
   return specs;
 }
 

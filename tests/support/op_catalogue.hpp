@@ -20,6 +20,8 @@ std::vector<std::string> specs_of_every_kind(int channels, DType dtype);
 // The same for the activations besides ReLU, and for the nodes that only a Network has.
 std::vector<std::string> specs_of_every_activation(int channels, DType dtype);
 std::vector<std::string> specs_of_every_node(int channels, DType dtype);
+// Depthwise, grouped and narrow, each between two batch norms.
+std::vector<std::string> specs_of_narrow_convolutions(DType dtype);
 
 // Of all three lists.
 std::vector<core::Op> every_op(int channels, DType dtype);

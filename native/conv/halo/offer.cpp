@@ -1,0 +1,59 @@
+#include "native/conv/halo/offer.hpp"
+
+#include "base/numeric.hpp"
+#include "base/text.hpp"
+#include "ops/options.hpp"
+
+namespace twinfuse::native {
+namespace {
+
+using core::Op;
+using core::OpKind;
+
+bool suits(const Op& op) {
+  using P = core::Prologue;
+  using E = core::Epilogue;
+  if (!core::is_16_bit(op.dtype) || op.shape.is_pointwise()) return false;
+  if (op.kind != OpKind::kDataGrad) return core::has_only<&P::affine, &P::activation, &E::moments>(op);
+  return op.epilogue.bn_sums
+             ? op.gate() == core::Gate::kRecompute && core::has_only<&E::activation, &E::bn_sums>(op)
+             : core::has_only<&E::accumulate>(op);
+}
+
+std::size_t workspace_bytes(const Op& op, const halo::Layout& layout) {
+  const core::Geometry& g = op.shape;
+  if (op.kind == OpKind::kWeightGrad)
+    return sizeof(float) * layout.parts * layout.splits * g.k * layout.taps * layout.group_c.value();
+  return op.convolves_and_sums() ? 2 * sizeof(double) * layout.parts * layout.target.row_packs * kVector : 0;
+}
+
+void run(const halo::Layout& layout, const Launch& launch) {
+  if (launch.op.kind == OpKind::kWeightGrad) {
+    halo::launch_weight_gradient(layout, launch);
+    return add_partial_products(launch, layout.parts * layout.splits, false);
+  }
+  halo::launch_convolution(layout, launch);
+  if (launch.op.epilogue.bn_sums) finish_gradient_sums(launch, layout.parts);
+  if (launch.op.moments() != core::Moments::kNone) finish_statistics(launch, layout.parts);
+}
+
+}  // namespace
+
+std::vector<core::Candidate> halo_candidates(const Op& op, const halo::Room& room) {
+  std::vector<core::Candidate> candidates;
+  for (const int stages : {2, 1}) {
+    const std::optional<halo::Layout> layout = suits(op) ? halo::lay_out(op, stages, room) : std::nullopt;
+    if (!layout) continue;
+    candidates.push_back(core::ready_candidate(
+        core::text("halo kernel, ", stages == 2 ? "two stages, " : "", layout->tile_images.value(), " x ",
+                   layout->tile_rows.value(), " x ", layout->tile_columns.value(), " x ",
+                   layout->slab_bundles * layout->target.bundle_packs * kVector),
+        workspace_bytes(op, *layout),
+        [op, room, layout = *layout](const core::Args& args, void* workspace, Stream stream) {
+          run(layout, {op, args, workspace, stream, room.multiprocessors});
+        }));
+  }
+  return candidates;
+}
+
+}  // namespace twinfuse::native
