@@ -33,11 +33,18 @@ bool suits(const Op& op) {
       g.k % kVector != 0)
     return false;
   if (op.has_mask() && (op.gate() != core::Gate::kBits || (forward ? g.k : g.c) % 32 != 0)) return false;
-  const bool takes_factor = op.factor() == core::Factor::kImage && (forward || op.epilogue.corrected);
+  const bool takes_factor = op.factor() == core::Factor::kImage &&
+                            (forward || (op.epilogue.corrected && op.activation().is_relu_or_none()));
   if (op.activation().has_input() || (op.factor() != core::Factor::kNone && !takes_factor)) return false;
   if (forward) return can_map_windows(g);
   if (!op.activation().is_relu_or_none() && !op.epilogue.bn_sums) return false;
   return op.kind == OpKind::kDataGrad && g.stride_h == 1 && g.stride_w == 1 && can_map_windows(transposed(g));
+}
+
+// A general activation's registers do not fit beside a wide tile's sums, nor does a second set of sums.
+bool needs_narrow_tiles(const Op& op) {
+  return (!op.activation().is_relu_or_none() && op.epilogue.bn_sums) ||
+         op.prologue.factor != core::Factor::kNone;
 }
 
 // All but the pointers.
@@ -106,8 +113,7 @@ core::Offer offer_tiled_conv(const Op& op, int multiprocessors) {
   if (!suits(op)) return offer;
   for (const int tile_columns : {2 * kPanel, kPanel}) {
     for (const bool resident : {true, false}) {
-      // A general activation's registers do not fit beside a wide tile's sums.
-      if (tile_columns > kPanel && !op.activation().is_relu_or_none() && op.epilogue.bn_sums) continue;
+      if (tile_columns > kPanel && needs_narrow_tiles(op)) continue;
       const TiledConv conv = lay_out(op, tile_columns, resident, multiprocessors);
       if ((tile_columns > kPanel && conv.columns <= kPanel) || (resident && conv.stages < kFewestStages))
         continue;

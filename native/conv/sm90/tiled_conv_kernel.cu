@@ -47,12 +47,12 @@ struct Step {
 
 template <bool kForward, class Body>
 __device__ __forceinline__ void for_each_step(const TiledConv& conv, const Body& body) {
+  for (int c = 0; !kForward && c < conv.correction_panels * kPanel; c += kPanel) body(Step{true, c});
   for (int r = 0, tap = 0; r < conv.shape.r; ++r) {
     for (int s = 0; s < conv.shape.s; ++s, ++tap) {
       for (int c = 0; c < conv.panels * kPanel; c += kPanel) body(Step{false, c, tap, r, s});
     }
   }
-  for (int c = 0; !kForward && c < conv.correction_panels * kPanel; c += kPanel) body(Step{true, c});
 }
 
 template <int kColumns, bool kForward>
@@ -188,18 +188,22 @@ __device__ __forceinline__ void consume(const Share<kColumns>& share, Pipeline p
     Mbarrier{address_of(&shared.filter_ready)}.wait(0);
     pipeline.seek(tile * (conv.correction_panels + steps));
     const bool corrected = !Epilogue::kForward && conv.correction_panels > 0;
-    const auto pass_turn = [&] {
-      if (tile + 1 < share.tiles) barrier_arrive(kTurn + 1 - own, kConsumers);
+    const auto multiply = [&](typename Epilogue::Tile& into, bool add) {
+      multiply_steps<T, Epilogue::kForward ? Sum::kAlongRows : Sum::kAcrossRows>(
+          pipeline, steps, resident(conv.correction_panels), into, add, [&] {
+            if (tile + 1 < share.tiles) barrier_arrive(kTurn + 1 - own, kConsumers);
+          });
     };
-    multiply_steps<T, Epilogue::kForward ? Sum::kAlongRows : Sum::kAcrossRows>(pipeline, steps, resident(0),
-                                                                               sums, false, [&] {
-                                                                                 if (!corrected) pass_turn();
-                                                                               });
     if (corrected) {
-      epilogue.begin_correction(sums);
-      multiply_steps<T, Sum::kAlongRows>(pipeline, conv.correction_panels, resident(steps), sums, true,
-                                         pass_turn);
-      epilogue.end_correction(sums);
+      multiply_steps<T, Sum::kAlongRows>(pipeline, conv.correction_panels, resident(0), sums, false, [] {});
+      epilogue.scale_correction(sums);
+    }
+    if constexpr (Epilogue::kMultipliesDy) {
+      typename Epilogue::Tile products = {};
+      multiply(products, false);
+      epilogue.add_multiplied(sums, products);
+    } else {
+      multiply(sums, corrected);
     }
 
     ready.wait(tile / 2 & 1);
@@ -258,6 +262,10 @@ void launch_as(const TiledConv& conv) {
   if constexpr (kColumns == kPanel) {
     if (!op.activation().is_relu_or_none() && !forward)
       kernel = tiled_conv_kernel<T, kColumns, TileKind::kGeneralGradientSums>;
+    if (op.prologue.factor != core::Factor::kNone) {
+      kernel = sums ? tiled_conv_kernel<T, kColumns, TileKind::kMultipliedGradientSums>
+                    : tiled_conv_kernel<T, kColumns, TileKind::kMultipliedGradient>;
+    }
   }
   constexpr int kBytes = sizeof(Shared<kColumns>);
   gpu::allow_shared_memory(kernel, kBytes);

@@ -9,15 +9,17 @@
 
 namespace twinfuse::native {
 
-// The general kinds take any activation. A factor for each image needs the third or the fourth going forward,
-// and a correction going back.
+// The multiplied kinds take a factor for each image. The general ones take any activation, and going forward
+// that factor too.
 enum class TileKind {
   kStatistics,
   kAffine,
   kMultipliedAffine,
   kGeneralAffine,
   kGradient,
+  kMultipliedGradient,
   kGradientSums,
+  kMultipliedGradientSums,
   kGeneralGradientSums
 };
 
@@ -54,8 +56,7 @@ struct ColumnTables {
     const bool recomputes = op.gate() == core::Gate::kRecompute;
     set(main, recomputes ? value(kGamma, 0) * value(kInvStd, 0) : 0, recomputes ? value(kBeta, 0) : 1);
     (&means[i / 2].x)[i % 2] = value(kMean, 0);
-    const float scale = value(kScale, 1);
-    set(other, fabsf(scale) < kLeastCorrectionScale ? 1 : scale, value(kBias, 0));
+    set(other, value(kScale, 0), value(kBias, 0));
   }
 };
 
@@ -63,7 +64,9 @@ template <class T, int kColumns, TileKind kKind>
 class TileEpilogue {
  public:
   static constexpr bool kForward = kKind < TileKind::kGradient;
-  static constexpr bool kReadsX = kKind == TileKind::kGradientSums || kKind == TileKind::kGeneralGradientSums;
+  static constexpr bool kReadsX = kKind >= TileKind::kGradientSums;
+  static constexpr bool kMultipliesDy =
+      kKind == TileKind::kMultipliedGradient || kKind == TileKind::kMultipliedGradientSums;
   static constexpr bool kSums = kKind == TileKind::kStatistics || kReadsX;
   using Tile = float[2][kColumns / 2];  // The upper and the lower 64 rows.
 
@@ -72,7 +75,8 @@ class TileEpilogue {
 
   // Fetches the mask or the factors, ahead of the products.
   __device__ __forceinline__ void begin(int first_row) {
-    if constexpr (kKind != TileKind::kStatistics && kKind != TileKind::kAffine) {
+    if constexpr (kKind == TileKind::kMultipliedAffine || kKind == TileKind::kGeneralAffine ||
+                  kMultipliesDy) {
       const T* const factors = conv_.launch.args.as<T>(core::Port::kFactor);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -89,23 +93,17 @@ class TileEpilogue {
     }
   }
 
-  // The correction's products have a scale for each column, and the others a factor for each row. So that
-  // they can share the sums, those of the others are divided by the scale first.
-  __device__ __forceinline__ void begin_correction(Tile& tile) const {
+  // A factor may be zero, and so may the correction's scale, so the two cannot share one set of sums.
+  __device__ __forceinline__ void add_multiplied(Tile& tile, const Tile& products) const {
 #pragma unroll
-    for (int j = 0; j < kColumns / 8; ++j) {
-      const float2 scale = tables_.other[4 * j + quad_lane()].scale;
-      const float2 inverse{__fdividef(1, scale.x), __fdividef(1, scale.y)};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        float* const values = &tile[i / 2][4 * j + i % 2 * 2];
-        values[0] = values[0] * static_cast<float>(factors_[i]) * inverse.x;
-        values[1] = values[1] * static_cast<float>(factors_[i]) * inverse.y;
-      }
+    for (int i = 0; i < kColumns; ++i) {
+      const int half = i / (kColumns / 2), at = i % (kColumns / 2);
+      tile[half][at] =
+          fmaf(products[half][at], static_cast<float>(factors_[2 * half + at % 4 / 2]), tile[half][at]);
     }
   }
 
-  __device__ __forceinline__ void end_correction(Tile& tile) const {
+  __device__ __forceinline__ void scale_correction(Tile& tile) const {
 #pragma unroll
     for (int j = 0; j < kColumns / 8; ++j) {
       const ColumnPair pair = tables_.other[4 * j + quad_lane()];
