@@ -1,6 +1,7 @@
 #include "native/conv/gemm.hpp"
 
 #include <array>
+#include <cmath>
 
 #include "base/text.hpp"
 #include "device/device.hpp"
@@ -116,13 +117,18 @@ class Product {
   std::array<std::shared_ptr<cublasLtMatrixLayoutOpaque_t>, 3> layouts_;
 };
 
+// What a slice loses grows with its length, and the rounding of a sum in f32 only with the root of its terms.
+std::int64_t rows_of_a_slice(std::int64_t rows) {
+  const auto root = static_cast<std::int64_t>(std::sqrt(static_cast<double>(rows)));
+  return std::clamp<std::int64_t>(root / 8 * 64, 64, 4096);
+}
+
 // kProducts as a batch of short sums, since tensor cores truncate as they add; then the column sums.
 class SlicedProduct final : public core::Plan {
  public:
   SlicedProduct(const std::shared_ptr<const gpu::CublasLt>& cublas, const core::Op& op, int multiprocessors)
       : op_(op), multiprocessors_(multiprocessors) {
-    constexpr std::int64_t kSliceRows = 4096;
-    const std::int64_t rows = op.shape.rows(), whole = rows / kSliceRows;
+    const std::int64_t rows = op.shape.rows(), slice_rows = rows_of_a_slice(rows), whole = rows / slice_rows;
     const auto add = [&](std::int64_t first_slice, std::int64_t slices, std::int64_t length) {
       if (slices * length == 0) return;
       core::Op slice = op;
@@ -130,13 +136,13 @@ class SlicedProduct final : public core::Plan {
       const Product product(cublas, slice, static_cast<std::int32_t>(slices));
       const auto algorithms = product.algorithms();
       if (algorithms.empty()) core::fail(ErrorCode::kDevice, "cuBLASLt has no algorithm for it");
-      parts_.push_back({product, algorithms.front(), first_slice, first_slice * kSliceRows});
+      parts_.push_back({product, algorithms.front(), first_slice, first_slice * slice_rows});
       scratch_bytes_ = std::max(scratch_bytes_, core::aligned(algorithms.front().workspaceSize));
       slices_ += static_cast<int>(slices);
     };
     scratch_bytes_ = core::aligned(partial_sum_bytes(op.shape.k, multiprocessors));
-    add(0, whole, kSliceRows);
-    add(whole, 1, rows % kSliceRows);
+    add(0, whole, slice_rows);
+    add(whole, 1, rows % slice_rows);
   }
 
   std::size_t workspace_bytes() const override { return scratch_bytes_ + slices_ * slice_bytes(); }
