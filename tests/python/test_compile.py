@@ -165,6 +165,45 @@ def test_as_a_backend_it_needs_no_call_of_fuse(options, device):
     assert b"twinfuse" not in pickle.dumps(ours)
 
 
+def test_a_recorded_saved_buffer_is_known_by_its_memory(monkeypatch):
+    """As Inductor's CUDA graphs hand it to backward."""
+
+    pool = []
+
+    def rebuilt(tensor):
+        pool.append(storage := tensor.untyped_storage())
+        same = torch._C._construct_storage_from_data_pointer(
+            storage.data_ptr(), tensor.device, storage.nbytes()
+        )
+        return tensor.new_empty(0).set_(same, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    model, x = small_network(), images()
+    fused = fused_copy(model)
+    compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
+    assert_same(step(fused, x, forward=compiled), step(model, x))
+    monkeypatch.setattr(twinfuse.torch._launch, "is_capturing", lambda device: True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: each, rebuilt):
+        results = step(fused, x, forward=compiled)
+    assert_same(results, step(model, x))
+
+
+@pytest.mark.parametrize("check_every", [0, 1])
+def test_reduce_overhead_replays_the_regions_unless_they_are_checked(check_every, cuda, monkeypatch):
+    model, calls, launch = small_network().to(cuda), [], twinfuse.torch._launch._launch
+    monkeypatch.setattr(twinfuse.torch._launch, "_launch", lambda *each: calls.append(launch(*each)))
+    fused = fused_copy(model, check_every=check_every)
+    compiled = torch.compile(fused, backend=twinfuse.torch.backend, mode="reduce-overhead", fullgraph=True)
+    for _ in range(5):
+        calls.clear()
+        x = images(cuda)
+        for each in (fused, model):
+            each.zero_grad()
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same(step(fused, x, forward=compiled), step(model, x))
+    assert_really_fused(fused)
+    assert bool(calls) == bool(check_every)
+
+
 def test_the_backend_has_a_name_once_it_is_installed():
     try:
         importlib.metadata.distribution("twinfuse")

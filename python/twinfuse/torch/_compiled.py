@@ -28,18 +28,12 @@ class _Entry(NamedTuple):
 # An operator takes no objects. A key stands for the job's content, so graphs cached on disk stay right.
 _entries: dict[str, _Entry] = {}
 
-# The operators plan and check as they run, which the CUDA graphs of mode="reduce-overhead" would skip.
-_TAGS: dict[str, Any] = (
-    {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
-)
-
 
 def _replaced(tensors: Sequence[Tensor], positions: Sequence[int], others: Sequence[Tensor]) -> list[Tensor]:
     changes = dict(zip(positions, others, strict=True))
     return [changes.get(position, each) for position, each in enumerate(tensors)]
 
 
-@torch.library.custom_op("twinfuse::forward", mutates_args=(), **_TAGS)
 def _forward(token: str, key: str, tensors: list[Tensor]) -> list[Tensor]:
     """Returns the outputs, the saved buffer and the new running statistics."""
     session, job = Session.find(token), _entries[key].job
@@ -50,12 +44,13 @@ def _forward(token: str, key: str, tensors: list[Tensor]) -> list[Tensor]:
     statistics = [tensors[position].clone() for position in job.updated]
     origin = session.origin(plan, job, tensors[0].device)
     outputs, saved = _launch.forward(origin, _replaced(tensors, job.updated, statistics), Views())
+    if _launch.is_capturing(saved.device):
+        session.recorded[key, tuple(tensors[0].shape), saved.data_ptr()] = origin
     # Only a plan knows the buffer's size, so the graph sees one byte. The storage behind it stays whole.
     return [*outputs, saved.resize_(1), *statistics]
 
 
-@_forward.register_fake
-def _(token: str, key: str, tensors: list[Tensor]) -> list[Tensor]:
+def _fake_forward(token: str, key: str, tensors: list[Tensor]) -> list[Tensor]:
     (job, shapes), x = _entries[key], tensors[0]
     outputs = [
         _launch.new_activation(shape, job.dtype, x.device, each.channels_last)
@@ -77,8 +72,8 @@ def _gradients(
     return _launch.new_gradients(_entries[key].job, shapes, parameters, wanted, saved)
 
 
-@torch.library.custom_op("twinfuse::backward", mutates_args=(), **_TAGS)
 def _backward(
+    token: str,
     key: str,
     sizes: list[int],
     kept: list[Tensor | None],
@@ -89,13 +84,18 @@ def _backward(
 ) -> list[Tensor]:
     """`kept` has the inputs and then the outputs. Returns the wanted gradients alone."""
     gradients, count = _gradients(key, sizes, parameters, saved, wanted), len(_entries[key].job.inputs)
-    origin, views = _launch.origin_of(saved), Views().of(parameters)
+    # Inductor's CUDA graphs hand the same memory on as another tensor.
+    place = (key, tuple(sizes[1 : 1 + sizes[0]]), saved.data_ptr())
+    origin, views = (
+        _launch.origin_of(saved) or Session.find(token).recorded.get(place),
+        Views().of(parameters),
+    )
     _launch.backward(origin, kept[:count], kept[count:], output_gradients, views, gradients, saved, Views())
     return [each for each in gradients if each is not None]
 
 
-@_backward.register_fake
-def _(
+def _fake_backward(
+    token: str,
     key: str,
     sizes: list[int],
     kept: Any,
@@ -108,7 +108,7 @@ def _(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    _, ctx.key, tensors = inputs
+    ctx.token, ctx.key, tensors = inputs
     job = _entries[ctx.key].job
     first, outputs = len(job.inputs), output[: len(job.outputs)]
     saved, *statistics = output[len(outputs) :]
@@ -120,20 +120,38 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(saved, *kept, *_replaced(tensors, job.updated, statistics)[first:])
 
 
-def _differentiate(ctx: Any, output_gradients: list[Tensor]) -> tuple[Any, ...]:
-    job = _entries[ctx.key].job
-    saved, *rest = ctx.saved_tensors
-    count, given = len(job.inputs) + len(job.outputs), output_gradients[: len(job.outputs)]
-    computed = iter(_backward(ctx.key, ctx.sizes, rest[:count], given, rest[count:], saved, ctx.wanted))
-    return None, None, [next(computed) if want else None for want in ctx.wanted]
+def _register(suffix: str, **options: Any) -> Any:
+    """Returns the forward operator of a new pair."""
+    forward = torch.library.custom_op(f"twinfuse::forward{suffix}", _forward, mutates_args=(), **options)
+    backward = torch.library.custom_op(f"twinfuse::backward{suffix}", _backward, mutates_args=(), **options)
+
+    def differentiate(ctx: Any, output_gradients: list[Tensor]) -> tuple[Any, ...]:
+        job = _entries[ctx.key].job
+        saved, *rest = ctx.saved_tensors
+        count, given = len(job.inputs) + len(job.outputs), output_gradients[: len(job.outputs)]
+        computed = iter(
+            backward(ctx.token, ctx.key, ctx.sizes, rest[:count], given, rest[count:], saved, ctx.wanted)
+        )
+        return None, None, [next(computed) if want else None for want in ctx.wanted]
+
+    forward.register_fake(_fake_forward)
+    backward.register_fake(_fake_backward)
+    forward.register_autograd(differentiate, setup_context=_save)
+    return forward
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+_REPLAYABLE = _register("")
+# The CUDA graphs of mode="reduce-overhead" would skip a check, and an exchange's work on the host.
+_NEVER_REPLAYED = _register(
+    "_on_host", **({"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {})
+)
 
 
-def _run(tensors: Sequence[Tensor], token: str, key: str) -> list[Tensor]:
+def _run(tensors: Sequence[Tensor], token: str, key: str, needs_host: bool) -> list[Tensor]:
     job = _entries[key].job
-    results: list[Tensor] = _forward(token, key, narrowed(job, tensors))
+    results: list[Tensor] = (_NEVER_REPLAYED if needs_host else _REPLAYABLE)(
+        token, key, narrowed(job, tensors)
+    )
     with torch.no_grad():
         for position, value in zip(job.updated, results[len(job.outputs) + 1 :], strict=True):
             tensors[position].copy_(value)
@@ -153,4 +171,4 @@ def replace(outline: Outline) -> None:
     key = hashlib.sha256(repr(entry).encode()).hexdigest()
     _entries[key] = entry
     outline.record()
-    outline.replace(_run, session.token, key)
+    outline.replace(_run, session.token, key, session.options.check_every > 0 or job.group is not None)

@@ -53,6 +53,8 @@ class Session:
         self.token = f"session{next(_serial_numbers)}"  # Stands for it in compiled graphs.
         self.ledger = Ledger(by_path=not is_default)
         self.captures_of_slices: dict[object, Any] = {}  # By their children.
+        # Compiled forwards that are in a CUDA graph, by their key, x's shape and the saved buffer's address.
+        self.recorded: dict[tuple[str, tuple[int, ...], int], _launch.Origin] = {}
         self._lock = threading.RLock()
         self._contexts: dict[tuple[torch.device, bool, bool], Context] = {}
         self._plans: OrderedDict[_PlanKey, Plan | str] = OrderedDict()  # Or why not. The latest used is last.
