@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "gpu/nvrtc.hpp"
 #include "graph/engines.hpp"
 #include "graph/ops.hpp"
 #include "ops/options.hpp"
@@ -41,7 +40,7 @@ class GraphBackend final : public core::Backend {
   explicit GraphBackend(gpu::CudnnPtr cudnn) : cudnn_(std::move(cudnn)) {}
   std::string_view name() const override { return "graph"; }
   std::string versions() const override {
-    return cudnn_->version() + (gpu::nvrtc_problem().empty() ? "" : " without NVRTC");
+    return cudnn_->version() + (cudnn_->nvrtc_problem().empty() ? "" : " without NVRTC");
   }
 
   core::Offer offer(const Op& op, bool deterministic) const override {

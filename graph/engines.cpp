@@ -4,7 +4,6 @@
 #include <set>
 
 #include "base/text.hpp"
-#include "gpu/nvrtc.hpp"
 
 namespace twinfuse::graph {
 namespace {
@@ -130,7 +129,7 @@ core::Offer offer_engines(const std::shared_ptr<const Pattern>& pattern, bool de
           config.descriptors(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
       const bool compiled = compiles(engine);
       if (!fits(engine, op, deterministic) || crashes(engine, op) || misreads(engine, op)) continue;
-      if (compiled && !gpu::nvrtc_problem().empty()) {
+      if (compiled && !cudnn.nvrtc_problem().empty()) {
         continue;
       }
       const auto others = std::ranges::count(offer.candidates, true, &core::Candidate::compiles);
@@ -157,7 +156,7 @@ core::Offer offer_engines(const std::shared_ptr<const Pattern>& pattern, bool de
   if (std::ranges::count(offer.candidates, core::Tier::kFused, &core::Candidate::tier) == 0) {
     offer.refusal = core::text("cuDNN has ", offer.candidates.empty() ? "no engine" : "only fallback engines",
                                " for ", pattern->name(), failure, gpu::broken_rule(op));
-    if (const std::string& problem = gpu::nvrtc_problem(); !problem.empty()) {
+    if (const std::string& problem = cudnn.nvrtc_problem(); !problem.empty()) {
       offer.warning =
           core::text("cuDNN's engines that compile at run time are left out, because ", problem, ".");
       offer.refusal += "; engines that compile at run time are left out, because " + problem;

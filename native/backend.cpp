@@ -3,12 +3,13 @@
 #include <algorithm>
 
 #include "base/text.hpp"
-#include "gpu/cuda_error.hpp"
+#include "gpu/hardware.hpp"
 #include "native/conv/gemm.hpp"
 #include "native/conv/halo/offer.hpp"
 #include "native/conv/sm90/tiled_conv.hpp"
 #include "native/conv/sm90/tiled_products.hpp"
 #include "native/kernels.hpp"
+#include "native/norm/gram.hpp"
 #include "native/stem/kernels.hpp"
 #include "native/stem/offer.hpp"
 #include "ops/options.hpp"
@@ -24,14 +25,8 @@ void launch_both_gradient_passes(const Launch& launch) {
   launch_gradient_apply(launch);
 }
 
-constexpr const char* kGramRule =
-    "the Gram form takes 16-bit activations, with a multiple of 8 channels up to 4096";
-
-bool suits_gram(const Op& op) {
-  const core::Geometry& g = op.shape;
-  return core::is_16_bit(op.dtype) && g.c % kVector == 0 && g.k % kVector == 0 && g.c <= kMostGramChannels &&
-         g.k <= kMostGramChannels;
-}
+constexpr const char* kNoBf16 =
+    "A GPU below compute capability 8.0 has no tensor cores for bf16, so its convolutions are slow. Use f16.";
 
 bool is_known(const Op& op) {
   using P = core::Prologue;
@@ -62,17 +57,8 @@ class NativeBackend final : public core::Backend {
  public:
   explicit NativeBackend(core::Device& device) {
     const core::Device::Scope scope(device);
-    int index = 0;
-    gpu::check(cudaGetDevice(&index), "cudaGetDevice");
-    const auto attribute = [&](cudaDeviceAttr which) {
-      int value = 0;
-      gpu::check(cudaDeviceGetAttribute(&value, which, index), "cudaDeviceGetAttribute");
-      return value;
-    };
-    multiprocessors_ = attribute(cudaDevAttrMultiProcessorCount);
-    shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
-    hopper_ = attribute(cudaDevAttrComputeCapabilityMajor) == 9;
-    has_mma_ = has_mma_kernels();
+    hardware_ = gpu::usable_hardware();
+    has_mma_ = hardware_.architecture >= 80 && has_mma_kernels();
     try {
       cublas_ = std::make_shared<gpu::CublasLt>();
     } catch (const Error& error) {
@@ -89,7 +75,7 @@ class NativeBackend final : public core::Backend {
     if (op.has_slices() && !takes_slices(op)) return core::refuse("this kernel takes dense tensors only");
     if (op.companion.present) return is_product_gradient(op) ? image_sums(op) : core::Offer{};
     core::Offer offer = general_offer(op);
-    if (has_mma_) add_stem_candidate(op, multiprocessors_, offer);
+    if (has_mma_) add_stem_candidate(op, hardware_, offer);
     return offer;
   }
 
@@ -105,7 +91,7 @@ class NativeBackend final : public core::Backend {
       case OpKind::kGramMoments:
       case OpKind::kGramWeights:
       case OpKind::kGramCorrection:
-        return suits_gram(op) ? kernel(op, launch_gram) : core::refuse(kGramRule);
+        return gram(op);
       case OpKind::kLayerNorm:
         return kernel(op, launch_layer_norm);
       case OpKind::kLayerNormGrad:
@@ -177,46 +163,58 @@ class NativeBackend final : public core::Backend {
 
   core::Offer convolution(const Op& op) const {
     core::Offer offer;
-    if (hopper_)
-      offer = op.kind == OpKind::kWeightGrad ? offer_tiled_products(op, multiprocessors_)
-                                             : offer_tiled_conv(op, multiprocessors_);
-    if (has_mma_)
-      std::ranges::move(halo_candidates(op, {multiprocessors_, shared_bytes_}),
-                        std::back_inserter(offer.candidates));
+    if (hardware_.is_hopper())
+      offer = op.kind == OpKind::kWeightGrad ? offer_tiled_products(op, hardware_.multiprocessors)
+                                             : offer_tiled_conv(op, hardware_.multiprocessors);
+    if (has_mma_) std::ranges::move(halo_candidates(op, hardware_), std::back_inserter(offer.candidates));
     if (!core::has_only<&core::Epilogue::accumulate>(op)) return offer;
     const core::Offer gemm = cublas_ ? offer_gemm(cublas_, op) : core::Offer{.warning = no_cublas_};
     offer.candidates.insert(offer.candidates.end(), gemm.candidates.begin(), gemm.candidates.end());
     offer.refusal = gemm.refusal;
-    offer.warning = gemm.warning;
+    offer.warning = op.dtype == DType::kBF16 && hardware_.architecture < 80 ? kNoBf16 : gemm.warning;
     offer.candidates.push_back(kernel(op, launch_direct_convolution).candidates.front());
     offer.candidates.back().tier = core::Tier::kLastResort;
     return offer;
   }
 
+  std::string broken_gram_rule(const Op& op) const {
+    const core::Geometry& g = op.shape;
+    const int most = most_gram_channels(hardware_);
+    if (core::is_16_bit(op.dtype) && g.c % kVector == 0 && g.k % kVector == 0 && std::max(g.c, g.k) <= most)
+      return {};
+    return core::text("the Gram form takes 16-bit activations, with a multiple of 8 channels up to ", most);
+  }
+
+  core::Offer gram(const Op& op) const {
+    if (const std::string rule = broken_gram_rule(op); !rule.empty()) return core::refuse(rule);
+    return kernel(op, [hardware = hardware_](const Launch& launch) { launch_gram(launch, hardware); });
+  }
+
   core::Offer products(const Op& op) const {
-    if (!suits_gram(op)) return core::refuse(kGramRule);
-    core::Offer offer = hopper_ ? offer_tiled_products(op, multiprocessors_) : core::Offer{};
+    if (const std::string rule = broken_gram_rule(op); !rule.empty()) return core::refuse(rule);
+    core::Offer offer =
+        hardware_.is_hopper() ? offer_tiled_products(op, hardware_.multiprocessors) : core::Offer{};
     if (cublas_ && op.factor() == core::Factor::kNone)
-      offer.candidates.push_back(sliced_product(cublas_, op, multiprocessors_));
+      offer.candidates.push_back(sliced_product(cublas_, op, hardware_.multiprocessors));
     return offer;
   }
 
-  core::Candidate candidate(std::string name, const Op& op, void (*launch)(const Launch&),
-                            std::size_t bytes) const {
-    return core::ready_candidate(
-        std::move(name), bytes,
-        [op, launch, count = multiprocessors_](const core::Args& args, void* workspace, Stream stream) {
-          launch({op, args, workspace, stream, count});
-        });
+  using Launcher = std::function<void(const Launch&)>;
+
+  core::Candidate candidate(std::string name, const Op& op, const Launcher& launch, std::size_t bytes) const {
+    return core::ready_candidate(std::move(name), bytes,
+                                 [op, launch, count = hardware_.multiprocessors](
+                                     const core::Args& args, void* workspace, Stream stream) {
+                                   launch({op, args, workspace, stream, count});
+                                 });
   }
 
-  core::Offer kernel(const Op& op, void (*launch)(const Launch&), bool sums = false) const {
+  core::Offer kernel(const Op& op, const Launcher& launch, bool sums = false) const {
     return {{candidate(core::text(core::name(op.kind), " kernel"), op, launch,
-                       sums ? partial_sum_bytes(op.shape.c, multiprocessors_) : 0)}};
+                       sums ? partial_sum_bytes(op.shape.c, hardware_.multiprocessors) : 0)}};
   }
 
-  int multiprocessors_ = 0, shared_bytes_ = 0;
-  bool hopper_ = false;  // Compute capability 9.0, whose own instructions no other has.
+  gpu::Hardware hardware_;
   bool has_mma_ = false;
   std::shared_ptr<const gpu::CublasLt> cublas_;
   std::string no_cublas_;

@@ -33,7 +33,6 @@ void launch_mask(const Launch& launch);
 void launch_gradient_sums(const Launch& launch);   // kBnSums, kBiasGrad, and kTailGrad's first pass.
 void launch_gradient_apply(const Launch& launch);  // kBnApply, kActivationGrad, and kTailGrad's second pass.
 void launch_gradient_epilogue(const Launch& launch);  // kActivationGrad with `accumulate` or `bn_sums`.
-void launch_gram(const Launch& launch);               // The three ops on small matrices.
 void launch_pooling(const Launch& launch);            // Max and global average, in both directions.
 void launch_resampling(const Launch& launch);         // kResample, kResampleGrad, kShuffle and kFill.
 // kFactorGrad, alone or as the companion of the product's other gradient; and kAvgPool of large images.
@@ -45,11 +44,6 @@ void launch_direct_convolution(const Launch& launch);
 // Adds up a workspace of `parts` f32 matrices into products or dw. With `sums`, k column sums follow each
 // matrix.
 void add_partial_products(const Launch& launch, int parts, bool sums);
-// The small matrices have to fit shared memory.
-inline constexpr int kMostGramChannels = 4096;
-
-// Beside a smaller scale, whose inverse is of no use, a row of the correction is zero.
-inline constexpr float kLeastCorrectionScale = 0x1p-99F;
 
 // These write an op's per-channel results from a workspace of [blocks, channels] pairs of doubles.
 void finish_statistics(const Launch& launch,

@@ -1,5 +1,6 @@
 // The small matrices of a batch norm in the Gram form, in f32. src/ops/op.hpp has the formulas.
 #include "native/common/pack.cuh"
+#include "native/norm/gram.hpp"
 
 namespace twinfuse::native {
 namespace {
@@ -166,8 +167,7 @@ __global__ void __launch_bounds__(kBlock, 1) correction_kernel(const __grid_cons
     const int j = first + block.column();
     if (j >= n.c) continue;
     // The bias is made for the correction as stored, so that the input's mean cancels.
-    const T stored = args.as<T>(Port::kCorrection)[c * n.c + j] =
-        static_cast<T>(scale < kLeastCorrectionScale ? 0 : q / scale);
+    const T stored = args.as<T>(Port::kCorrection)[c * n.c + j] = static_cast<T>(q / scale);
     cancelled = fmaf(static_cast<float>(stored), floats(Port::kSums)[j], cancelled);
   }
   const float bias = -block.sum(fmaf(scale, cancelled, gradient)) * n.per_pixel;
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kBlock, 1) correction_kernel(const __grid_cons
 }
 
 template <class T>
-void launch_as(const Launch& launch) {
+void launch_as(const Launch& launch, int most_channels) {
   const core::Geometry& g = launch.op.shape;
   if (launch.op.kind == core::OpKind::kGramWeights)
     return gpu::launch_kernel(weights_kernel<T>, gpu::blocks_for(g.k * 32), "A kernel launch", launch.stream,
@@ -185,15 +185,21 @@ void launch_as(const Launch& launch) {
   const bool moments = launch.op.kind == core::OpKind::kGramMoments;
   const auto kernel = moments ? moments_kernel<T> : correction_kernel<T>;
   const auto bytes = static_cast<int>((moments ? g.c : g.k) * sizeof(Quad));
-  if (bytes + sizeof(RowBlock) > 48 << 10) gpu::allow_shared_memory(kernel, kMostGramChannels * sizeof(Quad));
+  if (bytes + sizeof(RowBlock) > 48 << 10) gpu::allow_shared_memory(kernel, most_channels * sizeof(Quad));
   gpu::launch_kernel(kernel, {(moments ? g.k : g.c) / kRows, kBlock, bytes}, "A kernel launch", launch.stream,
                      launch);
 }
 
 }  // namespace
 
-void launch_gram(const Launch& launch) {
-  (launch.op.dtype == DType::kF16 ? launch_as<__half> : launch_as<__nv_bfloat16>)(launch);
+int most_gram_channels(const gpu::Hardware& hardware) {
+  const auto room = static_cast<int>((hardware.block_shared_bytes - sizeof(RowBlock)) / sizeof(Quad));
+  return std::min(room / kVector * kVector, 4096);
+}
+
+void launch_gram(const Launch& launch, const gpu::Hardware& hardware) {
+  const auto launch_typed = launch.op.dtype == DType::kF16 ? launch_as<__half> : launch_as<__nv_bfloat16>;
+  launch_typed(launch, most_gram_channels(hardware));
 }
 
 }  // namespace twinfuse::native

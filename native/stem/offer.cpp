@@ -42,9 +42,10 @@ bool is_stem_pool_gradient(const Op& op) {
 
 }  // namespace
 
-void add_stem_candidate(const Op& op, int multiprocessors, core::Offer& offer) {
+void add_stem_candidate(const Op& op, const gpu::Hardware& hardware, core::Offer& offer) {
+  const int multiprocessors = hardware.multiprocessors;
   if (!core::is_16_bit(op.dtype) || op.has_general_stages() || op.has_slices()) return;
-  const auto add = [&](void (*launch)(const Launch&), std::size_t bytes) {
+  const auto add = [&](const auto launch, std::size_t bytes) {
     const auto run = [op, launch, multiprocessors](const core::Args& args, void* workspace, Stream stream) {
       launch({op, args, workspace, stream, multiprocessors});
     };
@@ -55,7 +56,8 @@ void add_stem_candidate(const Op& op, int multiprocessors, core::Offer& offer) {
   if (op.kind == OpKind::kConvForward && is_stem_convolution(op) && has_stem_epilogue(op)) {
     add(launch_stem_forward, stem_forward_bytes(op, multiprocessors));
   } else if (op.kind == OpKind::kWeightGrad && is_stem_convolution(op)) {
-    add(launch_stem_weight_gradient, stem_weight_gradient_bytes(op, multiprocessors));
+    add([hardware](const Launch& launch) { launch_stem_weight_gradient(launch, hardware); },
+        stem_weight_gradient_bytes(op, hardware));
   } else if (op.kind == OpKind::kMaxPool && is_stem_pool(op)) {
     add(launch_stem_pool, 0);
   } else if (op.kind == OpKind::kTailGrad && is_stem_pool_gradient(op)) {

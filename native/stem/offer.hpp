@@ -1,10 +1,11 @@
 #pragma once
 
+#include "gpu/hardware.hpp"
 #include "ops/backend.hpp"
 
 namespace twinfuse::native {
 
 // Puts the stem's kernel for the op, if there is one, first in the offer. Needs stem_kernels_are_usable().
-void add_stem_candidate(const core::Op& op, int multiprocessors, core::Offer& offer);
+void add_stem_candidate(const core::Op& op, const gpu::Hardware& hardware, core::Offer& offer);
 
 }  // namespace twinfuse::native

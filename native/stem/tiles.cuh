@@ -43,10 +43,10 @@ struct Tile {
 
 inline unsigned tiles_along(std::int64_t pixels) { return (pixels + kTileSide - 1) / kTileSide; }
 
-inline dim3 grid_for(const core::Geometry& g, int multiprocessors) {
+inline dim3 grid_for(const core::Geometry& g, int multiprocessors, int resident = kResidentBlocks) {
   const std::int64_t slices = (g.k + kTileChannels - 1) / kTileChannels;
   const std::int64_t tiles = g.n * tiles_along(g.p()) * tiles_along(g.q());
-  return dim3(std::clamp<std::int64_t>(multiprocessors * kResidentBlocks / slices, 1, tiles), slices);
+  return dim3(std::clamp<std::int64_t>(multiprocessors * resident / slices, 1, tiles), slices);
 }
 
 struct Tiling {

@@ -160,6 +160,11 @@ PatchShape gradient_patch(const core::Geometry& g, Split split) {
   return {(kTileSide - 1) * g.stride_h + split.side, slots, slots, g.stride_w};
 }
 
+dim3 gradient_grid(const core::Geometry& g, const gpu::Hardware& hardware) {
+  return grid_for(g, hardware.multiprocessors,
+                  std::min(hardware.resident_blocks(sizeof(GradientShared)), kResidentBlocks));
+}
+
 template <class T>
 auto partial_kernel_for(Split split) {
   return split.side == kSmallFilter ? partial_kernel<T, kSmallFilter> : partial_kernel<T, kStemFilter>;
@@ -168,15 +173,15 @@ auto partial_kernel_for(Split split) {
 }  // namespace
 }  // namespace stem
 
-std::size_t stem_weight_gradient_bytes(const core::Op& op, int multiprocessors) {
-  const dim3 grid = stem::grid_for(op.shape, multiprocessors);
+std::size_t stem_weight_gradient_bytes(const core::Op& op, const gpu::Hardware& hardware) {
+  const dim3 grid = stem::gradient_grid(op.shape, hardware);
   const stem::Split split = stem::split_for(op.shape);
   return sizeof(float) * grid.x * grid.y * split.teams() * split.floats();
 }
 
-void launch_stem_weight_gradient(const Launch& launch) {
+void launch_stem_weight_gradient(const Launch& launch, const gpu::Hardware& hardware) {
   using namespace stem;
-  const dim3 grid = grid_for(launch.op.shape, launch.multiprocessors);
+  const dim3 grid = gradient_grid(launch.op.shape, hardware);
   const Split split = split_for(launch.op.shape);
   const auto kernel = launch.op.dtype == DType::kF16 ? partial_kernel_for<__half>(split)
                                                      : partial_kernel_for<__nv_bfloat16>(split);

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <cuda_runtime_api.h>
+
 #include "device/device.hpp"
 
 namespace twinfuse::gpu {
 
 void launch_conversion(const core::Conversion& conversion, Stream stream);
-// Whether this build has machine code or PTX for the current device.
-bool kernels_fit_device();
+// Shows whether this build has machine code or PTX that the current device and its driver take.
+cudaError_t load_a_kernel();
 
 }  // namespace twinfuse::gpu

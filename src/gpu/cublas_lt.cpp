@@ -4,8 +4,16 @@
 
 namespace twinfuse::gpu {
 
-CublasLt::CublasLt()
-    : library_(SharedLibrary::find(core::text("libcublasLt.so.", CUBLAS_VER_MAJOR), TWINFUSE_CUDA_FOLDER)) {
+// The functions that we call are the same in these major versions.
+SharedLibrary CublasLt::find() {
+  const auto soname = [](int major) { return core::text("libcublasLt.so.", major); };
+  for (const int major : {CUBLAS_VER_MAJOR, 13, 12}) {
+    if (const std::optional<SharedLibrary> library = SharedLibrary::loaded(soname(major))) return *library;
+  }
+  return SharedLibrary::find(soname(CUBLAS_VER_MAJOR), TWINFUSE_CUDA_FOLDER);
+}
+
+CublasLt::CublasLt() : library_(find()) {
   const cublasStatus_t status = Create(&handle_);
   if (status != CUBLAS_STATUS_SUCCESS) {
     core::fail(ErrorCode::kUnavailable, "cublasLtCreate returned ", GetStatusName(status));

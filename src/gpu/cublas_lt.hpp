@@ -20,6 +20,9 @@ namespace twinfuse::gpu {
 
 class CublasLt {
  public:
+  // The process's own copy, whichever CUDA it is for; else the one for this build's. Throws
+  // ErrorCode::kUnavailable.
+  static SharedLibrary find();
   // For the current device. Throws ErrorCode::kUnavailable.
   CublasLt();
   CublasLt(const CublasLt&) = delete;

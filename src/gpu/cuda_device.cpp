@@ -16,6 +16,7 @@
 #include "gpu/convert.hpp"
 #include "gpu/cuda_handles.hpp"
 #include "gpu/exchange.hpp"
+#include "gpu/hardware.hpp"
 #include "gpu/shared_library.hpp"
 #include "gpu/side_streams.hpp"
 
@@ -66,13 +67,12 @@ class CudaDevice final : public core::Device {
     int driver = 0;
     check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
     check(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
-    description_ = core::text(properties.name, " (sm_", properties.major, properties.minor, ", ",
-                              properties.multiProcessorCount, " SMs, CUDA ", driver / 1000, ".",
-                              driver % 1000 / 10, " driver)");
-    if (!kernels_fit_device()) {
-      core::fail(ErrorCode::kUnavailable, "this build has no kernels for ", description_,
-                 "; build with CMAKE_CUDA_ARCHITECTURES=", properties.major, properties.minor);
-    }
+    const std::optional<int> limit = max_architecture();
+    description_ =
+        core::text(properties.name, " (sm_", properties.major, properties.minor, ", ",
+                   properties.multiProcessorCount, " SMs, CUDA ", driver / 1000, ".", driver % 1000 / 10,
+                   " driver", limit ? core::text(", TWINFUSE_MAX_ARCH=", *limit) : "", ")");
+    require_kernels(core::text(properties.major, properties.minor));
     stream_ = make_stream();
     side_streams_.emplace();
   }
@@ -207,6 +207,21 @@ class CudaDevice final : public core::Device {
   }
 
  private:
+  void require_kernels(const std::string& architecture) const {
+    const cudaError_t status = load_a_kernel();
+    if (status == cudaErrorUnsupportedPtxVersion) {
+      core::fail(ErrorCode::kUnavailable, "this build has only PTX for ", description_,
+                 ", and the driver rejects it because it is from CUDA ", CUDART_VERSION / 1000, ".",
+                 CUDART_VERSION % 1000 / 10,
+                 "; update the driver, or build with CMAKE_CUDA_ARCHITECTURES=", architecture);
+    }
+    if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+      core::fail(ErrorCode::kUnavailable, "this build has no kernels for ", description_,
+                 "; build with CMAKE_CUDA_ARCHITECTURES=", architecture);
+    }
+    check(status, "Loading a kernel");
+  }
+
   void* acquire(std::size_t bytes) override {
     const Scope scope(*this);
     void* data = nullptr;

@@ -5,6 +5,8 @@
 #include <cstdlib>
 
 #include "base/text.hpp"
+#include "gpu/hardware.hpp"
+#include "gpu/nvrtc.hpp"
 
 namespace twinfuse::gpu {
 
@@ -32,10 +34,14 @@ Cudnn::Cudnn(const SharedLibrary& library, std::shared_ptr<core::Device> device)
   const std::size_t number = get_version == nullptr ? 0 : get_version();
   if (number / 10000 != 9) core::fail(ErrorCode::kUnavailable, "the library loaded as cuDNN is not cuDNN 9");
   version_ = core::text("cuDNN 9.", number % 10000 / 100, ".", number % 100);
+  const core::Device::Scope scope(*device_);
+  architecture_ = device_architecture();
   // For two streams and their side streams. Making one later would allocate, perhaps inside a capture.
   constexpr int kHandles = 4;
   for (int i = 0; i < kHandles; ++i) idle_.push_back({make_handle(), std::nullopt});
 }
+
+const std::string& Cudnn::nvrtc_problem() const { return nvrtc_for(architecture_).problem; }
 
 Owned<cudnnHandle_t> Cudnn::make_handle() const {
   const core::Device::Scope scope(*device_);

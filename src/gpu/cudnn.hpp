@@ -93,6 +93,8 @@ class Cudnn {
 
   const std::string& version() const { return version_; }
   core::Device& device() const { return *device_; }
+  // Why its engines cannot compile for this device; see Nvrtc.
+  const std::string& nvrtc_problem() const;
 
   // A handle belongs to one thread at a time, so each use takes one from the pool. A handle has streams and
   // events of its own, which would tie together the streams that share it, so each stream keeps to one.
@@ -132,6 +134,7 @@ class Cudnn {
 
   std::shared_ptr<core::Device> device_;
   std::string version_;
+  int architecture_ = 0;
   mutable std::mutex mutex_;
   mutable std::vector<Idle> idle_;  // The least recently used first.
 };

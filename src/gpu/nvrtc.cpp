@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 
 #include <filesystem>
+#include <map>
+#include <mutex>
 #include <vector>
 
 #include "base/text.hpp"
@@ -21,10 +23,6 @@ constexpr int kNow = RTLD_NOW | RTLD_LOCAL;
 struct Wanted {
   int major = CUDART_VERSION / 1000;
   std::vector<fs::path> folders = {};
-};
-
-struct Finding {
-  std::string problem = {}, version = {}, path = {};
 };
 
 // Where a dlopen from inside `library` looks: LD_LIBRARY_PATH, then the library's own RUNPATH.
@@ -74,14 +72,16 @@ int call(void* library, const char* name, Arguments... arguments) {
   return reinterpret_cast<int (*)(Arguments...)>(dlsym(library, name))(arguments...);
 }
 
-// Empty if it compiles. This is where a missing libnvrtc-builtins shows.
-std::string compile_error(void* library) {
+// Empty if it compiles. This is where a missing libnvrtc-builtins shows, or a GPU that NVRTC does not know.
+std::string compile_error(void* library, int architecture) {
   const char* const* none = nullptr;
   void* program = nullptr;
   int status =
       call(library, "nvrtcCreateProgram", &program, "__global__ void probe() {}", "probe.cu", 0, none, none);
   if (status != 0) return text("nvrtcCreateProgram returned ", status);
-  status = call(library, "nvrtcCompileProgram", program, 0, none);
+  const std::string target = text("--gpu-architecture=sm_", architecture);
+  const char* const option = target.c_str();
+  status = call(library, "nvrtcCompileProgram", program, architecture == 0 ? 0 : 1, &option);
   std::size_t size = 0;
   call(library, "nvrtcGetProgramLogSize", program, &size);
   std::vector<char> log(size + 1);
@@ -92,7 +92,7 @@ std::string compile_error(void* library) {
   return text("status ", status, lines.empty() ? "" : ", ", lines.substr(0, lines.find('\n')));
 }
 
-Finding examine() {
+Nvrtc examine(int architecture) {
   const Wanted wanted = ask_cudnn();
   const std::string soname = text("libnvrtc.so.", wanted.major);
   const std::string remedy = text("; install the NVRTC of CUDA ", wanted.major, " and put the folder with ",
@@ -111,27 +111,25 @@ Finding examine() {
   }
   int major = 0, minor = 0;
   call(library, "nvrtcVersion", &major, &minor);
-  Finding found{.version = text(major, ".", minor), .path = file_of(dlsym(library, "nvrtcVersion"))};
+  Nvrtc found{.version = text(major, ".", minor), .path = file_of(dlsym(library, "nvrtcVersion"))};
   const std::string subject = text("NVRTC ", found.version, " in ", found.path);
   if (major != wanted.major) {
     found.problem = text(subject, " does not match cuDNN, which is built for CUDA ", wanted.major, remedy);
-  } else if (const std::string error = compile_error(library); !error.empty()) {
-    found.problem = text(subject, " cannot compile an empty kernel (", error, ")", remedy);
+  } else if (const std::string error = compile_error(library, architecture); !error.empty()) {
+    found.problem = text(subject, " cannot compile an empty kernel",
+                         architecture == 0 ? "" : text(" for sm_", architecture), " (", error, ")", remedy);
   }
   return found;
 }
 
-const Finding& finding() {
-  static const Finding kFinding = examine();
-  return kFinding;
-}
-
 }  // namespace
 
-const std::string& nvrtc_problem() { return finding().problem; }
-
-const std::string& nvrtc_version() { return finding().version; }
-
-const std::string& nvrtc_path() { return finding().path; }
+const Nvrtc& nvrtc_for(int architecture) {
+  static std::mutex mutex;
+  static std::map<int, Nvrtc> findings;
+  const std::lock_guard lock(mutex);
+  if (!findings.contains(architecture)) findings[architecture] = examine(architecture);
+  return findings[architecture];
+}
 
 }  // namespace twinfuse::gpu

@@ -5,12 +5,13 @@
 
 namespace twinfuse::gpu {
 
-// Empty if NVRTC works. Else a clause that says what is missing or wrong, and the remedy.
-// Worked out once per process, without a GPU.
-const std::string& nvrtc_problem();
+struct Nvrtc {
+  std::string problem = {};  // Empty if it works. Else a clause that says what is wrong, and the remedy.
+  std::string version = {};  // Such as "13.0". Empty if no NVRTC could be loaded, as is the path.
+  std::string path = {};
+};
 
-// Such as "13.0". Empty if no NVRTC could be loaded, as is the path.
-const std::string& nvrtc_version();
-const std::string& nvrtc_path();
+// Tries it once in each process, for that compute capability, or for its own default with zero.
+const Nvrtc& nvrtc_for(int architecture);
 
 }  // namespace twinfuse::gpu

@@ -20,6 +20,11 @@ SharedLibrary SharedLibrary::find(const std::string& soname, const std::string& 
   core::fail(ErrorCode::kUnavailable, soname, " was not found; add its folder to LD_LIBRARY_PATH");
 }
 
+std::optional<SharedLibrary> SharedLibrary::loaded(const std::string& soname) {
+  void* handle = dlopen(soname.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD);
+  return handle == nullptr ? std::nullopt : std::optional(SharedLibrary(handle));
+}
+
 void* SharedLibrary::address(const char* name) const { return dlsym(handle_, name); }
 
 }  // namespace twinfuse::gpu

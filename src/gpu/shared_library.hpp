@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 namespace twinfuse::gpu {
@@ -11,6 +12,8 @@ class SharedLibrary {
   static SharedLibrary open(const std::string& path);
   // The copy that the process already has, else the dynamic linker's, else the one in `last_folder`.
   static SharedLibrary find(const std::string& soname, const std::string& last_folder);
+  // Only a copy that the process already has.
+  static std::optional<SharedLibrary> loaded(const std::string& soname);
 
   // From this library's own handle, so a preloaded function of the same name is not picked up. Null if
   // absent.

@@ -1,13 +1,14 @@
 #include "gpu/versions.hpp"
 
-#include <cublasLt.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
 #include <array>
 
 #include "base/text.hpp"
+#include "gpu/cublas_lt.hpp"
 #include "gpu/cudnn.hpp"
+#include "gpu/hardware.hpp"
 #include "gpu/nvrtc.hpp"
 
 namespace twinfuse::gpu {
@@ -99,8 +100,7 @@ Component loaded_cudnn() {
 Component cublas_lt() {
   Component cublas{"cuBLASLt"};
   try {
-    auto* version = SharedLibrary::find(text("libcublasLt.so.", CUBLAS_VER_MAJOR), TWINFUSE_CUDA_FOLDER)
-                        .function<decltype(cublasLtGetVersion)>("cublasLtGetVersion");
+    auto* version = CublasLt::find().function<decltype(cublasLtGetVersion)>("cublasLtGetVersion");
     core::require(version != nullptr, "the library loaded as cuBLASLt has no cublasLtGetVersion");
     cublas.found = library_version(version());
     cublas.path = file_of(reinterpret_cast<void*>(version));
@@ -110,9 +110,10 @@ Component cublas_lt() {
   return cublas;
 }
 
-Component nvrtc() {
-  return {"NVRTC", nvrtc_version() + (nvrtc_problem().empty() ? ", compiles a test kernel" : ""),
-          nvrtc_path(), nvrtc_problem()};
+Component nvrtc(int device) {
+  const Nvrtc& found = nvrtc_for(device_architecture(device));
+  return {"NVRTC", found.version + (found.problem.empty() ? ", compiles a test kernel" : ""), found.path,
+          found.problem};
 }
 
 }  // namespace
@@ -130,7 +131,7 @@ std::vector<Component> installed_components(int device) {
           {"cuDNN built against", library_version(CUDNN_VERSION)},
           loaded_cudnn(),
           cublas_lt(),
-          nvrtc()};
+          nvrtc(device)};
 }
 
 }  // namespace twinfuse::gpu

@@ -34,7 +34,10 @@ class Ops : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
     const ContextOptions options{.cache_directory = ""};
     compat::Selector selector(platform, options);
     compat::Selector::Session session(selector);
-    const bool pinned = platform.description().find("sm_90") != std::string::npos;
+    const auto runs_on = [&](const char* word) {
+      return platform.description().find(word) != std::string::npos;
+    };
+    const bool pinned = runs_on("sm_90"), tiled = pinned && !runs_on("TWINFUSE_MAX_ARCH");
     int own = 0;
     for (const core::Op& op : ops_of(specs)) {
       SCOPED_TRACE(core::describe(op));
@@ -42,10 +45,10 @@ class Ops : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
       const bool excused = pinned ? is_known_to_be_wrong(backend(), op) : wrong_plans_are_known && !ours;
       for (const CandidateReport& each : choice->rejected)
         EXPECT_TRUE(each.verdict != Verdict::kWrong || excused) << each.plan << ": " << each.reason;
-      EXPECT_EQ(pinned ? neglected_duty(backend(), *choice) : "", "") << story(*choice);
+      EXPECT_EQ((ours ? tiled : pinned) ? neglected_duty(backend(), *choice) : "", "") << story(*choice);
       // The Gram form has no fallback but another schedule.
       const bool optional = op.is_gram() || op.kind == core::OpKind::kProducts;
-      const bool needs_hopper = !pinned && op.factor() != core::Factor::kNone;
+      const bool needs_hopper = !tiled && op.factor() != core::Factor::kNone;
       EXPECT_TRUE(choice->found() || (optional && (op.shape.c % 8 != 0 || needs_hopper))) << story(*choice);
       if (!choice->kernel_of(backend())) continue;
       ++own;

@@ -1,3 +1,4 @@
 if(TWINFUSE_HAS_CUDA)
-  twinfuse_test(gpu SOURCES device_test.cpp fusion_test.cpp overlap_test.cpp LINKS test_support CUDA::cudart_static)
+  twinfuse_test(gpu SOURCES conversion_test.cpp device_test.cpp fusion_test.cpp hardware_test.cpp overlap_test.cpp
+    LINKS test_support twinfuse_gpu)
 endif()

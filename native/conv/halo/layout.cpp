@@ -13,8 +13,7 @@ using core::OpKind;
 
 constexpr int kPackBytes = 2 * kVector, kBanks = 8;  // As many Packs fill all banks.
 constexpr int kMostBundlePacks = 8, kMostSlabPacks = 16, kMostCells = 2048;
-constexpr int kSumBytes = 32 << 10;      // In which a block adds up its threads' sums.
-constexpr int kReservedBytes = 1 << 10;  // The driver's, for each block.
+constexpr int kSumBytes = 32 << 10;  // In which a block adds up its threads' sums.
 
 int ceil_div(std::int64_t count, std::int64_t size) { return static_cast<int>((count + size - 1) / size); }
 
@@ -78,17 +77,17 @@ class Planner {
     base_.stages = stages;
   }
 
-  std::optional<Layout> best(const Room& room) {
+  std::optional<Layout> best(const gpu::Hardware& hardware) {
     if (!bundle() || !list_chunks()) return std::nullopt;
     choose_jobs();
-    base_.most_shared_bytes = room.shared_bytes - kReservedBytes;
+    base_.most_shared_bytes = hardware.block_shared_bytes;
     const int widest = std::max(base_.source.bundle_packs, base_.target.bundle_packs);
     for (const int slab : even_cuts(base_.bundles, kMostSlabPacks / widest)) {
       for (const int columns : even_cuts(across_.cells, kMostCells)) {
         for (const int rows : even_cuts(down_.cells, kMostCells / columns)) {
           const bool whole = rows == down_.cells && columns == across_.cells;
           for (const int images : even_cuts(base_.images, whole ? kMostCells / columns / rows : 1))
-            consider(with_tile(slab, images, rows, columns), room);
+            consider(with_tile(slab, images, rows, columns), hardware);
         }
       }
     }
@@ -217,11 +216,11 @@ class Planner {
   }
 
   // Two blocks share a multiprocessor if they fit. One alone leaves it idle while it waits.
-  void consider(Layout layout, const Room& room) {
+  void consider(Layout layout, const gpu::Hardware& hardware) {
     constexpr double kAlone = 1.5;
-    const int resident = std::min(room.shared_bytes / (layout.shared_bytes + kReservedBytes), 2);
+    const int resident = std::min(hardware.resident_blocks(layout.shared_bytes), 2);
     if (resident == 0) return;
-    const int blocks = layout.slabs * layout.job_blocks, places = resident * room.multiprocessors;
+    const int blocks = layout.slabs * layout.job_blocks, places = resident * hardware.multiprocessors;
     layout.parts = std::clamp(places / blocks, 1, layout.tiles);
     const double start = layout.places_at - layout.filter_at;
     const double time = (start + ceil_div(layout.tiles, layout.parts) * cycles(layout)) *
@@ -242,13 +241,13 @@ class Planner {
 
 }  // namespace
 
-std::optional<Layout> lay_out(const core::Op& op, int stages, const Room& room) {
+std::optional<Layout> lay_out(const core::Op& op, int stages, const gpu::Hardware& hardware) {
   constexpr int kFarthest = 64;  // No tile with a wider border fits.
   const Geometry& g = op.shape;
   if (std::max(g.stride_h, g.stride_w) > 2 ||
       std::max((g.r - 1) * g.dilation_h, (g.s - 1) * g.dilation_w) > kFarthest || g.rows() == 0)
     return std::nullopt;
-  return Planner(op, stages).best(room);
+  return Planner(op, stages).best(hardware);
 }
 
 }  // namespace twinfuse::native::halo

@@ -9,6 +9,7 @@
 
 #include <optional>
 
+#include "gpu/hardware.hpp"
 #include "native/common/divisor.hpp"
 #include "native/kernels.hpp"
 
@@ -81,13 +82,8 @@ struct Layout {
   int shared_bytes, most_shared_bytes;  // Of this layout, and of any.
 };
 
-struct Room {
-  int multiprocessors;
-  int shared_bytes;  // Of each.
-};
-
 // The best by an estimate of its time. Nothing if the kernels cannot take that shape.
-std::optional<Layout> lay_out(const core::Op& op, int stages, const Room& room);
+std::optional<Layout> lay_out(const core::Op& op, int stages, const gpu::Hardware& hardware);
 
 void launch_convolution(const Layout& layout, const Launch& launch);  // Also the data gradient.
 // Its workspace has a gradient in f32 for each part and split.

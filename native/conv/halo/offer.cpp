@@ -39,18 +39,18 @@ void run(const halo::Layout& layout, const Launch& launch) {
 
 }  // namespace
 
-std::vector<core::Candidate> halo_candidates(const Op& op, const halo::Room& room) {
+std::vector<core::Candidate> halo_candidates(const Op& op, const gpu::Hardware& hardware) {
   std::vector<core::Candidate> candidates;
   for (const int stages : {2, 1}) {
-    const std::optional<halo::Layout> layout = suits(op) ? halo::lay_out(op, stages, room) : std::nullopt;
+    const std::optional<halo::Layout> layout = suits(op) ? halo::lay_out(op, stages, hardware) : std::nullopt;
     if (!layout) continue;
     candidates.push_back(core::ready_candidate(
         core::text("halo kernel, ", stages == 2 ? "two stages, " : "", layout->tile_images.value(), " x ",
                    layout->tile_rows.value(), " x ", layout->tile_columns.value(), " x ",
                    layout->slab_bundles * layout->target.bundle_packs * kVector),
         workspace_bytes(op, *layout),
-        [op, room, layout = *layout](const core::Args& args, void* workspace, Stream stream) {
-          run(layout, {op, args, workspace, stream, room.multiprocessors});
+        [op, hardware, layout = *layout](const core::Args& args, void* workspace, Stream stream) {
+          run(layout, {op, args, workspace, stream, hardware.multiprocessors});
         }));
   }
   return candidates;

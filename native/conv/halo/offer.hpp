@@ -7,6 +7,6 @@
 namespace twinfuse::native {
 
 // None for an op that the kernels cannot do.
-std::vector<core::Candidate> halo_candidates(const core::Op& op, const halo::Room& room);
+std::vector<core::Candidate> halo_candidates(const core::Op& op, const gpu::Hardware& hardware);
 
 }  // namespace twinfuse::native
