@@ -22,6 +22,8 @@ class ShimProcess : public testing::Test {
     setenv("STAND_IN", stand_in_path().c_str(), 1);
     setenv("OLD_CUDNN", built_file("../lib", "libtwinfuse_old_cudnn.so").c_str(), 1);
     setenv("CLIENT", built_file(".", "shim_client").c_str(), 1);
+    setenv("OPENING_CLIENT", built_file(".", "shim_opening_client").c_str(), 1);
+    setenv("FRONT", built_file(".", "twinfuse-shim-front").c_str(), 1);
     setenv("FOLDER", (folder / "").c_str(), 1);
     // LD_PRELOAD cannot hold a path with a space.
     const std::string line =
@@ -83,6 +85,33 @@ TEST_F(ShimProcess, DoesNotMixTwoCopiesOfCudnn) {
   EXPECT_THAT(preloaded("TWINFUSE_CUDNN=./old.so"),
               AllOf(HasSubstr("does not mix"), HasSubstr("status 2000")));
   EXPECT_EQ(preloaded(R"(TWINFUSE_CUDNN="$STAND_IN")"), kWorks);
+}
+
+// The stand-in goes by cuDNN's own name here, in a folder like that of pip's package.
+class ShimFront : public ShimProcess {
+ protected:
+  void SetUp() override {
+    shell(
+        R"(mkdir 'my lib' && cc -shared -o 'my lib/libcudnn.so.9' -Wl,-soname,libcudnn.so.9,--no-as-needed )"
+        R"("$STAND_IN" -Xlinker -rpath -Xlinker "${STAND_IN%/*}")");
+  }
+};
+
+TEST_F(ShimFront, ReachesAProgramThatOpensCudnnByItsPath) {
+  EXPECT_EQ(shell(R"(LD_PRELOAD=./shim.so "$OPENING_CLIENT" "$PWD/my lib/libcudnn.so.9")"),
+            "status 2000, scale 0\n");
+  for (int round = 0; round < 2; ++round)
+    EXPECT_THAT(shell(R"("$FRONT" 'a, front' 'my lib/libcudnn.so.9')"), HasSubstr("FLAGS_cudnn_dir"));
+  EXPECT_EQ(shell(R"(cd / && "$OPENING_CLIENT" "$FOLDER/a, front/libcudnn.so.9")"), kWorks);
+  EXPECT_EQ(shell(R"("$OPENING_CLIENT" "$PWD/a, front/libcudnn.so")"), kWorks);
+}
+
+TEST_F(ShimFront, NeverReplacesACudnn) {
+  const std::string before = folder.read("my lib/libcudnn.so.9");
+  EXPECT_THAT(shell(R"(! "$FRONT" 'my lib' 'my lib/libcudnn.so.9')"), HasSubstr("holds cuDNN itself"));
+  EXPECT_THAT(shell(R"(! "$FRONT" 'my lib' old.so)"), HasSubstr("already has another"));
+  EXPECT_THAT(shell(R"(! "$FRONT" front 'my lib')"), HasSubstr("is not a file"));
+  EXPECT_TRUE(folder.read("my lib/libcudnn.so.9") == before);
 }
 
 }  // namespace

@@ -14,3 +14,7 @@ target_link_options(twinfuse_fusedops PRIVATE
   LINKER:--version-script=${exports} LINKER:-z,nodelete LINKER:--no-undefined)
 set_target_properties(twinfuse_fusedops PROPERTIES
   LINK_DEPENDS ${exports} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+# The script finds the shim from its own place, here and once it is installed.
+set(to_libraries ../lib)
+configure_file(twinfuse-shim-front.in ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/twinfuse-shim-front @ONLY)
