@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(twinfuse VERSION 0.2.0 LANGUAGES CXX DESCRIPTION "Fused conv + batch norm + ReLU training layers")
 
 option(TWINFUSE_CUDA "Build the GPU backends if a CUDA toolkit and cuDNN's headers are found" ON)
+option(TWINFUSE_CUDA_WHEELS "Under pip, take CUDA from NVIDIA's wheels even if the machine has a toolkit" OFF)
 option(TWINFUSE_MPI "Let twinfuse-train run as several ranks if MPI is found" ON)
 option(TWINFUSE_NCCL "Let those ranks run on GPUs if NCCL is found" ON)
 option(TWINFUSE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})

@@ -4,7 +4,5 @@ twinfuse_library(gpu
   USES base ops device)
 target_include_directories(twinfuse_gpu SYSTEM PUBLIC ${TWINFUSE_CUDNN_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(twinfuse_gpu PUBLIC CUDA::cudart_static PRIVATE ${CMAKE_DL_LIBS})
-# Where to look last, if the dynamic linker does not know the libraries.
-get_filename_component(cudnn_root ${TWINFUSE_CUDNN_INCLUDE_DIR} DIRECTORY)
 target_compile_definitions(twinfuse_gpu PRIVATE
-  TWINFUSE_CUDNN_FOLDER="${cudnn_root}/lib" TWINFUSE_CUDA_FOLDER="${CUDAToolkit_LIBRARY_DIR}")
+  TWINFUSE_CUDNN_FOLDER="${TWINFUSE_CUDNN_FOLDER}" TWINFUSE_CUDA_FOLDER="${TWINFUSE_CUDA_FOLDER}")

@@ -10,7 +10,7 @@ namespace {
 using core::Op;
 using core::OpKind;
 
-bool suits(const Op& op) {
+bool suits_halo(const Op& op) {
   using P = core::Prologue;
   using E = core::Epilogue;
   if (!core::is_16_bit(op.dtype) || op.shape.is_pointwise()) return false;
@@ -27,7 +27,7 @@ std::size_t workspace_bytes(const Op& op, const halo::Layout& layout) {
   return op.convolves_and_sums() ? 2 * sizeof(double) * layout.parts * layout.target.row_packs * kVector : 0;
 }
 
-void run(const halo::Layout& layout, const Launch& launch) {
+void run_halo(const halo::Layout& layout, const Launch& launch) {
   if (launch.op.kind == OpKind::kWeightGrad) {
     halo::launch_weight_gradient(layout, launch);
     return add_partial_products(launch, layout.parts * layout.splits, false);
@@ -42,7 +42,8 @@ void run(const halo::Layout& layout, const Launch& launch) {
 std::vector<core::Candidate> halo_candidates(const Op& op, const gpu::Hardware& hardware) {
   std::vector<core::Candidate> candidates;
   for (const int stages : {2, 1}) {
-    const std::optional<halo::Layout> layout = suits(op) ? halo::lay_out(op, stages, hardware) : std::nullopt;
+    const std::optional<halo::Layout> layout =
+        suits_halo(op) ? halo::lay_out(op, stages, hardware) : std::nullopt;
     if (!layout) continue;
     candidates.push_back(core::ready_candidate(
         core::text("halo kernel, ", stages == 2 ? "two stages, " : "", layout->tile_images.value(), " x ",
@@ -50,7 +51,7 @@ std::vector<core::Candidate> halo_candidates(const Op& op, const gpu::Hardware& 
                    layout->slab_bundles * layout->target.bundle_packs * kVector),
         workspace_bytes(op, *layout),
         [op, hardware, layout = *layout](const core::Args& args, void* workspace, Stream stream) {
-          run(layout, {op, args, workspace, stream, hardware.multiprocessors});
+          run_halo(layout, {op, args, workspace, stream, hardware.multiprocessors});
         }));
   }
   return candidates;

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# wheel.sh BUILD: builds the wheel as ./dev wheel does, and trains with it in the environment of tests/python/run.
+# It is for compute capability 8.0 unless $CUDAARCHS says otherwise, since old_toolkit and BUILD prove the others.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/../.." && pwd)
+build=$(cd "$1" && pwd)
+work=$build/wheel
+python=$build/python-tests/venv/bin/python
+
+rm -rf "$work/out" "$work/site"
+CUDAARCHS=${CUDAARCHS:-80-real} "$root/tools/wheel/run" "$work" "$work/out"
+"$python" -m pip install --quiet --disable-pip-version-check --no-index --target "$work/site" \
+  "$work"/out/twinfuse-*-py3-none-manylinux_2_28_x86_64.whl
+library=$work/site/twinfuse/libtwinfuse.so
+if readelf --dynamic "$library" | grep -E 'libstdc\+\+|libgcc|RPATH|RUNPATH'; then
+  echo "The wheel's library depends on the above." >&2
+  exit 1
+fi
+readelf --section-headers --wide "$library" | grep nv_fatbin >/dev/null
+env -u TWINFUSE_LIBRARY PYTHONPATH="$work/site" "$python" "$root/examples/fuse_resnet.py"
