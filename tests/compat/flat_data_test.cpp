@@ -135,7 +135,7 @@ class Residue : public testing::Test {
 
 TEST_F(Residue, BesideAZeroBiasIsNoFailureAndSkipsNothing) {
   for (const char* nodes :
-       {"batchnorm name=a affine=0", "batchnorm name=a; batchnorm name=b affine=0 running=0",
+       {"batchnorm name=a affine=0", "batchnorm name=a; batchnorm name=b affine=0",
         "conv name=a k=8 r=1; batchnorm name=b affine=0; activation act=relu; conv name=c k=8 r=1; add "
         "in=c,b"}) {
     SCOPED_TRACE(nodes);

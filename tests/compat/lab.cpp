@@ -112,8 +112,10 @@ class ScriptedPlan final : public core::Plan {
     args[Port::kRunningMean] = running_mean.data();
     args[Port::kRunningVar] = running_var.data();
     right_->run(args, nullptr, stream);
-    for (std::size_t c = 0; c < beta.size(); ++c)
-      beta[c] += 0x1p-24F * std::abs(args.as<float>(Port::kMean)[c] * args.as<float>(Port::kInvStd)[c]);
+    for (std::size_t c = 0; c < beta.size(); ++c) {
+      const auto at = [&](Port port) { return args.as<float>(port)[c]; };
+      beta[c] += 0x1p-24F * std::abs(at(Port::kMean) * at(Port::kInvStd) * at(Port::kGamma));
+    }
     return beta;
   }
 
