@@ -135,13 +135,14 @@ class Residue : public testing::Test {
 
 TEST_F(Residue, BesideAZeroBiasIsNoFailureAndSkipsNothing) {
   for (const char* nodes :
-       {"batchnorm name=a affine=0", "batchnorm name=a; batchnorm name=b affine=0",
+       {"batchnorm name=a affine=0", "batchnorm name=a; batchnorm name=b affine=0 running=0",
         "conv name=a k=8 r=1; batchnorm name=b affine=0; activation act=relu; conv name=c k=8 r=1; add "
         "in=c,b"}) {
     SCOPED_TRACE(nodes);
     const LayerCheck result = check(nodes);
     const BackendCheck& graph = result.backends.front();
-    ASSERT_NE(core::load(graph.results.tensors.at("y").bytes.data(), DType::kF32, 0), 0);
+    const auto& y = graph.results.tensors.at("y").bytes;
+    ASSERT_THAT(y, testing::Not(testing::Each(std::remove_cvref_t<decltype(y[0])>{}))) << "No residue is left.";
     EXPECT_TRUE(result.passed) << result;
     EXPECT_GT(graph.ops.regions, 0);
     EXPECT_EQ(graph.ops.skipped, 0);
