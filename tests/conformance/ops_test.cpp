@@ -1,4 +1,6 @@
 // Every op that a layer can ask for, on every backend, against the Eigen oracle.
+#include <regex>
+
 #include "base/text.hpp"
 #include "compat/select/selector.hpp"
 #include "conformance/backends.hpp"
@@ -114,6 +116,7 @@ TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
   const core::Device::Scope scope(*platform.device);
   const auto native = std::ranges::find(platform.backends, compat::kHelper, &core::Backend::name);
   compat::TrialMemory memory(platform);
+  const bool has_mma = !std::regex_search(platform.description(), std::regex("sm_7|MAX_ARCH=7"));
   std::vector<std::string> specs = specs_of_narrow_convolutions(dtype());
   specs.push_back(
       core::text("network n=7 c=160 h=13 w=11 dtype=", to_string(dtype()),
@@ -125,7 +128,8 @@ TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
     SCOPED_TRACE(core::describe(op));
     const std::vector<core::Candidate> candidates = (*native)->offer(op, true).candidates;
     const auto is_halo = [](const core::Candidate& each) { return each.name.starts_with("halo"); };
-    const bool required = !op.shape.is_pointwise() && !op.half_scale && op.gate() != core::Gate::kBits;
+    const bool required =
+        has_mma && !op.shape.is_pointwise() && !op.half_scale && op.gate() != core::Gate::kBits;
     EXPECT_TRUE(!required || std::ranges::any_of(candidates, is_halo));
     compat::Trial trial(platform, memory, op, true);
     for (const core::Candidate& each : candidates) {
