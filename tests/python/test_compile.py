@@ -187,6 +187,19 @@ def test_a_recorded_saved_buffer_is_known_by_its_memory(monkeypatch):
     assert_same(results, step(model, x))
 
 
+@pytest.mark.parametrize("backend", ["inductor", twinfuse.torch.backend], ids=["inductor", "ours"])
+def test_reduce_overhead_can_record_a_shape_long_after_its_first_call(backend, monkeypatch):
+    monkeypatch.setattr(twinfuse.torch._session, "MOST_PLANS", 1)
+    model = small_network()[0].eval()
+    compiled = torch.compile(fused_copy(model), backend=backend, mode="reduce-overhead", dynamic=True)
+    first, second = images(n=4), images(n=6)
+    with torch.no_grad():
+        for x in (first, second):
+            compiled(x)
+        monkeypatch.setattr(twinfuse.torch._launch, "is_capturing", lambda device: True)
+        torch.testing.assert_close(compiled(first), model(first))
+
+
 @pytest.mark.parametrize("check_every", [0, 1])
 def test_reduce_overhead_replays_the_regions_unless_they_are_checked(check_every, cuda, monkeypatch):
     model, calls, launch = small_network().to(cuda), [], twinfuse.torch._launch._launch

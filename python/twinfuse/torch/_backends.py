@@ -1,13 +1,15 @@
 """The ways in which a graph of Dynamo's reaches the partitioner."""
 
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from twinfuse.torch import _compiled, _idioms, _private, _region
+from twinfuse.torch._outline import Outline
 from twinfuse.torch._owners import Owners
 from twinfuse.torch._partition import partition
 from twinfuse.torch._session import DEFAULT_SESSION
@@ -35,14 +37,20 @@ def backend(
     graph: fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None
 ) -> Any:
     """`torch.compile(model, backend="twinfuse")`: the regions, and Inductor for the rest."""
-    partition(graph, Owners(_private.traced_modules(), None, DEFAULT_SESSION), _compiled.replace)
-    return _private.inductor(graph, inputs, mode, options)
+    partition(graph, Owners(_private.traced_modules(), None, DEFAULT_SESSION), _replacer())
+    return _private.inductor(mode, options)(graph, inputs)
+
+
+def _replacer() -> Callable[[Outline], None]:
+    return functools.partial(_compiled.replace, recorded=_private.inductor_records_cuda_graphs(backend))
 
 
 def _after_partitioning(compiler: _private.Compiler, starts_graph: bool) -> _private.Compiler:
+    replace = _replacer()
+
     def partition_first(graph: fx.GraphModule, *arguments: Any, **options: Any) -> Any:
         modules = _private.traced_modules()
-        partition(graph, Owners(modules, modules[0] if starts_graph else None, None), _compiled.replace)
+        partition(graph, Owners(modules, modules[0] if starts_graph else None, None), replace)
         return compiler(graph, *arguments, **options)
 
     return partition_first

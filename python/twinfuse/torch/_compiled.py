@@ -23,6 +23,7 @@ _MOST_ELEMENTS = 2**31 - 1
 class _Entry(NamedTuple):
     job: Job
     shapes: list[tuple[Any, ...]]  # Of the outputs, in the symbols of the graph that is being compiled.
+    replayed: bool  # Inductor records it in a CUDA graph.
 
 
 # An operator takes no objects. A key stands for the job's content, so graphs cached on disk stay right.
@@ -38,7 +39,7 @@ def _forward(token: str, key: str, tensors: list[Tensor]) -> list[Tensor]:
     """Returns the outputs, the saved buffer and the new running statistics."""
     session, job = Session.find(token), _entries[key].job
     try:
-        plan = session.plan(job, tensors[0])
+        plan = session.plan(job, tensors[0], keep=_entries[key].replayed)
     except Refusal as refusal:
         raise Error(f"{job.label} was compiled, but cannot run: {refusal}.", "unsupported") from None
     statistics = [tensors[position].clone() for position in job.updated]
@@ -51,7 +52,7 @@ def _forward(token: str, key: str, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _fake_forward(token: str, key: str, tensors: list[Tensor]) -> list[Tensor]:
-    (job, shapes), x = _entries[key], tensors[0]
+    (job, shapes, _), x = _entries[key], tensors[0]
     outputs = [
         _launch.new_activation(shape, job.dtype, x.device, each.channels_last)
         for shape, each in zip(shapes, job.outputs, strict=True)
@@ -141,24 +142,22 @@ def _register(suffix: str, **options: Any) -> Any:
 
 
 _REPLAYABLE = _register("")
-# The CUDA graphs of mode="reduce-overhead" would skip a check, and an exchange's work on the host.
 _NEVER_REPLAYED = _register(
     "_on_host", **({"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {})
 )
 
 
-def _run(tensors: Sequence[Tensor], token: str, key: str, needs_host: bool) -> list[Tensor]:
+def _run(tensors: Sequence[Tensor], token: str, key: str) -> list[Tensor]:
     job = _entries[key].job
-    results: list[Tensor] = (_NEVER_REPLAYED if needs_host else _REPLAYABLE)(
-        token, key, narrowed(job, tensors)
-    )
+    forward = _REPLAYABLE if _entries[key].replayed else _NEVER_REPLAYED
+    results: list[Tensor] = forward(token, key, narrowed(job, tensors))
     with torch.no_grad():
         for position, value in zip(job.updated, results[len(job.outputs) + 1 :], strict=True):
             tensors[position].copy_(value)
     return results[: len(job.outputs)]
 
 
-def replace(outline: Outline) -> None:
+def replace(outline: Outline, recorded: bool) -> None:
     """Once compiled, a region cannot fall back. So whatever would stop it is looked for now."""
     job, session = outline.job, outline.session
     sizes = [math.prod(each.shape) for each in outline.values]
@@ -167,8 +166,10 @@ def replace(outline: Outline) -> None:
         "a tensor of its region has 2^31 elements or more",
     )
     session.require_device(job, outline.results[0].device)
-    entry = _Entry(job, [(*each.shape, 1, 1)[:4] for each in outline.results])
+    # A replay would skip a check, and an exchange's work on the host.
+    replayed = recorded and session.options.check_every == 0 and job.group is None
+    entry = _Entry(job, [(*each.shape, 1, 1)[:4] for each in outline.results], replayed)
     key = hashlib.sha256(repr(entry).encode()).hexdigest()
     _entries[key] = entry
     outline.record()
-    outline.replace(_run, session.token, key, session.options.check_every > 0 or job.group is not None)
+    outline.replace(_run, session.token, key)

@@ -1,7 +1,7 @@
 """All that the plugin takes from PyTorch's private interface. Look here first after an upgrade."""
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -71,14 +71,18 @@ def _graph_in_progress() -> Any:
     return InstructionTranslator.current_tx().output
 
 
+def _layers_of_backend() -> list[Any]:
+    layers = [_graph_in_progress().compiler_fn]
+    while inner := getattr(layers[-1], "_torchdynamo_orig_backend", None) or getattr(
+        layers[-1], "compiler_fn", None
+    ):
+        layers.append(inner)
+    return layers
+
+
 def backend_in_use() -> Any:
     """What torch.compile was given, for the graph in progress."""
-    backend = _graph_in_progress().compiler_fn
-    while inner := getattr(backend, "_torchdynamo_orig_backend", None) or getattr(
-        backend, "compiler_fn", None
-    ):
-        backend = inner
-    return backend
+    return _layers_of_backend()[-1]
 
 
 def wrap_compiler(wrapper: Callable[[Compiler], Compiler]) -> None:
@@ -93,8 +97,19 @@ def traced_modules() -> list[nn.Module]:
     return [each for each in _graph_in_progress().side_effects.keepalive if isinstance(each, nn.Module)]
 
 
-def inductor(graph: fx.GraphModule, inputs: Sequence[Any], mode: str | None, options: Any) -> Any:
-    return torch._TorchCompileInductorWrapper(mode, options, None)(graph, inputs)
+def inductor(mode: str | None, options: Any) -> Compiler:
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def inductor_records_cuda_graphs(ours: Compiler) -> bool:
+    """For the graph in progress, as under reduce-overhead. `ours` hands its mode on to Inductor."""
+    *wrappers, backend = _layers_of_backend()
+    if backend is ours:
+        given = getattr(wrappers[-1], "kwargs", {})
+        backend = inductor(given.get("mode"), given.get("options"))
+    return isinstance(backend, torch._TorchCompileInductorWrapper) and bool(
+        backend.config.get("triton.cudagraphs")
+    )
 
 
 def checkpointed_body(module: fx.GraphModule, node: fx.Node) -> Any:

@@ -58,6 +58,7 @@ class Session:
         self._lock = threading.RLock()
         self._contexts: dict[tuple[torch.device, bool, bool], Context] = {}
         self._plans: OrderedDict[_PlanKey, Plan | str] = OrderedDict()  # Or why not. The latest used is last.
+        self._kept: dict[_PlanKey, Plan] = {}
         self._captured: set[Plan] = set()  # Nothing tells when a CUDA graph is destroyed.
         self._calls_until_check: dict[str, int] = {}
         _sessions[self.token] = self
@@ -81,13 +82,13 @@ class Session:
         with self._lock:
             return {key.job.label: plan for key, plan in self._plans.items() if isinstance(plan, Plan)}
 
-    def plan(self, job: Job, x: Tensor) -> Plan:
-        """Raises Refusal for what only PyTorch can run."""
+    def plan(self, job: Job, x: Tensor, keep: bool = False) -> Plan:
+        """Raises Refusal for what only PyTorch can run. `keep` if the call may be captured much later."""
         device = x.device
         tf32 = x.is_cuda and job.dtype == torch.float32 and _allows_tf32()
         key = _PlanKey(job, x.shape, device, tf32, x.is_cuda and is_deterministic())
         with self._lock:
-            plan = self._plans.get(key)
+            plan = self._kept.get(key) or self._plans.get(key)
             if plan is None or (
                 self.options.on_mismatch == "ban" and isinstance(plan, Plan) and plan.outdated()
             ):
@@ -96,7 +97,10 @@ class Session:
                     "it cannot be planned while a CUDA graph is captured; "
                     "run the same step once before the capture",
                 )
-                plan = self._plans[key] = self._make_plan(key)
+                plan = self._make_plan(key)
+            if keep and isinstance(plan, Plan):
+                self._kept[key] = plan
+            self._plans[key] = plan
             self._plans.move_to_end(key)
             if len(self._plans) > MOST_PLANS:
                 self._plans.popitem(last=False)
