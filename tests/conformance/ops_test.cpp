@@ -134,7 +134,8 @@ TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
     compat::Trial trial(platform, memory, op, true);
     for (const core::Candidate& each : candidates) {
       const core::Built built = each.build();
-      EXPECT_EQ(built.plan ? trial.admit(*built.plan, each.exact, compat::Scrutiny::kFull) : "", "")
+      EXPECT_EQ(built.plan ? trial.admit(*built.plan, each.exact, compat::Scrutiny::kFull) : built.refusal,
+                "")
           << each.name;
     }
   }

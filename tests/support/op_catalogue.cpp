@@ -26,7 +26,11 @@ void add_with_fusions(const layers::Lowered& lowered, bool also_across,
   add(lowered.program, ops);
   for (const bool across : {false, also_across}) {
     layers::Lowered fused = lowered;
-    layers::fuse(fused, across, [](const layers::Fusion& /*fusion*/) { return true; });
+    layers::fuse(fused, across, [&](const layers::Fusion& fusion) {
+      // It runs as it is where the next fusion loses.
+      for (const core::Op& op : fusion.fused) ops.emplace(core::describe(op), op);
+      return true;
+    });
     add(fused.program, ops);
   }
 }

@@ -14,6 +14,8 @@ using core::OpKind;
 constexpr int kPackBytes = 2 * kVector, kBanks = 8;  // As many Packs fill all banks.
 constexpr int kMostBundlePacks = 8, kMostSlabPacks = 16, kMostCells = 2048;
 constexpr int kSumBytes = 32 << 10;  // In which a block adds up its threads' sums.
+constexpr int kNeverFits = 1 << 30;
+constexpr int kMostSlabs = 65535;  // Of a grid's second axis.
 
 int ceil_div(std::int64_t count, std::int64_t size) { return static_cast<int>((count + size - 1) / size); }
 
@@ -196,7 +198,8 @@ class Planner {
     layout.target_at = layout.stages * layout.source.size;
     layout.filter_at = layout.target_at + (weights_ ? layout.stages : 1) * layout.target.size;
     layout.places_at = layout.filter_at + filter;
-    layout.shared_bytes = std::max(layout.places_at * kPackBytes + layout.cells * 2, kSumBytes);
+    const std::int64_t bytes = std::int64_t{layout.places_at} * kPackBytes + std::int64_t{layout.cells} * 2;
+    layout.shared_bytes = static_cast<int>(std::clamp<std::int64_t>(bytes, kSumBytes, kNeverFits));
     return layout;
   }
 
@@ -219,7 +222,7 @@ class Planner {
   void consider(Layout layout, const gpu::Hardware& hardware) {
     constexpr double kAlone = 1.5;
     const int resident = std::min(hardware.resident_blocks(layout.shared_bytes), 2);
-    if (resident == 0) return;
+    if (resident == 0 || layout.slabs > kMostSlabs) return;
     const int blocks = layout.slabs * layout.job_blocks, places = resident * hardware.multiprocessors;
     layout.parts = std::clamp(places / blocks, 1, layout.tiles);
     const double start = layout.places_at - layout.filter_at;
