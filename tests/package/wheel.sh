@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # wheel.sh BUILD: builds the wheel as ./dev wheel does, and trains with it in the environment of tests/python/run.
-# It is for compute capability 8.0 unless $CUDAARCHS says otherwise, since old_toolkit and BUILD prove the others.
+# It is for compute capability 12.0, the newest, unless $CUDAARCHS says otherwise.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 build=$(cd "$1" && pwd)
@@ -8,7 +8,7 @@ work=$build/wheel
 python=$build/python-tests/venv/bin/python
 
 rm -rf "$work/out" "$work/site"
-CUDAARCHS=${CUDAARCHS:-80-real} "$root/tools/wheel/run" "$work" "$work/out"
+CUDAARCHS=${CUDAARCHS:-120-real} "$root/tools/wheel/run" "$work" "$work/out"
 "$python" -m pip install --quiet --disable-pip-version-check --no-index --target "$work/site" \
   "$work"/out/twinfuse-*-py3-none-manylinux_2_28_x86_64.whl
 library=$work/site/twinfuse/libtwinfuse.so

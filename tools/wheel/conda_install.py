@@ -1,6 +1,7 @@
 """conda_install.py FOLDER SPEC...: installs packages from conda-forge there, without touching the system."""
 
 import asyncio
+import os
 import sys
 
 from rattler import VirtualPackage, install, solve
@@ -13,3 +14,4 @@ async def main(folder: str, specs: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(main(sys.argv[1], sys.argv[2:]))
+    os._exit(0)  # rattler's threads now and then crash while the interpreter shuts down.
