@@ -241,3 +241,12 @@ def test_a_tensor_of_two_billion_elements_is_compiled_unfused():
     compiled(torch.zeros(()).expand(256, 3, 1024, 1024))
     assert "batch_norm" in graphs[0].code
     assert "2^31" in twinfuse.torch.report(model).left_alone["1"]
+
+
+def test_a_region_that_cannot_be_planned_is_compiled_unfused(monkeypatch):
+    monkeypatch.setattr(twinfuse.torch._memory.Allocator, "allocate", lambda self, size: None)
+    model, x = small_network()[0], images()
+    fused = fused_copy(model)
+    compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
+    assert_same(step(fused, x, forward=compiled), step(model, x))
+    assert "no room" in twinfuse.torch.report(fused).left_alone["1"]

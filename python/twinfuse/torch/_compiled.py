@@ -12,7 +12,7 @@ from twinfuse._errors import Error
 from twinfuse.torch import _launch, _private
 from twinfuse.torch._job import Job
 from twinfuse.torch._memory import Views
-from twinfuse.torch._nodes import Refusal, require
+from twinfuse.torch._nodes import Refusal, example, require
 from twinfuse.torch._outline import Outline
 from twinfuse.torch._region import narrowed
 from twinfuse.torch._session import Session
@@ -165,7 +165,9 @@ def replace(outline: Outline, recorded: bool) -> None:
         max(sizes, key=_private.size_hint) <= _MOST_ELEMENTS,
         "a tensor of its region has 2^31 elements or more",
     )
-    session.require_device(job, outline.results[0].device)
+    x = example(outline.values[0].node)
+    session.require_device(job, x.device)
+    session.plan(job, torch.empty((), device=x.device).expand([*map(_private.size_hint, x.shape)]))
     # A replay would skip a check, and an exchange's work on the host.
     replayed = recorded and session.options.check_every == 0 and job.group is None
     entry = _Entry(job, [(*each.shape, 1, 1)[:4] for each in outline.results], replayed)
