@@ -1,18 +1,18 @@
 #!/usr/bin/env bash
 # architectures.sh BUILD: proves that the kernels compile for compute capabilities 7.5 and 8.0.
-# BUILD, old_toolkit and wheel.sh compile them all for three others. Only those on mma.cuh differ in between.
+# BUILD, old_toolkit and wheel.sh compile them all for three others. Only the stem and halo kernels differ.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(cd "$1" && pwd)/architectures
 
-if grep -El '__CUDA_ARCH__ *[<>=]' "$root"/{compat,native,src,train_demo} -r | grep -v '/native/common/mma.cuh'; then
+if grep -El '__CUDA_ARCH__ *[<>=]' "$root"/{compat,native,src,train_demo} -r | grep -Ev '/native/(common/mma.cuh|stem/)'; then
   echo "The files above depend on the architecture too. Add their kernels to $0." >&2
   exit 1
 fi
 cmake -S "$root" -B "$work" -G Ninja -DTWINFUSE_TESTS=OFF -DTWINFUSE_PROGRAMS=OFF -DTWINFUSE_WERROR=ON \
   -DCMAKE_CUDA_ARCHITECTURES='75-real;80-real'
 objects=()
-for file in "$root"/native/stem/{forward,weight_gradient}.cu "$root"/native/conv/halo/*.cu; do
+for file in "$root"/native/stem/*.cu "$root"/native/conv/halo/*.cu; do
   objects+=("native/CMakeFiles/twinfuse_native.dir/${file#"$root"/native/}.o")
 done
 ninja -C "$work" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" "${objects[@]}"
