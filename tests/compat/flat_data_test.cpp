@@ -142,7 +142,8 @@ TEST_F(Residue, BesideAZeroBiasIsNoFailureAndSkipsNothing) {
     const LayerCheck result = check(nodes);
     const BackendCheck& graph = result.backends.front();
     const auto& y = graph.results.tensors.at("y").bytes;
-    ASSERT_THAT(y, testing::Not(testing::Each(std::remove_cvref_t<decltype(y[0])>{}))) << "No residue is left.";
+    ASSERT_THAT(y, testing::Not(testing::Each(std::remove_cvref_t<decltype(y[0])>{})))
+        << "No residue is left.";
     EXPECT_TRUE(result.passed) << result;
     EXPECT_GT(graph.ops.regions, 0);
     EXPECT_EQ(graph.ops.skipped, 0);
