@@ -8,7 +8,9 @@ work=$build/wheel
 python=$build/python-tests/venv/bin/python
 
 rm -rf "$work/out" "$work/site"
-CUDAARCHS=${CUDAARCHS:-120-real} "$root/tools/wheel/run" "$work" "$work/out"
+# Unoptimized, it compiles in half the time.
+CUDAARCHS=${CUDAARCHS:-120-real} CUDAFLAGS=--Ofast-compile=max \
+  CMAKE_ARGS='-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DCMAKE_CUDA_FLAGS_RELEASE=-O0' "$root/tools/wheel/run" "$work" "$work/out"
 "$python" -m pip install --quiet --disable-pip-version-check --no-index --target "$work/site" \
   "$work"/out/twinfuse-*-py3-none-manylinux_2_28_x86_64.whl
 library=$work/site/twinfuse/libtwinfuse.so
