@@ -8,7 +8,7 @@ work=$build/wheel
 python=$build/python-tests/venv/bin/python
 
 rm -rf "$work/out" "$work/site"
-# Unoptimized, it compiles in half the time.
+# Unoptimized, it builds in two thirds of the time.
 CUDAARCHS=${CUDAARCHS:-120-real} CUDAFLAGS=--Ofast-compile=max \
   CMAKE_ARGS='-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DCMAKE_CUDA_FLAGS_RELEASE=-O0' "$root/tools/wheel/run" "$work" "$work/out"
 "$python" -m pip install --quiet --disable-pip-version-check --no-index --target "$work/site" \
