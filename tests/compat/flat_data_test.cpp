@@ -141,8 +141,7 @@ TEST_F(Residue, BesideAZeroBiasIsNoFailureAndSkipsNothing) {
     SCOPED_TRACE(nodes);
     const LayerCheck result = check(nodes);
     const BackendCheck& graph = result.backends.front();
-    const auto& y = graph.results.tensors.at("y").bytes;
-    ASSERT_THAT(y, testing::Not(testing::Each(std::remove_cvref_t<decltype(y[0])>{})))
+    ASSERT_THAT(graph.results.tensors.at("y").bytes, testing::Not(testing::Each(std::byte{})))
         << "No residue is left.";
     EXPECT_TRUE(result.passed) << result;
     EXPECT_GT(graph.ops.regions, 0);

@@ -87,10 +87,8 @@ def _backward(
     gradients, count = _gradients(key, sizes, parameters, saved, wanted), len(_entries[key].job.inputs)
     # Inductor's CUDA graphs hand the same memory on as another tensor.
     place = (key, tuple(sizes[1 : 1 + sizes[0]]), saved.data_ptr())
-    origin, views = (
-        _launch.origin_of(saved) or Session.find(token).recorded.get(place),
-        Views().of(parameters),
-    )
+    origin = _launch.origin_of(saved) or Session.find(token).recorded.get(place)
+    views = Views().of(parameters)
     _launch.backward(origin, kept[:count], kept[count:], output_gradients, views, gradients, saved, Views())
     return [each for each in gradients if each is not None]
 
@@ -166,7 +164,6 @@ def replace(outline: Outline, recorded: bool) -> None:
         "a tensor of its region has 2^31 elements or more",
     )
     x = example(outline.values[0].node)
-    session.require_device(job, x.device)
     session.plan(job, torch.empty((), device=x.device).expand([*map(_private.size_hint, x.shape)]))
     # A replay would skip a check, and an exchange's work on the host.
     replayed = recorded and session.options.check_every == 0 and job.group is None

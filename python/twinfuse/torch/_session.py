@@ -127,7 +127,7 @@ class Session:
         self._calls_until_check[path] = (left - 1) % every
         return left == 0
 
-    def require_device(self, job: Job, device: torch.device) -> None:
+    def _require_device(self, job: Job, device: torch.device) -> None:
         on_gpu, backend = device.type == "cuda", self.options.backend
         require(
             backend == "auto" or on_gpu != (backend == "reference"),
@@ -163,7 +163,7 @@ class Session:
         if job.group is not None:
             options.all_reduce = _launch.all_reduce_hook(job.group)
         try:
-            self.require_device(job, key.device)
+            self._require_device(job, key.device)
             return Plan(
                 self._context(key.device, key.deterministic, self._is_faulty(job)), job.layer(), options
             )
