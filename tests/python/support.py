@@ -159,3 +159,8 @@ def assert_as_exact(errors):
         pairs = [(min(ours), max(theirs))] if "gradients" in group else zip(ours, theirs, strict=True)
         assert all(a <= MULTIPLE * b for a, b in pairs), (group, ours, theirs)
         assert max(ours) <= max(MOST_FROM_RELUS, MULTIPLE * max(theirs)), (group, ours, theirs)
+
+
+def hooked(block, name):
+    block.get_submodule(name).register_forward_hook(lambda module, inputs, y: y * 2)
+    return block
