@@ -2,6 +2,8 @@ twinfuse_library(native
   SOURCES backend.cpp
           conv/direct_convolution.cu conv/gemm.cpp conv/partial_products.cu
           conv/halo/convolution.cu conv/halo/layout.cpp conv/halo/offer.cpp conv/halo/weight_gradient.cu
+          conv/sm90/halo/layout.cpp conv/sm90/halo/offer.cpp conv/sm90/offer.cpp
+          conv/sm90/paired_convs.cpp conv/sm90/paired_gradients.cpp
           conv/sm90/tensor_map.cpp conv/sm90/tiled_conv.cpp conv/sm90/tiled_products.cpp
           inspector/columns.cu inspector/inspector.cpp inspector/kernels.cu inspector/pairs.cu inspector/sums.cu
           inspector/tasks.cu
@@ -12,7 +14,10 @@ twinfuse_library(native
 
 # These use instructions that only compute capability 9.0 has, so they are built for it whatever the other
 # architectures are, and are offered on no other GPU.
-add_library(twinfuse_hopper OBJECT conv/sm90/tiled_conv_kernel.cu conv/sm90/tiled_products_kernel.cu)
+add_library(twinfuse_hopper OBJECT
+  conv/sm90/halo/convolution.cu conv/sm90/halo/weight_gradient.cu
+  conv/sm90/paired_convs_kernel.cu conv/sm90/paired_gradients_kernel.cu
+  conv/sm90/tiled_conv_kernel.cu conv/sm90/tiled_products_kernel.cu)
 set_target_properties(twinfuse_hopper PROPERTIES CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden UNITY_BUILD OFF)
 target_compile_options(twinfuse_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
 target_include_directories(twinfuse_hopper PRIVATE ${PROJECT_BINARY_DIR}/views/native)

@@ -3,14 +3,11 @@
 #include <algorithm>
 
 #include "base/text.hpp"
-#include "gpu/hardware.hpp"
+#include "native/candidate.hpp"
 #include "native/conv/gemm.hpp"
 #include "native/conv/halo/offer.hpp"
-#include "native/conv/sm90/tiled_conv.hpp"
-#include "native/conv/sm90/tiled_products.hpp"
-#include "native/kernels.hpp"
+#include "native/conv/sm90/offer.hpp"
 #include "native/norm/gram.hpp"
-#include "native/stem/kernels.hpp"
 #include "native/stem/offer.hpp"
 #include "ops/options.hpp"
 
@@ -46,11 +43,10 @@ bool takes_slices(const Op& op) {
          op.kind == OpKind::kFactorGrad || op.kind == OpKind::kAvgPool || op.kind == OpKind::kAvgPoolGrad;
 }
 
-// The one group that has a kernel.
 bool is_product_gradient(const Op& op) {
   const core::Factor factor = op.epilogue.factor;
   return op.kind == OpKind::kActivationGrad && op.epilogue == core::Epilogue{.factor = factor} &&
-         op.companion == core::Companion{true, OpKind::kFactorGrad, {.factor = factor}};
+         op.companion == core::Companion{.link = core::Link::kDy, .kind = OpKind::kFactorGrad, .shape = op.shape, .prologue = {.factor = factor}};
 }
 
 class NativeBackend final : public core::Backend {
@@ -58,7 +54,6 @@ class NativeBackend final : public core::Backend {
   explicit NativeBackend(core::Device& device) {
     const core::Device::Scope scope(device);
     hardware_ = gpu::usable_hardware();
-    has_mma_ = hardware_.architecture >= 80 && has_mma_kernels();
     try {
       cublas_ = std::make_shared<gpu::CublasLt>();
     } catch (const Error& error) {
@@ -73,9 +68,9 @@ class NativeBackend final : public core::Backend {
     if (!is_known(op)) return core::refuse("the op has an option that these kernels do not know");
     if (op.dtype == DType::kF64) return core::refuse("the GPU backends do not compute in f64");
     if (op.has_slices() && !takes_slices(op)) return core::refuse("this kernel takes dense tensors only");
-    if (op.companion.present) return is_product_gradient(op) ? image_sums(op) : core::Offer{};
+    if (op.is_group()) return group(op);
     core::Offer offer = general_offer(op);
-    if (has_mma_) add_stem_candidate(op, hardware_, offer);
+    if (hardware_.has_mma()) add_stem_candidate(op, hardware_, offer);
     return offer;
   }
 
@@ -141,6 +136,11 @@ class NativeBackend final : public core::Backend {
     return {};
   }
 
+  core::Offer group(const Op& op) const {
+    if (is_product_gradient(op)) return image_sums(op);
+    return hardware_.is_hopper() ? core::Offer{hopper_candidates(op, hardware_)} : core::Offer{};
+  }
+
   core::Offer tail(const Op& op) const {
     if (op.epilogue.activation.passes_zero)
       return op.has_general_stages() ? core::Offer{} : kernel(op, launch_legacy_tail);
@@ -151,7 +151,7 @@ class NativeBackend final : public core::Backend {
   }
 
   core::Offer image_sums(const Op& op) const {
-    return {{candidate("image sums kernel", op, launch_image_sums, image_sum_bytes(op))}};
+    return {{kernel_candidate("image sums kernel", op, hardware_, image_sum_bytes(op), launch_image_sums)}};
   }
 
   // One thread for all pixels of a channel is too few for a large image.
@@ -163,10 +163,8 @@ class NativeBackend final : public core::Backend {
 
   core::Offer convolution(const Op& op) const {
     core::Offer offer;
-    if (hardware_.is_hopper())
-      offer = op.kind == OpKind::kWeightGrad ? offer_tiled_products(op, hardware_.multiprocessors)
-                                             : offer_tiled_conv(op, hardware_.multiprocessors);
-    if (has_mma_) std::ranges::move(halo_candidates(op, hardware_), std::back_inserter(offer.candidates));
+    if (hardware_.is_hopper()) offer.candidates = hopper_candidates(op, hardware_);
+    if (hardware_.has_mma()) std::ranges::move(halo_candidates(op, hardware_), std::back_inserter(offer.candidates));
     if (!core::has_only<&core::Epilogue::accumulate>(op)) return offer;
     const core::Offer gemm = cublas_ ? offer_gemm(cublas_, op) : core::Offer{.warning = no_cublas_};
     offer.candidates.insert(offer.candidates.end(), gemm.candidates.begin(), gemm.candidates.end());
@@ -187,35 +185,24 @@ class NativeBackend final : public core::Backend {
 
   core::Offer gram(const Op& op) const {
     if (const std::string rule = broken_gram_rule(op); !rule.empty()) return core::refuse(rule);
-    return kernel(op, [hardware = hardware_](const Launch& launch) { launch_gram(launch, hardware); });
+    return kernel(op, launch_gram);
   }
 
   core::Offer products(const Op& op) const {
     if (const std::string rule = broken_gram_rule(op); !rule.empty()) return core::refuse(rule);
-    core::Offer offer =
-        hardware_.is_hopper() ? offer_tiled_products(op, hardware_.multiprocessors) : core::Offer{};
+    core::Offer offer;
+    if (hardware_.is_hopper()) offer.candidates = hopper_candidates(op, hardware_);
     if (cublas_ && op.factor() == core::Factor::kNone)
-      offer.candidates.push_back(sliced_product(cublas_, op, hardware_.multiprocessors));
+      offer.candidates.push_back(sliced_product(cublas_, op, hardware_));
     return offer;
   }
 
-  using Launcher = std::function<void(const Launch&)>;
-
-  core::Candidate candidate(std::string name, const Op& op, const Launcher& launch, std::size_t bytes) const {
-    return core::ready_candidate(std::move(name), bytes,
-                                 [op, launch, count = hardware_.multiprocessors](
-                                     const core::Args& args, void* workspace, Stream stream) {
-                                   launch({op, args, workspace, stream, count});
-                                 });
-  }
-
   core::Offer kernel(const Op& op, const Launcher& launch, bool sums = false) const {
-    return {{candidate(core::text(core::name(op.kind), " kernel"), op, launch,
-                       sums ? partial_sum_bytes(op.shape.c, hardware_.multiprocessors) : 0)}};
+    return {{kernel_candidate(core::text(core::name(op.kind), " kernel"), op, hardware_,
+                       sums ? partial_sum_bytes(op.shape.c, hardware_.multiprocessors) : 0, launch)}};
   }
 
   gpu::Hardware hardware_;
-  bool has_mma_ = false;
   std::shared_ptr<const gpu::CublasLt> cublas_;
   std::string no_cublas_;
 };

@@ -1,7 +1,8 @@
 // The launches. Each queues one op on the stream.
 #pragma once
 
-#include "ops/op.hpp"
+#include "gpu/hardware.hpp"
+#include "ops/group.hpp"
 
 namespace twinfuse::native {
 
@@ -10,7 +11,9 @@ struct Launch {
   core::Args args;
   void* workspace;
   Stream stream;
-  int multiprocessors;
+  gpu::Hardware hardware;
+
+  Launch of(const core::Member& member) const { return {member.op, member.pick(args), workspace, stream, hardware}; }
 };
 
 // Channel counts that are a multiple of this take the vectorized kernels.
@@ -49,5 +52,15 @@ void add_partial_products(const Launch& launch, int parts, bool sums);
 void finish_statistics(const Launch& launch,
                        unsigned blocks);  // Sums of y and y^2; k channels in a convolution.
 void finish_gradient_sums(const Launch& launch, unsigned blocks);  // Sums of g and g * (x - mean).
+
+// That workspace for a convolution, and whichever of the two its epilogue asks for.
+inline std::size_t convolution_sum_bytes(const core::Op& op, int blocks) {
+  const std::int64_t channels = op.kind == core::OpKind::kConvForward ? op.shape.k : op.shape.c;
+  return op.convolves_and_sums() ? 2 * sizeof(double) * blocks * channels : 0;
+}
+inline void finish_convolution_sums(const Launch& launch, int blocks) {
+  if (launch.op.epilogue.bn_sums) finish_gradient_sums(launch, blocks);
+  if (launch.op.moments() != core::Moments::kNone) finish_statistics(launch, blocks);
+}
 
 }  // namespace twinfuse::native

@@ -14,15 +14,22 @@ using core::Against;
 
 constexpr std::size_t kKeptMismatches = 100;
 
-void count(CheckSummary& summary, const Kernel& kernel, const std::string& other, double share) {
+void count(CheckSummary& summary, const Kernel& kernel, const core::Op& op, const std::string& other, double share) {
   auto pair = std::ranges::find_if(summary.pairs, [&](const PairCount& each) {
     return each.backend == kernel.backend && each.other_backend == other;
   });
   if (pair == summary.pairs.end()) pair = summary.pairs.insert(pair, {kernel.backend, other});
   ++summary.comparisons;
   ++pair->comparisons;
-  pair->convolutions += kernel.op.is_convolution() ? 1 : 0;
+  pair->convolutions += op.is_convolution() ? 1 : 0;
   pair->worst = std::max(pair->worst, share);
+}
+
+// Those of all the twins, one after the other.
+std::vector<std::size_t> tensor_bytes_of(const std::vector<Twin>& twins) {
+  std::vector<std::size_t> all;
+  for (const Twin& twin : twins) all.insert(all.end(), twin.tensor_bytes.begin(), twin.tensor_bytes.end());
+  return all;
 }
 
 std::string block_of(const std::string& layer) {
@@ -71,27 +78,33 @@ Checker::Pass::Pass(Checker& checker, const std::vector<const Instruction*>& ins
       comparator_(checker.platform_, stream),
       twins_(checker.twins_.of(instructions)) {
   std::size_t most = 0;
-  for (const auto& [kernel, twin] : twins_) most = std::max(most, Scratch::total(twin->tensor_bytes));
+  for (const auto& [kernel, twins] : twins_) most = std::max(most, Scratch::total(tensor_bytes_of(*twins)));
   // If the largest does not fit, the others may still.
   unless_out_of_memory([&] { scratch_.take(most); });
 }
 
 // Comes before the live op, which overwrites the old values of what it updates.
-Checker::Pass::SecondRun Checker::Pass::prepare(const Kernel& live, const core::Args& args,
-                                                const Twin& twin) {
+std::vector<Checker::Pass::SecondRun> Checker::Pass::prepare(const Kernel& live, const core::Args& all,
+                                                             const std::vector<Twin>& twins) {
   core::Device& device = *checker_.platform_.device;
-  SecondRun second{{.op = live.op, .in = args, .out = args, .exact = live.exact},
-                   scratch_.carve(twin.tensor_bytes)};
-  for (const core::PortInfo& info : twin.ports) {
-    void*& own = second.addresses[static_cast<int>(info.port)];
-    if (!info.writes()) own = args[info.port];
-    second.problem.other[info.port] = own;
-    if (info.access != core::Access::kUpdate) continue;
-    second.problem.in[info.port] = second.addresses[Twin::old_values(info.port)];
-    device.queue_copy(second.problem.in[info.port], args[info.port], info.bytes(), stream_);
-    if (twin.lead) device.queue_copy(own, args[info.port], info.bytes(), stream_);
+  const std::vector<void*> pieces = scratch_.carve(tensor_bytes_of(twins));
+  std::vector<SecondRun> runs;
+  for (auto next = pieces.begin(); const Twin& twin : twins) {
+    const core::Args args = twin.member.pick(all);
+    const auto first = std::exchange(next, next + std::ssize(twin.tensor_bytes));
+    SecondRun& second = runs.emplace_back(
+        SecondRun{{.op = twin.member.op, .in = args, .out = args, .exact = live.exact}, {first, next}});
+    for (const core::PortInfo& info : twin.ports) {
+      void*& own = second.addresses[static_cast<int>(info.port)];
+      if (!info.writes()) own = args[info.port];
+      second.problem.other[info.port] = own;
+      if (info.access != core::Access::kUpdate) continue;
+      second.problem.in[info.port] = second.addresses[Twin::old_values(info.port)];
+      device.queue_copy(second.problem.in[info.port], args[info.port], info.bytes(), stream_);
+      if (twin.lead) device.queue_copy(own, args[info.port], info.bytes(), stream_);
+    }
   }
-  return second;
+  return runs;
 }
 
 // Comes after it, so that the device has work while the host sets up the twin's calls.
@@ -112,10 +125,10 @@ void Checker::Pass::run_twin(const Twin& twin, const std::vector<void*>& address
 void Checker::Pass::run(const Instruction& instruction, const core::Args& args, void* workspace,
                         const SaveReplay& save) {
   const Kernel& kernel = *instruction.kernel;
-  const auto twin = twins_.find(&kernel);
-  SecondRun second;
+  const auto twins = twins_.find(&kernel);
+  std::vector<SecondRun> seconds;
   const bool ready =
-      twin != twins_.end() && unless_out_of_memory([&] { second = prepare(kernel, args, *twin->second); });
+      twins != twins_.end() && unless_out_of_memory([&] { seconds = prepare(kernel, args, *twins->second); });
   checker_.launch(instruction, args, workspace, stream_);
   if (instruction.guard.note != nullptr &&
       is_out_of_range(instruction, args, *checker_.platform_.device, stream_)) {
@@ -123,8 +136,10 @@ void Checker::Pass::run(const Instruction& instruction, const core::Args& args, 
     checker_.ranges_.collect();
   }
   const auto run_and_judge = [&] {
-    run_twin(*twin->second, second.addresses);
-    judge(instruction, second.problem, *twin->second, save);
+    for (std::size_t i = 0; i < seconds.size(); ++i) {
+      run_twin((*twins->second)[i], seconds[i].addresses);
+      judge(instruction, seconds[i].problem, (*twins->second)[i], save);
+    }
   };
   if (!ready || !unless_out_of_memory(run_and_judge))
     checker_.update([](CheckSummary& summary) { ++summary.skipped; });
@@ -142,7 +157,7 @@ void Checker::Pass::judge(const Instruction& instruction, const core::Problem& p
   std::string other = twin.lead ? twin.lead->backend : "oracle";
   const Finding finding = comparator_.compare(problem, twin.lead ? Against::kOtherRun : Against::kDefinition);
   // Kernels spread an input's NaN or Inf differently, and the step is lost to overflow either way.
-  if (!finding.judged || (finding.failed() && !comparator_.inputs_are_finite(kernel.op, problem.in))) {
+  if (!finding.judged || (finding.failed() && !comparator_.inputs_are_finite(problem.op, problem.in))) {
     checker_.update([](CheckSummary& summary) { ++summary.skipped; });
     return;
   }
@@ -151,7 +166,7 @@ void Checker::Pass::judge(const Instruction& instruction, const core::Problem& p
   if (finding.failed() && twin.lead) {
     live = comparator_.compare(problem, Against::kDefinition, finding);
     second = comparator_.compare(
-        {.op = kernel.op, .in = problem.in, .out = problem.other, .exact = twin.lead->exact},
+        {.op = problem.op, .in = problem.in, .out = problem.other, .exact = twin.lead->exact},
         Against::kDefinition, finding);
   }
   const bool excused = second.failed() && is_beyond_range(instruction);
@@ -160,7 +175,7 @@ void Checker::Pass::judge(const Instruction& instruction, const core::Problem& p
   checker_.update([&](CheckSummary& summary) {
     summary.out_of_range += excused ? 1 : 0;
     const double share = std::max(live.tally.share(), second.tally.share());
-    count(summary, kernel, other, share);
+    count(summary, kernel, problem.op, other, share);
     checker_.distance_ = std::max(checker_.distance_.value_or(0), share);
   });
   if (!live.failed() && !second.failed()) return;
@@ -170,12 +185,12 @@ void Checker::Pass::judge(const Instruction& instruction, const core::Problem& p
   const core::Tally& tally = shown.tally;
   const Kernel& wrong = live.failed() ? kernel : *twin.lead;
   checker_.respond(
-      {instruction.layer, core::describe(kernel.op), shown.tensor(), shown.index(), kernel.backend,
+      {instruction.layer, core::describe(problem.op), shown.tensor(), shown.index(), kernel.backend,
        kernel.name, tally.worst_value, other, tally.worst_expected.value, tally.worst_expected.tolerance,
        tally.relative_error(), live.failed() && second.failed() ? "both" : wrong.backend},
       &wrong, save);
   if (checker_.options_.on_mismatch != OnMismatch::kBan || !twin.lead || second.failed() || excused) return;
-  for (const core::PortInfo& info : core::ports(kernel.op)) {
+  for (const core::PortInfo& info : twin.ports) {
     if (!info.writes()) continue;
     copy_slice(*checker_.platform_.device, {problem.out[info.port], info.slice},
                {problem.other[info.port], info.slice}, info.shape, info.dtype, stream_);

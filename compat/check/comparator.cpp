@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "compat/check/slices.hpp"
+#include "ops/group.hpp"
 
 namespace twinfuse::compat {
 namespace {
@@ -52,6 +53,19 @@ std::vector<Finding> open_findings(const core::Problem& problem, Against against
 }
 
 }  // namespace
+
+std::vector<core::Problem> problems_of_members(const core::Problem& problem) {
+  std::vector<core::Problem> all;
+  core::Args inputs = problem.in;
+  for (const core::Member& member : core::members(problem.op)) {
+    all.push_back({member.op, member.pick(inputs), member.pick(problem.out), member.pick(problem.other), nullptr,
+                   nullptr, problem.exact, problem.noisy});
+    for (const core::PortInfo& info : core::ports(member.op)) {
+      if (info.writes()) inputs[member.place(info.port)] = all.back().out[info.port];
+    }
+  }
+  return all;
+}
 
 std::string Finding::tensor() const {
   if (port == Port::kMoment1) return "mean";
@@ -147,13 +161,8 @@ core::Problem Comparator::dense(core::Problem problem) {
 Finding Comparator::compare(core::Problem problem, Against against, const std::optional<Finding>& focus) {
   problem = dense(problem);
   Finding closest;
-  for (const core::Op& member : core::members(problem.op)) {
-    core::Problem own{member, {}, {}, {}, nullptr, nullptr, problem.exact, problem.noisy};
-    for (const core::PortInfo& info : core::ports(member)) {
-      for (const auto side : {&core::Problem::in, &core::Problem::out, &core::Problem::other})
-        (own.*side)[info.port] = (problem.*side)[info.port];
-    }
-    Finding finding = compare_member(own, against, focus);
+  for (const core::Problem& member : problems_of_members(problem)) {
+    Finding finding = compare_member(member, against, focus);
     if (finding.failed()) return finding;
     if (finding.judged && finding.tally.share() >= closest.tally.share()) closest = std::move(finding);
   }

@@ -12,8 +12,7 @@ using core::Op;
 using core::Tier;
 
 // Who is asked to run an op again, in order. If none can, the op's f64 definition stands in, as "oracle".
-std::vector<std::string> rivals(const Kernel& kernel) {
-  const Op& op = kernel.op;
+std::vector<std::string> rivals(const Kernel& kernel, const Op& op) {
   if (kernel.backend == "legacy") return {"graph"};
   if (kernel.backend == "graph") return {"legacy"};
   if (kernel.backend == kHelper) {
@@ -57,9 +56,9 @@ ChoicePtr resolve(Selector::Session& session, const Op& op, const Policy& policy
 }
 
 // Without a choice, it has room for the old values only.
-TwinPtr lay_out(const Op& op, const Choice* choice, KernelPtr lead) {
-  Twin twin{
-      std::move(lead), {}, std::vector<std::size_t>(std::size_t{2} * core::kPortCount), core::ports(op)};
+Twin lay_out(const core::Member& member, const Choice* choice, KernelPtr lead) {
+  const Op& op = member.op;
+  Twin twin{member, std::move(lead), {}, std::vector<std::size_t>(std::size_t{2} * core::kPortCount), core::ports(op)};
   core::Step step{op, {}, ""};
   for (const core::PortInfo& info : twin.ports) {
     const int i = step.tensors[info.port] = static_cast<int>(info.port);
@@ -67,29 +66,31 @@ TwinPtr lay_out(const Op& op, const Choice* choice, KernelPtr lead) {
     if (info.access == core::Access::kUpdate) twin.tensor_bytes[Twin::old_values(info.port)] = info.bytes();
   }
   if (choice != nullptr) expand(*choice, step, twin.tensor_bytes, twin.instructions);
-  return std::make_shared<Twin>(std::move(twin));
+  return twin;
 }
 
 // What is quick and compiles nothing comes first. Apart from convolutions the definition sees every element,
 // so our own kernels need no other twin than that.
-TwinPtr plan_twin(Selector::Session& session, const Kernel& live) {
+Twin plan_twin(Selector::Session& session, const Kernel& live, const core::Member& member) {
   for (const bool quick : {true, false}) {
-    if (!quick && live.backend == kHelper && !live.op.is_convolution()) break;
-    for (const std::string& name : rivals(live)) {
-      const ChoicePtr choice = resolve(session, live.op, {.own = name, .compile = !quick});
+    if (!quick && live.backend == kHelper && !member.op.is_convolution()) break;
+    for (const std::string& name : rivals(live, member.op)) {
+      const ChoicePtr choice = resolve(session, member.op, {.own = name, .compile = !quick});
       KernelPtr lead = lead_of(*choice, name);
-      if (lead && (!quick || is_quick(*choice))) return lay_out(live.op, choice.get(), std::move(lead));
+      if (lead && (!quick || is_quick(*choice))) return lay_out(member, choice.get(), std::move(lead));
     }
   }
-  return lay_out(live.op, nullptr, nullptr);
+  return lay_out(member, nullptr, nullptr);
 }
 
 // Builds side by side what planning these twins will start with.
 void prepare(Selector::Session& session, const std::vector<KernelPtr>& kernels) {
   std::map<std::string, std::vector<Op>> first_asked;
   for (const KernelPtr& kernel : kernels) {
-    const std::vector<std::string> names = rivals(*kernel);
-    if (!names.empty()) first_asked[names.front()].push_back(kernel->op);
+    for (const core::Member& member : core::members(kernel->op)) {
+      const std::vector<std::string> names = rivals(*kernel, member.op);
+      if (!names.empty()) first_asked[names.front()].push_back(member.op);
+    }
   }
   for (const auto& [name, ops] : first_asked) session.prepare(ops, {.own = name, .compile = false});
   std::vector<Op> compiled;
@@ -103,8 +104,9 @@ void prepare(Selector::Session& session, const std::vector<KernelPtr>& kernels) 
 
 void Twins::forget_stale() {
   const auto banned = [&](const Instruction& each) { return selector_.is_banned(*each.kernel); };
+  const auto stale = [&](const Twin& twin) { return std::ranges::any_of(twin.instructions, banned); };
   std::erase_if(kept_, [&](const auto& entry) {
-    return entry.second.live.expired() || std::ranges::any_of(entry.second.twin->instructions, banned);
+    return entry.second.live.expired() || std::ranges::any_of(*entry.second.twins, stale);
   });
 }
 
@@ -116,7 +118,7 @@ Twins::ByKernel Twins::of(const std::vector<const Instruction*>& instructions) {
   for (const Instruction* instruction : instructions) {
     const auto kept = kept_.find(instruction->kernel.get());
     if (kept != kept_.end()) {
-      twins[kept->first] = kept->second.twin;
+      twins[kept->first] = kept->second.twins;
     } else if (std::ranges::count(missing, instruction->kernel) == 0) {
       missing.push_back(instruction->kernel);
     }
@@ -127,9 +129,11 @@ Twins::ByKernel Twins::of(const std::vector<const Instruction*>& instructions) {
   prepare(session, missing);
   for (const KernelPtr& kernel : missing) {
     unless_out_of_memory([&] {
-      const TwinPtr twin = plan_twin(session, *kernel);
-      twins[kernel.get()] = twin;
-      kept_[kernel.get()] = {kernel, twin};
+      const auto own = std::make_shared<std::vector<Twin>>();
+      for (const core::Member& member : core::members(kernel->op))
+        own->push_back(plan_twin(session, *kernel, member));
+      twins[kernel.get()] = own;
+      kept_[kernel.get()] = {kernel, own};
     });
   }
   return twins;

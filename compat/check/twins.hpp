@@ -5,25 +5,28 @@
 #include <unordered_map>
 
 #include "compat/select/selector.hpp"
+#include "ops/group.hpp"
 
 namespace twinfuse::compat {
 
+// Of one op, or of one member of a group.
 struct Twin {
   // Tensor i is the twin's copy of port i, and tensor old_values(port) is for a port that the op updates.
   static constexpr int old_values(core::Port port) { return core::kPortCount + static_cast<int>(port); }
 
+  core::Member member;
   KernelPtr lead = nullptr;  // What makes it another backend's. Null if the definition stands in.
   std::vector<Instruction> instructions = {};
   std::vector<std::size_t> tensor_bytes = {};
   std::vector<core::PortInfo> ports = {};
 };
 
-using TwinPtr = std::shared_ptr<const Twin>;
+using TwinsPtr = std::shared_ptr<const std::vector<Twin>>;  // One for each member of a kernel's op.
 
 // Keeps a twin for as long as its live kernel exists and nothing in it is banned.
 class Twins {
  public:
-  using ByKernel = std::unordered_map<const Kernel*, TwinPtr>;
+  using ByKernel = std::unordered_map<const Kernel*, TwinsPtr>;
 
   explicit Twins(Selector& selector) : selector_(selector) {}
 
@@ -33,7 +36,7 @@ class Twins {
  private:
   struct Kept {
     std::weak_ptr<const Kernel> live;
-    TwinPtr twin;
+    TwinsPtr twins;
   };
 
   void forget_stale();

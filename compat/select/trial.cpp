@@ -1,11 +1,22 @@
 #include "compat/select/trial.hpp"
 
+#include "ops/group.hpp"
+
 namespace twinfuse::compat {
 
 using core::Against;
 using core::TrialKind;
 
+namespace {
+
+bool convolves(const core::Op& op) {
+  return std::ranges::any_of(core::members(op), &core::Op::is_convolution, &core::Member::op);
+}
+
+}  // namespace
+
 bool minds_flat_data(const core::Op& op) {
+  if (op.is_group()) return std::ranges::any_of(core::members(op), minds_flat_data, &core::Member::op);
   if (op.kind == core::OpKind::kFinalize) return op.moments() == core::Moments::kCentred;
   return !op.is_layer_norm() && (core::takes_statistics(op) || core::takes_gradient_sums(op) ||
                                  core::sums_over_rows(op) || op.kind == core::OpKind::kFactorGrad);
@@ -35,7 +46,8 @@ Trial::Trial(const Platform& platform, TrialMemory& memory, const core::Op& op, 
 }
 
 void Trial::generate(const core::PortInfo& info, void* data, bool ends_only) {
-  platform_.inspector->apply(core::TrialData{problem_.op, info.port, data, element_count(info.shape),
+  const auto [op, port] = core::origin_of(problem_.op, info.port);
+  platform_.inspector->apply(core::TrialData{op, port, data, element_count(info.shape),
                                              inputs_.value_or(TrialKind::kNoise), ends_only},
                              stream_);
 }
@@ -72,7 +84,7 @@ std::string Trial::admit(const core::Plan& plan, bool exact, Scrutiny scrutiny) 
   run(plan, problem_.out);
   if (std::string found = fault(Against::kDefinition); !found.empty()) return found;
   // Samples could miss an element that was left unwritten.
-  if (problem_.op.is_convolution()) {
+  if (convolves(problem_.op)) {
     if (std::string found = fault(Against::kItself); !found.empty())
       return "it leaves a NaN or Inf: " + found;
   }

@@ -45,6 +45,7 @@ __device__ void store_block_sums(const Columns& columns, const float (&first)[kW
 template <class Finish>
 __global__ void __launch_bounds__(gpu::kThreads)
     finish_sums_kernel(const __grid_constant__ Launch launch, unsigned blocks) {
+  gpu::await_predecessor();
   const auto channels = static_cast<unsigned>(launch.op.shape.c);
   const unsigned channel = (blockIdx.x * gpu::kThreads + threadIdx.x) / 32;
   if (channel >= channels) return;
@@ -64,8 +65,7 @@ __global__ void __launch_bounds__(gpu::kThreads)
 // Calls Finish::write(launch, channel, total) for each channel.
 template <class Finish>
 void finish_sums(const Launch& launch, unsigned blocks) {
-  gpu::launch_kernel(finish_sums_kernel<Finish>, gpu::blocks_for(launch.op.shape.c * 32, 1 << 30),
-                     "A kernel launch", launch.stream, launch, blocks);
+  start(launch, finish_sums_kernel<Finish>, gpu::blocks_for(launch.op.shape.c * 32, 1 << 30), launch, blocks);
 }
 
 }  // namespace twinfuse::native

@@ -2,9 +2,8 @@
 #pragma once
 
 #include "base/numeric.hpp"
-#include "gpu/launch.cuh"
+#include "native/common/launch.cuh"
 #include "native/common/pair.cuh"
-#include "native/kernels.hpp"
 
 namespace twinfuse::native {
 

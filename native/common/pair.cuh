@@ -39,4 +39,16 @@ __device__ unsigned narrow(float low, float high) {
   }
 }
 
+// After a ReLU, which keeps a NaN. From compute capability 8.0 on.
+template <class T>
+__device__ unsigned narrow_relu(float low, float high) {
+  unsigned bits;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  }
+  return bits;
+}
+
 }  // namespace twinfuse::native

@@ -83,10 +83,10 @@ unsigned launch_sweep(void (*kernel)(AnySweep, Launch), const AnySweep& sweep, c
   gpu::check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, gpu::kThreads, 0),
              "An occupancy query");
   const unsigned across = sweep.blocks_across();
-  const unsigned room = launch.multiprocessors * std::min(resident, kMostBlocksPerMultiprocessor);
+  const unsigned room = launch.hardware.multiprocessors * std::min(resident, kMostBlocksPerMultiprocessor);
   const unsigned down =
       std::clamp((sweep.rows + sweep.slots - 1) / sweep.slots, 1U, std::max(room / across, 1U));
-  gpu::launch_kernel(kernel, dim3(down, across), "A kernel launch", launch.stream, sweep, launch);
+  start(launch, kernel, dim3(down, across), sweep, launch);
   return down;
 }
 

@@ -126,8 +126,8 @@ std::int64_t rows_of_a_slice(std::int64_t rows) {
 // kProducts as a batch of short sums, since tensor cores truncate as they add; then the column sums.
 class SlicedProduct final : public core::Plan {
  public:
-  SlicedProduct(const std::shared_ptr<const gpu::CublasLt>& cublas, const core::Op& op, int multiprocessors)
-      : op_(op), multiprocessors_(multiprocessors) {
+  SlicedProduct(const std::shared_ptr<const gpu::CublasLt>& cublas, const core::Op& op, const gpu::Hardware& hardware)
+      : op_(op), hardware_(hardware) {
     const std::int64_t rows = op.shape.rows(), slice_rows = rows_of_a_slice(rows), whole = rows / slice_rows;
     const auto add = [&](std::int64_t first_slice, std::int64_t slices, std::int64_t length) {
       if (slices * length == 0) return;
@@ -140,7 +140,7 @@ class SlicedProduct final : public core::Plan {
       scratch_bytes_ = std::max(scratch_bytes_, core::aligned(algorithms.front().workspaceSize));
       slices_ += static_cast<int>(slices);
     };
-    scratch_bytes_ = core::aligned(partial_sum_bytes(op.shape.k, multiprocessors));
+    scratch_bytes_ = core::aligned(partial_sum_bytes(op.shape.k, hardware.multiprocessors));
     add(0, whole, slice_rows);
     add(whole, 1, rows % slice_rows);
   }
@@ -157,9 +157,9 @@ class SlicedProduct final : public core::Plan {
       own[Port::kProducts] = core::advance(partial, part.first_slice * slice_bytes());
       part.product.run(part.choice, own, workspace, stream);
     }
-    add_partial_products({op_, args, partial, stream, multiprocessors_}, slices_, false);
+    add_partial_products({op_, args, partial, stream, hardware_}, slices_, false);
     Launch sums{
-        {core::OpKind::kBiasGrad, op_.shape.output(), op_.dtype}, {}, workspace, stream, multiprocessors_};
+        {core::OpKind::kBiasGrad, op_.shape.output(), op_.dtype}, {}, workspace, stream, hardware_};
     sums.args[Port::kDy] = dy;
     sums.args[Port::kDBeta] = args[Port::kSums];
     launch_gradient_sums(sums);
@@ -175,7 +175,8 @@ class SlicedProduct final : public core::Plan {
   std::size_t slice_bytes() const { return op_.shape.k * op_.shape.c * sizeof(float); }
 
   core::Op op_;
-  int multiprocessors_, slices_ = 0;
+  gpu::Hardware hardware_;
+  int slices_ = 0;
   std::size_t scratch_bytes_ = 0;
   std::vector<Part> parts_;
 };
@@ -183,10 +184,10 @@ class SlicedProduct final : public core::Plan {
 }  // namespace
 
 core::Candidate sliced_product(const std::shared_ptr<const gpu::CublasLt>& cublas, const core::Op& op,
-                               int multiprocessors) {
+                               const gpu::Hardware& hardware) {
   return {"cublasLtMatmul(in slices)", [=]() -> core::Built {
             try {
-              return {std::make_shared<SlicedProduct>(cublas, op, multiprocessors)};
+              return {std::make_shared<SlicedProduct>(cublas, op, hardware)};
             } catch (const Error& error) {
               return {.refusal = error.what()};
             }

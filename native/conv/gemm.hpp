@@ -1,6 +1,7 @@
 #pragma once
 
 #include "gpu/cublas_lt.hpp"
+#include "gpu/hardware.hpp"
 #include "ops/backend.hpp"
 
 namespace twinfuse::native {
@@ -10,6 +11,6 @@ core::Offer offer_gemm(const std::shared_ptr<const gpu::CublasLt>& cublas, const
 
 // For kProducts.
 core::Candidate sliced_product(const std::shared_ptr<const gpu::CublasLt>& cublas, const core::Op& op,
-                               int multiprocessors);
+                               const gpu::Hardware& hardware);
 
 }  // namespace twinfuse::native

@@ -11,6 +11,7 @@ template <class T>
 __global__ void __launch_bounds__(gpu::kThreads)
     add_parts_kernel(const float* partial, int parts, unsigned ways, unsigned quads, unsigned matrix_quads,
                      T* matrix, float* sums) {
+  gpu::await_predecessor();
   __shared__ Quad shared[gpu::kThreads];
   const unsigned width = gpu::kThreads / ways, quad = blockIdx.x * width + threadIdx.x % width;
   Quad total{};
@@ -47,8 +48,7 @@ void add_partial_products(const Launch& launch, int parts, bool sums) {
   unsigned ways = 1;
   while (ways < kMostWays && ways * kPartsAThread < static_cast<unsigned>(parts)) ways *= 2;
   const auto add = [&]<class T>(T* matrix) {
-    gpu::launch_kernel(add_parts_kernel<T>, gpu::blocks_for(std::int64_t{quads} * ways, 1 << 30),
-                       "A kernel launch", launch.stream, static_cast<const float*>(launch.workspace), parts,
+    start(launch, add_parts_kernel<T>, gpu::blocks_for(std::int64_t{quads} * ways, 1 << 30), static_cast<const float*>(launch.workspace), parts,
                        ways, quads, matrix_quads, matrix, launch.args.as<float>(Port::kSums));
   };
   if (launch.op.kind == core::OpKind::kProducts) {

@@ -73,6 +73,7 @@ struct RowBlock {
 
 template <class T>
 __global__ void __launch_bounds__(kBlock, 1) moments_kernel(const __grid_constant__ Launch launch) {
+  gpu::await_predecessor();
   extern __shared__ Quad left[];
   __shared__ RowBlock block;
   const Sizes n(launch);
@@ -107,6 +108,7 @@ __global__ void __launch_bounds__(kBlock, 1) moments_kernel(const __grid_constan
 // A warp takes one output channel.
 template <class T>
 __global__ void __launch_bounds__(gpu::kThreads) weights_kernel(const __grid_constant__ Launch launch) {
+  gpu::await_predecessor();
   const Sizes n(launch);
   const core::Args& args = launch.args;
   const auto floats = [&](Port port) { return args.as<float>(port); };
@@ -141,6 +143,7 @@ __global__ void __launch_bounds__(gpu::kThreads) weights_kernel(const __grid_con
 
 template <class T>
 __global__ void __launch_bounds__(kBlock, 1) correction_kernel(const __grid_constant__ Launch launch) {
+  gpu::await_predecessor();
   extern __shared__ Quad left[];
   __shared__ RowBlock block;
   const Sizes n(launch);
@@ -180,13 +183,13 @@ template <class T>
 void launch_as(const Launch& launch, int most_channels) {
   const core::Geometry& g = launch.op.shape;
   if (launch.op.kind == core::OpKind::kGramWeights)
-    return gpu::launch_kernel(weights_kernel<T>, gpu::blocks_for(g.k * 32), "A kernel launch", launch.stream,
+    return start(launch, weights_kernel<T>, gpu::blocks_for(g.k * 32),
                               launch);
   const bool moments = launch.op.kind == core::OpKind::kGramMoments;
   const auto kernel = moments ? moments_kernel<T> : correction_kernel<T>;
   const auto bytes = static_cast<int>((moments ? g.c : g.k) * sizeof(Quad));
   if (bytes + sizeof(RowBlock) > 48 << 10) gpu::allow_shared_memory(kernel, most_channels * sizeof(Quad));
-  gpu::launch_kernel(kernel, {(moments ? g.k : g.c) / kRows, kBlock, bytes}, "A kernel launch", launch.stream,
+  start(launch, kernel, {(moments ? g.k : g.c) / kRows, kBlock, bytes},
                      launch);
 }
 
@@ -197,9 +200,9 @@ int most_gram_channels(const gpu::Hardware& hardware) {
   return std::min(room / kVector * kVector, 4096);
 }
 
-void launch_gram(const Launch& launch, const gpu::Hardware& hardware) {
+void launch_gram(const Launch& launch) {
   const auto launch_typed = launch.op.dtype == DType::kF16 ? launch_as<__half> : launch_as<__nv_bfloat16>;
-  launch_typed(launch, most_gram_channels(hardware));
+  launch_typed(launch, most_gram_channels(launch.hardware));
 }
 
 }  // namespace twinfuse::native

@@ -8,6 +8,6 @@ namespace twinfuse::native {
 
 // The matrices' rows have to fit shared memory.
 int most_gram_channels(const gpu::Hardware& hardware);
-void launch_gram(const Launch& launch, const gpu::Hardware& hardware);
+void launch_gram(const Launch& launch);
 
 }  // namespace twinfuse::native

@@ -21,6 +21,7 @@ __device__ unsigned spread(unsigned bits) {
 // A thread keeps to kVector channels: one Pack, or as many Packs of one.
 template <class P>
 __global__ void __launch_bounds__(gpu::kThreads) legacy_tail_kernel(Launch launch, unsigned rows) {
+  gpu::await_predecessor();
   const core::Args& args = launch.args;
   const auto channels = static_cast<unsigned>(launch.op.shape.c);
   const unsigned first = blockIdx.x * kGroup + threadIdx.x % kLanesInRow * kVector, lane = threadIdx.x % 32;
@@ -77,11 +78,10 @@ __global__ void __launch_bounds__(gpu::kThreads) legacy_tail_kernel(Launch launc
 void launch_legacy_tail(const Launch& launch) {
   const auto rows = static_cast<unsigned>(launch.op.shape.rows());
   const auto across = static_cast<unsigned>((launch.op.shape.c + kGroup - 1) / kGroup);
-  const unsigned room = launch.multiprocessors * kMostBlocksPerMultiprocessor;
+  const unsigned room = launch.hardware.multiprocessors * kMostBlocksPerMultiprocessor;
   const unsigned down = gpu::blocks_for(std::int64_t{rows} * kLanesInRow, std::max(room / across, 1U));
   with_pack(launch.op, [&](auto pack) {
-    gpu::launch_kernel(legacy_tail_kernel<decltype(pack)>, dim3(across, down), "The legacy tail kernel",
-                       launch.stream, launch, rows);
+    start(launch, legacy_tail_kernel<decltype(pack)>, dim3(across, down), launch, rows);
   });
 }
 

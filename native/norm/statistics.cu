@@ -7,6 +7,7 @@ namespace {
 
 template <class P>
 __global__ void __launch_bounds__(gpu::kThreads) statistics_kernel(Sweep sweep, Launch launch) {
+  gpu::await_predecessor();
   PivotedSums<P> own;
   if (sweep.active()) {
     sweep.run(
@@ -80,7 +81,7 @@ void launch_statistics(const Launch& launch) {
 }
 
 void launch_finalize(const Launch& launch) {
-  gpu::for_each(Finalize{launch.op, launch.args}, "The finalize kernel", launch.stream);
+  start_each(launch, Finalize{launch.op, launch.args});
 }
 
 }  // namespace twinfuse::native

@@ -36,6 +36,7 @@ struct TailCoefficients {
 
 template <class P, bool kResidual>
 __global__ void __launch_bounds__(gpu::kThreads) tail_kernel(Sweep sweep, Launch launch) {
+  gpu::await_predecessor();
   if (!sweep.active()) return;
   const core::Args& args = launch.args;
   TailCoefficients<P> each(sweep, launch);
@@ -71,6 +72,7 @@ __global__ void __launch_bounds__(gpu::kThreads) tail_kernel(Sweep sweep, Launch
 template <class P, bool kOperands>
 __global__ void __launch_bounds__(gpu::kThreads, kOperands ? 2 : 3)
     general_tail_kernel(Sweep sweep, Launch launch) {
+  gpu::await_predecessor();
   if (!sweep.active()) return;
   const core::Args& args = launch.args;
   const core::Op& op = launch.op;
@@ -169,8 +171,7 @@ void launch_tail(const Launch& launch) {
 
 void launch_mask(const Launch& launch) {
   with_pack(launch.op, [&](auto pack) {
-    gpu::for_each(MaskWords<typename decltype(pack)::Scalar>{launch.op, launch.args}, "The mask kernel",
-                  launch.stream);
+    start_each(launch, MaskWords<typename decltype(pack)::Scalar>{launch.op, launch.args});
   });
 }
 

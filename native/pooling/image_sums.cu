@@ -29,6 +29,7 @@ struct Terms {
 // Of x, or with `kProduct` of dy * x. With a companion it also writes dx = dy * factor.
 template <class P, bool kProduct>
 __global__ void __launch_bounds__(gpu::kThreads) chunk_kernel(Chunks chunks, Launch launch) {
+  gpu::await_predecessor();
   const Sweep& sweep = chunks.sweep;
   const core::Args& args = launch.args;
   const core::Slices& slices = launch.op.slices;
@@ -108,16 +109,14 @@ void launch_image_sums(const Launch& launch) {
   const bool pools = op.kind == core::OpKind::kAvgPool;
   with_pack(op, [&](auto pack) {
     using P = decltype(pack);
-    gpu::launch_kernel(pools ? chunk_kernel<P, false> : chunk_kernel<P, true>, grid,
-                       "The kernel for an image's sums", launch.stream, chunks, launch);
+    start(launch, pools ? chunk_kernel<P, false> : chunk_kernel<P, true>, grid, chunks, launch);
   });
   const Port result = pools ? Port::kY : Port::kDFactor;
   const auto channels = static_cast<unsigned>(op.shape.c);
-  gpu::for_each(
+  start_each(launch, 
       AddChunks{chunks, static_cast<const double2*>(launch.workspace), launch.args[result],
                 core::port_dtype(op, result), channels, op.factor() == core::Factor::kImage ? channels : 1,
-                pools ? 1.0 / chunks.pixels : 1},
-      "The kernel for an image's sums", launch.stream);
+                pools ? 1.0 / chunks.pixels : 1});
 }
 
 }  // namespace twinfuse::native

@@ -143,7 +143,7 @@ void launch_pooling(const Launch& launch) {
     const core::OpKind kind = launch.op.kind;
     const Window<P> input(launch, g.input());
     const Taps taps{g.r, g.s, g.stride_h, g.stride_w, g.pad_top, g.pad_left, g.dilation_h, g.dilation_w};
-    const auto run = [&](const auto& task) { gpu::for_each(task, "A pooling kernel", launch.stream); };
+    const auto run = [&](const auto& task) { start_each(launch, task); };
     if (kind == core::OpKind::kAvgPool) return run(AvgPool<P>{{launch, {.n = g.n}}});
     if (kind == core::OpKind::kAvgPoolGrad) return run(AvgPoolGrad<P>{input});
     if (kind != core::OpKind::kMaxPoolGrad) return run(MaxPool<P>{{launch, g.output()}, taps});

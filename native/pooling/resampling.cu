@@ -109,7 +109,7 @@ void launch_resampling(const Launch& launch) {
     const auto alpha = static_cast<float>(op.epilogue.alpha);
     const auto down = core::ResampleAxis::down(op.resampling, op.shape),
                across = core::ResampleAxis::across(op.resampling, op.shape);
-    const auto run = [&](const auto& task) { gpu::for_each(task, "A resampling kernel", launch.stream); };
+    const auto run = [&](const auto& task) { start_each(launch, task); };
     if (op.kind == core::OpKind::kFill) return run(Fill<P>{input, alpha});
     if (op.kind == core::OpKind::kShuffle) return run(Shuffle<P>{input, static_cast<int>(op.shape.groups)});
     if (op.kind == core::OpKind::kResample) return run(Resample<P, true>{output, down, across, alpha});

@@ -190,6 +190,7 @@ __device__ void add_moments(const Tiling& tiling, const Tile& tile, const Result
 template <class T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     forward_kernel(const __grid_constant__ Tiling tiling, const __grid_constant__ Launch launch) {
+  gpu::await_predecessor();
   auto& shared = shared_memory<ForwardShared>();
   const bool moments = launch.op.moments() != core::Moments::kNone;
   Tile next = tiling.tile(blockIdx.x);
@@ -229,15 +230,6 @@ PatchShape forward_patch(const core::Geometry& g) {
 }  // namespace
 }  // namespace stem
 
-bool has_mma_kernels() {
-  cudaFuncAttributes attributes{};
-  if (cudaFuncGetAttributes(&attributes, stem::forward_kernel<__half>) == cudaSuccess) {
-    return attributes.ptxVersion >= 80;
-  }
-  cudaGetLastError();  // The build has no code for this GPU.
-  return false;
-}
-
 std::size_t stem_forward_bytes(const core::Op& op, int multiprocessors) {
   if (op.moments() == core::Moments::kNone) return 0;
   return sizeof(double2) * stem::grid_for(op.shape, multiprocessors).x * stem::kWarps * op.shape.k;
@@ -245,7 +237,7 @@ std::size_t stem_forward_bytes(const core::Op& op, int multiprocessors) {
 
 void launch_stem_forward(const Launch& launch) {
   using namespace stem;
-  const dim3 grid = grid_for(launch.op.shape, launch.multiprocessors);
+  const dim3 grid = grid_for(launch.op.shape, launch.hardware.multiprocessors);
   const auto kernel = launch.op.dtype == DType::kF16 ? forward_kernel<__half> : forward_kernel<__nv_bfloat16>;
   launch_tiles<ForwardShared>(kernel, grid, forward_patch(launch.op.shape), launch);
   if (launch.op.moments() != core::Moments::kNone) finish_statistics(launch, grid.x * kWarps);

@@ -1,7 +1,6 @@
 // The launches for a network's stem, in f16 and bf16. offer.cpp says which ops each one takes.
 #pragma once
 
-#include "gpu/hardware.hpp"
 #include "native/kernels.hpp"
 
 namespace twinfuse::native {
@@ -11,14 +10,11 @@ inline constexpr int kStemFilter = 7;    // The longest side of a filter.
 inline constexpr int kStemStride = 2;    // The largest.
 inline constexpr int kStemWindow = 3;    // The longest side of a pooling window.
 
-// Whether the current device runs code that was compiled for compute capability 8.0 or later.
-bool has_mma_kernels();
-
 std::size_t stem_forward_bytes(const core::Op& op, int multiprocessors);
 void launch_stem_forward(const Launch& launch);
 
 std::size_t stem_weight_gradient_bytes(const core::Op& op, const gpu::Hardware& hardware);
-void launch_stem_weight_gradient(const Launch& launch, const gpu::Hardware& hardware);
+void launch_stem_weight_gradient(const Launch& launch);
 
 void launch_stem_pool(const Launch& launch);
 void launch_stem_pool_gradient(const Launch& launch);  // Its workspace is partial_sum_bytes.

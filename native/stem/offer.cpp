@@ -4,6 +4,7 @@
 
 #include "base/numeric.hpp"
 #include "base/text.hpp"
+#include "native/candidate.hpp"
 #include "native/stem/kernels.hpp"
 
 namespace twinfuse::native {
@@ -45,18 +46,14 @@ bool is_stem_pool_gradient(const Op& op) {
 void add_stem_candidate(const Op& op, const gpu::Hardware& hardware, core::Offer& offer) {
   const int multiprocessors = hardware.multiprocessors;
   if (!core::is_16_bit(op.dtype) || op.has_general_stages() || op.has_slices()) return;
-  const auto add = [&](const auto launch, std::size_t bytes) {
-    const auto run = [op, launch, multiprocessors](const core::Args& args, void* workspace, Stream stream) {
-      launch({op, args, workspace, stream, multiprocessors});
-    };
-    offer.candidates.insert(
-        offer.candidates.begin(),
-        core::ready_candidate(core::text("stem ", core::name(op.kind), " kernel"), bytes, run));
+  const auto add = [&](const Launcher& launcher, std::size_t bytes) {
+    const std::string name = core::text("stem ", core::name(op.kind), " kernel");
+    offer.candidates.insert(offer.candidates.begin(), kernel_candidate(name, op, hardware, bytes, launcher));
   };
   if (op.kind == OpKind::kConvForward && is_stem_convolution(op) && has_stem_epilogue(op)) {
     add(launch_stem_forward, stem_forward_bytes(op, multiprocessors));
   } else if (op.kind == OpKind::kWeightGrad && is_stem_convolution(op)) {
-    add([hardware](const Launch& launch) { launch_stem_weight_gradient(launch, hardware); },
+    add(launch_stem_weight_gradient,
         stem_weight_gradient_bytes(op, hardware));
   } else if (op.kind == OpKind::kMaxPool && is_stem_pool(op)) {
     add(launch_stem_pool, 0);

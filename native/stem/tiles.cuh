@@ -3,6 +3,7 @@
 // while the tile before is computed, and are then spread out to four channels a pixel.
 #pragma once
 
+#include "native/common/divisor.hpp"
 #include "native/common/mma.cuh"
 #include "native/common/pack.cuh"
 #include "native/stem/kernels.hpp"
@@ -29,14 +30,6 @@ struct PatchShape {
   int rows, slots, pitch, pair_step;
 };
 
-// Exact for the items of a Patch.
-struct SmallDivisor {
-  unsigned value, inverse;
-
-  explicit SmallDivisor(unsigned divisor) : value(divisor), inverse((1U << 20) / divisor + 1) {}
-  __device__ unsigned quotient(unsigned item) const { return item * inverse >> 20; }
-};
-
 struct Tile {
   int image, row, column;  // Of its first output pixel.
 };
@@ -58,7 +51,7 @@ struct Tiling {
   int h, w, c, k, p, q, r, s, stride_h, stride_w, pad_top, pad_left;
   unsigned x_elements, down, across, count;
   PatchShape shape;
-  SmallDivisor row_slots, row_chunks;
+  Divisor row_slots, row_chunks;
 
   __device__ Tile tile(unsigned index) const {
     const unsigned line = index / across;
@@ -69,8 +62,8 @@ struct Tiling {
   // Starts filling patch.raw.
   __device__ void fetch(const Tile& tile, Patch& patch) const {
     const unsigned origin = first_element(tile);
-    for (unsigned item = threadIdx.x; item < shape.rows * row_chunks.value; item += kThreads) {
-      const unsigned row = row_chunks.quotient(item), offset = (item - row * row_chunks.value) * kVector;
+    for (unsigned item = threadIdx.x; item < shape.rows * row_chunks.value(); item += kThreads) {
+      const unsigned row = row_chunks.quotient(item), offset = (item - row * row_chunks.value()) * kVector;
       const unsigned from = (origin + row * w * c) / kVector * kVector + offset;
       if (!inside(top(tile) + row, h) || from >= x_elements) continue;
       unsigned short* to = &patch.raw[row][offset];
@@ -86,14 +79,14 @@ struct Tiling {
   // Fills patch.slots from patch.raw.
   __device__ void spread(const Tile& tile, Patch& patch) const {
     constexpr int kInFlight = 4;
-    const unsigned origin = first_element(tile), items = shape.rows * row_slots.value;
+    const unsigned origin = first_element(tile), items = shape.rows * row_slots.value();
 #pragma unroll 1
     for (unsigned first = threadIdx.x; first < items; first += kInFlight * kThreads) {
       unsigned values[kInFlight][kStemChannels], to[kInFlight];
 #pragma unroll
       for (int u = 0; u < kInFlight; ++u) {
         const unsigned item = first + u * kThreads, row = row_slots.quotient(item);
-        const unsigned slot = item - row * row_slots.value, column = slot / 2 * shape.pair_step + slot % 2;
+        const unsigned slot = item - row * row_slots.value(), column = slot / 2 * shape.pair_step + slot % 2;
         const bool real = (item < items) & inside(top(tile) + row, h) & inside(left(tile) + column, w);
         const unsigned short* from =
             patch.raw[0] + row * kRawPitch + (origin + row * w * c) % kVector + column * c;
@@ -144,9 +137,7 @@ struct Tiling {
 
 template <class Shared>
 void launch_tiles(void (*kernel)(Tiling, Launch), dim3 grid, const PatchShape& shape, const Launch& launch) {
-  gpu::allow_shared_memory(kernel, sizeof(Shared));
-  kernel<<<grid, kThreads, sizeof(Shared), gpu::cuda_stream(launch.stream)>>>(Tiling(launch, shape), launch);
-  gpu::check(cudaGetLastError(), "A stem kernel");
+  start_large(launch, kernel, {grid, kThreads, sizeof(Shared)}, Tiling(launch, shape), launch);
 }
 
 }  // namespace twinfuse::native::stem

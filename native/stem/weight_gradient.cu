@@ -101,6 +101,7 @@ __device__ void save(const float (&sums)[kSide][kFragments][4], bool add, void* 
 template <class T, int kSide>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     partial_kernel(const __grid_constant__ Tiling tiling, const __grid_constant__ Launch launch) {
+  gpu::await_predecessor();
   auto& shared = shared_memory<GradientShared>();
   const uint4* dy = launch.args.as<uint4>(Port::kDy);
   unsigned index = blockIdx.x, buffer = 0;
@@ -129,6 +130,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 // A block totals 32 neighbouring floats of all partial sums, in a fixed order.
 __global__ void __launch_bounds__(gpu::kThreads)
     total_kernel(const __grid_constant__ Launch launch, Split split, unsigned partials) {
+  gpu::await_predecessor();
   constexpr int kShares = gpu::kThreads / 32;
   __shared__ float shares[kShares][32];
   const core::Geometry& g = launch.op.shape;
@@ -179,16 +181,14 @@ std::size_t stem_weight_gradient_bytes(const core::Op& op, const gpu::Hardware& 
   return sizeof(float) * grid.x * grid.y * split.teams() * split.floats();
 }
 
-void launch_stem_weight_gradient(const Launch& launch, const gpu::Hardware& hardware) {
+void launch_stem_weight_gradient(const Launch& launch) {
   using namespace stem;
-  const dim3 grid = gradient_grid(launch.op.shape, hardware);
+  const dim3 grid = gradient_grid(launch.op.shape, launch.hardware);
   const Split split = split_for(launch.op.shape);
   const auto kernel = launch.op.dtype == DType::kF16 ? partial_kernel_for<__half>(split)
                                                      : partial_kernel_for<__nv_bfloat16>(split);
   launch_tiles<GradientShared>(kernel, grid, gradient_patch(launch.op.shape, split), launch);
-  total_kernel<<<dim3(split.floats() / 32, grid.y), gpu::kThreads, 0, gpu::cuda_stream(launch.stream)>>>(
-      launch, split, grid.x * split.teams());
-  gpu::check(cudaGetLastError(), "A stem kernel");
+  start(launch, total_kernel, dim3(split.floats() / 32, grid.y), launch, split, grid.x * split.teams());
 }
 
 }  // namespace twinfuse::native

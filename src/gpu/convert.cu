@@ -40,9 +40,9 @@ bool is_dense_cast(const core::Conversion& conversion) {
 
 }  // namespace
 
-void launch_conversion(const core::Conversion& conversion, Stream stream) {
+void launch_conversion(const core::Conversion& conversion, Stream stream, bool early) {
   using enum DType;
-  const auto launch = [&](const auto& task) { for_each(task, "The conversion kernel", stream); };
+  const auto launch = [&](const auto& task) { for_each(task, "The conversion kernel", stream, early); };
   const auto casts = [&](DType from, DType to) {
     return conversion.from.dtype == from && conversion.to.dtype == to && is_dense_cast(conversion);
   };
@@ -58,6 +58,12 @@ cudaError_t load_a_kernel() {
   const cudaError_t status = cudaFuncGetAttributes(&attributes, for_each_kernel<core::Conversion>);
   cudaGetLastError();
   return status;
+}
+
+int compiled_architecture() {
+  cudaFuncAttributes attributes{};
+  if (cudaFuncGetAttributes(&attributes, for_each_kernel<core::Conversion>) != cudaSuccess) cudaGetLastError();
+  return attributes.ptxVersion;
 }
 
 }  // namespace twinfuse::gpu

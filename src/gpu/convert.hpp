@@ -6,8 +6,11 @@
 
 namespace twinfuse::gpu {
 
-void launch_conversion(const core::Conversion& conversion, Stream stream);
+void launch_conversion(const core::Conversion& conversion, Stream stream, bool early);  // See Grid::early.
 // Shows whether this build has machine code or PTX that the current device and its driver take.
 cudaError_t load_a_kernel();
+
+// See Hardware::compiled.
+int compiled_architecture();
 
 }  // namespace twinfuse::gpu

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "base/text.hpp"
+#include "gpu/convert.hpp"
 #include "gpu/cuda_error.hpp"
 
 namespace twinfuse::gpu {
@@ -45,7 +46,7 @@ Hardware limited(Hardware hardware, int architecture) {
 Hardware usable_hardware() {
   const Hardware hardware{device_architecture(), attribute(cudaDevAttrMultiProcessorCount),
                           attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-                          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+                          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), compiled_architecture()};
   const std::optional<int> most = max_architecture();
   return most ? limited(hardware, *most) : hardware;
 }

@@ -1,6 +1,8 @@
 // One rule: peel off the outermost stage. Each function below peels one kind of stage if the op has it.
 #include "ops/decompose.hpp"
 
+#include "ops/group.hpp"
+
 namespace twinfuse::core {
 namespace {
 
@@ -30,8 +32,8 @@ class Peeler {
   TensorId temporary(const Op& op, Port port) { return add(op, own_.with({{port, kNoTensor}}))[port]; }
 
   bool group() {
-    if (!op_.companion.present) return false;
-    for (const Op& member : members(op_)) add(member, own_);
+    if (!op_.is_group()) return false;
+    for (const Member& member : members(op_)) add(member.op, member.pick(own_));
     return true;
   }
 

@@ -2,7 +2,7 @@
 #include <array>
 
 #include "base/text.hpp"
-#include "ops/op.hpp"
+#include "ops/group.hpp"
 #include "ops/op_name.hpp"
 
 namespace twinfuse::core {
@@ -173,17 +173,18 @@ std::string_view name(Port port) {
       "scaled_w",  "correction", "dw",      "factor", "dfactor", "scale",        "bias",        "z_scale",
       "z_bias",    "moment1",    "moment2", "gamma",  "beta",    "running_mean", "running_var", "mean",
       "invstd",    "pivot",      "shift",   "sums",   "dgamma",  "dbeta",        "coef_dy",     "coef_x",
-      "coef_bias", "products",   "w_cov",   "mask",   "argmax"};
+      "coef_bias", "products",   "w_cov",   "mask",   "argmax", "spare1", "spare2", "spare3", "spare4", "spare5", "spare6"};
   static_assert(kNames.size() == kPortCount);
   return kNames[static_cast<std::size_t>(port)];
 }
 
 std::string describe(const Op& op) {
-  if (!op.companion.present) return stages_text(op) + options_text(op);
-  const std::vector<Op> both = members(op);
-  const std::string first = options_text(both.front()), second = options_text(both.back());
-  return text(stages_text(both.front()), "&", stages_text(both.back()), first,
-              first == second ? "" : " &" + second);
+  if (!op.is_group()) return stages_text(op) + options_text(op);
+  const std::vector<Member> both = members(op);
+  const std::string first = options_text(both.front().op), second = options_text(both.back().op);
+  const char* const link = pick(op.companion.link, {"", ">", "&", "&&"});
+  return text(stages_text(both.front().op), link, stages_text(both.back().op), first,
+              first == second ? "" : text(" ", link, second));
 }
 
 }  // namespace twinfuse::core

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/group.hpp"
 #include "ops/mask.hpp"
 
 namespace twinfuse::core {
@@ -300,20 +301,14 @@ std::vector<PortInfo> own_ports(const Op& op) {
 
 }  // namespace
 
-std::vector<Op> members(const Op& op) {
-  if (!op.companion.present) return {op};
-  Op first = op, second{op.companion.kind, op.shape, op.dtype, op.tf32};
-  first.companion = {};
-  second.prologue = op.companion.prologue;
-  second.slices = op.slices;
-  return {first, second};
-}
-
 std::vector<PortInfo> ports(const Op& op) {
-  std::vector<PortInfo> all = own_ports(op);
-  if (!op.companion.present) return all;
-  for (const PortInfo& info : own_ports(members(op).back())) {
-    if (std::ranges::count(all, info.port, &PortInfo::port) == 0) all.push_back(info);
+  if (!op.is_group()) return own_ports(op);
+  std::vector<PortInfo> all;
+  for (const Member& member : members(op)) {
+    for (PortInfo info : own_ports(member.op)) {
+      info.port = member.place(info.port);
+      if (std::ranges::count(all, info.port, &PortInfo::port) == 0) all.push_back(info);
+    }
   }
   return all;
 }
@@ -323,7 +318,7 @@ std::size_t traffic(const Op& op) {
       op.kind == OpKind::kNorm || (op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain);
   std::size_t bytes = 0;
   for (const PortInfo& info : ports(op)) {
-    if (is_per_channel(info.port)) continue;
+    if (is_per_channel(origin_of(op, info.port).port)) continue;
     const bool twice =
         info.access == Access::kUpdate || (two_passes && (info.port == kX || info.port == kDy));
     bytes += info.dense_bytes() * (twice ? 2 : 1);
@@ -332,7 +327,7 @@ std::size_t traffic(const Op& op) {
 }
 
 double flops(const Op& op) {
-  if (op.companion.present) return flops(members(op).front()) + flops(members(op).back());
+  if (op.is_group()) return flops(members(op).front().op) + flops(members(op).back().op);
   if (!op.is_convolution()) return 0;
   const Geometry& g = op.shape;
   const std::int64_t per_pixel = g.k * g.r * g.s * (g.c / g.groups) + (op.epilogue.corrected ? g.c * g.c : 0);

@@ -116,12 +116,22 @@ TWINFUSE_PORTABLE constexpr Family family_of(OpKind kind) {
   return Family::kOther;
 }
 
-// A second op on the same shape and type, which makes a group with the first. Both read the same tensor at a
-// port that they share, and neither reads what the other writes.
+// What the two ops of a group have in common. Neither writes anything else that the other touches.
+enum class Link {
+  kNone,    // There is no group.
+  kResult,  // The first one's y is the second one's x; or its dx is the second one's dy.
+  kDy,
+  kDyAndX,
+};
+
+// A second op of the same type, which makes a group with the first. See group.hpp.
 struct Companion {
-  bool present = false;
+  Link link = Link::kNone;
   OpKind kind = OpKind::kConvForward;
+  Geometry shape = {};
+  bool gram = false;
   Prologue prologue = {};
+  Epilogue epilogue = {};
 
   bool operator==(const Companion&) const = default;
 };
@@ -179,6 +189,7 @@ struct Op {
     return factor() != Factor::kNone || epilogue.activates_first || !prologue.activation.is_relu_or_none() ||
            !epilogue.activation.is_relu_or_none();
   }
+  bool is_group() const { return companion.link != Link::kNone; }
   bool has_slices() const { return slices != Slices{}; }
 
   // Of every per-channel port but scale and bias.
@@ -200,9 +211,6 @@ struct Op {
 
   bool operator==(const Op&) const = default;
 };
-
-// The ops of a group; or the op itself.
-std::vector<Op> members(const Op& op);
 
 enum class Port {
   kX,
@@ -242,6 +250,13 @@ enum class Port {
   kWCov,
   kMask,
   kArgmax,
+  // For those ports of a companion that the first op of its group has too.
+  kSpare1,
+  kSpare2,
+  kSpare3,
+  kSpare4,
+  kSpare5,
+  kSpare6,
   kCount,  // No port.
 };
 
@@ -300,6 +315,12 @@ TWINFUSE_PORTABLE constexpr PortClass class_of(Port port) {
       return PortClass::kMatrix;
     case Port::kMask:
     case Port::kArgmax:
+    case Port::kSpare1:
+    case Port::kSpare2:
+    case Port::kSpare3:
+    case Port::kSpare4:
+    case Port::kSpare5:
+    case Port::kSpare6:
     case Port::kCount:
       break;
   }

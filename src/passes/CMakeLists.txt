@@ -1,3 +1,3 @@
 twinfuse_library(passes
-  SOURCES copies.cpp exchange.cpp forms.cpp fusions.cpp lowering.cpp planner.cpp rewriter.cpp search.cpp
+  SOURCES copies.cpp exchange.cpp forms.cpp fusions.cpp groups.cpp lowering.cpp planner.cpp rewriter.cpp search.cpp
   USES base ops device network compat)

@@ -1,6 +1,7 @@
 #include "passes/fusions.hpp"
 
 #include "passes/copies.hpp"
+#include "passes/groups.hpp"
 #include "passes/rewriter.hpp"
 
 namespace twinfuse::layers {
@@ -72,7 +73,7 @@ class Rules {
   // The Gram form's two readers of a gradient apply its drop path, so that the product is never written.
   void factor_in_gram_gradients(std::size_t at) {
     const Step product = steps_[at];
-    if (product.op.kind != OpKind::kActivationGrad || product.op.companion.present ||
+    if (product.op.kind != OpKind::kActivationGrad || product.op.is_group() ||
         product.op.epilogue != core::Epilogue{.factor = core::Factor::kImage})
       return;
     const std::vector<std::size_t> readers = steps_.users(product.tensors[kDx], at);
@@ -209,6 +210,7 @@ void fuse(Lowered& lowered, bool across_members, const std::function<bool(const 
   }
   steps.finish();
   fuse_copies(lowered, across_members, accept);
+  if (across_members) fuse_groups(lowered, accept);
 }
 
 }  // namespace twinfuse::layers

@@ -3,6 +3,7 @@
 #include <new>
 
 #include "base/text.hpp"
+#include "ops/group.hpp"
 #include "reference/kernels.hpp"
 
 namespace twinfuse::reference {
@@ -83,8 +84,9 @@ template <class T>
 core::Candidate candidate(const core::Op& op, const char* name) {
   return core::ready_candidate(name, 0, [op](const core::Args& args, void*, Stream) {
     try {
-      for (const core::Op& member : core::members(op)) {
-        const Call<T> call(member, args);
+      for (const core::Member& member : core::members(op)) {
+        const core::Args own = member.pick(args);
+        const Call<T> call(member.op, own);
         dispatch(call);
         call.write_back();
       }

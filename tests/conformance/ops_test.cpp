@@ -56,9 +56,9 @@ class Ops : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
       ++own;
       OpRun run(op);
       run.run(platform, *choice);
-      // The correction's bias follows how its own run rounded the correction, which no second run shares.
-      const compat::Finding finding = op.kind == core::OpKind::kGramCorrection ? run.compare_with_definition()
-                                                                               : run.compare_with_oracle();
+      // These go on from a result as their own run rounded it, which no second run shares.
+      const bool chained = op.kind == core::OpKind::kGramCorrection || op.companion.link == core::Link::kResult;
+      const compat::Finding finding = chained ? run.compare_with_definition() : run.compare_with_oracle();
       EXPECT_TRUE(finding.judged);
       EXPECT_FALSE(finding.failed()) << finding.sentence() << story(*choice);
     }
@@ -110,35 +110,55 @@ TEST_P(NativeOps, WithManyTiles) {
       false);
 }
 
-// Tuning may choose any of our candidates, and so each has to pass admission.
-TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
-  const auto platform = compat::open_platform(BackendChoice::kAuto, -1);
+// Tuning may choose any of our candidates, and so each has to pass admission. Returns their names for each op.
+std::vector<std::pair<core::Op, std::string>> admit_each_candidate(const compat::Platform& platform,
+                                                                   const std::vector<std::string>& specs) {
   const core::Device::Scope scope(*platform.device);
   const auto native = std::ranges::find(platform.backends, compat::kHelper, &core::Backend::name);
   compat::TrialMemory memory(platform);
-  const bool has_mma = !std::regex_search(platform.description(), std::regex("sm_7|MAX_ARCH=7"));
-  std::vector<std::string> specs = specs_of_narrow_convolutions(dtype());
-  specs.push_back(
-      core::text("network n=7 c=160 h=13 w=11 dtype=", to_string(dtype()),
-                 "; input name=m c=1 size=1 gradient=0; conv name=a in=x k=136 r=1; batchnorm name=b; "
-                 "activation act=relu; conv name=c k=160 r=1; batchnorm name=d; multiply name=e in=d,m; "
-                 "add in=e,x; activation act=relu"));
+  std::vector<std::pair<core::Op, std::string>> offered;
   for (const core::Op& op : ops_of(specs)) {
-    if (!op.is_convolution()) continue;
+    if (!op.is_convolution() && !op.is_group()) continue;
     SCOPED_TRACE(core::describe(op));
-    const std::vector<core::Candidate> candidates = (*native)->offer(op, true).candidates;
-    const auto is_halo = [](const core::Candidate& each) { return each.name.starts_with("halo"); };
-    const bool required =
-        has_mma && !op.shape.is_pointwise() && !op.half_scale && op.gate() != core::Gate::kBits;
-    EXPECT_TRUE(!required || std::ranges::any_of(candidates, is_halo));
+    std::string& names = offered.emplace_back(op, "").second;
     compat::Trial trial(platform, memory, op, true);
-    for (const core::Candidate& each : candidates) {
+    for (const core::Candidate& each : (*native)->offer(op, true).candidates) {
       const core::Built built = each.build();
+      names += "; " + each.name;
       EXPECT_EQ(built.plan ? trial.admit(*built.plan, each.exact, compat::Scrutiny::kFull) : built.refusal,
                 "")
           << each.name;
     }
   }
+  return offered;
+}
+
+std::string dropping_block(DType dtype) {
+  return core::text("network n=7 c=160 h=13 w=11 dtype=", to_string(dtype),
+                 "; input name=m c=1 size=1 gradient=0; conv name=a in=x k=136 r=1; batchnorm name=b; "
+                 "activation act=relu; conv name=c k=160 r=1; batchnorm name=d; multiply name=e in=d,m; "
+                 "add in=e,x; activation act=relu");
+}
+
+TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
+  const auto platform = compat::open_platform(BackendChoice::kAuto, -1);
+  const bool has_mma = !std::regex_search(platform.description(), std::regex("sm_7|MAX_ARCH=7"));
+  std::vector<std::string> specs = specs_of_narrow_convolutions(dtype());
+  specs.push_back(dropping_block(dtype()));
+  for (const auto& [op, names] : admit_each_candidate(platform, specs)) {
+    const bool required = has_mma && !op.is_group() && !op.shape.is_pointwise() && !op.half_scale &&
+                          op.gate() != core::Gate::kBits;
+    EXPECT_TRUE(!required || names.find("; halo") != std::string::npos) << core::describe(op);
+  }
+}
+
+TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
+  const auto platform = compat::open_platform(BackendChoice::kAuto, -1);
+  std::string all;
+  for (const auto& [op, names] : admit_each_candidate(platform, specs_of_dense_blocks(dtype()))) all += names;
+  if (!std::regex_search(platform.description(), std::regex("sm_90(?!.*MAX_ARCH)"))) return;
+  for (const char* kernel : {"wgmma halo", "in strips", "paired convolutions", "paired gradients"})
+    EXPECT_NE(all.find(kernel), std::string::npos) << kernel;
 }
 
 TEST_P(NativeOps, WithNarrowConvolutions) {

@@ -4,6 +4,7 @@
 #include "base/text.hpp"
 #include "conformance/backends.hpp"
 #include "support/gpu.hpp"
+#include "ops/group.hpp"
 #include "support/op_catalogue.hpp"
 #include "support/op_run.hpp"
 
@@ -64,8 +65,9 @@ TEST(TrialData, RewritingTheEndsEqualsFillingAgain) {
     for (const core::PortInfo& info : core::ports(op)) {
       const auto fill = [&](std::vector<std::uint8_t>& bytes, bool non_finite, bool ends_only) {
         const auto kind = non_finite ? core::TrialKind::kNonFinite : core::TrialKind::kNoise;
+        const auto [member, port] = core::origin_of(op, info.port);
         host.inspector->apply(
-            core::TrialData{op, info.port, bytes.data(), element_count(info.shape), kind, ends_only},
+            core::TrialData{member, port, bytes.data(), element_count(info.shape), kind, ends_only},
             nullptr);
       };
       std::vector<std::uint8_t> patched(info.bytes()), fresh(info.bytes());

@@ -214,7 +214,9 @@ TEST(Describe, TellsApartOpsThatDifferInOneField) {
        core::Resampling::kBilinearCorners);
   with(&Op::slices, core::Slices{.x = {0, 8}}, core::Slices{.x = {4, 8}}, core::Slices{.y = {4, 8}},
        core::Slices{.y = {4, 16}});
-  with(&Op::companion, core::Companion{true, core::OpKind::kStats});
+  with(&Op::companion, core::Companion{core::Link::kDy, core::OpKind::kStats},
+       core::Companion{core::Link::kDyAndX, core::OpKind::kStats},
+       core::Companion{core::Link::kResult, core::OpKind::kStats});
   with(&Op::prologue, Prologue{.affine = true}, Prologue{.fork = true}, Prologue{.unpool = true},
        Prologue{.shifted = true});
   with(&Op::epilogue, Epilogue{.bn_sums = true}, Epilogue{.corrected = true},

@@ -169,6 +169,25 @@ std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
   return specs;
 }
 
+std::vector<std::string> specs_of_dense_blocks(DType dtype) {
+  const std::string type = core::text(" dtype=", to_string(dtype));
+  std::vector<std::string> specs{
+      "bottleneck n=5 c=256 h=56 w=56 width=64 k=256" + type + "; bottleneck width=64 k=256",
+      "bottleneck n=7 c=160 h=29 w=26 width=72 k=160 stride=2" + type + "; bottleneck width=136 k=160",
+      "basic n=37 c=272 h=7 w=5 k=272" + type + "; basic k=272"};
+  for (const auto& [input, act, conv] : std::vector<std::array<const char*, 3>>{
+           {"n=2 h=37 w=331 c=16", "silu", "k=24 r=3 pad=1"},
+           {"n=3 h=20 w=21 c=32", "relu6", "k=32 r=3 pad=2 dilation=2"},
+           {"n=3 h=20 w=21 c=72", "relu", "k=16 r=5 pad=0,1,3,2 stride=2,1"},
+           {"n=3 h=22 w=21 c=24", "relu", "k=136 r=3 stride=2"},
+           {"n=9 h=2 w=1 c=64", "relu", "k=64 r=3 pad=1"},
+           {"n=7 h=29 w=27 c=40", "hardswish", "k=200 r=1"}}) {
+    specs.push_back(core::text("network ", input, type, "; batchnorm name=a; activation act=", act,
+                               "; conv name=b ", conv, "; batchnorm name=c"));
+  }
+  return specs;
+}
+
 std::vector<core::Op> every_op(int channels, DType dtype) {
   std::vector<std::string> specs;
   for (const auto list : {specs_of_every_kind, specs_of_every_activation, specs_of_every_node})

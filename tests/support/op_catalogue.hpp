@@ -22,8 +22,10 @@ std::vector<std::string> specs_of_every_activation(int channels, DType dtype);
 std::vector<std::string> specs_of_every_node(int channels, DType dtype);
 // Depthwise, grouped and narrow, each between two batch norms.
 std::vector<std::string> specs_of_narrow_convolutions(DType dtype);
+// Runs of residual blocks and single convolutions without groups, at sizes that fill no tile evenly.
+std::vector<std::string> specs_of_dense_blocks(DType dtype);
 
-// Of all three lists.
+// Of the first three lists.
 std::vector<core::Op> every_op(int channels, DType dtype);
 
 }  // namespace twinfuse::test

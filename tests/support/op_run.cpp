@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "ops/group.hpp"
 #include "reference/backend.hpp"
 
 namespace twinfuse::test {
@@ -11,8 +12,9 @@ OpRun::OpRun(const core::Op& op)
   for (const core::PortInfo& info : core::ports(op)) {
     if (info.reads()) {
       problem_.in[info.port] = allocate(info.bytes());
+      const auto [member, port] = core::origin_of(op, info.port);
       host_.inspector->apply(
-          core::TrialData{op, info.port, problem_.in[info.port], element_count(info.shape)}, nullptr);
+          core::TrialData{member, port, problem_.in[info.port], element_count(info.shape)}, nullptr);
     }
     for (core::Args* outputs : {&problem_.out, &problem_.other}) {
       (*outputs)[info.port] = info.writes() ? allocate(info.bytes()) : problem_.in[info.port];

@@ -5,6 +5,8 @@
 #include <numeric>
 #include <vector>
 
+#include "native/conv/axis.hpp"
+
 namespace twinfuse::native::halo {
 namespace {
 
@@ -17,51 +19,13 @@ constexpr int kSumBytes = 32 << 10;  // In which a block adds up its threads' su
 constexpr int kNeverFits = 1 << 30;
 constexpr int kMostSlabs = 65535;  // Of a grid's second axis.
 
-int ceil_div(std::int64_t count, std::int64_t size) { return static_cast<int>((count + size - 1) / size); }
-
-// The sizes that cut `count` into equal pieces, up to `most`.
-std::vector<int> even_cuts(int count, int most) {
-  std::vector<int> sizes;
-  for (int size = 1; size <= std::min(count, most); ++size) {
-    if (ceil_div(count, ceil_div(count, size)) == size) sizes.push_back(size);
-  }
-  return sizes;
+Side source_side(const Axis& axis, int tile) {
+  return {axis.source, axis.first, tile * axis.step, axis.step - 1, 0, 0, Divisor((tile - 1) * axis.step + axis.reach)};
 }
 
-// What the target's position cell * phases + phase takes from the source's cell * step + offset.
-struct Tap {
-  int phase, index, offset;
-};
-
-struct Axis {
-  Axis(bool backward, std::int64_t in, std::int64_t out, int window, int stride, int pad, int dilation)
-      : source(static_cast<int>(backward ? out : in)),
-        target(static_cast<int>(backward ? in : out)),
-        step(backward ? 1 : stride),
-        phases(backward ? stride : 1),
-        cells(ceil_div(target, phases)) {
-    for (int phase = 0; phase < phases; ++phase) {
-      for (int index = 0; index < window; ++index) {
-        const int ahead = index * dilation - pad;
-        if ((phase - ahead) % phases == 0)
-          taps.push_back({phase, index, backward ? (phase - ahead) / phases : ahead});
-      }
-    }
-    first = std::ranges::min(taps, {}, &Tap::offset).offset;
-    reach = std::ranges::max(taps, {}, &Tap::offset).offset - first + 1;
-  }
-
-  Side source_side(int tile) const {
-    return {source, first, tile * step, step - 1, 0, 0, Divisor((tile - 1) * step + reach)};
-  }
-  Side target_side(int tile) const {
-    return {target, 0, tile * phases, phases - 1, 0, 0, Divisor(std::int64_t{tile} * phases)};
-  }
-
-  int source, target, step, phases, cells;
-  std::vector<Tap> taps;
-  int first = 0, reach = 0;
-};
+Side target_side(const Axis& axis, int tile) {
+  return {axis.target, 0, tile * axis.phases, axis.phases - 1, 0, 0, Divisor(std::int64_t{tile} * axis.phases)};
+}
 
 // The least from `pitch` on that falls into the same bank as `like`.
 int in_bank_of(int pitch, int like) { return pitch + ((like - pitch) % kBanks + kBanks) % kBanks; }
@@ -74,15 +38,14 @@ class Planner {
       : g_(op.shape),
         backward_(op.kind == OpKind::kDataGrad),
         weights_(op.kind == OpKind::kWeightGrad),
-        down_(backward_, g_.h, g_.p(), g_.r, g_.stride_h, g_.pad_top, g_.dilation_h),
-        across_(backward_, g_.w, g_.q(), g_.s, g_.stride_w, g_.pad_left, g_.dilation_w) {
+        down_(Axis::down(g_, backward_)),
+        across_(Axis::across(g_, backward_)) {
     base_.stages = stages;
   }
 
   std::optional<Layout> best(const gpu::Hardware& hardware) {
     if (!bundle() || !list_chunks()) return std::nullopt;
     choose_jobs();
-    base_.most_shared_bytes = hardware.block_shared_bytes;
     const int widest = std::max(base_.source.bundle_packs, base_.target.bundle_packs);
     for (const int slab : even_cuts(base_.bundles, kMostSlabPacks / widest)) {
       for (const int columns : even_cuts(across_.cells, kMostCells)) {
@@ -123,8 +86,8 @@ class Planner {
       offsets_.push_back(offset);
     };
     for (int phase = 0; phase < phases(); ++phase) {
-      for (const Tap& r : down_.taps) {
-        for (const Tap& s : across_.taps) {
+      for (const Axis::Tap& r : down_.taps) {
+        for (const Axis::Tap& s : across_.taps) {
           if (r.phase * across_.phases + s.phase != phase) continue;
           for (int pack = 0; pack < base_.source.bundle_packs; ++pack)
             add(r.index * g_.s + s.index, pack, {r.offset - down_.first, s.offset - across_.first});
@@ -184,10 +147,10 @@ class Planner {
     layout.tiles_across = Divisor(ceil_div(across_.cells, columns));
     layout.tiles =
         ceil_div(g_.n, images) * static_cast<int>(layout.tiles_down.value() * layout.tiles_across.value());
-    layout.source.down = down_.source_side(rows);
-    layout.source.across = across_.source_side(columns);
-    layout.target.down = down_.target_side(rows);
-    layout.target.across = across_.target_side(columns);
+    layout.source.down = source_side(down_, rows);
+    layout.source.across = source_side(across_, columns);
+    layout.target.down = target_side(down_, rows);
+    layout.target.across = target_side(across_, columns);
     pitch(layout.source, layout, 0);
     pitch(layout.target, layout, layout.cells);
     layout.splits = weights_ ? std::max(kWarps / jobs(layout), 1) : 1;

@@ -1,15 +1,13 @@
 // How the halo kernels cut a convolution with few channels in each group into tiles. A tile of the source is
 // loaded once with its border, and each tap of the filter reads it at an offset.
 //
-// The source is x and the target is y, or dy in a weight gradient. In a data gradient they are dy and dx.
-// A cell is one pixel of the target; or, in a data gradient with a stride, one pixel for each phase of that.
+// axis.hpp says what source, target and cell are; a weight gradient counts as going forward, with dy as its target.
 // A bundle is the fewest groups that fill whole Packs on both sides, and its filter is block-diagonal.
 // Places in shared memory count Packs, of 16 bytes.
 #pragma once
 
 #include <optional>
 
-#include "gpu/hardware.hpp"
 #include "native/common/divisor.hpp"
 #include "native/kernels.hpp"
 
@@ -79,7 +77,7 @@ struct Layout {
   // Shared memory has `stages` sources, then the target or as many, the filter, and each cell's place.
   int stages;
   int target_at, filter_at, places_at;
-  int shared_bytes, most_shared_bytes;  // Of this layout, and of any.
+  int shared_bytes;
 };
 
 // The best by an estimate of its time. Nothing if the kernels cannot take that shape.

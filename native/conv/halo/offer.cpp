@@ -2,6 +2,7 @@
 
 #include "base/numeric.hpp"
 #include "base/text.hpp"
+#include "native/candidate.hpp"
 #include "ops/options.hpp"
 
 namespace twinfuse::native {
@@ -24,7 +25,7 @@ std::size_t workspace_bytes(const Op& op, const halo::Layout& layout) {
   const core::Geometry& g = op.shape;
   if (op.kind == OpKind::kWeightGrad)
     return sizeof(float) * layout.parts * layout.splits * g.k * layout.taps * layout.group_c.value();
-  return op.convolves_and_sums() ? 2 * sizeof(double) * layout.parts * layout.target.row_packs * kVector : 0;
+  return convolution_sum_bytes(op, layout.parts);
 }
 
 void run_halo(const halo::Layout& layout, const Launch& launch) {
@@ -33,8 +34,7 @@ void run_halo(const halo::Layout& layout, const Launch& launch) {
     return add_partial_products(launch, layout.parts * layout.splits, false);
   }
   halo::launch_convolution(layout, launch);
-  if (launch.op.epilogue.bn_sums) finish_gradient_sums(launch, layout.parts);
-  if (launch.op.moments() != core::Moments::kNone) finish_statistics(launch, layout.parts);
+  finish_convolution_sums(launch, layout.parts);
 }
 
 }  // namespace
@@ -45,14 +45,11 @@ std::vector<core::Candidate> halo_candidates(const Op& op, const gpu::Hardware& 
     const std::optional<halo::Layout> layout =
         suits_halo(op) ? halo::lay_out(op, stages, hardware) : std::nullopt;
     if (!layout) continue;
-    candidates.push_back(core::ready_candidate(
+    candidates.push_back(kernel_candidate(
         core::text("halo kernel, ", stages == 2 ? "two stages, " : "", layout->tile_images.value(), " x ",
                    layout->tile_rows.value(), " x ", layout->tile_columns.value(), " x ",
                    layout->slab_bundles * layout->target.bundle_packs * kVector),
-        workspace_bytes(op, *layout),
-        [op, hardware, layout = *layout](const core::Args& args, void* workspace, Stream stream) {
-          run_halo(layout, {op, args, workspace, stream, hardware.multiprocessors});
-        }));
+        op, hardware, workspace_bytes(op, *layout), [layout = *layout](const Launch& launch) { run_halo(layout, launch); }));
   }
   return candidates;
 }

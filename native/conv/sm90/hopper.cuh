@@ -1,5 +1,5 @@
-// The instructions of compute capability 9.0 that our tensor-core kernels use: barriers in shared memory,
-// bulk tensor copies and warpgroup products. Addresses are those of the shared window.
+// The instructions of compute capability 9.0 that our tensor-core kernels use around their products: barriers in
+// shared memory, and bulk tensor copies. Addresses are those of the shared window.
 //
 // Every tile in shared memory is made of panels: rows of 64 16-bit values, swizzled over 128 bytes.
 #pragma once
@@ -7,7 +7,6 @@
 #include <cuda.h>
 
 #include <cstdint>
-#include <type_traits>
 
 #include "native/common/pair.cuh"
 #include "native/conv/sm90/tensor_map.hpp"
@@ -22,6 +21,31 @@ __device__ inline Address address_of(const void* shared) {
   return static_cast<Address>(__cvta_generic_to_shared(shared));
 }
 
+template <class T>
+__device__ T* pointer_to(Address at) {
+  return static_cast<T*>(__cvta_shared_to_generic(at));
+}
+
+// A kernel's dynamic shared memory.
+template <class Layout>
+__device__ Layout& shared_memory() {
+  extern __shared__ __align__(1024) std::byte memory[];
+  return *reinterpret_cast<Layout*>(memory);
+}
+
+// Of the 16 bytes at that place of a panel.
+__device__ inline int swizzled(int row, int pack) { return row * kPanelRowBytes + (pack ^ row % 8) * 16; }
+
+// How many registers each thread of this warpgroup has from here on.
+template <int kCount>
+__device__ inline void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+__device__ inline void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
 // It lies in shared memory, and counts arrivals and copied bytes.
 struct Mbarrier {
   Address at;
@@ -34,6 +58,14 @@ struct Mbarrier {
   }
   __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at), "r"(bytes) : "memory");
+  }
+  __device__ bool is_done(int parity) const {
+    int done;
+    asm volatile("{\n.reg .pred done;\nmbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\nselp.b32 %0, 1, 0, done;\n}"
+                 : "=r"(done)
+                 : "r"(at), "r"(parity)
+                 : "memory");
+    return done != 0;
   }
   // Until the phase of that parity is complete. On a new barrier, parity 1 is.
   __device__ void wait(int parity) const {
@@ -74,6 +106,26 @@ __device__ inline void load(Address to, const CUtensorMap& map, Mbarrier done, i
       : "memory");
 }
 
+// Of a box in a map_plane.
+struct BoxCorner {
+  int c, w, n, h;
+};
+
+__device__ inline void load(Address to, const CUtensorMap& map, Mbarrier done, BoxCorner at) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
+      "[%2];" ::"r"(to),
+      "l"(&map), "r"(done.at), "r"(at.c), "r"(at.w), "r"(at.n), "r"(at.h)
+      : "memory");
+}
+
+// Into the L2 cache.
+__device__ inline void prefetch(const CUtensorMap& map, BoxCorner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.c), "r"(at.w),
+               "r"(at.n), "r"(at.h)
+               : "memory");
+}
+
 // The top left corner of a filter's window.
 struct Corner {
   int w, h, n;
@@ -97,6 +149,20 @@ __device__ inline void store(const CUtensorMap& map, Address from, int column, i
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
+__device__ inline void store(const CUtensorMap& map, Address from, int column, int row, int plane) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(&map),
+               "r"(from), "r"(column), "r"(row), "r"(plane)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+__device__ inline void store(const CUtensorMap& map, Address from, BoxCorner at) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
+               "r"(from), "r"(at.c), "r"(at.w), "r"(at.n), "r"(at.h)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
 // Until this thread's stores have read their tiles.
 __device__ inline void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
@@ -104,6 +170,17 @@ __device__ inline void wait_for_stores() { asm volatile("cp.async.bulk.wait_grou
 // upper right and lower right quarter. Lane i gives the address of row i % 16, half i / 16.
 struct Block {
   std::uint32_t pairs[4] = {};
+
+  template <class T>
+  __device__ __forceinline__ static Block of(const float* values) {
+    return {{narrow<T>(values[0], values[1]), narrow<T>(values[2], values[3]), narrow<T>(values[4], values[5]),
+             narrow<T>(values[6], values[7])}};
+  }
+  template <class T>
+  __device__ __forceinline__ float element(int i) const {
+    const float2 pair = widen<T>(pairs[i / 2]);
+    return i % 2 == 0 ? pair.x : pair.y;
+  }
 
   __device__ void load(Address at) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -116,138 +193,21 @@ struct Block {
                  "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(at)
                  : "memory");
   }
-};
 
-// Which way a factor's sum runs in its tile.
-enum class Sum {
-  kAlongRows,   // One panel, with a row for each row or column of the result.
-  kAcrossRows,  // Panels of 64 rows, each for 64 rows or columns of the result.
-};
-
-// Terms 16 * slice and up of a tile that holds 64.
-template <Sum kSum>
-struct WgmmaDescriptor {
-  std::uint64_t descriptor;
-
-  __device__ WgmmaDescriptor(Address tile, int slice) {
-    constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62, kEightRows = 8 * kPanelRowBytes;
-    constexpr std::uint64_t kNextPanel = kSum == Sum::kAlongRows ? 16 : kPanel * kPanelRowBytes;
-    const Address start = tile + slice * 16 * (kSum == Sum::kAlongRows ? 2 : kPanelRowBytes);
-    descriptor = kSwizzle128 | (kEightRows >> 4 << 32) | (kNextPanel >> 4 << 16) | ((start & 0x3ffffU) >> 4);
+  // For a block whose columns are rows in memory. Lane i gives row i % 8 of quarter i / 8.
+  __device__ void load_transposed(Address at) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(at)
+                 : "memory");
+  }
+  __device__ void store_transposed(Address at) const {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(pairs[0]),
+                 "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(at)
+                 : "memory");
   }
 };
 
-// clang-format off
-#define TWINFUSE_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define TWINFUSE_SUMS_16(i) TWINFUSE_SUMS_4(i), TWINFUSE_SUMS_4(i + 4), TWINFUSE_SUMS_4(i + 8), TWINFUSE_SUMS_4(i + 12)
-#define TWINFUSE_FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-                          "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define TWINFUSE_SECOND_32 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-                           "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define TWINFUSE_PRODUCT(n, type, results, factors, adds, flips, ...)                                          \
-  asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, " adds ", 0;\n"                                          \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" results "}, " factors      \
-               ", adds, 1, 1, " flips ";\n}"                                                                   \
-               : __VA_ARGS__                                                                                   \
-               : "l"(a.descriptor), "l"(b.descriptor), "r"(int{add}), "n"(int(kA)), "n"(int(kB)))
-#define TWINFUSE_PRODUCT_OF(type)                                                                              \
-  if constexpr (kCount == 4) {                                                                                 \
-    TWINFUSE_PRODUCT(8, type, "%0, %1, %2, %3", "%4, %5", "%6", "%7, %8", TWINFUSE_SUMS_4(0));                 \
-  } else if constexpr (kCount == 32) {                                                                         \
-    TWINFUSE_PRODUCT(64, type, TWINFUSE_FIRST_32, "%32, %33", "%34", "%35, %36",                               \
-                     TWINFUSE_SUMS_16(0), TWINFUSE_SUMS_16(16));                                               \
-  } else {                                                                                                     \
-    static_assert(kCount == 64);                                                                               \
-    TWINFUSE_PRODUCT(128, type, TWINFUSE_FIRST_32 ", " TWINFUSE_SECOND_32, "%64, %65", "%66", "%67, %68",      \
-                     TWINFUSE_SUMS_16(0), TWINFUSE_SUMS_16(16), TWINFUSE_SUMS_16(32), TWINFUSE_SUMS_16(48));   \
-  }
-// clang-format on
-
-// Starts sums = [sums +] a b on a warpgroup, for 64 rows and 2 * kCount columns. A thread's sums[4 * j + i]
-// is at row 16 * warp + lane / 4 + 8 * (i / 2), and column 8 * j + 2 * (lane % 4) + i % 2.
-template <class T, int kCount, Sum kA, Sum kB>
-__device__ __forceinline__ void wgmma(float (&sums)[kCount], WgmmaDescriptor<kA> a, WgmmaDescriptor<kB> b,
-                                      bool add) {
-  if constexpr (std::is_same_v<T, __half>) {
-    TWINFUSE_PRODUCT_OF("f16")
-  } else {
-    TWINFUSE_PRODUCT_OF("bf16")
-  }
-}
-
-// Keeps the compiler from moving other uses of the sums across this point, since products write them later.
-template <int kCount>
-__device__ __forceinline__ void pin(float (&sums)[kCount]) {
-#pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
-}
-
-// Stages of shared memory that one thread fills and consuming warps empty, in turn.
-class Pipeline {
- public:
-  using Barriers = std::uint64_t[2 * kMostStages];
-
-  __device__ Pipeline(Address tiles, int stage_bytes, int stages, const Barriers& barriers)
-      : tiles_(tiles), barriers_(address_of(barriers)), stage_bytes_(stage_bytes), stages_(stages) {}
-
-  // By one thread, before the block synchronizes.
-  __device__ void init(int consuming_warps) const {
-    for (int stage = 0; stage < stages_; ++stage) {
-      full(stage).init(1);
-      empty(stage).init(consuming_warps);
-    }
-  }
-
-  // copy(stage, barrier) must copy exactly `bytes`.
-  template <class Copy>
-  __device__ __forceinline__ void fill(int bytes, const Copy& copy) {
-    empty(stage_).wait(parity_ ^ 1);
-    full(stage_).arrive_expecting(bytes);
-    copy(tiles_ + stage_ * stage_bytes_, full(stage_));
-    advance();
-  }
-
-  __device__ void seek(int step) {
-    stage_ = step % stages_;
-    parity_ = step / stages_ & 1;
-  }
-
-  // Calls start(stage, step) to start the products of each step, and started() after the last. Returns once
-  // all are done.
-  template <class Start, class Started>
-  __device__ __forceinline__ void consume(int steps, const Start& start, const Started& started) {
-    int previous = 0;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      full(stage_).wait(parity_);
-      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-      start(tiles_ + stage_ * stage_bytes_, step);
-      asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-      asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-      if (step > 0) release(previous);
-      previous = stage_;
-      advance();
-    }
-    started();
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    release(previous);
-  }
-
- private:
-  __device__ Mbarrier full(int stage) const { return {barriers_ + 16 * stage}; }
-  __device__ Mbarrier empty(int stage) const { return {barriers_ + 16 * stage + 8}; }
-  __device__ void release(int stage) const {
-    if (threadIdx.x % 32 == 0) empty(stage).arrive();
-  }
-  __device__ void advance() {
-    if (++stage_ < stages_) return;
-    stage_ = 0;
-    parity_ ^= 1;
-  }
-
-  Address tiles_, barriers_;
-  int stage_bytes_, stages_;
-  int stage_ = 0, parity_ = 0;
-};
+inline constexpr int kBlockBytes = 16 * kPanelRowBytes;  // From a block to the one below it in memory.
 
 }  // namespace twinfuse::native::hopper

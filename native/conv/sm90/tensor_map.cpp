@@ -40,11 +40,8 @@ void check(CUresult status) {
 }
 
 template <std::size_t kRank>
-CUtensorMap map_panels(void* data, const Axes<kRank>& axes, int panel_rows, std::size_t row_axis) {
+CUtensorMap map_boxes(void* data, const Axes<kRank>& axes, const std::array<cuuint32_t, kRank>& box) {
   static auto* const kEncode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  std::array<cuuint32_t, kRank> box = axes.steps;
-  box.front() = kPanel;
-  box.at(row_axis) = panel_rows;
   CUtensorMap map{};
   check(kEncode(&map, kType, kRank, data, axes.extents.data(), axes.strides.data(), box.data(),
                 axes.steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
@@ -61,15 +58,23 @@ std::array<int, 2> last_corner(const core::Geometry& g) {
 }  // namespace
 
 CUtensorMap map_matrix(void* data, std::int64_t rows, std::int64_t columns, int panel_rows) {
-  return map_panels(data, Axes<2>({columns, rows}), panel_rows, 1);
+  return map_boxes(data, Axes<2>({columns, rows}), {kPanel, 1U * panel_rows});
 }
 
 CUtensorMap map_images(void* data, std::int64_t images, std::int64_t pixels, std::int64_t c, int panel_rows) {
-  return map_panels(data, Axes<3>({c, pixels, images}), panel_rows, 1);
+  return map_boxes(data, Axes<3>({c, pixels, images}), {kPanel, 1U * panel_rows, 1});
 }
 
 CUtensorMap map_filter(void* data, std::int64_t k, int taps, std::int64_t c, int panel_rows) {
-  return map_panels(data, Axes<3>({c, taps, k}), panel_rows, 2);
+  return map_boxes(data, Axes<3>({c, taps, k}), {kPanel, 1, 1U * panel_rows});
+}
+
+CUtensorMap map_plane(void* data, const core::Geometry& shape, int plane, const std::array<unsigned, 3>& box) {
+  const int top = plane / shape.stride_w, left = plane % shape.stride_w;
+  const cuuint64_t pixel = 2 * shape.c, line = shape.w * pixel;
+  Axes<4> axes({shape.c, panels_for(shape.w - left, shape.stride_w), shape.n, panels_for(shape.h - top, shape.stride_h)});
+  axes.strides = {shape.stride_w * pixel, shape.h * line, shape.stride_h * line};
+  return map_boxes(static_cast<std::byte*>(data) + top * line + left * pixel, axes, {kPanel, box[0], box[1], box[2]});
 }
 
 bool can_map_windows(const core::Geometry& shape) {

@@ -4,11 +4,14 @@
 
 #include <cuda.h>
 
+#include <array>
+
 #include "ops/op.hpp"
 
 namespace twinfuse::native {
 
 inline constexpr int kPanel = 64, kPanelRowBytes = 2 * kPanel;
+inline constexpr int kPanelBytes = kPanel * kPanelRowBytes;  // Of one with as many rows as channels.
 inline constexpr int kMostStages = 8;  // Of a pipeline of panels in shared memory.
 
 inline int panels_for(std::int64_t count, int size = kPanel) {
@@ -20,6 +23,9 @@ CUtensorMap map_matrix(void* data, std::int64_t rows, std::int64_t columns, int 
 CUtensorMap map_images(void* data, std::int64_t images, std::int64_t pixels, std::int64_t c, int panel_rows);
 // KRSC. A panel has a row for each filter, at one tap.
 CUtensorMap map_filter(void* data, std::int64_t k, int taps, std::int64_t c, int panel_rows);
+// Every stride-th pixel of the input of `shape`, from (plane / stride_w, plane % stride_w) on. A panel is
+// [lines, images, pixels], and `box` has those three numbers from the last to the first.
+CUtensorMap map_plane(void* data, const core::Geometry& shape, int plane, const std::array<unsigned, 3>& box);
 // The input of `shape`. A panel has a row for each output pixel, at one tap.
 CUtensorMap map_windows(void* data, const core::Geometry& shape, int panel_rows);
 bool can_map_windows(const core::Geometry& shape);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/numeric.hpp"
 #include "base/text.hpp"
 
 namespace twinfuse::native {
@@ -29,9 +28,7 @@ Geometry transposed(const Geometry& g) {
 bool suits(const Op& op) {
   const Geometry& g = op.shape;
   const bool forward = op.kind == OpKind::kConvForward;
-  if (!core::is_16_bit(op.dtype) || op.prologue.affine || g.groups != 1 || g.c % kVector != 0 ||
-      g.k % kVector != 0)
-    return false;
+  if (op.prologue.affine || op.is_group()) return false;
   if (op.has_mask() && (op.gate() != core::Gate::kBits || (forward ? g.k : g.c) % 32 != 0)) return false;
   const bool takes_factor = op.factor() == core::Factor::kImage &&
                             (forward || (op.epilogue.corrected && op.activation().is_relu_or_none()));
@@ -51,7 +48,6 @@ bool needs_narrow_tiles(const Op& op) {
 TiledConv lay_out(const Op& op, int tile_columns, bool resident, int multiprocessors) {
   const bool forward = op.kind == OpKind::kConvForward;
   TiledConv conv{};
-  conv.launch.op = op;
   const Geometry& g = conv.shape = forward ? op.shape : transposed(op.shape);
   conv.rows = static_cast<int>(g.output_rows());
   conv.columns = static_cast<int>(g.k);
@@ -78,12 +74,11 @@ TiledConv lay_out(const Op& op, int tile_columns, bool resident, int multiproces
   return conv;
 }
 
-void run(TiledConv conv, const core::Args& args, void* workspace, Stream stream) {
-  const Op& op = conv.launch.op;
+void run(TiledConv conv, const Launch& launch) {
+  const Op& op = launch.op;
+  const core::Args& args = launch.args;
   const bool forward = op.kind == OpKind::kConvForward;
-  conv.launch.args = args;
-  conv.launch.workspace = workspace;
-  conv.launch.stream = stream;
+  conv.launch = launch;
   const auto like_output = [&](core::Port port) {
     return map_matrix(args[port], conv.rows, conv.columns, kTileRows);
   };
@@ -100,33 +95,29 @@ void run(TiledConv conv, const core::Args& args, void* workspace, Stream stream)
     conv.correction = map_filter(args[kCorrection], conv.columns, 1, conv.columns, conv.tile_columns);
   }
   launch_tiled_conv(conv);
-  if (op.epilogue.bn_sums) finish_gradient_sums(conv.launch, conv.row_shares);
-  if (op.moments() != core::Moments::kNone) finish_statistics(conv.launch, conv.row_shares);
+  finish_convolution_sums(launch, conv.row_shares);
 }
 
 }  // namespace
 
-core::Offer offer_tiled_conv(const Op& op, int multiprocessors) {
+std::vector<core::Candidate> tiled_conv_candidates(const Op& op, const gpu::Hardware& hardware) {
   // With fewer, a filter that stays in shared memory leaves too little of the input in flight.
   constexpr int kFewestStages = 4;
-  core::Offer offer;
-  if (!suits(op)) return offer;
+  std::vector<core::Candidate> candidates;
+  if (!suits(op)) return candidates;
   for (const int tile_columns : {2 * kPanel, kPanel}) {
     for (const bool resident : {true, false}) {
       if (tile_columns > kPanel && needs_narrow_tiles(op)) continue;
-      const TiledConv conv = lay_out(op, tile_columns, resident, multiprocessors);
+      const TiledConv conv = lay_out(op, tile_columns, resident, hardware.multiprocessors);
       if ((tile_columns > kPanel && conv.columns <= kPanel) || (resident && conv.stages < kFewestStages))
         continue;
-      const std::size_t sums = op.convolves_and_sums() ? std::size_t{2} * conv.row_shares * conv.columns : 0;
-      offer.candidates.push_back(core::ready_candidate(
+      candidates.push_back(kernel_candidate(
           core::text("tiled convolution kernel, ", resident ? "resident filter, " : "", kTileRows, " x ",
                      tile_columns),
-          sums * sizeof(double), [conv](const core::Args& args, void* workspace, Stream stream) {
-            run(conv, args, workspace, stream);
-          }));
+          op, hardware, convolution_sum_bytes(op, conv.row_shares), [conv](const Launch& launch) { run(conv, launch); }));
     }
   }
-  return offer;
+  return candidates;
 }
 
 }  // namespace twinfuse::native

@@ -1,15 +1,14 @@
 // Forward convolutions and data gradients as a product of tiles with any epilogue, on compute capability 9.0.
 #pragma once
 
+#include "native/candidate.hpp"
 #include "native/common/divisor.hpp"
 #include "native/conv/sm90/tensor_map.hpp"
-#include "native/kernels.hpp"
-#include "ops/backend.hpp"
 
 namespace twinfuse::native {
 
 // Nothing for an op that the kernel cannot do.
-core::Offer offer_tiled_conv(const core::Op& op, int multiprocessors);
+std::vector<core::Candidate> tiled_conv_candidates(const core::Op& op, const gpu::Hardware& hardware);
 
 inline constexpr int kTileRows = 128;
 inline constexpr int kTileMemory = 224 << 10;  // Shared bytes for the results' tiles and the stages.

@@ -1,6 +1,6 @@
 // One block an SM. A thread copies the factors' tiles into a pipeline; two warpgroups take the output's tiles
 // in turn, so that one multiplies while the other finishes and stores.
-#include "gpu/launch.cuh"
+#include "native/conv/sm90/pipeline.cuh"
 #include "native/conv/sm90/tiled_epilogue.cuh"
 
 namespace twinfuse::native {
@@ -117,7 +117,7 @@ __device__ __forceinline__ void multiply_steps(Pipeline& pipeline, int steps, Ad
         for (int slice = 0; slice < kPanel / 16; ++slice) {
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
-            wgmma<T>(tile[half], WgmmaDescriptor<Sum::kAlongRows>(stage + half * kInputBytes / 2, slice),
+            wgmma<T, 2 * kCount>(tile[half], WgmmaDescriptor<Sum::kAlongRows>(stage + half * kInputBytes / 2, slice),
                      WgmmaDescriptor<kFilter>(filter, slice), add || step > 0 || slice > 0);
           }
         }
@@ -223,8 +223,7 @@ __device__ __forceinline__ void consume(const Share<kColumns>& share, Pipeline p
 template <class T, int kColumns, TileKind kKind>
 __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     tiled_conv_kernel(const __grid_constant__ TiledConv conv) {
-  extern __shared__ __align__(1024) std::byte memory[];
-  auto& shared = *reinterpret_cast<Shared<kColumns>*>(memory);
+  auto& shared = shared_memory<Shared<kColumns>>();
   const Share<kColumns> share(conv);
   const Pipeline pipeline(address_of(shared.tiles) + conv.resident_bytes, conv.stage_bytes, conv.stages,
                           shared.pipeline);
@@ -234,15 +233,16 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     for (const std::uint64_t& barrier : shared.result_ready) Mbarrier{address_of(&barrier)}.init(1);
     proxy_fence();
   }
+  gpu::await_predecessor();
   if (kKind != TileKind::kStatistics && threadIdx.x < kColumns)
-    shared.tables.fill(conv, share.first_column, threadIdx.x);
+    shared.tables.fill(conv.launch, conv.columns, share.first_column, threadIdx.x, conv.launch.op.has_general_stages());
   __syncthreads();
   if (threadIdx.x >= kConsumers) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    lower_registers<24>();
     if (threadIdx.x == kConsumers)
       produce<kColumns, TileEpilogue<T, kColumns, kKind>::kForward>(share, pipeline, shared);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    raise_registers<240>();
     consume<T, kColumns, kKind>(share, pipeline, shared);
   }
 }
@@ -267,10 +267,7 @@ void launch_as(const TiledConv& conv) {
                     : tiled_conv_kernel<T, kColumns, TileKind::kMultipliedGradient>;
     }
   }
-  constexpr int kBytes = sizeof(Shared<kColumns>);
-  gpu::allow_shared_memory(kernel, kBytes);
-  gpu::launch_kernel(kernel, {conv.row_shares * conv.column_tiles, kConsumers + kWarpgroup, kBytes},
-                     "The tiled convolution kernel", conv.launch.stream, conv);
+  start_large(conv.launch, kernel, {conv.row_shares * conv.column_tiles, kConsumers + kWarpgroup, sizeof(Shared<kColumns>)}, conv);
 }
 
 }  // namespace

@@ -2,15 +2,14 @@
 // convolution.
 #pragma once
 
+#include "native/candidate.hpp"
 #include "native/common/divisor.hpp"
 #include "native/conv/sm90/tensor_map.hpp"
-#include "native/kernels.hpp"
-#include "ops/backend.hpp"
 
 namespace twinfuse::native {
 
-// Nothing for an op that the kernel cannot do.
-core::Offer offer_tiled_products(const core::Op& op, int multiprocessors);
+// It also takes the group of a pivoted tail and the Gram matrix of its result.
+std::vector<core::Candidate> tiled_products_candidates(const core::Op& op, const gpu::Hardware& hardware);
 
 // The kernel's argument. A block takes 128 of the k rows, `tile_columns` of the c columns, and one part of
 // the pixels.
@@ -23,8 +22,11 @@ struct TiledProducts {
   // With a factor for each image, no step has pixels of two. Without, the batch is one image.
   const void* factors;
   Divisor image_steps;
+  bool gram;  // Then `dy` is x too.
+  // The op whose scale and bias apply to x first, if it has those: the weight gradient, or the tail.
+  Launch prologue;
 };
 
-void launch_tiled_products(const TiledProducts& products, DType dtype, Stream stream);
+void launch_tiled_products(const TiledProducts& products);
 
 }  // namespace twinfuse::native

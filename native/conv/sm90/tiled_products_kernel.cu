@@ -1,7 +1,7 @@
 // One block an SM. A thread copies both factors' tiles into a pipeline, and two warpgroups take 64 rows of
-// the result each.
-#include "gpu/launch.cuh"
-#include "native/conv/sm90/hopper.cuh"
+// the result each. A third applies the prologue.
+#include "native/common/stages.cuh"
+#include "native/conv/sm90/pipeline.cuh"
 #include "native/conv/sm90/tiled_products.hpp"
 
 namespace twinfuse::native {
@@ -9,7 +9,7 @@ namespace {
 
 using namespace hopper;
 
-constexpr int kConsumers = 2 * kWarpgroup, kPanelBytes = kPanel * kPanelRowBytes;
+constexpr int kConsumers = 2 * kWarpgroup, kCopier = 3 * kWarpgroup, kThreads = 4 * kWarpgroup;
 // Tensor cores truncate as they add, so their sums go into rounded ones after this many steps.
 constexpr int kRun = 8;
 
@@ -25,6 +25,7 @@ struct Shared {
 struct Share {
   int first_row, first_column, part;
   int steps, warpgroups;
+  bool diagonal;  // Of a Gram matrix: the panels of x serve as both factors.
 };
 
 // Among all blocks' steps. They go backwards, since the last pixels were written last, and are still in the
@@ -38,12 +39,62 @@ __device__ void produce(const TiledProducts& products, const Share& share, Pipel
   for (int step = 0; step < share.steps; ++step) {
     unsigned image = number_of(products, share, step);
     const int pixel = products.image_steps.take_remainder(image) * kPanel;
-    pipeline.fill((share.warpgroups + kColumns / kPanel) * kPanelBytes, [&](Address stage, Mbarrier done) {
-      for (int i = 0; i < share.warpgroups; ++i)
+    const int left = share.diagonal ? 0 : share.warpgroups;
+    pipeline.fill((left + kColumns / kPanel) * kPanelBytes, [&](Address stage, Mbarrier done) {
+      for (int i = 0; i < left; ++i)
         load(stage + i * kPanelBytes, products.dy, done, share.first_row + i * kPanel, pixel, image);
 #pragma unroll
       for (int i = 0; i < kColumns / kPanel; ++i)
         load(stage + (2 + i) * kPanelBytes, products.x, done, share.first_column + i * kPanel, pixel, image);
+    });
+  }
+}
+
+// A thread keeps to one Pack of one panel. The blocks on the diagonal also write a tail's results.
+template <class T, int kColumns>
+__device__ __forceinline__ void apply_prologue(const TiledProducts& products, const Share& share, Pipeline pipeline) {
+  using P = Pack<T, kVector>;
+  using Wide = Pack<float, kVector>;
+  constexpr int kBatch = 4;
+  const core::Op& op = products.prologue.op;
+  const core::Args& args = products.prologue.args;
+  const bool both = products.gram && !share.diagonal, tail = op.epilogue.pivoted;
+  const int panels = both ? 4 : kColumns / kPanel, lane = threadIdx.x % kWarpgroup / 8;
+  const int panel = lane % panels + (both ? 0 : 2), slot = lane / panels, slots = kWarpgroup / 8 / panels;
+  const int packs = products.c / kVector, rows = static_cast<int>(op.shape.rows());
+  const int pack = ((panel < 2 ? share.first_row : share.first_column) + panel % 2 * kPanel) / kVector + threadIdx.x % 8;
+  const auto constants = [&](Port port) { return Wide::load(args[port], min(pack, packs - 1)); };
+  const Wide scale = constants(Port::kScale), bias = constants(Port::kBias);
+  Wide pivot = {};
+  if (tail) {
+    const Wide beta = constants(Port::kBeta);
+    pivot = Wide::of([&](int i) { return static_cast<float>(static_cast<T>(core::relu(beta[i]))); });
+    if (share.diagonal && share.part == 0 && slot == 0 && pack < packs) pivot.store(args[Port::kPivot], pack);
+  }
+  for (int step = 0; step < share.steps; ++step) {
+    const int first = number_of(products, share, step) * kPanel;
+    pipeline.change([&](Address stage) {
+#pragma unroll 1
+      for (int row = slot; row < kPanel && pack < packs; row += kBatch * slots) {
+        const auto own = [&](int i) {
+          return pointer_to<P>(stage + panel * kPanelBytes + swizzled(row + i * slots, threadIdx.x % 8));
+        };
+        float values[kBatch * kVector];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const P x = P::load(own(i), 0);
+#pragma unroll
+          for (int j = 0; j < kVector; ++j) values[i * kVector + j] = fmaf(x[j], scale[j], bias[j]);
+        }
+        activate_all(tail ? op.epilogue.activation : op.prologue.activation, values);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const int at = first + row + i * slots;
+          const P y = P::of([&](int j) { return values[i * kVector + j] - pivot[j]; });
+          if (at < rows) y.store(own(i), 0);
+          if (at < rows && tail && share.diagonal) y.store(args[Port::kY], at * packs + pack);
+        }
+      }
     });
   }
 }
@@ -64,10 +115,10 @@ __device__ __forceinline__ void consume(const TiledProducts& products, const Sha
         [&](Address stage, int step) {
 #pragma unroll
           for (int slice = 0; slice < kPanel / 16; ++slice) {
-            const WgmmaDescriptor<Sum::kAcrossRows> dy(stage + own * kPanelBytes, slice),
+            const WgmmaDescriptor<Sum::kAcrossRows> dy(stage + (share.diagonal ? 2 + own : own) * kPanelBytes, slice),
                 x(stage + 2 * kPanelBytes, slice);
-            wgmma<T>(run, dy, x, step > 0 || slice > 0);
-            wgmma<T>(run_sums, dy, WgmmaDescriptor<Sum::kAlongRows>(ones, 0), step > 0 || slice > 0);
+            wgmma<T, kColumns>(run, dy, x, step > 0 || slice > 0);
+            wgmma<T, 8>(run_sums, dy, WgmmaDescriptor<Sum::kAlongRows>(ones, 0), step > 0 || slice > 0);
           }
         },
         [] {});
@@ -98,45 +149,48 @@ __device__ __forceinline__ void consume(const TiledProducts& products, const Sha
 }
 
 template <class T, int kColumns>
-__global__ void __launch_bounds__(kConsumers + 32, 1)
+__global__ void __launch_bounds__(kThreads, 1)
     tiled_products_kernel(const __grid_constant__ TiledProducts products) {
-  extern __shared__ __align__(1024) std::byte memory[];
-  auto& shared = *reinterpret_cast<Shared<kColumns>*>(memory);
+  auto& shared = shared_memory<Shared<kColumns>>();
   const int tile = blockIdx.x % (products.row_tiles * products.column_tiles);
   Share share{tile / products.column_tiles * 2 * kPanel, tile % products.column_tiles * kColumns,
               static_cast<int>(blockIdx.x) / (products.row_tiles * products.column_tiles)};
   share.steps = (products.steps - share.part + products.parts - 1) / products.parts;
   share.warpgroups = share.first_row + kPanel < products.k ? 2 : 1;
-  const Pipeline pipeline(address_of(shared.tiles), shared.kStageBytes, shared.kStages, shared.pipeline);
+  share.diagonal = products.gram && share.first_row == share.first_column;
+  const bool has_prologue = products.prologue.args[Port::kScale] != nullptr;
+  const Pipeline pipeline(address_of(shared.tiles), shared.kStageBytes, shared.kStages, shared.pipeline, has_prologue);
   if (threadIdx.x < kConsumers) shared.ones[threadIdx.x] = narrow<T>(1, 1);
-  if (threadIdx.x == kConsumers) pipeline.init(share.warpgroups * kWarpgroup / 32);
+  if (threadIdx.x == kConsumers) pipeline.init(share.warpgroups * kWarpgroup / 32, kWarpgroup / 32);
   proxy_fence();
   __syncthreads();
+  gpu::await_predecessor();
   const int own = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0);
-  if (own < share.warpgroups) {
-    consume<T, kColumns>(products, share, pipeline, address_of(shared.ones), own);
-  } else if (threadIdx.x == kConsumers) {
-    produce<kColumns>(products, share, pipeline);
+  if (threadIdx.x < kConsumers) {
+    raise_registers<184>();
+    if (own < share.warpgroups) consume<T, kColumns>(products, share, pipeline, address_of(shared.ones), own);
+  } else if (threadIdx.x < kCopier) {
+    lower_registers<112>();
+    if (has_prologue) apply_prologue<T, kColumns>(products, share, pipeline);
+  } else {
+    lower_registers<32>();
+    if (threadIdx.x == kCopier) produce<kColumns>(products, share, pipeline);
   }
 }
 
 template <class T, int kColumns>
-void launch_as(const TiledProducts& products, Stream stream) {
-  constexpr int kBytes = sizeof(Shared<kColumns>);
-  const auto kernel = tiled_products_kernel<T, kColumns>;
-  gpu::allow_shared_memory(kernel, kBytes);
-  gpu::launch_kernel(kernel,
-                     {products.parts * products.row_tiles * products.column_tiles, kConsumers + 32, kBytes},
-                     "The tiled products kernel", stream, products);
+void launch_as(const TiledProducts& products) {
+  start_large(products.prologue, tiled_products_kernel<T, kColumns>,
+              {products.parts * products.row_tiles * products.column_tiles, kThreads, sizeof(Shared<kColumns>)}, products);
 }
 
 }  // namespace
 
-void launch_tiled_products(const TiledProducts& products, DType dtype, Stream stream) {
+void launch_tiled_products(const TiledProducts& products) {
   const bool narrow = products.tile_columns == kPanel;
-  if (dtype == DType::kF16)
-    return (narrow ? launch_as<__half, kPanel> : launch_as<__half, 2 * kPanel>)(products, stream);
-  (narrow ? launch_as<__nv_bfloat16, kPanel> : launch_as<__nv_bfloat16, 2 * kPanel>)(products, stream);
+  if (products.prologue.op.dtype == DType::kF16)
+    return (narrow ? launch_as<__half, kPanel> : launch_as<__half, 2 * kPanel>)(products);
+  (narrow ? launch_as<__nv_bfloat16, kPanel> : launch_as<__nv_bfloat16, 2 * kPanel>)(products);
 }
 
 }  // namespace twinfuse::native

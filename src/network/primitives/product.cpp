@@ -58,10 +58,9 @@ TensorId write_both_gradients(BackwardWriter& out, NodeId node, const Gradient& 
         out.on(node, {.kind = OpKind::kFactorGrad, .prologue = {.affine = saved.joined, .factor = factor}}),
         tensors)[kDFactor];
   }
-  const Op both{.kind = OpKind::kActivationGrad,
-                .epilogue = {.factor = factor},
-                .companion = {true, OpKind::kFactorGrad, {.factor = factor}}};
-  const Binding made = out.add(node, out.on(node, both), tensors.with({{kDx, out.claim(x)}}));
+  Op both = out.on(node, {.kind = OpKind::kActivationGrad, .epilogue = {.factor = factor}});
+  both.companion = {.link = Link::kDy, .kind = OpKind::kFactorGrad, .shape = both.shape, .prologue = {.factor = factor}};
+  const Binding made = out.add(node, both, tensors.with({{kDx, out.claim(x)}}));
   out.deliver(node, x, made[kDx]);
   return made[kDFactor];
 }

@@ -1,0 +1,30 @@
+// How the kernels of an op are launched. Each of them starts with gpu::await_predecessor().
+#pragma once
+
+#include "gpu/launch.cuh"
+#include "native/kernels.hpp"
+
+namespace twinfuse::native {
+
+template <class... Parameters>
+void start(const Launch& launch, void (*kernel)(Parameters...), gpu::Grid grid,
+           const std::type_identity_t<Parameters>&... arguments) {
+  grid.early = launch.hardware.launches_early();
+  gpu::launch_kernel(kernel, grid, "A kernel launch", launch.stream, arguments...);
+}
+
+// For a kernel that may need more than 48 KB of shared memory, and has none but the dynamic kind.
+template <class... Parameters>
+void start_large(const Launch& launch, void (*kernel)(Parameters...), const gpu::Grid& grid,
+                 const std::type_identity_t<Parameters>&... arguments) {
+  gpu::allow_shared_memory(kernel, launch.hardware.block_shared_bytes);
+  start(launch, kernel, grid, arguments...);
+}
+
+// Calls task.apply(i) for each i below task.count().
+template <class Task>
+void start_each(const Launch& launch, const Task& task) {
+  gpu::for_each(task, "A kernel launch", launch.stream, launch.hardware.launches_early());
+}
+
+}  // namespace twinfuse::native

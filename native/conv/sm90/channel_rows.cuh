@@ -1,0 +1,233 @@
+// Epilogues and prologues for products that have a row for each channel, and a column for each pixel. A thread
+// then has just two channels, so their constants and their sums take few registers.
+#pragma once
+
+#include "native/common/pivoted_sums.cuh"
+#include "native/common/stages.cuh"
+#include "native/conv/sm90/hopper.cuh"
+
+namespace twinfuse::native::hopper {
+
+// Among a warpgroup's 64. A thread's other channel comes eight later.
+__device__ inline int own_channel() { return threadIdx.x % kWarpgroup / 32 * 16 + threadIdx.x % 32 / 4; }
+
+// For Block's transposed load and store: this warp's channels, at the first 16 pixels of a panel.
+__device__ inline Address own_block(Address panel) {
+  const int lane = threadIdx.x % 32, pack = threadIdx.x % kWarpgroup / 32 * 2 + lane / 8 % 2;
+  return panel + swizzled(lane / 16 * 8 + lane % 8, pack);
+}
+
+// The values of a per-channel port for this thread's channels. Zero for a port or a channel that is absent.
+struct ChannelPair {
+  __device__ ChannelPair(const Launch& launch, Port port, int first_channel, int channels) {
+    const float* const all = launch.args.as<float>(port);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int channel = first_channel + own_channel() + 8 * i;
+      values[i] = all != nullptr && channel < channels ? all[channel] : 0;
+    }
+  }
+  __device__ float operator[](int i) const { return values[i % 2]; }
+
+  float values[2];
+};
+
+// Which of a warp's 16 x 64 elements count: those of pixels that exist, and that a mask lets pass.
+class Gates {
+ public:
+  Gates() = default;
+
+  // row_of(pixel) is that pixel's row in the tensor, or negative. `mask` may be null.
+  template <class RowOf>
+  __device__ __forceinline__ Gates(const RowOf& row_of, const void* mask, int first_channel, int channels) {
+    const int first = first_channel + own_channel() / 16 * 16;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = row_of(threadIdx.x % 32 * 2 + i);
+      halves_[i] = row < 0 ? 0 : 0xffffU;
+      if (row >= 0 && mask != nullptr && first < channels)
+        halves_[i] = static_cast<const std::uint16_t*>(mask)[(1U * row * channels + first) / 16];
+    }
+  }
+
+  // 16 bits for each of this thread's two pixels among the j-th eight. The whole warp must ask.
+  __device__ std::uint32_t word(int j) const {
+    return __shfl_sync(~0U, halves_[0] | halves_[1] << 16, 4 * j + threadIdx.x % 4);
+  }
+
+  // Bit i is for element i of this thread's part of a Block.
+  struct OfBlock {
+    std::uint32_t words[2];
+    __device__ bool operator[](int i) const { return (words[i / 4] & 1U << (i / 2 % 2 * 8 + i % 2 * 16)) != 0; }
+  };
+  __device__ OfBlock of_block(int block) const {
+    const int shift = threadIdx.x % 32 / 4;
+    return {{word(2 * block) >> shift, word(2 * block + 1) >> shift}};
+  }
+
+  // Of the two pixels that this lane has looked up.
+  __device__ int count() const { return (halves_[0] & 1) + (halves_[1] & 1); }
+
+ private:
+  std::uint32_t halves_[2] = {};  // Apart, so that nothing waits for the mask before it is needed.
+};
+
+// Two sums for each of a thread's channels: in f32 within a tile, and in f64 over the tiles.
+class ChannelTotals {
+ public:
+  __device__ __forceinline__ void add(int i, float value, float factor) {
+    tile_[i % 2] = {tile_[i % 2].x + value, fmaf(value, factor, tile_[i % 2].y)};
+  }
+
+  __device__ __forceinline__ void end_tile() { take({tile_[0].x, tile_[0].y}, {tile_[1].x, tile_[1].y}); }
+
+  // For sums about pivots that the four threads of a channel share. `count` is that of all four.
+  __device__ __forceinline__ void end_tile(const float (&pivots)[2], int count) {
+    const int own = threadIdx.x % 4 == 0 ? count : 0;
+    take(raw_sums(tile_[0], pivots[0], own), raw_sums(tile_[1], pivots[1], own));
+  }
+
+  // Into one row of a workspace of [parts, channels] double2.
+  __device__ void store(void* workspace, int part, int first_channel, int channels) const {
+    const int channel = first_channel + own_channel() + threadIdx.x % 2 * 8;
+    if (channel < channels)
+      static_cast<double*>(workspace)[(part * channels + channel) * 2 + threadIdx.x / 2 % 2] = total_;
+  }
+
+ private:
+  // Each of the four threads keeps one of the four numbers.
+  __device__ __forceinline__ void take(double2 low, double2 high) {
+    total_ += fold(fold(low.x, high.x, 1), fold(low.y, high.y, 1), 2);
+    tile_[0] = tile_[1] = {};
+  }
+
+  float2 tile_[2] = {};
+  double total_ = 0;
+};
+
+// The statistics of values as they are stored, about each tile's first pixel.
+template <class T>
+class ChannelStatistics {
+ public:
+  __device__ __forceinline__ void begin_tile(const Block& first) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) pivots_[i] = widen<T>(__shfl_sync(~0U, first.pairs[i], 0, 4)).x;
+  }
+
+  // counts[i] says whether element i does.
+  template <class Counts>
+  __device__ __forceinline__ void add(const Block& values, const Counts& counts) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float offset = values.element<T>(i) - pivots_[i / 2 % 2];
+      if (counts[i]) totals.add(i / 2, offset, offset);
+    }
+  }
+
+  __device__ __forceinline__ void end_tile(int count) { totals.end_tile(pivots_, count); }
+
+  ChannelTotals totals;
+
+ private:
+  float pivots_[2];
+};
+
+// kNone also serves a mask. kGeneral is for sums after any activation but a ReLU.
+enum class GradientSums { kNone, kRelu, kGeneral };
+
+inline GradientSums gradient_sums_of(const core::Op& op) {
+  if (!op.epilogue.bn_sums) return GradientSums::kNone;
+  return op.activation().is_relu_or_none() ? GradientSums::kRelu : GradientSums::kGeneral;
+}
+
+// A data gradient's gate, and a batch norm's sums of the result as it is stored.
+template <class T, GradientSums kSums>
+class ChannelGradient {
+ public:
+  __device__ ChannelGradient(const Launch& launch, int first_channel)
+      : op_(launch.op),
+        mean_(launch, Port::kMean, first_channel, op_.shape.c),
+        scale_(launch, Port::kGamma, first_channel, op_.shape.c),
+        beta_(launch, Port::kBeta, first_channel, op_.shape.c) {
+    const ChannelPair invstd(launch, Port::kInvStd, first_channel, op_.shape.c);
+    const bool recomputes = op_.gate() == core::Gate::kRecompute;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      scale_.values[i] = recomputes ? scale_[i] * invstd[i] : 0;
+      beta_.values[i] = recomputes ? beta_[i] : 1;
+    }
+  }
+
+  __device__ __forceinline__ Block finish(const float* sums, const Block& x, Gates::OfBlock passes) {
+    float g[8], offsets[8], u[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      offsets[i] = x.element<T>(i) - mean_[i / 2];
+      u[i] = fmaf(offsets[i], scale_[i / 2], beta_[i / 2]);
+      g[i] = sums[i];
+    }
+    if constexpr (kSums == GradientSums::kGeneral) chain_all(op_.activation().with(core::Gate::kRecompute), u, 0, g);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) g[i] = passes[i] && !(kSums == GradientSums::kRelu && u[i] <= 0) ? g[i] : 0;
+    const Block stored = Block::of<T>(g);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (kSums != GradientSums::kNone && passes[i]) totals.add(i / 2, stored.element<T>(i), offsets[i]);
+    }
+    return stored;
+  }
+
+  ChannelTotals totals;
+
+ private:
+  const core::Op& op_;
+  ChannelPair mean_, scale_, beta_;
+};
+
+// A weight gradient's x, as the left factor of a product: 64 pixels, with the prologue if the op has one.
+template <class T>
+class ChannelPrologue {
+ public:
+  __device__ ChannelPrologue(const Launch& launch, int first_channel)
+      : op_(launch.op),
+        scale_(launch, Port::kScale, first_channel, op_.shape.c),
+        bias_(launch, Port::kBias, first_channel, op_.shape.c) {}
+
+  // A pixel with a negative row_of(pixel) becomes zero.
+  template <class RowOf>
+  __device__ __forceinline__ void apply(Block (&blocks)[4], const RowOf& row_of) const {
+    if (!op_.prologue.affine) return;
+    const Gates gates(row_of, nullptr, 0, 0);
+    if (op_.prologue.activation.function == Activation::kRelu) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        std::uint32_t& pair = blocks[i / 4].pairs[i % 4];
+        const float2 x = widen<T>(pair);
+        pair = narrow_relu<T>(fmaf(x.x, scale_[i], bias_[i]), fmaf(x.y, scale_[i], bias_[i]));
+      }
+    } else {
+#pragma unroll 1
+      for (int turn = 0; turn < 4; ++turn) {  // The blocks take turns in the first place, which keeps the code short.
+        float values[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values[i] = fmaf(blocks[0].element<T>(i), scale_[i / 2], bias_[i / 2]);
+        activate_all(op_.prologue.activation, values);
+#pragma unroll
+        for (int i = 0; i < 3; ++i) blocks[i] = blocks[i + 1];
+        blocks[3] = Block::of<T>(values);
+      }
+    }
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const std::uint32_t word = gates.word(j);
+      blocks[j / 2].pairs[j % 2 * 2] &= word;
+      blocks[j / 2].pairs[j % 2 * 2 + 1] &= word;
+    }
+  }
+
+ private:
+  const core::Op& op_;
+  ChannelPair scale_, bias_;
+};
+
+}  // namespace twinfuse::native::hopper
