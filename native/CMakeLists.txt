@@ -9,7 +9,7 @@ twinfuse_library(native
           inspector/tasks.cu
           norm/gradient.cu norm/gram.cu norm/layer_norm.cu norm/legacy_tail.cu norm/statistics.cu norm/tail.cu
           pooling/image_sums.cu pooling/pooling.cu pooling/resampling.cu
-          stem/forward.cu stem/offer.cpp stem/pooling.cu stem/weight_gradient.cu
+          stem/forward.cu stem/offer.cpp stem/pooling.cu stem/sm90/offer.cpp stem/weight_gradient.cu
   USES base ops device definition gpu)
 
 # These use instructions that only compute capability 9.0 has, so they are built for it whatever the other
@@ -17,7 +17,8 @@ twinfuse_library(native
 add_library(twinfuse_hopper OBJECT
   conv/sm90/halo/convolution.cu conv/sm90/halo/weight_gradient.cu
   conv/sm90/paired_convs_kernel.cu conv/sm90/paired_gradients_kernel.cu
-  conv/sm90/tiled_conv_kernel.cu conv/sm90/tiled_products_kernel.cu)
+  conv/sm90/tiled_conv_kernel.cu conv/sm90/tiled_products_kernel.cu
+  stem/sm90/forward.cu stem/sm90/weight_gradient.cu)
 set_target_properties(twinfuse_hopper PROPERTIES CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden UNITY_BUILD OFF)
 target_compile_options(twinfuse_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
 target_include_directories(twinfuse_hopper PRIVATE ${PROJECT_BINARY_DIR}/views/native)

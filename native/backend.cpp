@@ -46,7 +46,10 @@ bool takes_slices(const Op& op) {
 bool is_product_gradient(const Op& op) {
   const core::Factor factor = op.epilogue.factor;
   return op.kind == OpKind::kActivationGrad && op.epilogue == core::Epilogue{.factor = factor} &&
-         op.companion == core::Companion{.link = core::Link::kDy, .kind = OpKind::kFactorGrad, .shape = op.shape, .prologue = {.factor = factor}};
+         op.companion == core::Companion{.link = core::Link::kDy,
+                                         .kind = OpKind::kFactorGrad,
+                                         .shape = op.shape,
+                                         .prologue = {.factor = factor}};
 }
 
 class NativeBackend final : public core::Backend {
@@ -164,7 +167,8 @@ class NativeBackend final : public core::Backend {
   core::Offer convolution(const Op& op) const {
     core::Offer offer;
     if (hardware_.is_hopper()) offer.candidates = hopper_candidates(op, hardware_);
-    if (hardware_.has_mma()) std::ranges::move(halo_candidates(op, hardware_), std::back_inserter(offer.candidates));
+    if (hardware_.has_mma())
+      std::ranges::move(halo_candidates(op, hardware_), std::back_inserter(offer.candidates));
     if (!core::has_only<&core::Epilogue::accumulate>(op)) return offer;
     const core::Offer gemm = cublas_ ? offer_gemm(cublas_, op) : core::Offer{.warning = no_cublas_};
     offer.candidates.insert(offer.candidates.end(), gemm.candidates.begin(), gemm.candidates.end());
@@ -199,7 +203,7 @@ class NativeBackend final : public core::Backend {
 
   core::Offer kernel(const Op& op, const Launcher& launch, bool sums = false) const {
     return {{kernel_candidate(core::text(core::name(op.kind), " kernel"), op, hardware_,
-                       sums ? partial_sum_bytes(op.shape.c, hardware_.multiprocessors) : 0, launch)}};
+                              sums ? partial_sum_bytes(op.shape.c, hardware_.multiprocessors) : 0, launch)}};
   }
 
   gpu::Hardware hardware_;

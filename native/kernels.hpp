@@ -13,7 +13,9 @@ struct Launch {
   Stream stream;
   gpu::Hardware hardware;
 
-  Launch of(const core::Member& member) const { return {member.op, member.pick(args), workspace, stream, hardware}; }
+  Launch of(const core::Member& member) const {
+    return {member.op, member.pick(args), workspace, stream, hardware};
+  }
 };
 
 // Channel counts that are a multiple of this take the vectorized kernels.

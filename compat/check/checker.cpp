@@ -14,7 +14,8 @@ using core::Against;
 
 constexpr std::size_t kKeptMismatches = 100;
 
-void count(CheckSummary& summary, const Kernel& kernel, const core::Op& op, const std::string& other, double share) {
+void count(CheckSummary& summary, const Kernel& kernel, const core::Op& op, const std::string& other,
+           double share) {
   auto pair = std::ranges::find_if(summary.pairs, [&](const PairCount& each) {
     return each.backend == kernel.backend && each.other_backend == other;
   });

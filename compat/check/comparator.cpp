@@ -58,8 +58,8 @@ std::vector<core::Problem> problems_of_members(const core::Problem& problem) {
   std::vector<core::Problem> all;
   core::Args inputs = problem.in;
   for (const core::Member& member : core::members(problem.op)) {
-    all.push_back({member.op, member.pick(inputs), member.pick(problem.out), member.pick(problem.other), nullptr,
-                   nullptr, problem.exact, problem.noisy});
+    all.push_back({member.op, member.pick(inputs), member.pick(problem.out), member.pick(problem.other),
+                   nullptr, nullptr, problem.exact, problem.noisy});
     for (const core::PortInfo& info : core::ports(member.op)) {
       if (info.writes()) inputs[member.place(info.port)] = all.back().out[info.port];
     }

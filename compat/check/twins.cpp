@@ -58,7 +58,11 @@ ChoicePtr resolve(Selector::Session& session, const Op& op, const Policy& policy
 // Without a choice, it has room for the old values only.
 Twin lay_out(const core::Member& member, const Choice* choice, KernelPtr lead) {
   const Op& op = member.op;
-  Twin twin{member, std::move(lead), {}, std::vector<std::size_t>(std::size_t{2} * core::kPortCount), core::ports(op)};
+  Twin twin{member,
+            std::move(lead),
+            {},
+            std::vector<std::size_t>(std::size_t{2} * core::kPortCount),
+            core::ports(op)};
   core::Step step{op, {}, ""};
   for (const core::PortInfo& info : twin.ports) {
     const int i = step.tensors[info.port] = static_cast<int>(info.port);

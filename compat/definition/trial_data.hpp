@@ -41,7 +41,8 @@ struct TrialData {
   TWINFUSE_PORTABLE std::int64_t last_pixel() const { return op.is_convolution() ? op.shape.k : op.shape.c; }
 
   TWINFUSE_PORTABLE static std::uint64_t bits(Port of, std::int64_t i) {
-    return mix(static_cast<std::uint64_t>(i) * kPortCount + static_cast<std::uint64_t>(of));
+    constexpr auto kNamedPorts = static_cast<std::uint64_t>(Port::kSpare1);
+    return mix(static_cast<std::uint64_t>(i) * kNamedPorts + static_cast<std::uint64_t>(of));
   }
 
   TWINFUSE_PORTABLE double shift(std::int64_t c) const {

@@ -45,7 +45,6 @@ __device__ void store_block_sums(const Columns& columns, const float (&first)[kW
 template <class Finish>
 __global__ void __launch_bounds__(gpu::kThreads)
     finish_sums_kernel(const __grid_constant__ Launch launch, unsigned blocks) {
-  gpu::await_predecessor();
   const auto channels = static_cast<unsigned>(launch.op.shape.c);
   const unsigned channel = (blockIdx.x * gpu::kThreads + threadIdx.x) / 32;
   if (channel >= channels) return;

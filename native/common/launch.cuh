@@ -1,4 +1,4 @@
-// How the kernels of an op are launched. Each of them starts with gpu::await_predecessor().
+// How the kernels of an op are launched.
 #pragma once
 
 #include "gpu/launch.cuh"
@@ -7,9 +7,8 @@
 namespace twinfuse::native {
 
 template <class... Parameters>
-void start(const Launch& launch, void (*kernel)(Parameters...), gpu::Grid grid,
+void start(const Launch& launch, void (*kernel)(Parameters...), const gpu::Grid& grid,
            const std::type_identity_t<Parameters>&... arguments) {
-  grid.early = launch.hardware.launches_early();
   gpu::launch_kernel(kernel, grid, "A kernel launch", launch.stream, arguments...);
 }
 
@@ -24,7 +23,7 @@ void start_large(const Launch& launch, void (*kernel)(Parameters...), const gpu:
 // Calls task.apply(i) for each i below task.count().
 template <class Task>
 void start_each(const Launch& launch, const Task& task) {
-  gpu::for_each(task, "A kernel launch", launch.stream, launch.hardware.launches_early());
+  gpu::for_each(task, "A kernel launch", launch.stream);
 }
 
 }  // namespace twinfuse::native

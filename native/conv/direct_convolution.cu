@@ -71,7 +71,6 @@ struct Direct {
 template <class T>
 __global__ void __launch_bounds__(gpu::kThreads)
     direct_kernel(const __grid_constant__ Direct<T> direct, Port result, std::int64_t count, bool add) {
-  gpu::await_predecessor();
   const int lane = threadIdx.x % 32;
   for (std::int64_t i = gpu::first_item() / 32; i < count; i += gpu::item_step() / 32) {
     double sum = result == Port::kY ? direct.forward(i, lane)

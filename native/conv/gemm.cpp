@@ -126,7 +126,8 @@ std::int64_t rows_of_a_slice(std::int64_t rows) {
 // kProducts as a batch of short sums, since tensor cores truncate as they add; then the column sums.
 class SlicedProduct final : public core::Plan {
  public:
-  SlicedProduct(const std::shared_ptr<const gpu::CublasLt>& cublas, const core::Op& op, const gpu::Hardware& hardware)
+  SlicedProduct(const std::shared_ptr<const gpu::CublasLt>& cublas, const core::Op& op,
+                const gpu::Hardware& hardware)
       : op_(op), hardware_(hardware) {
     const std::int64_t rows = op.shape.rows(), slice_rows = rows_of_a_slice(rows), whole = rows / slice_rows;
     const auto add = [&](std::int64_t first_slice, std::int64_t slices, std::int64_t length) {
@@ -158,8 +159,7 @@ class SlicedProduct final : public core::Plan {
       part.product.run(part.choice, own, workspace, stream);
     }
     add_partial_products({op_, args, partial, stream, hardware_}, slices_, false);
-    Launch sums{
-        {core::OpKind::kBiasGrad, op_.shape.output(), op_.dtype}, {}, workspace, stream, hardware_};
+    Launch sums{{core::OpKind::kBiasGrad, op_.shape.output(), op_.dtype}, {}, workspace, stream, hardware_};
     sums.args[Port::kDy] = dy;
     sums.args[Port::kDBeta] = args[Port::kSums];
     launch_gradient_sums(sums);

@@ -11,7 +11,6 @@ template <class T>
 __global__ void __launch_bounds__(gpu::kThreads)
     add_parts_kernel(const float* partial, int parts, unsigned ways, unsigned quads, unsigned matrix_quads,
                      T* matrix, float* sums) {
-  gpu::await_predecessor();
   __shared__ Quad shared[gpu::kThreads];
   const unsigned width = gpu::kThreads / ways, quad = blockIdx.x * width + threadIdx.x % width;
   Quad total{};
@@ -48,8 +47,9 @@ void add_partial_products(const Launch& launch, int parts, bool sums) {
   unsigned ways = 1;
   while (ways < kMostWays && ways * kPartsAThread < static_cast<unsigned>(parts)) ways *= 2;
   const auto add = [&]<class T>(T* matrix) {
-    start(launch, add_parts_kernel<T>, gpu::blocks_for(std::int64_t{quads} * ways, 1 << 30), static_cast<const float*>(launch.workspace), parts,
-                       ways, quads, matrix_quads, matrix, launch.args.as<float>(Port::kSums));
+    start(launch, add_parts_kernel<T>, gpu::blocks_for(std::int64_t{quads} * ways, 1 << 30),
+          static_cast<const float*>(launch.workspace), parts, ways, quads, matrix_quads, matrix,
+          launch.args.as<float>(Port::kSums));
   };
   if (launch.op.kind == core::OpKind::kProducts) {
     add(launch.args.as<float>(Port::kProducts));

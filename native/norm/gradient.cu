@@ -10,7 +10,6 @@ using core::Gate;
 
 template <class Reader>
 __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(Sweep sweep, Launch launch) {
-  gpu::await_predecessor();
   GradientSums<Reader::Packed::kSize> sums;
   if (sweep.active()) {
     const Reader reader(sweep, launch);
@@ -29,7 +28,6 @@ struct EpilogueInputs {
 // dx = the gated dy [+ dx], and its sums.
 template <class Reader>
 __global__ void __launch_bounds__(gpu::kThreads, 2) epilogue_kernel(Sweep sweep, Launch launch) {
-  gpu::await_predecessor();
   using P = typename Reader::Packed;
   GradientSums<Reader::Packed::kSize> sums;
   if (sweep.active()) {
@@ -68,7 +66,6 @@ struct WriteGradients {
 
 template <class Reader>
 __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(Sweep sweep, Launch launch) {
-  gpu::await_predecessor();
   using P = typename Reader::Packed;
   if (!sweep.active()) return;
   const core::Op& op = launch.op;

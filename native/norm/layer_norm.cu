@@ -40,7 +40,6 @@ class Row {
 
 template <class P, int kTeam>
 __global__ void __launch_bounds__(gpu::kThreads) forward_kernel(const __grid_constant__ Launch launch) {
-  gpu::await_predecessor();
   using Floats = Pack<float, P::kSize>;
   const core::Args& args = launch.args;
   const Row<P, kTeam> row(launch.op.shape);
@@ -71,7 +70,6 @@ __global__ void __launch_bounds__(gpu::kThreads) forward_kernel(const __grid_con
 template <class P, int kTeam>
 __global__ void __launch_bounds__(gpu::kThreads)
     input_gradient_kernel(const __grid_constant__ Launch launch) {
-  gpu::await_predecessor();
   using Floats = Pack<float, P::kSize>;
   const core::Args& args = launch.args;
   const Row<P, kTeam> row(launch.op.shape);
@@ -110,7 +108,6 @@ struct RowInputs {
 
 template <class P>
 __global__ void __launch_bounds__(gpu::kThreads, 2) parameter_gradient_kernel(Sweep sweep, Launch launch) {
-  gpu::await_predecessor();
   const core::Args& args = launch.args;
   float dbeta[P::kSize] = {}, dgamma[P::kSize] = {};
   if (sweep.active()) {

@@ -21,7 +21,6 @@ __device__ unsigned spread(unsigned bits) {
 // A thread keeps to kVector channels: one Pack, or as many Packs of one.
 template <class P>
 __global__ void __launch_bounds__(gpu::kThreads) legacy_tail_kernel(Launch launch, unsigned rows) {
-  gpu::await_predecessor();
   const core::Args& args = launch.args;
   const auto channels = static_cast<unsigned>(launch.op.shape.c);
   const unsigned first = blockIdx.x * kGroup + threadIdx.x % kLanesInRow * kVector, lane = threadIdx.x % 32;

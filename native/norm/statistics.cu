@@ -7,7 +7,6 @@ namespace {
 
 template <class P>
 __global__ void __launch_bounds__(gpu::kThreads) statistics_kernel(Sweep sweep, Launch launch) {
-  gpu::await_predecessor();
   PivotedSums<P> own;
   if (sweep.active()) {
     sweep.run(
@@ -80,8 +79,6 @@ void launch_statistics(const Launch& launch) {
   });
 }
 
-void launch_finalize(const Launch& launch) {
-  start_each(launch, Finalize{launch.op, launch.args});
-}
+void launch_finalize(const Launch& launch) { start_each(launch, Finalize{launch.op, launch.args}); }
 
 }  // namespace twinfuse::native

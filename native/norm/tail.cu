@@ -36,7 +36,6 @@ struct TailCoefficients {
 
 template <class P, bool kResidual>
 __global__ void __launch_bounds__(gpu::kThreads) tail_kernel(Sweep sweep, Launch launch) {
-  gpu::await_predecessor();
   if (!sweep.active()) return;
   const core::Args& args = launch.args;
   TailCoefficients<P> each(sweep, launch);
@@ -72,7 +71,6 @@ __global__ void __launch_bounds__(gpu::kThreads) tail_kernel(Sweep sweep, Launch
 template <class P, bool kOperands>
 __global__ void __launch_bounds__(gpu::kThreads, kOperands ? 2 : 3)
     general_tail_kernel(Sweep sweep, Launch launch) {
-  gpu::await_predecessor();
   if (!sweep.active()) return;
   const core::Args& args = launch.args;
   const core::Op& op = launch.op;

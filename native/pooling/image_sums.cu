@@ -29,7 +29,6 @@ struct Terms {
 // Of x, or with `kProduct` of dy * x. With a companion it also writes dx = dy * factor.
 template <class P, bool kProduct>
 __global__ void __launch_bounds__(gpu::kThreads) chunk_kernel(Chunks chunks, Launch launch) {
-  gpu::await_predecessor();
   const Sweep& sweep = chunks.sweep;
   const core::Args& args = launch.args;
   const core::Slices& slices = launch.op.slices;
@@ -113,10 +112,10 @@ void launch_image_sums(const Launch& launch) {
   });
   const Port result = pools ? Port::kY : Port::kDFactor;
   const auto channels = static_cast<unsigned>(op.shape.c);
-  start_each(launch, 
-      AddChunks{chunks, static_cast<const double2*>(launch.workspace), launch.args[result],
-                core::port_dtype(op, result), channels, op.factor() == core::Factor::kImage ? channels : 1,
-                pools ? 1.0 / chunks.pixels : 1});
+  start_each(launch,
+             AddChunks{chunks, static_cast<const double2*>(launch.workspace), launch.args[result],
+                       core::port_dtype(op, result), channels,
+                       op.factor() == core::Factor::kImage ? channels : 1, pools ? 1.0 / chunks.pixels : 1});
 }
 
 }  // namespace twinfuse::native

@@ -190,7 +190,6 @@ __device__ void add_moments(const Tiling& tiling, const Tile& tile, const Result
 template <class T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     forward_kernel(const __grid_constant__ Tiling tiling, const __grid_constant__ Launch launch) {
-  gpu::await_predecessor();
   auto& shared = shared_memory<ForwardShared>();
   const bool moments = launch.op.moments() != core::Moments::kNone;
   Tile next = tiling.tile(blockIdx.x);

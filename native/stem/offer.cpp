@@ -5,7 +5,7 @@
 #include "base/numeric.hpp"
 #include "base/text.hpp"
 #include "native/candidate.hpp"
-#include "native/stem/kernels.hpp"
+#include "native/stem/sm90/kernels.hpp"
 
 namespace twinfuse::native {
 namespace {
@@ -53,13 +53,16 @@ void add_stem_candidate(const Op& op, const gpu::Hardware& hardware, core::Offer
   if (op.kind == OpKind::kConvForward && is_stem_convolution(op) && has_stem_epilogue(op)) {
     add(launch_stem_forward, stem_forward_bytes(op, multiprocessors));
   } else if (op.kind == OpKind::kWeightGrad && is_stem_convolution(op)) {
-    add(launch_stem_weight_gradient,
-        stem_weight_gradient_bytes(op, hardware));
+    add(launch_stem_weight_gradient, stem_weight_gradient_bytes(op, hardware));
   } else if (op.kind == OpKind::kMaxPool && is_stem_pool(op)) {
     add(launch_stem_pool, 0);
   } else if (op.kind == OpKind::kTailGrad && is_stem_pool_gradient(op)) {
     add(launch_stem_pool_gradient, partial_sum_bytes(op.shape.c, multiprocessors));
   }
+  const bool convolves = op.kind == OpKind::kConvForward || op.kind == OpKind::kWeightGrad;
+  if (!hardware.is_hopper() || !convolves || !is_stem_convolution(op)) return;
+  std::ranges::move(hopper_stem::candidates(op, hardware),
+                    std::inserter(offer.candidates, offer.candidates.begin()));
 }
 
 }  // namespace twinfuse::native

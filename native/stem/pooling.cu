@@ -66,7 +66,6 @@ struct Maximum {
 // The activation rises with x * sign(scale), so only the winner needs activating.
 template <class T>
 __global__ void __launch_bounds__(gpu::kThreads, 3) pool_kernel(PooledSweep sweep, Launch launch) {
-  gpu::await_predecessor();
   if (!sweep.active()) return;
   const core::Geometry& g = launch.op.shape;
   const auto channel_value = [&](Port port, int i) {
@@ -193,7 +192,6 @@ struct Norm {
 
 template <class T>
 __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(PooledSweep sweep, Launch launch) {
-  gpu::await_predecessor();
   float first[kVector] = {}, second[kVector] = {};
   if (sweep.active()) {
     Norm norms[kVector];
@@ -222,7 +220,6 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(PooledSweep swee
 
 template <class T>
 __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(PooledSweep sweep, Launch launch) {
-  gpu::await_predecessor();
   if (!sweep.active()) return;
   const auto rows = static_cast<float>(launch.op.shape.rows());
   Norm norms[kVector];

@@ -101,7 +101,6 @@ __device__ void save(const float (&sums)[kSide][kFragments][4], bool add, void* 
 template <class T, int kSide>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     partial_kernel(const __grid_constant__ Tiling tiling, const __grid_constant__ Launch launch) {
-  gpu::await_predecessor();
   auto& shared = shared_memory<GradientShared>();
   const uint4* dy = launch.args.as<uint4>(Port::kDy);
   unsigned index = blockIdx.x, buffer = 0;
@@ -130,7 +129,6 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 // A block totals 32 neighbouring floats of all partial sums, in a fixed order.
 __global__ void __launch_bounds__(gpu::kThreads)
     total_kernel(const __grid_constant__ Launch launch, Split split, unsigned partials) {
-  gpu::await_predecessor();
   constexpr int kShares = gpu::kThreads / 32;
   __shared__ float shares[kShares][32];
   const core::Geometry& g = launch.op.shape;

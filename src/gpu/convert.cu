@@ -40,9 +40,9 @@ bool is_dense_cast(const core::Conversion& conversion) {
 
 }  // namespace
 
-void launch_conversion(const core::Conversion& conversion, Stream stream, bool early) {
+void launch_conversion(const core::Conversion& conversion, Stream stream) {
   using enum DType;
-  const auto launch = [&](const auto& task) { for_each(task, "The conversion kernel", stream, early); };
+  const auto launch = [&](const auto& task) { for_each(task, "The conversion kernel", stream); };
   const auto casts = [&](DType from, DType to) {
     return conversion.from.dtype == from && conversion.to.dtype == to && is_dense_cast(conversion);
   };
@@ -62,7 +62,8 @@ cudaError_t load_a_kernel() {
 
 int compiled_architecture() {
   cudaFuncAttributes attributes{};
-  if (cudaFuncGetAttributes(&attributes, for_each_kernel<core::Conversion>) != cudaSuccess) cudaGetLastError();
+  if (cudaFuncGetAttributes(&attributes, for_each_kernel<core::Conversion>) != cudaSuccess)
+    cudaGetLastError();
   return attributes.ptxVersion;
 }
 

@@ -6,7 +6,7 @@
 
 namespace twinfuse::gpu {
 
-void launch_conversion(const core::Conversion& conversion, Stream stream, bool early);  // See Grid::early.
+void launch_conversion(const core::Conversion& conversion, Stream stream);
 // Shows whether this build has machine code or PTX that the current device and its driver take.
 cudaError_t load_a_kernel();
 

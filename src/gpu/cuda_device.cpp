@@ -68,7 +68,6 @@ class CudaDevice final : public core::Device {
     check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
     check(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
     const std::optional<int> limit = max_architecture();
-    launches_early_ = usable_hardware().launches_early();
     description_ =
         core::text(properties.name, " (sm_", properties.major, properties.minor, ", ",
                    properties.multiProcessorCount, " SMs, CUDA ", driver / 1000, ".", driver % 1000 / 10,
@@ -93,7 +92,7 @@ class CudaDevice final : public core::Device {
     check(cudaMemsetAsync(data, byte, bytes, cuda_stream(stream)), "cudaMemsetAsync");
   }
   void convert(const core::Conversion& conversion, Stream stream) override {
-    launch_conversion(conversion, stream, launches_early_);
+    launch_conversion(conversion, stream);
   }
   void apply(const core::ExchangeHalf& half, Stream stream) override { launch_exchange_half(half, stream); }
   void apply(const core::GuardRawSums& guard, Stream stream) override { launch_range_guard(guard, stream); }
@@ -253,7 +252,6 @@ class CudaDevice final : public core::Device {
   }
 
   int index_;
-  bool launches_early_ = false;
   std::string description_;
   Unique<cudaStream_t> stream_{nullptr, cudaStreamDestroy};
   std::optional<SideStreams> side_streams_;  // Made once the device is current.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdlib>
 #include <optional>
 
 namespace twinfuse::gpu {
@@ -12,13 +11,11 @@ struct Hardware {
   int multiprocessors = 0;
   int shared_bytes = 0;        // Of each multiprocessor.
   int block_shared_bytes = 0;  // The most that one block may ask for.
-  int compiled = 0;            // The architecture of the portable kernels' code that it runs. Zero if it has none.
+  int compiled = 0;  // The architecture of the portable kernels' code that it runs. Zero if it has none.
 
   // Only 9.0 has wgmma and TMA as we use them; later GPUs do not.
   bool is_hopper() const { return architecture == 90; }
   bool has_mma() const { return std::min(architecture, compiled) >= 80; }
-  // See Grid::early.
-  bool launches_early() const { return std::min(architecture, compiled) >= 90 && !std::getenv("LAB_LATE"); }
   // How many blocks of that size fit a multiprocessor's shared memory.
   int resident_blocks(int block_bytes) const { return shared_bytes / (block_bytes + reserved_bytes()); }
   int reserved_bytes() const { return shared_bytes - block_shared_bytes; }  // The driver's, in each block.

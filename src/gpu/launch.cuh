@@ -25,17 +25,7 @@ struct Grid {
       : blocks(count), threads(size), shared_bytes(bytes) {}
   dim3 blocks;
   int threads, shared_bytes;
-  // Whether the blocks may start while the stream's last kernel still runs, which hides the launch. The kernel
-  // must then call await_predecessor() before it touches global memory. From compute capability 9.0 on.
-  bool early = false;
 };
-
-// It also lets the next kernel start early.
-__device__ inline void await_predecessor() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
 
 // For more than 48 KB. Threads that launch one kernel with different sizes must all ask for the largest.
 template <class... Parameters>
@@ -48,26 +38,21 @@ void allow_shared_memory(void (*kernel)(Parameters...), int bytes) {
 template <class... Parameters>
 void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, const char* name, Stream stream,
                    const std::type_identity_t<Parameters>&... arguments) {
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), static_cast<std::size_t>(grid.shared_bytes),
-                                  cuda_stream(stream), &early, grid.early ? 1U : 0U};
+  const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads),
+                                  static_cast<std::size_t>(grid.shared_bytes), cuda_stream(stream)};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }
 
 template <class Task>
 __global__ void __launch_bounds__(kThreads) for_each_kernel(const __grid_constant__ Task task) {
-  await_predecessor();
   const std::int64_t count = task.count();
   for (std::int64_t i = first_item(); i < count; i += item_step()) task.apply(i);
 }
 
 // Calls task.apply(i) for each i below task.count().
 template <class Task>
-void for_each(const Task& task, const char* name, Stream stream, bool early = false) {
-  Grid grid(blocks_for(task.count()));
-  grid.early = early;
-  launch_kernel(for_each_kernel<Task>, grid, name, stream, task);
+void for_each(const Task& task, const char* name, Stream stream) {
+  launch_kernel(for_each_kernel<Task>, blocks_for(task.count()), name, stream, task);
 }
 
 }  // namespace twinfuse::gpu

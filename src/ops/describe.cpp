@@ -173,7 +173,8 @@ std::string_view name(Port port) {
       "scaled_w",  "correction", "dw",      "factor", "dfactor", "scale",        "bias",        "z_scale",
       "z_bias",    "moment1",    "moment2", "gamma",  "beta",    "running_mean", "running_var", "mean",
       "invstd",    "pivot",      "shift",   "sums",   "dgamma",  "dbeta",        "coef_dy",     "coef_x",
-      "coef_bias", "products",   "w_cov",   "mask",   "argmax", "spare1", "spare2", "spare3", "spare4", "spare5", "spare6"};
+      "coef_bias", "products",   "w_cov",   "mask",   "argmax",  "spare1",       "spare2",      "spare3",
+      "spare4",    "spare5",     "spare6"};
   static_assert(kNames.size() == kPortCount);
   return kNames[static_cast<std::size_t>(port)];
 }

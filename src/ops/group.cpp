@@ -30,9 +30,11 @@ bool has(const Member& member, Port port) {
 
 // The first member's port that the link makes of the second one's.
 std::optional<Port> linked(const Member& first, Link link, Port port) {
-  if (link == Link::kResult && has(first, Port::kDx)) return port == Port::kDy ? std::optional(Port::kDx) : std::nullopt;
+  if (link == Link::kResult && has(first, Port::kDx))
+    return port == Port::kDy ? std::optional(Port::kDx) : std::nullopt;
   if (link == Link::kResult) return port == Port::kX ? std::optional(Port::kY) : std::nullopt;
-  return port == Port::kDy || (port == Port::kX && link == Link::kDyAndX) ? std::optional(port) : std::nullopt;
+  return port == Port::kDy || (port == Port::kX && link == Link::kDyAndX) ? std::optional(port)
+                                                                          : std::nullopt;
 }
 
 // Nothing if the spare ports run out.

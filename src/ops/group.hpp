@@ -1,5 +1,6 @@
-// A group is two ops that one kernel may run together. It means what they mean one after the other, and writes
-// all that they write. So it needs no definition of its own: each member is judged on what it really read.
+// A group is two ops that one kernel may run together. It means what they mean one after the other, and
+// writes all that they write. So it needs no definition of its own: each member is judged on what it really
+// read.
 #pragma once
 
 #include <optional>
@@ -33,8 +34,8 @@ std::optional<Op> grouped(const Op& first, const Op& second, Link link);
 // The group's tensors, from those of its members.
 Binding grouped(const Op& group, const Binding& first, const Binding& second);
 
-// The member that has one of the op's ports, and its own name for that. If both do, the one that writes it, or else
-// the second.
+// The member that has one of the op's ports, and its own name for that. If both do, the one that writes it,
+// or else the second.
 struct Origin {
   Op op;
   Port port;

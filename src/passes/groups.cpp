@@ -37,8 +37,8 @@ constexpr std::array kPatterns{
             [](const Op& op) {
               return is_one_by_one(op, OpKind::kConvForward) && op.moments() != core::Moments::kNone;
             }},
-    Pattern{"the Gram matrix as it is applied", Port::kY, Port::kX, [](const Op& op) { return op.epilogue.pivoted; },
-            [](const Op& op) { return op.gram; }},
+    Pattern{"the Gram matrix as it is applied", Port::kY, Port::kX,
+            [](const Op& op) { return op.epilogue.pivoted; }, [](const Op& op) { return op.gram; }},
     Pattern{"its products in the data gradient", Port::kDx, Port::kDy,
             [](const Op& op) { return is_one_by_one(op, OpKind::kDataGrad); },
             [](const Op& op) { return op.kind == OpKind::kProducts; }},
@@ -60,7 +60,11 @@ bool writes_into(const Step& one, const Step& other, TensorId spared = kNoTensor
 class Grouper {
  public:
   Grouper(Lowered& lowered, const std::function<bool(const Fusion&)>& accept)
-      : steps_(lowered), forward_steps_(lowered.forward_steps), accept_(accept) {}
+      : steps_(lowered),
+        external_(lowered.external),
+        forward_steps_(lowered.forward_steps),
+        synchronized_(std::ranges::any_of(lowered.program.steps, &Op::is_exchange, &Step::op)),
+        accept_(accept) {}
 
   void run() {
     for (const Pattern& pattern : kPatterns) {
@@ -79,20 +83,32 @@ class Grouper {
     return !steps_.is_erased(step) && !steps_[step].op.is_group() && !steps_[step].op.has_slices();
   }
 
+  // A backward call skips the steps that its gradients do not need, but a group runs whole. That must not
+  // make it read an x that the caller has left out, or reach an exchange that other ranks skip.
+  bool may_run_unasked(const Step& step) const {
+    return !external_.contains(step.tensors[Port::kX]) && !external_.contains(step.tensors[Port::kDx]) &&
+           !(synchronized_ && step.op.epilogue.accumulate);
+  }
+
   bool fits(const Pattern& pattern, std::size_t first, std::size_t second) const {
     constexpr std::size_t kFarthest = 16;  // A step that moves up further holds its results for too long.
     const auto [early, late] = std::minmax(first, second);
     const TensorId shared = steps_[first].tensors[pattern.from];
-    if (!is_free(second) || !pattern.second(steps_[second].op) || steps_[second].tensors[pattern.to] != shared ||
-        (early < forward_steps_) != (late < forward_steps_) || late - early > kFarthest)
+    if (!is_free(second) || !pattern.second(steps_[second].op) ||
+        steps_[second].tensors[pattern.to] != shared || (early < forward_steps_) != (late < forward_steps_) ||
+        late - early > kFarthest)
       return false;
     const bool chained = pattern.from != pattern.to;
+    if (first >= forward_steps_ &&
+        !(may_run_unasked(steps_[second]) && (chained || may_run_unasked(steps_[first]))))
+      return false;
     if ((chained && second < first) || writes_into(steps_[second], steps_[first]) ||
         writes_into(steps_[first], steps_[second], chained ? shared : kNoTensor))
       return false;
     for (std::size_t i = early + 1; i < late; ++i) {
       if (steps_.is_erased(i)) continue;
-      if (steps_[i].op.is_exchange() || writes_into(steps_[i], steps_[late]) || writes_into(steps_[late], steps_[i]))
+      if (steps_[i].op.is_exchange() || writes_into(steps_[i], steps_[late]) ||
+          writes_into(steps_[late], steps_[i]))
         return false;
     }
     return true;
@@ -100,9 +116,9 @@ class Grouper {
 
   bool offer(const Pattern& pattern, std::size_t first, std::size_t second) {
     const Step one = steps_[first], other = steps_[second];
-    const Link link = pattern.from != pattern.to                          ? Link::kResult
+    const Link link = pattern.from != pattern.to                         ? Link::kResult
                       : one.tensors[Port::kX] == other.tensors[Port::kX] ? Link::kDyAndX
-                                                                          : Link::kDy;
+                                                                         : Link::kDy;
     const std::optional<Op> group = core::grouped(one.op, other.op, link);
     const auto [early, late] = std::minmax(first, second);
     const std::size_t member = steps_.member_of(early);
@@ -114,7 +130,9 @@ class Grouper {
   }
 
   Rewriter steps_;
+  const std::set<TensorId>& external_;
   std::size_t forward_steps_;
+  bool synchronized_;
   const std::function<bool(const Fusion&)>& accept_;
 };
 

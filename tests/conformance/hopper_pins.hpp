@@ -68,8 +68,11 @@ inline bool native_convolves_fast(const core::Op& op) {
   if (!core::is_16_bit(op.dtype) || g.groups != 1 || g.k % 8 != 0) return false;
   if (g.c % 8 != 0)
     return g.c <= 4 && op.kind != core::OpKind::kDataGrad && g.stride_h <= 2 && g.dilation_h == 1;
-  if (op.kind == core::OpKind::kDataGrad) return g.stride_h == 1 && g.stride_w == 1;
-  return op.kind == core::OpKind::kConvForward || g.is_pointwise();
+  const bool has_halo = std::max(g.stride_h, g.stride_w) <= 2 && g.h >= g.stride_h && g.w >= g.stride_w;
+  if (op.kind == core::OpKind::kDataGrad) return has_halo;
+  const bool three_by_three =
+      g.r == 3 && g.s == 3 && g.stride_h == g.stride_w && g.dilation_h == 1 && g.dilation_w == 1;
+  return op.kind == core::OpKind::kConvForward || g.is_pointwise() || (has_halo && three_by_three);
 }
 
 // Empty if `backend` does its share of the op; otherwise what it should do.

@@ -56,9 +56,7 @@ class Ops : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
       ++own;
       OpRun run(op);
       run.run(platform, *choice);
-      // These go on from a result as their own run rounded it, which no second run shares.
-      const bool chained = op.kind == core::OpKind::kGramCorrection || op.companion.link == core::Link::kResult;
-      const compat::Finding finding = chained ? run.compare_with_definition() : run.compare_with_oracle();
+      const compat::Finding finding = run.judge();
       EXPECT_TRUE(finding.judged);
       EXPECT_FALSE(finding.failed()) << finding.sentence() << story(*choice);
     }
@@ -110,7 +108,8 @@ TEST_P(NativeOps, WithManyTiles) {
       false);
 }
 
-// Tuning may choose any of our candidates, and so each has to pass admission. Returns their names for each op.
+// Tuning may choose any of our candidates, and so each has to pass admission. Returns their names for each
+// op.
 std::vector<std::pair<core::Op, std::string>> admit_each_candidate(const compat::Platform& platform,
                                                                    const std::vector<std::string>& specs) {
   const core::Device::Scope scope(*platform.device);
@@ -135,9 +134,9 @@ std::vector<std::pair<core::Op, std::string>> admit_each_candidate(const compat:
 
 std::string dropping_block(DType dtype) {
   return core::text("network n=7 c=160 h=13 w=11 dtype=", to_string(dtype),
-                 "; input name=m c=1 size=1 gradient=0; conv name=a in=x k=136 r=1; batchnorm name=b; "
-                 "activation act=relu; conv name=c k=160 r=1; batchnorm name=d; multiply name=e in=d,m; "
-                 "add in=e,x; activation act=relu");
+                    "; input name=m c=1 size=1 gradient=0; conv name=a in=x k=136 r=1; batchnorm name=b; "
+                    "activation act=relu; conv name=c k=160 r=1; batchnorm name=d; multiply name=e in=d,m; "
+                    "add in=e,x; activation act=relu");
 }
 
 TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
@@ -157,7 +156,8 @@ TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
   std::string all;
   for (const auto& [op, names] : admit_each_candidate(platform, specs_of_dense_blocks(dtype()))) all += names;
   if (!std::regex_search(platform.description(), std::regex("sm_90(?!.*MAX_ARCH)"))) return;
-  for (const char* kernel : {"wgmma halo", "in strips", "paired convolutions", "paired gradients"})
+  for (const char* kernel :
+       {"wgmma halo", "in strips", "wgmma stem", "paired convolutions", "paired gradients"})
     EXPECT_NE(all.find(kernel), std::string::npos) << kernel;
 }
 

@@ -1,6 +1,9 @@
 #include <gtest/gtest.h>
 
+#include <array>
+
 #include "native/conv/halo/layout.hpp"
+#include "native/conv/sm90/halo/layout.hpp"
 #include "ops/op_name.hpp"
 
 namespace twinfuse::test {
@@ -37,6 +40,41 @@ TEST(HaloLayout, FitsSharedMemoryAndTheGrid) {
     }
   }
   EXPECT_GE(found, 9);
+}
+
+void expect_to_fit(const core::Op& op, const native::hopper_halo::Layout& layout, bool has_norm_x) {
+  SCOPED_TRACE(core::describe(op));
+  const int beside_stages = 2 * layout.target.bytes + (layout.shares_source ? 2 : 1) * layout.filter_bytes +
+                            (has_norm_x ? layout.source.bytes : 0);
+  EXPECT_LE(layout.stages * layout.stage_bytes + (op.kind == OpKind::kWeightGrad ? 0 : beside_stages),
+            native::hopper_halo::kMemory);
+  EXPECT_GE(layout.stages, 2);
+  EXPECT_EQ(layout.tap_count, 9);
+  // No product reads beyond its tile.
+  const int read = (layout.width / 8 - 1) * layout.group_rows + 8;
+  for (int i = 0; i < layout.tap_count; ++i)
+    EXPECT_LE((layout.taps[i].offset + read) * native::kPanelRowBytes, layout.source.bytes);
+  const core::Geometry target = op.kind == OpKind::kConvForward ? op.shape.output() : op.shape;
+  EXPECT_GE(std::int64_t{layout.tiles} * layout.phase_count * layout.tile_images.value() * layout.tile_rows *
+                layout.tile_columns,
+            target.rows());
+}
+
+TEST(HopperHaloLayout, FitsSharedMemoryAndCoversTheImage) {
+  using native::hopper_halo::Change;
+  for (int i = 0; i < 4 * 2 * 3 * 9; ++i) {
+    constexpr std::array kSides{2, 3, 7, 8, 14, 29, 56, 257, 1000};
+    constexpr std::array kKinds{OpKind::kConvForward, OpKind::kDataGrad, OpKind::kWeightGrad};
+    core::Op op{kKinds.at(i / 8 % 3), square(1 + i % 37, kSides.at(i / 24), 16 << (i % 4 * 2), 1, 1),
+                DType::kF16};
+    op.shape.stride_h = op.shape.stride_w = 1 + i / 4 % 2;
+    for (const Change change :
+         {Change::kNone, op.kind == OpKind::kDataGrad ? Change::kNormGradient : Change::kNorm}) {
+      const auto layouts = native::hopper_halo::lay_out(op, change, 132);
+      EXPECT_FALSE(layouts.empty()) << core::describe(op);
+      for (const auto& layout : layouts) expect_to_fit(op, layout, change == Change::kNormGradient);
+    }
+  }
 }
 
 }  // namespace

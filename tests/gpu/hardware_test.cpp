@@ -19,18 +19,28 @@ using ::testing::HasSubstr;
 constexpr Hardware kH100{90, 132, 228 << 10, 227 << 10}, kRtx5090{120, 170, 100 << 10, 99 << 10};
 
 TEST(Hardware, ALimitTakesAwayInstructionsAndSharedMemory) {
-  EXPECT_THAT(gpu::limited(kH100, 75), FieldsAre(75, 132, 64 << 10, 64 << 10));
-  EXPECT_THAT(gpu::limited(kH100, 80), FieldsAre(80, 132, 164 << 10, 163 << 10));
-  EXPECT_THAT(gpu::limited(kH100, 86), FieldsAre(86, 132, 100 << 10, 99 << 10));
+  EXPECT_THAT(gpu::limited(kH100, 75), FieldsAre(75, 132, 64 << 10, 64 << 10, 0));
+  EXPECT_THAT(gpu::limited(kH100, 80), FieldsAre(80, 132, 164 << 10, 163 << 10, 0));
+  EXPECT_THAT(gpu::limited(kH100, 86), FieldsAre(86, 132, 100 << 10, 99 << 10, 0));
   EXPECT_TRUE(gpu::limited(kH100, 90).is_hopper());
 }
 
 TEST(Hardware, ALimitAddsNothing) {
-  EXPECT_THAT(gpu::limited(kRtx5090, 80), FieldsAre(80, 170, 100 << 10, 99 << 10));
+  EXPECT_THAT(gpu::limited(kRtx5090, 80), FieldsAre(80, 170, 100 << 10, 99 << 10, 0));
   EXPECT_FALSE(gpu::limited(kRtx5090, 90).is_hopper());
-  EXPECT_THAT(gpu::limited({80, 108, 164 << 10, 163 << 10}, 90), FieldsAre(80, 108, 164 << 10, 163 << 10));
+  EXPECT_THAT(gpu::limited({80, 108, 164 << 10, 163 << 10}, 90), FieldsAre(80, 108, 164 << 10, 163 << 10, 0));
   // An A100 has more shared memory than the GPUs after it.
-  EXPECT_THAT(gpu::limited({80, 108, 164 << 10, 163 << 10}, 86), FieldsAre(80, 108, 100 << 10, 99 << 10));
+  EXPECT_THAT(gpu::limited({80, 108, 164 << 10, 163 << 10}, 86), FieldsAre(80, 108, 100 << 10, 99 << 10, 0));
+}
+
+// A GPU may run code that was compiled for an older one.
+TEST(Hardware, UsesOnlyWhatTheCompiledCodeHas) {
+  Hardware hardware = kH100;
+  for (const int compiled : {75, 80, 90}) {
+    hardware.compiled = compiled;
+    EXPECT_EQ(hardware.has_mma(), compiled >= 80);
+  }
+  EXPECT_FALSE(gpu::limited(hardware, 75).has_mma());
 }
 
 TEST(Hardware, CountsTheDriversShareOfEachBlock) {
@@ -69,7 +79,7 @@ TEST_F(MaxArch, OnTheGpuIsNamedAndLeavesNoTensorCoreKernelAt75) {
                          .log = [&](LogLevel /*level*/, std::string_view line) { warnings += line; }});
   EXPECT_THAT(context.device_description(), HasSubstr("TWINFUSE_MAX_ARCH=75"));
   const Rig rig(context, "convbn n=2 c=3 h=32 w=32 k=32 r=3 act=relu dtype=bf16; bottleneck width=8 k=32");
-  for (const char* kernel : {"tiled", "halo", "stem"})
+  for (const char* kernel : {"tiled", "halo", "stem", "paired"})
     EXPECT_THAT(core::text(rig.plan().report()), ::testing::Not(HasSubstr(kernel)));
   EXPECT_THAT(warnings, HasSubstr("Use f16"));
 }

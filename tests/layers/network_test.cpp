@@ -132,7 +132,7 @@ TEST(NetworkFusions, MakeANormWithAnyStagesOnePassEachWay) {
 TEST(NetworkFusions, KeepTheSumsInTheConvolutionsWhateverTheActivation) {
   const auto ops =
       fused_ops("conv name=a k=8 r=1; batchnorm name=b; activation act=hardswish; conv name=c k=8 r=1");
-  EXPECT_THAT(ops, AllOf(Contains("conv_forward+stats"), Contains("data_grad+bn_sums"),
+  EXPECT_THAT(ops, AllOf(Contains("conv_forward+stats"), Contains("data_grad+bn_sums&weight_grad"),
                          Not(Contains("hardswish_grad"))));
 }
 

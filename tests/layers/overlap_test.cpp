@@ -16,9 +16,11 @@ constexpr const char* kNetwork =
     "convbn n=2 c=3 h=12 w=12 k=8 r=3 pad=1 act=relu dtype=f16; maxpool r=2 stride=2; bottleneck width=4; "
     "bottleneck width=4; basic k=8 stride=2; basic; avgpool; linear k=4";
 
-// Fusing always pays, and every op has a workspace.
-Ways fused_with_workspace(const std::string& backend, const core::Op& /*op*/) {
-  return backend == "native" ? Ways{{.workspace_bytes = 700}} : Ways{};
+// Fusing always pays, and every op has a workspace. Each weight gradient stays an op of its own.
+Ways fused_with_workspace(const std::string& backend, const core::Op& op) {
+  return backend == "native" && op.companion.kind != core::OpKind::kWeightGrad
+             ? Ways{{.workspace_bytes = 700}}
+             : Ways{};
 }
 
 Ways unfused(const std::string& backend, const core::Op& op) { return basic_ops(backend, op); }
@@ -107,6 +109,13 @@ TEST_F(Overlap, ChangesNoResultInAnySchedule) {
     }
   }
   EXPECT_EQ(log.most_open, 2);
+}
+
+TEST_F(Overlap, ChangesNoResultBesideWeightGradientsInGroups) {
+  const int apart = expect_as_on_one_stream(context, kNetwork);
+  lab.script = everything;
+  EXPECT_THAT(expect_as_on_one_stream(two_stream_context(lab, log), kNetwork),
+              ::testing::AllOf(::testing::Gt(0), ::testing::Lt(apart)));
 }
 
 TEST_F(Overlap, ChangesNoResultWithAnyGradientsLeftOut) {

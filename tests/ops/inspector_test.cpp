@@ -3,8 +3,8 @@
 
 #include "base/text.hpp"
 #include "conformance/backends.hpp"
-#include "support/gpu.hpp"
 #include "ops/group.hpp"
+#include "support/gpu.hpp"
 #include "support/op_catalogue.hpp"
 #include "support/op_run.hpp"
 
@@ -67,8 +67,7 @@ TEST(TrialData, RewritingTheEndsEqualsFillingAgain) {
         const auto kind = non_finite ? core::TrialKind::kNonFinite : core::TrialKind::kNoise;
         const auto [member, port] = core::origin_of(op, info.port);
         host.inspector->apply(
-            core::TrialData{member, port, bytes.data(), element_count(info.shape), kind, ends_only},
-            nullptr);
+            core::TrialData{member, port, bytes.data(), element_count(info.shape), kind, ends_only}, nullptr);
       };
       std::vector<std::uint8_t> patched(info.bytes()), fresh(info.bytes());
       fill(patched, false, false);

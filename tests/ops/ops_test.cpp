@@ -172,7 +172,7 @@ TEST_P(EveryOp, TheDecompositionEqualsTheFusedOp) {
     for (const int depth : {1, 9}) {
       OpRun run(op);
       run.run(cpu, split(op, cpu, depth));
-      const compat::Finding finding = run.compare_with_oracle();
+      const compat::Finding finding = run.judge();
       EXPECT_TRUE(finding.judged && !finding.failed()) << core::describe(op) << ": " << finding.sentence();
     }
   }

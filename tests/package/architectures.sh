@@ -5,8 +5,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(cd "$1" && pwd)/architectures
 
-if grep -El '__CUDA_ARCH__ *[<>=]' "$root"/{compat,native,src,train_demo} -r |
-  grep -Ev '/native/(common/mma.cuh|stem/)|/gpu/launch.cuh'; then
+if grep -El '__CUDA_ARCH__ *[<>=]' "$root"/{compat,native,src,train_demo} -r | grep -Ev '/native/(common/mma.cuh|stem/)'; then
   echo "The files above depend on the architecture too. Add their kernels to $0." >&2
   exit 1
 fi

@@ -97,7 +97,7 @@ std::vector<std::string> specs_of_every_kind(int channels, DType dtype) {
       "batchnorm" + input + " residual=1 mode=frozen",
       "maxpool" + input + " r=3 stride=2 pad=1; avgpool; linear k=10",
       "convbn" + input + k + " r=3 pad=1 act=relu; maxpool r=3 stride=2 pad=1",
-      "convbn" + input + k + " r=1 act=relu; basic" + k + "; basic" + k,
+      "convbn" + input + k + " r=1 act=relu; basic" + k + "; basic" + k + "; convbn r=1" + k,
       "bottleneck" + input + k + width + " stride=2; bottleneck" + k + width + "; bottleneck" + k + width};
 }
 
@@ -172,9 +172,12 @@ std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
 std::vector<std::string> specs_of_dense_blocks(DType dtype) {
   const std::string type = core::text(" dtype=", to_string(dtype));
   std::vector<std::string> specs{
-      "bottleneck n=5 c=256 h=56 w=56 width=64 k=256" + type + "; bottleneck width=64 k=256",
+      "bottleneck n=5 c=256 h=56 w=56 width=64 k=256" + type +
+          "; bottleneck width=64 k=256; convbn k=200 r=1",
       "bottleneck n=7 c=160 h=29 w=26 width=72 k=160 stride=2" + type + "; bottleneck width=136 k=160",
-      "basic n=37 c=272 h=7 w=5 k=272" + type + "; basic k=272"};
+      "basic n=37 c=272 h=7 w=5 k=272" + type + "; basic k=272",
+      "convbn n=3 c=3 h=67 w=96 k=72 r=7 stride=2 pad=3" + type,
+      "convbn n=300 c=1 h=28 w=28 k=32 r=3 pad=1" + type};
   for (const auto& [input, act, conv] : std::vector<std::array<const char*, 3>>{
            {"n=2 h=37 w=331 c=16", "silu", "k=24 r=3 pad=1"},
            {"n=3 h=20 w=21 c=32", "relu6", "k=32 r=3 pad=2 dilation=2"},

@@ -13,8 +13,8 @@ OpRun::OpRun(const core::Op& op)
     if (info.reads()) {
       problem_.in[info.port] = allocate(info.bytes());
       const auto [member, port] = core::origin_of(op, info.port);
-      host_.inspector->apply(
-          core::TrialData{member, port, problem_.in[info.port], element_count(info.shape)}, nullptr);
+      host_.inspector->apply(core::TrialData{member, port, problem_.in[info.port], element_count(info.shape)},
+                             nullptr);
     }
     for (core::Args* outputs : {&problem_.out, &problem_.other}) {
       (*outputs)[info.port] = info.writes() ? allocate(info.bytes()) : problem_.in[info.port];
@@ -78,6 +78,12 @@ compat::Finding OpRun::compare_with_oracle() {
 
 compat::Finding OpRun::compare_with_definition() {
   return compat::Comparator(host_, nullptr).compare(problem_, core::Against::kDefinition);
+}
+
+compat::Finding OpRun::judge() {
+  const core::Op& op = problem_.op;
+  const bool chained = op.kind == core::OpKind::kGramCorrection || op.companion.link == core::Link::kResult;
+  return chained ? compare_with_definition() : compare_with_oracle();
 }
 
 }  // namespace twinfuse::test

@@ -19,6 +19,9 @@ class OpRun {
   // The Eigen oracle is a second statement of each op, apart from the definition that admission uses.
   compat::Finding compare_with_oracle();
   compat::Finding compare_with_definition();
+  // With the oracle, unless the op goes on from a result as its own run rounded it, which no second run
+  // shares.
+  compat::Finding judge();
 
   const core::Problem& problem() const { return problem_; }
 

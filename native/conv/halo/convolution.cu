@@ -161,7 +161,6 @@ class Epilogue {
 
 template <class T, Sums kSums>
 __global__ void __launch_bounds__(gpu::kThreads, 2) convolution_kernel(const __grid_constant__ Work work) {
-  gpu::await_predecessor();
   const Layout& layout = work.layout;
   const Launch& launch = work.launch;
   const void* const source =

@@ -20,11 +20,18 @@ constexpr int kNeverFits = 1 << 30;
 constexpr int kMostSlabs = 65535;  // Of a grid's second axis.
 
 Side source_side(const Axis& axis, int tile) {
-  return {axis.source, axis.first, tile * axis.step, axis.step - 1, 0, 0, Divisor((tile - 1) * axis.step + axis.reach)};
+  return {axis.source,
+          axis.first,
+          tile * axis.step,
+          axis.step - 1,
+          0,
+          0,
+          Divisor((tile - 1) * axis.step + axis.reach)};
 }
 
 Side target_side(const Axis& axis, int tile) {
-  return {axis.target, 0, tile * axis.phases, axis.phases - 1, 0, 0, Divisor(std::int64_t{tile} * axis.phases)};
+  return {
+      axis.target, 0, tile * axis.phases, axis.phases - 1, 0, 0, Divisor(std::int64_t{tile} * axis.phases)};
 }
 
 // The least from `pitch` on that falls into the same bank as `like`.

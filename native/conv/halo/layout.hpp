@@ -1,9 +1,9 @@
 // How the halo kernels cut a convolution with few channels in each group into tiles. A tile of the source is
 // loaded once with its border, and each tap of the filter reads it at an offset.
 //
-// axis.hpp says what source, target and cell are; a weight gradient counts as going forward, with dy as its target.
-// A bundle is the fewest groups that fill whole Packs on both sides, and its filter is block-diagonal.
-// Places in shared memory count Packs, of 16 bytes.
+// axis.hpp says what source, target and cell are; a weight gradient counts as going forward, with dy as its
+// target. A bundle is the fewest groups that fill whole Packs on both sides, and its filter is
+// block-diagonal. Places in shared memory count Packs, of 16 bytes.
 #pragma once
 
 #include <optional>

@@ -49,7 +49,8 @@ std::vector<core::Candidate> halo_candidates(const Op& op, const gpu::Hardware& 
         core::text("halo kernel, ", stages == 2 ? "two stages, " : "", layout->tile_images.value(), " x ",
                    layout->tile_rows.value(), " x ", layout->tile_columns.value(), " x ",
                    layout->slab_bundles * layout->target.bundle_packs * kVector),
-        op, hardware, workspace_bytes(op, *layout), [layout = *layout](const Launch& launch) { run_halo(layout, launch); }));
+        op, hardware, workspace_bytes(op, *layout),
+        [layout = *layout](const Launch& launch) { run_halo(layout, launch); }));
   }
   return candidates;
 }

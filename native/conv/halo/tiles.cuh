@@ -25,8 +25,9 @@ struct Work {
 };
 
 inline void launch_halo(void (*kernel)(Work), const Layout& layout, const Launch& launch) {
-  start_large(launch, 
-      kernel, {dim3(layout.parts, layout.slabs, layout.job_blocks), gpu::kThreads, layout.shared_bytes}, Work(layout, launch));
+  start_large(launch, kernel,
+              {dim3(layout.parts, layout.slabs, layout.job_blocks), gpu::kThreads, layout.shared_bytes},
+              Work(layout, launch));
 }
 
 __device__ inline uint4* shared_packs() { return &shared_memory<uint4>(); }

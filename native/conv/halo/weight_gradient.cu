@@ -62,7 +62,6 @@ class Gradient {
 template <class T, int kJobPairs, int kPacks>
 __global__ void __launch_bounds__(gpu::kThreads, 2)
     weight_gradient_kernel(const __grid_constant__ Work work) {
-  gpu::await_predecessor();
   const Layout& layout = work.layout;
   const Launch& launch = work.launch;
   const auto x = [&](int turn) { return shared_packs() + (turn & (layout.stages - 1)) * layout.source.size; };

@@ -1,5 +1,5 @@
-// Epilogues and prologues for products that have a row for each channel, and a column for each pixel. A thread
-// then has just two channels, so their constants and their sums take few registers.
+// Epilogues and prologues for products that have a row for each channel, and a column for each pixel. A
+// thread then has just two channels, so their constants and their sums take few registers.
 #pragma once
 
 #include "native/common/pivoted_sums.cuh"
@@ -58,15 +58,14 @@ class Gates {
   // Bit i is for element i of this thread's part of a Block.
   struct OfBlock {
     std::uint32_t words[2];
-    __device__ bool operator[](int i) const { return (words[i / 4] & 1U << (i / 2 % 2 * 8 + i % 2 * 16)) != 0; }
+    __device__ bool operator[](int i) const {
+      return (words[i / 4] & 1U << (i / 2 % 2 * 8 + i % 2 * 16)) != 0;
+    }
   };
   __device__ OfBlock of_block(int block) const {
     const int shift = threadIdx.x % 32 / 4;
     return {{word(2 * block) >> shift, word(2 * block + 1) >> shift}};
   }
-
-  // Of the two pixels that this lane has looked up.
-  __device__ int count() const { return (halves_[0] & 1) + (halves_[1] & 1); }
 
  private:
   std::uint32_t halves_[2] = {};  // Apart, so that nothing waits for the mask before it is needed.
@@ -158,7 +157,8 @@ class ChannelGradient {
     }
   }
 
-  __device__ __forceinline__ Block finish(const float* sums, const Block& x, Gates::OfBlock passes) {
+  template <class Passes>
+  __device__ __forceinline__ Block finish(const float* sums, const Block& x, const Passes& passes) {
     float g[8], offsets[8], u[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -166,7 +166,8 @@ class ChannelGradient {
       u[i] = fmaf(offsets[i], scale_[i / 2], beta_[i / 2]);
       g[i] = sums[i];
     }
-    if constexpr (kSums == GradientSums::kGeneral) chain_all(op_.activation().with(core::Gate::kRecompute), u, 0, g);
+    if constexpr (kSums == GradientSums::kGeneral)
+      chain_all(op_.activation().with(core::Gate::kRecompute), u, 0, g);
 #pragma unroll
     for (int i = 0; i < 8; ++i) g[i] = passes[i] && !(kSums == GradientSums::kRelu && u[i] <= 0) ? g[i] : 0;
     const Block stored = Block::of<T>(g);
@@ -207,7 +208,8 @@ class ChannelPrologue {
       }
     } else {
 #pragma unroll 1
-      for (int turn = 0; turn < 4; ++turn) {  // The blocks take turns in the first place, which keeps the code short.
+      for (int turn = 0; turn < 4;
+           ++turn) {  // The blocks take turns in the first place, which keeps the code short.
         float values[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i) values[i] = fmaf(blocks[0].element<T>(i), scale_[i / 2], bias_[i / 2]);

@@ -31,8 +31,7 @@ struct ColumnTables {
     };
     if (op.kind == core::OpKind::kConvForward) {
       const float bias = value(kBias, 0) + value(kBeta, 0), z_bias = value(kZBias, 0);
-      set(main, value(kScale, static_cast<float>(op.epilogue.alpha)),
-          apart ? bias : bias + z_bias);
+      set(main, value(kScale, static_cast<float>(op.epilogue.alpha)), apart ? bias : bias + z_bias);
       set(other, value(kZScale, static_cast<float>(op.epilogue.residual_alpha)), z_bias);
       return;
     }

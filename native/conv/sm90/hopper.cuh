@@ -1,5 +1,5 @@
-// The instructions of compute capability 9.0 that our tensor-core kernels use around their products: barriers in
-// shared memory, and bulk tensor copies. Addresses are those of the shared window.
+// The instructions of compute capability 9.0 that our tensor-core kernels use around their products: barriers
+// in shared memory, and bulk tensor copies. Addresses are those of the shared window.
 //
 // Every tile in shared memory is made of panels: rows of 64 16-bit values, swizzled over 128 bytes.
 #pragma once
@@ -36,6 +36,15 @@ __device__ Layout& shared_memory() {
 // Of the 16 bytes at that place of a panel.
 __device__ inline int swizzled(int row, int pack) { return row * kPanelRowBytes + (pack ^ row % 8) * 16; }
 
+// The compiler would turn an `if` into a branch around all that makes the words, and overlap none of that.
+__device__ inline void store_if(bool wanted, Address to, const std::uint32_t (&words)[4]) {
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted st.shared.v4.b32 [%1], {%2, %3, %4, "
+      "%5};\n}" ::"r"(int{wanted}),
+      "r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+      : "memory");
+}
+
 // How many registers each thread of this warpgroup has from here on.
 template <int kCount>
 __device__ inline void raise_registers() {
@@ -61,10 +70,12 @@ struct Mbarrier {
   }
   __device__ bool is_done(int parity) const {
     int done;
-    asm volatile("{\n.reg .pred done;\nmbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\nselp.b32 %0, 1, 0, done;\n}"
-                 : "=r"(done)
-                 : "r"(at), "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{\n.reg .pred done;\nmbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\nselp.b32 %0, 1, 0, "
+        "done;\n}"
+        : "=r"(done)
+        : "r"(at), "r"(parity)
+        : "memory");
     return done != 0;
   }
   // Until the phase of that parity is complete. On a new barrier, parity 1 is.
@@ -113,7 +124,8 @@ struct BoxCorner {
 
 __device__ inline void load(Address to, const CUtensorMap& map, Mbarrier done, BoxCorner at) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, "
+      "%6}], "
       "[%2];" ::"r"(to),
       "l"(&map), "r"(done.at), "r"(at.c), "r"(at.w), "r"(at.n), "r"(at.h)
       : "memory");
@@ -121,8 +133,8 @@ __device__ inline void load(Address to, const CUtensorMap& map, Mbarrier done, B
 
 // Into the L2 cache.
 __device__ inline void prefetch(const CUtensorMap& map, BoxCorner at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.c), "r"(at.w),
-               "r"(at.n), "r"(at.h)
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.c),
+               "r"(at.w), "r"(at.n), "r"(at.h)
                : "memory");
 }
 
@@ -157,14 +169,18 @@ __device__ inline void store(const CUtensorMap& map, Address from, int column, i
 }
 
 __device__ inline void store(const CUtensorMap& map, Address from, BoxCorner at) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
-               "r"(from), "r"(at.c), "r"(at.w), "r"(at.n), "r"(at.h)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
+      "r"(from), "r"(at.c), "r"(at.w), "r"(at.n), "r"(at.h)
+      : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Until this thread's stores have read their tiles.
-__device__ inline void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+// Until this thread's stores have read their tiles, but for the last few.
+template <int kLeft = 0>
+__device__ inline void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kLeft) : "memory");
+}
 
 // A warp's 16 x 16 block, as an accumulator has it: pairs of neighbours from the upper left, lower left,
 // upper right and lower right quarter. Lane i gives the address of row i % 16, half i / 16.
@@ -173,8 +189,8 @@ struct Block {
 
   template <class T>
   __device__ __forceinline__ static Block of(const float* values) {
-    return {{narrow<T>(values[0], values[1]), narrow<T>(values[2], values[3]), narrow<T>(values[4], values[5]),
-             narrow<T>(values[6], values[7])}};
+    return {{narrow<T>(values[0], values[1]), narrow<T>(values[2], values[3]),
+             narrow<T>(values[4], values[5]), narrow<T>(values[6], values[7])}};
   }
   template <class T>
   __device__ __forceinline__ float element(int i) const {

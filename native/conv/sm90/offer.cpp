@@ -23,18 +23,19 @@ std::vector<core::Candidate> hopper_candidates(const core::Op& op, const gpu::Ha
     return all;
   const auto add = [&](const auto list) { std::ranges::move(list(op, hardware), std::back_inserter(all)); };
   if (!op.shape.is_pointwise()) add(hopper_halo_candidates);
-  for (const auto list :
-       {tiled_conv_candidates, tiled_products_candidates, paired_convs_candidates, paired_gradients_candidates})
+  for (const auto list : {tiled_conv_candidates, tiled_products_candidates, paired_convs_candidates,
+                          paired_gradients_candidates})
     add(list);
   // For a 1x1 convolution, all that the halo kernel adds is its prologues.
-  if (op.shape.is_pointwise() && (all.empty() || std::getenv("LAB_LAYOUTS"))) add(hopper_halo_candidates);
+  if (op.shape.is_pointwise() && all.empty()) add(hopper_halo_candidates);
   return all;
 }
 
 bool has_channel_row_epilogue(const core::Op& op) {
   using E = core::Epilogue;
-  const bool gate_fits = op.has_mask() ? op.gate() == core::Gate::kBits && op.has_relu() && op.shape.c % 16 == 0
-                                       : op.gate() == (op.epilogue.bn_sums ? core::Gate::kRecompute : core::Gate::kNone);
+  const bool gate_fits =
+      op.has_mask() ? op.gate() == core::Gate::kBits && op.has_relu() && op.shape.c % 16 == 0
+                    : op.gate() == (op.epilogue.bn_sums ? core::Gate::kRecompute : core::Gate::kNone);
   return gate_fits && core::has_only<&E::accumulate, &E::activation, &E::bn_sums>(op);
 }
 

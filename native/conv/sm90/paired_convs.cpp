@@ -20,8 +20,8 @@ bool can_pair_convs(const core::Op& first, const core::Op& next) {
                           (first.factor() == core::Factor::kNone || first.factor() == core::Factor::kImage) &&
                           core::has_only<&E::affine, &E::factor, &E::residual, &E::activation>(first);
   return is_pointwise(first) && is_pointwise(next) && stages_fit && core::has_only<&E::moments>(next) &&
-         next.moments() != core::Moments::kNone && g.c <= PairedConvs::kMostInputPanels * kPanel && g.k % 32 == 0 &&
-         g.k <= PairedConvs::kMostWide && next.shape.k <= 4 * kPanel;
+         next.moments() != core::Moments::kNone && g.c <= PairedConvs::kMostInputPanels * kPanel &&
+         g.k % 32 == 0 && g.k <= PairedConvs::kMostWide && next.shape.k <= 4 * kPanel;
 }
 
 }  // namespace
@@ -40,8 +40,9 @@ std::vector<core::Candidate> paired_convs_candidates(const core::Op& op, const g
   layout.wide_panels = panels_for(op.shape.k);
   const auto next_panels = static_cast<int>(std::bit_ceil(1U * panels_for(next.shape.k)));
   layout.next_columns = next_panels * kPanel;
-  layout.stage_bytes = std::max(PairedConvs::kRowPanelBytes + (layout.input_panels + next_panels) * kPanelBytes,
-                                next_panels * PairedConvs::kRowPanelBytes);
+  layout.stage_bytes =
+      std::max(PairedConvs::kRowPanelBytes + (layout.input_panels + next_panels) * kPanelBytes,
+               next_panels * PairedConvs::kRowPanelBytes);
   layout.stages = PairedConvs::kMemory / layout.stage_bytes;
   const auto run = [=](const Launch& launch) {
     PairedConvs pair = layout;
@@ -58,7 +59,8 @@ std::vector<core::Candidate> paired_convs_candidates(const core::Op& op, const g
     launch_paired_convs(pair);
     finish_convolution_sums(pair.next, 2 * pair.blocks);
   };
-  return {kernel_candidate("paired convolutions kernel", op, hardware, convolution_sum_bytes(next, 2 * layout.blocks), run)};
+  return {kernel_candidate("paired convolutions kernel", op, hardware,
+                           convolution_sum_bytes(next, 2 * layout.blocks), run)};
 }
 
 }  // namespace twinfuse::native

@@ -1,5 +1,5 @@
-// A residual block's last 1x1 convolution with all its epilogue, and the next block's first with its statistics, on
-// compute capability 9.0. The wide tensor between them is written, but not read again.
+// A residual block's last 1x1 convolution with all its epilogue, and the next block's first with its
+// statistics, on compute capability 9.0. The wide tensor between them is written, but not read again.
 #pragma once
 
 #include "native/candidate.hpp"
@@ -10,8 +10,8 @@ namespace twinfuse::native {
 
 std::vector<core::Candidate> paired_convs_candidates(const core::Op& op, const gpu::Hardware& hardware);
 
-// The kernel's argument. A tile takes several stages: one for its x, one for each panel of the wide tensor, and one
-// for the second result. That of a panel has z, and then both filters' parts.
+// The kernel's argument. A tile takes several stages: one for its x, one for each panel of the wide tensor,
+// and one for the second result. That of a panel has z, and then both filters' parts.
 struct PairedConvs {
   static constexpr int kMemory = 204 << 10;  // Shared bytes for the stages.
   static constexpr int kRows = 128, kRowPanelBytes = kRows * kPanelRowBytes;
@@ -21,9 +21,9 @@ struct PairedConvs {
   CUtensorMap next_y, next_filter;
   Launch first, next;
   int rows, tiles, blocks;
-  Divisor pixels;                 // Of an image.
+  Divisor pixels;  // Of an image.
   int input_panels, wide_panels;
-  int next_columns;               // The second result's channels, rounded up to 64, 128 or 256.
+  int next_columns;  // The second result's channels, rounded up to 64, 128 or 256.
   int stage_bytes, stages;
 };
 

@@ -1,5 +1,5 @@
-// Each of two warpgroups takes 64 pixels of a tile through both convolutions. It makes the wide tensor one panel at a
-// time, and that goes on into the second product from its registers.
+// Each of two warpgroups takes 64 pixels of a tile through both convolutions. It makes the wide tensor one
+// panel at a time, and that goes on into the second product from its registers.
 #include "native/conv/sm90/channel_rows.cuh"
 #include "native/conv/sm90/column_tables.cuh"
 #include "native/conv/sm90/paired_convs.hpp"
@@ -10,7 +10,8 @@ namespace {
 
 using namespace hopper;
 
-constexpr int kConsumers = 2 * kWarpgroup, kRows = PairedConvs::kRows, kRowPanelBytes = PairedConvs::kRowPanelBytes;
+constexpr int kConsumers = 2 * kWarpgroup, kRows = PairedConvs::kRows,
+              kRowPanelBytes = PairedConvs::kRowPanelBytes;
 constexpr int kTileDone = 1;  // A hardware barrier for each warpgroup.
 
 struct Shared {
@@ -19,20 +20,24 @@ struct Shared {
   Pipeline::Barriers pipeline;
 };
 
-__device__ int next_filter_at(const PairedConvs& pair) { return kRowPanelBytes + pair.input_panels * kPanelBytes; }
+__device__ int next_filter_at(const PairedConvs& pair) {
+  return kRowPanelBytes + pair.input_panels * kPanelBytes;
+}
 
 __device__ __forceinline__ void copy_tiles(const PairedConvs& pair, Pipeline pipeline) {
   for (int row = blockIdx.x * kRows; row < pair.rows; row += pair.blocks * kRows) {
     pipeline.fill(pair.input_panels * kRowPanelBytes, [&](Address stage, Mbarrier done) {
-      for (int i = 0; i < pair.input_panels; ++i) load(stage + i * kRowPanelBytes, pair.x, done, i * kPanel, row);
+      for (int i = 0; i < pair.input_panels; ++i)
+        load(stage + i * kRowPanelBytes, pair.x, done, i * kPanel, row);
     });
     for (int column = 0; column < pair.wide_panels * kPanel; column += kPanel) {
-      pipeline.fill(next_filter_at(pair) + pair.next_columns * kPanelRowBytes, [&](Address stage, Mbarrier done) {
-        load(stage, pair.z, done, column, row);
-        for (int i = 0; i < pair.input_panels; ++i)
-          load(stage + kRowPanelBytes + i * kPanelBytes, pair.filter, done, i * kPanel, column);
-        load(stage + next_filter_at(pair), pair.next_filter, done, column, 0);
-      });
+      pipeline.fill(next_filter_at(pair) + pair.next_columns * kPanelRowBytes,
+                    [&](Address stage, Mbarrier done) {
+                      load(stage, pair.z, done, column, row);
+                      for (int i = 0; i < pair.input_panels; ++i)
+                        load(stage + kRowPanelBytes + i * kPanelBytes, pair.filter, done, i * kPanel, column);
+                      load(stage + next_filter_at(pair), pair.next_filter, done, column, 0);
+                    });
     }
     pipeline.fill(0, [](Address /*stage*/, Mbarrier /*done*/) {});
   }
@@ -41,14 +46,19 @@ __device__ __forceinline__ void copy_tiles(const PairedConvs& pair, Pipeline pip
 // Which of a thread's elements of a transposed Block lie before the tensor's end.
 struct Inside {
   int pixels;  // From the block's first on.
-  __device__ bool operator[](int i) const { return i / 4 * 8 + static_cast<int>(threadIdx.x % 4) * 2 + i % 2 < pixels; }
+  __device__ bool operator[](int i) const {
+    return i / 4 * 8 + static_cast<int>(threadIdx.x % 4) * 2 + i % 2 < pixels;
+  }
 };
 
 template <class T, int kInputPanels, int kColumns>
 class Consumer {
  public:
   __device__ Consumer(const PairedConvs& pair, const Shared& shared, const Pipeline& pipeline)
-      : pair_(pair), tables_(shared.tables), pipeline_(pipeline), warp_(__shfl_sync(~0U, threadIdx.x / 32, 0)) {}
+      : pair_(pair),
+        tables_(shared.tables),
+        pipeline_(pipeline),
+        warp_(__shfl_sync(~0U, threadIdx.x / 32, 0)) {}
 
   __device__ __forceinline__ void run() {
 #pragma unroll 1
@@ -82,7 +92,8 @@ class Consumer {
 
   // This warp's rows of the i-th 16 columns.
   __device__ Address block_at(Address panels, int i) const {
-    return panels + i / 4 * kRowPanelBytes + swizzled(16 * warp_ + threadIdx.x % 16, i % 4 * 2 + threadIdx.x % 32 / 16);
+    return panels + i / 4 * kRowPanelBytes +
+           swizzled(16 * warp_ + threadIdx.x % 16, i % 4 * 2 + threadIdx.x % 32 / 16);
   }
 
   __device__ void leave_stage() {
@@ -91,15 +102,16 @@ class Consumer {
     pipeline_.release(pipeline_.advance());
   }
 
-  __device__ __forceinline__ void take_panel(int row, int panel, Block (&x)[4 * kInputPanels], const float (&factors)[2],
-                                             float (&next)[kColumns / 2]) {
+  __device__ __forceinline__ void take_panel(int row, int panel, Block (&x)[4 * kInputPanels],
+                                             const float (&factors)[2], float (&next)[kColumns / 2]) {
     const Address stage = pipeline_.acquire();
     float sums[kPanel / 2];
     pin(sums);
     run_products<4 * kInputPanels>([&](int i) {
-      wgmma<T, kPanel>(sums, x[i], WgmmaDescriptor<Sum::kAlongRows>(stage + kRowPanelBytes + i / 4 * kPanelBytes, i % 4),
+      wgmma<T, kPanel>(sums, x[i],
+                       WgmmaDescriptor<Sum::kAlongRows>(stage + kRowPanelBytes + i / 4 * kPanelBytes, i % 4),
                        i > 0);
-});
+    });
     await_products();
     pin(sums);
 
@@ -114,9 +126,11 @@ class Consumer {
         const ColumnPair own = tables_.main[column], other = tables_.other[column];
         const float2 z = widen<T>(y[block].pairs[i]);
         const float* const values = sums + 8 * block + 2 * i;
-        const std::uint32_t stored = y[block].pairs[i] = narrow_relu<T>(
-            fmaf(fmaf(values[0], own.scale.x, own.bias.x), factors[i % 2], fmaf(z.x, other.scale.x, other.bias.x)),
-            fmaf(fmaf(values[1], own.scale.y, own.bias.y), factors[i % 2], fmaf(z.y, other.scale.y, other.bias.y)));
+        const std::uint32_t stored = y[block].pairs[i] =
+            narrow_relu<T>(fmaf(fmaf(values[0], own.scale.x, own.bias.x), factors[i % 2],
+                                fmaf(z.x, other.scale.x, other.bias.x)),
+                           fmaf(fmaf(values[1], own.scale.y, own.bias.y), factors[i % 2],
+                                fmaf(z.y, other.scale.y, other.bias.y)));
         if ((stored & 0x7fffU) != 0) bits[i % 2][j / 4] |= 1U << j % 4 * 8;
         if ((stored & 0x7fff0000U) != 0) bits[i % 2][j / 4] |= 2U << j % 4 * 8;
       }
@@ -133,7 +147,7 @@ class Consumer {
     run_products<4>([&](int i) {
       wgmma<T, kColumns>(next, y[i], WgmmaDescriptor<Sum::kAlongRows>(stage + next_filter_at(pair_), i),
                          panel > 0 || i > 0);
-});
+    });
     await_products();
     pin(next);
     pin(y);
@@ -141,7 +155,8 @@ class Consumer {
   }
 
   // Each of a row's four threads gathers one of the four words.
-  __device__ __forceinline__ void store_mask(int first_row, int panel, const std::uint32_t (&bits)[2][2]) const {
+  __device__ __forceinline__ void store_mask(int first_row, int panel,
+                                             const std::uint32_t (&bits)[2][2]) const {
     const int lane = threadIdx.x % 4, shift = 2 * lane, channels = static_cast<int>(pair_.first.op.shape.k);
     const std::uint32_t word = fold(fold(bits[0][0] << shift, bits[0][1] << shift, 1),
                                     fold(bits[1][0] << shift, bits[1][1] << shift, 1), 2);
@@ -160,7 +175,8 @@ class Consumer {
     barrier_sync(kTileDone + warp_ / 4, kWarpgroup);
 #pragma unroll
     for (int panel = 0; panel < kColumns / kPanel && pixels > 0; ++panel) {
-      if (threadIdx.x % kWarpgroup == 0) store(pair_.next_y, own + panel * kRowPanelBytes, panel * kPanel, first);
+      if (threadIdx.x % kWarpgroup == 0)
+        store(pair_.next_y, own + panel * kRowPanelBytes, panel * kPanel, first);
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -182,7 +198,8 @@ class Consumer {
 };
 
 template <class T, int kInputPanels, int kColumns>
-__global__ void __launch_bounds__(kConsumers + kWarpgroup, 1) paired_convs_kernel(const __grid_constant__ PairedConvs pair) {
+__global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
+    paired_convs_kernel(const __grid_constant__ PairedConvs pair) {
   Shared& shared = shared_memory<Shared>();
   const Pipeline pipeline(address_of(shared.tiles), pair.stage_bytes, pair.stages, shared.pipeline);
   if (threadIdx.x == kConsumers) {
@@ -190,7 +207,6 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1) paired_convs_kerne
     proxy_fence();
   }
   __syncthreads();
-  gpu::await_predecessor();
   if (threadIdx.x < kConsumers) {
     raise_registers<240>();
     for (int i = threadIdx.x; i < pair.wide_panels * kPanel; i += kConsumers)

@@ -17,10 +17,12 @@ bool can_pair_gradients(const core::Op& data, const core::Op& other, core::Link 
     return false;
   if (link != core::Link::kResult)
     return other.kind == core::OpKind::kWeightGrad && core::has_only<&P::affine, &P::activation>(other);
-  return other.kind == core::OpKind::kProducts && core::has_only<&P::factor>(other) && data.activation().is_relu_or_none() && other.shape.c <= 2 * kPanel;
+  return other.kind == core::OpKind::kProducts && core::has_only<&P::factor>(other) &&
+         data.activation().is_relu_or_none() && other.shape.c <= 2 * kPanel;
 }
 
-PairedGradients lay_out_gradients(const core::Op& data, const core::Op& other, core::Link link, int multiprocessors) {
+PairedGradients lay_out_gradients(const core::Op& data, const core::Op& other, core::Link link,
+                                  int multiprocessors) {
   const core::Geometry& g = data.shape;
   const bool products = link == core::Link::kResult;
   PairedGradients pair{};
@@ -80,7 +82,8 @@ std::vector<core::Candidate> paired_gradients_candidates(const core::Op& op, con
     add_partial_products(pair.other, pair.summers(), pair.other.op.kind == core::OpKind::kProducts);
   };
   return {kernel_candidate("paired gradients kernel", op, hardware,
-                           sum_bytes + sizeof(float) * layout.summers() * data.shape.c * (layout.columns + 1), run)};
+                           sum_bytes + sizeof(float) * layout.summers() * data.shape.c * (layout.columns + 1),
+                           run)};
 }
 
 }  // namespace twinfuse::native

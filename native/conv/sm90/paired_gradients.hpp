@@ -10,8 +10,8 @@ namespace twinfuse::native {
 
 std::vector<core::Candidate> paired_gradients_candidates(const core::Op& op, const gpu::Hardware& hardware);
 
-// The kernel's argument. A block keeps to one slab of dx's channels, and to one of `parts` shares of the steps. Its
-// two warpgroups either take 64 channels each of the same step, or take steps in turn.
+// The kernel's argument. A block keeps to one slab of dx's channels, and to one of `parts` shares of the
+// steps. Its two warpgroups either take 64 channels each of the same step, or take steps in turn.
 struct PairedGradients {
   static constexpr int kMemory = 226 << 10;  // Shared bytes for the filter and the stages.
 
@@ -24,8 +24,8 @@ struct PairedGradients {
   // With a factor for each image, no step has pixels of two. Without, the batch is one image.
   int pixels;
   Divisor image_steps;
-  // A stage has panels of dy, of dx, of x and of the other x, from these bytes on. The last two may be absent, or
-  // the same.
+  // A stage has panels of dy, of dx, of x and of the other x, from these bytes on. The last two may be
+  // absent, or the same.
   int dx_at, x_at, other_x_at, stage_bytes, stages;
   int loaded_bytes;
   int dy_panels, other_x_panels;

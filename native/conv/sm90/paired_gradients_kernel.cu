@@ -1,5 +1,6 @@
-// Both products have a row for each channel of dx, so that the first one's result can be the second one's left
-// factor without leaving its registers. Memory bounds the kernel, and a warpgroup takes one thing at a time.
+// Both products have a row for each channel of dx, so that the first one's result can be the second one's
+// left factor without leaving its registers. Memory bounds the kernel, and a warpgroup takes one thing at a
+// time.
 #include "native/conv/sm90/channel_rows.cuh"
 #include "native/conv/sm90/paired_gradients.hpp"
 #include "native/conv/sm90/pipeline.cuh"
@@ -31,9 +32,13 @@ struct Share {
 
   __device__ bool has_products() const { return pair.other.op.kind == core::OpKind::kProducts; }
   __device__ int first_channel(int side) const { return (slab * pair.sides + side) * kPanel; }
-  __device__ Address filter(int side) const { return address_of(shared.tiles) + side * pair.dy_panels * kPanelBytes; }
+  __device__ Address filter(int side) const {
+    return address_of(shared.tiles) + side * pair.dy_panels * kPanelBytes;
+  }
   __device__ Mbarrier filter_ready() const { return {address_of(&shared.filter_ready)}; }
-  __device__ Pipeline pipeline() const { return {filter(pair.sides), pair.stage_bytes, pair.stages, shared.pipeline}; }
+  __device__ Pipeline pipeline() const {
+    return {filter(pair.sides), pair.stage_bytes, pair.stages, shared.pipeline};
+  }
 
   const PairedGradients& pair;
   const Shared& shared;
@@ -45,7 +50,8 @@ __device__ __forceinline__ void copy_tiles(const Share& share) {
   share.filter_ready().arrive_expecting(pair.sides * pair.dy_panels * kPanelBytes);
   for (int side = 0; side < pair.sides; ++side) {
     for (int i = 0; i < pair.dy_panels; ++i)
-      load(share.filter(side) + i * kPanelBytes, pair.filter, share.filter_ready(), share.first_channel(side), 0, i * kPanel);
+      load(share.filter(side) + i * kPanelBytes, pair.filter, share.filter_ready(), share.first_channel(side),
+           0, i * kPanel);
   }
   Pipeline pipeline = share.pipeline();
   for (int number = share.part; number < pair.steps; number += pair.parts) {
@@ -60,7 +66,8 @@ __device__ __forceinline__ void copy_tiles(const Share& share) {
       copy(0, pair.dy, 0, pair.dy_panels);
       if (epilogue.accumulate) copy(pair.dx_at, pair.dx, share.first_channel(0), pair.sides);
       if (epilogue.bn_sums) copy(pair.x_at, pair.x, share.first_channel(0), pair.sides);
-      copy(pair.other_x_at, pair.other_x, share.has_products() ? 0 : share.first_channel(0), pair.other_x_panels);
+      copy(pair.other_x_at, pair.other_x, share.has_products() ? 0 : share.first_channel(0),
+           pair.other_x_panels);
     });
   }
 }
@@ -120,19 +127,22 @@ class Consumer {
 
   __device__ Gates gates_of(int number) const {
     const Step step(pair_, min(number, pair_.steps - 1));
-    return {[&](int pixel) { return row_of(step, pixel); }, pair_.data.args[Port::kMask], first_channel_, channels_};
+    return {[&](int pixel) { return row_of(step, pixel); }, pair_.data.args[Port::kMask], first_channel_,
+            channels_};
   }
 
   // Starts storing dx, and leaves it in `blocks` too.
-  __device__ __forceinline__ void differentiate(Address stage, const Step& step, const Gates& gates, Block (&blocks)[4]) {
+  __device__ __forceinline__ void differentiate(Address stage, const Step& step, const Gates& gates,
+                                                Block (&blocks)[4]) {
     float sums[kPanel / 2];
     pin(sums);
 #pragma unroll 1
     for (int panel = 0; panel < pair_.dy_panels; ++panel) {
       run_products<4>([&](int slice) {
-        wgmma<T, kPanel>(sums, WgmmaDescriptor<Sum::kAcrossRows>(share_.filter(side_) + panel * kPanelBytes, slice),
-                         WgmmaDescriptor<Sum::kAlongRows>(stage + panel * kPanelBytes, slice), panel > 0 || slice > 0);
-});
+        wgmma<T, kPanel>(
+            sums, WgmmaDescriptor<Sum::kAcrossRows>(share_.filter(side_) + panel * kPanelBytes, slice),
+            WgmmaDescriptor<Sum::kAlongRows>(stage + panel * kPanelBytes, slice), panel > 0 || slice > 0);
+      });
     }
     await_products();
     pin(sums);
@@ -150,7 +160,8 @@ class Consumer {
     }
     proxy_fence();
     barrier_sync(kTileDone + own_, kWarpgroup);
-    if (threadIdx.x % kWarpgroup == 0) store(pair_.dx, own + pair_.dx_at, first_channel_, step.pixel, step.image);
+    if (threadIdx.x % kWarpgroup == 0)
+      store(pair_.dx, own + pair_.dx_at, first_channel_, step.pixel, step.image);
     __syncwarp();
     if constexpr (kSums != GradientSums::kNone) gradient_.totals.end_tile();
   }
@@ -165,11 +176,13 @@ class Consumer {
   }
 
   template <int kColumns, int kSize>
-  __device__ __forceinline__ static void multiply(float (&sums)[kSize], Block (&left)[4], Address right, bool add) {
+  __device__ __forceinline__ static void multiply(float (&sums)[kSize], Block (&left)[4], Address right,
+                                                  bool add) {
     pin(left);
     pin(sums);
-    run_products<4>(
-        [&](int i) { wgmma<T, kColumns>(sums, left[i], WgmmaDescriptor<Sum::kAcrossRows>(right, i), add || i > 0); });
+    run_products<4>([&](int i) {
+      wgmma<T, kColumns>(sums, left[i], WgmmaDescriptor<Sum::kAcrossRows>(right, i), add || i > 0);
+    });
     await_products();
     pin(sums);
     pin(left);
@@ -235,7 +248,6 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     proxy_fence();
   }
   __syncthreads();
-  gpu::await_predecessor();
   if (threadIdx.x < kConsumers) {
     raise_registers<232>();
     Consumer<T, kSums, kProducts>(share).run();
@@ -252,7 +264,8 @@ auto kernel_for(const PairedGradients& pair) {
   if (pair.other.op.kind == core::OpKind::kProducts)
     return sums == kNone ? paired_gradients_kernel<T, kNone, true> : paired_gradients_kernel<T, kRelu, true>;
   if (sums == kNone) return paired_gradients_kernel<T, kNone, false>;
-  return sums == kRelu ? paired_gradients_kernel<T, kRelu, false> : paired_gradients_kernel<T, kGeneral, false>;
+  return sums == kRelu ? paired_gradients_kernel<T, kRelu, false>
+                       : paired_gradients_kernel<T, kGeneral, false>;
 }
 
 }  // namespace

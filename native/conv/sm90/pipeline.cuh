@@ -33,6 +33,12 @@ class Pipeline {
   template <class Copy>
   __device__ __forceinline__ void fill(int bytes, const Copy& copy) {
     barrier(kEmpty, stage_).wait(parity_ ^ 1);
+    fill_now(bytes, copy);
+  }
+
+  // Once it has room.
+  template <class Copy>
+  __device__ __forceinline__ void fill_now(int bytes, const Copy& copy) {
     barrier(kFull, stage_).arrive_expecting(bytes);
     copy(tiles(), barrier(kFull, stage_));
     advance();

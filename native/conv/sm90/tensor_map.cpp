@@ -69,12 +69,15 @@ CUtensorMap map_filter(void* data, std::int64_t k, int taps, std::int64_t c, int
   return map_boxes(data, Axes<3>({c, taps, k}), {kPanel, 1, 1U * panel_rows});
 }
 
-CUtensorMap map_plane(void* data, const core::Geometry& shape, int plane, const std::array<unsigned, 3>& box) {
+CUtensorMap map_plane(void* data, const core::Geometry& shape, int plane,
+                      const std::array<unsigned, 3>& box) {
   const int top = plane / shape.stride_w, left = plane % shape.stride_w;
   const cuuint64_t pixel = 2 * shape.c, line = shape.w * pixel;
-  Axes<4> axes({shape.c, panels_for(shape.w - left, shape.stride_w), shape.n, panels_for(shape.h - top, shape.stride_h)});
+  Axes<4> axes({shape.c, panels_for(shape.w - left, shape.stride_w), shape.n,
+                panels_for(shape.h - top, shape.stride_h)});
   axes.strides = {shape.stride_w * pixel, shape.h * line, shape.stride_h * line};
-  return map_boxes(static_cast<std::byte*>(data) + top * line + left * pixel, axes, {kPanel, box[0], box[1], box[2]});
+  return map_boxes(static_cast<std::byte*>(data) + top * line + left * pixel, axes,
+                   {kPanel, box[0], box[1], box[2]});
 }
 
 bool can_map_windows(const core::Geometry& shape) {

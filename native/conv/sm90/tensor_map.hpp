@@ -12,7 +12,7 @@ namespace twinfuse::native {
 
 inline constexpr int kPanel = 64, kPanelRowBytes = 2 * kPanel;
 inline constexpr int kPanelBytes = kPanel * kPanelRowBytes;  // Of one with as many rows as channels.
-inline constexpr int kMostStages = 8;  // Of a pipeline of panels in shared memory.
+inline constexpr int kMostStages = 8;                        // Of a pipeline of panels in shared memory.
 
 inline int panels_for(std::int64_t count, int size = kPanel) {
   return static_cast<int>((count + size - 1) / size);

@@ -111,10 +111,11 @@ std::vector<core::Candidate> tiled_conv_candidates(const Op& op, const gpu::Hard
       const TiledConv conv = lay_out(op, tile_columns, resident, hardware.multiprocessors);
       if ((tile_columns > kPanel && conv.columns <= kPanel) || (resident && conv.stages < kFewestStages))
         continue;
-      candidates.push_back(kernel_candidate(
-          core::text("tiled convolution kernel, ", resident ? "resident filter, " : "", kTileRows, " x ",
-                     tile_columns),
-          op, hardware, convolution_sum_bytes(op, conv.row_shares), [conv](const Launch& launch) { run(conv, launch); }));
+      candidates.push_back(
+          kernel_candidate(core::text("tiled convolution kernel, ", resident ? "resident filter, " : "",
+                                      kTileRows, " x ", tile_columns),
+                           op, hardware, convolution_sum_bytes(op, conv.row_shares),
+                           [conv](const Launch& launch) { run(conv, launch); }));
     }
   }
   return candidates;

@@ -117,8 +117,9 @@ __device__ __forceinline__ void multiply_steps(Pipeline& pipeline, int steps, Ad
         for (int slice = 0; slice < kPanel / 16; ++slice) {
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
-            wgmma<T, 2 * kCount>(tile[half], WgmmaDescriptor<Sum::kAlongRows>(stage + half * kInputBytes / 2, slice),
-                     WgmmaDescriptor<kFilter>(filter, slice), add || step > 0 || slice > 0);
+            wgmma<T, 2 * kCount>(tile[half],
+                                 WgmmaDescriptor<Sum::kAlongRows>(stage + half * kInputBytes / 2, slice),
+                                 WgmmaDescriptor<kFilter>(filter, slice), add || step > 0 || slice > 0);
           }
         }
       },
@@ -233,9 +234,9 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     for (const std::uint64_t& barrier : shared.result_ready) Mbarrier{address_of(&barrier)}.init(1);
     proxy_fence();
   }
-  gpu::await_predecessor();
   if (kKind != TileKind::kStatistics && threadIdx.x < kColumns)
-    shared.tables.fill(conv.launch, conv.columns, share.first_column, threadIdx.x, conv.launch.op.has_general_stages());
+    shared.tables.fill(conv.launch, conv.columns, share.first_column, threadIdx.x,
+                       conv.launch.op.has_general_stages());
   __syncthreads();
   if (threadIdx.x >= kConsumers) {
     lower_registers<24>();
@@ -267,7 +268,8 @@ void launch_as(const TiledConv& conv) {
                     : tiled_conv_kernel<T, kColumns, TileKind::kMultipliedGradient>;
     }
   }
-  start_large(conv.launch, kernel, {conv.row_shares * conv.column_tiles, kConsumers + kWarpgroup, sizeof(Shared<kColumns>)}, conv);
+  start_large(conv.launch, kernel,
+              {conv.row_shares * conv.column_tiles, kConsumers + kWarpgroup, sizeof(Shared<kColumns>)}, conv);
 }
 
 }  // namespace

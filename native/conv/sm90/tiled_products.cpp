@@ -9,7 +9,8 @@ std::vector<core::Candidate> tiled_products_candidates(const core::Op& whole, co
   const std::vector<core::Member> members = core::members(whole);
   const core::Op &first = members.front().op, &op = members.back().op;
   const core::Geometry& g = op.shape;
-  const bool after_tail = first.kind == core::OpKind::kTail && op.gram && whole.companion.link == core::Link::kResult &&
+  const bool after_tail = first.kind == core::OpKind::kTail && op.gram &&
+                          whole.companion.link == core::Link::kResult &&
                           first.epilogue == core::Epilogue{.activation = core::kRelu, .pivoted = true};
   if ((op.kind != core::OpKind::kWeightGrad && op.kind != core::OpKind::kProducts) || !g.is_pointwise() ||
       first.half_scale || (whole.is_group() && !after_tail))
@@ -18,14 +19,16 @@ std::vector<core::Candidate> tiled_products_candidates(const core::Op& whole, co
   constexpr int kFewestSteps = 4;
   TiledProducts layout{.k = static_cast<int>(g.k),
                        .c = static_cast<int>(g.c),
-                       .tile_columns = g.c > kPanel ? 2 * kPanel : kPanel, .gram = op.gram};
+                       .tile_columns = g.c > kPanel ? 2 * kPanel : kPanel,
+                       .gram = op.gram};
   layout.row_tiles = panels_for(g.k, 2 * kPanel);
   layout.column_tiles = panels_for(g.c, layout.tile_columns);
   const std::int64_t images = op.factor() == core::Factor::kNone ? 1 : g.n, pixels = g.rows() / images;
   layout.image_steps = Divisor(panels_for(pixels));
   layout.steps = static_cast<int>(images * panels_for(pixels));
-  layout.parts = std::max(
-      std::min(hardware.multiprocessors / (layout.row_tiles * layout.column_tiles), layout.steps / kFewestSteps), 1);
+  layout.parts = std::max(std::min(hardware.multiprocessors / (layout.row_tiles * layout.column_tiles),
+                                   layout.steps / kFewestSteps),
+                          1);
 
   const auto run = [=](const Launch& launch) {
     const Launch own = launch.of(members.back());
@@ -39,7 +42,8 @@ std::vector<core::Candidate> tiled_products_candidates(const core::Op& whole, co
     launch_tiled_products(products);
     add_partial_products(own, layout.parts, true);
   };
-  return {kernel_candidate("tiled products kernel", whole, hardware, sizeof(float) * layout.parts * g.k * (g.c + 1), run)};
+  return {kernel_candidate("tiled products kernel", whole, hardware,
+                           sizeof(float) * layout.parts * g.k * (g.c + 1), run)};
 }
 
 }  // namespace twinfuse::native

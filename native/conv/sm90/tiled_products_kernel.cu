@@ -52,7 +52,8 @@ __device__ void produce(const TiledProducts& products, const Share& share, Pipel
 
 // A thread keeps to one Pack of one panel. The blocks on the diagonal also write a tail's results.
 template <class T, int kColumns>
-__device__ __forceinline__ void apply_prologue(const TiledProducts& products, const Share& share, Pipeline pipeline) {
+__device__ __forceinline__ void apply_prologue(const TiledProducts& products, const Share& share,
+                                               Pipeline pipeline) {
   using P = Pack<T, kVector>;
   using Wide = Pack<float, kVector>;
   constexpr int kBatch = 4;
@@ -62,7 +63,8 @@ __device__ __forceinline__ void apply_prologue(const TiledProducts& products, co
   const int panels = both ? 4 : kColumns / kPanel, lane = threadIdx.x % kWarpgroup / 8;
   const int panel = lane % panels + (both ? 0 : 2), slot = lane / panels, slots = kWarpgroup / 8 / panels;
   const int packs = products.c / kVector, rows = static_cast<int>(op.shape.rows());
-  const int pack = ((panel < 2 ? share.first_row : share.first_column) + panel % 2 * kPanel) / kVector + threadIdx.x % 8;
+  const int pack =
+      ((panel < 2 ? share.first_row : share.first_column) + panel % 2 * kPanel) / kVector + threadIdx.x % 8;
   const auto constants = [&](Port port) { return Wide::load(args[port], min(pack, packs - 1)); };
   const Wide scale = constants(Port::kScale), bias = constants(Port::kBias);
   Wide pivot = {};
@@ -115,7 +117,8 @@ __device__ __forceinline__ void consume(const TiledProducts& products, const Sha
         [&](Address stage, int step) {
 #pragma unroll
           for (int slice = 0; slice < kPanel / 16; ++slice) {
-            const WgmmaDescriptor<Sum::kAcrossRows> dy(stage + (share.diagonal ? 2 + own : own) * kPanelBytes, slice),
+            const WgmmaDescriptor<Sum::kAcrossRows> dy(stage + (share.diagonal ? 2 + own : own) * kPanelBytes,
+                                                       slice),
                 x(stage + 2 * kPanelBytes, slice);
             wgmma<T, kColumns>(run, dy, x, step > 0 || slice > 0);
             wgmma<T, 8>(run_sums, dy, WgmmaDescriptor<Sum::kAlongRows>(ones, 0), step > 0 || slice > 0);
@@ -159,12 +162,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   share.warpgroups = share.first_row + kPanel < products.k ? 2 : 1;
   share.diagonal = products.gram && share.first_row == share.first_column;
   const bool has_prologue = products.prologue.args[Port::kScale] != nullptr;
-  const Pipeline pipeline(address_of(shared.tiles), shared.kStageBytes, shared.kStages, shared.pipeline, has_prologue);
+  const Pipeline pipeline(address_of(shared.tiles), shared.kStageBytes, shared.kStages, shared.pipeline,
+                          has_prologue);
   if (threadIdx.x < kConsumers) shared.ones[threadIdx.x] = narrow<T>(1, 1);
   if (threadIdx.x == kConsumers) pipeline.init(share.warpgroups * kWarpgroup / 32, kWarpgroup / 32);
   proxy_fence();
   __syncthreads();
-  gpu::await_predecessor();
   const int own = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0);
   if (threadIdx.x < kConsumers) {
     raise_registers<184>();
@@ -180,8 +183,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class T, int kColumns>
 void launch_as(const TiledProducts& products) {
-  start_large(products.prologue, tiled_products_kernel<T, kColumns>,
-              {products.parts * products.row_tiles * products.column_tiles, kThreads, sizeof(Shared<kColumns>)}, products);
+  start_large(
+      products.prologue, tiled_products_kernel<T, kColumns>,
+      {products.parts * products.row_tiles * products.column_tiles, kThreads, sizeof(Shared<kColumns>)},
+      products);
 }
 
 }  // namespace

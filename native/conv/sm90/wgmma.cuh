@@ -22,17 +22,31 @@ struct WgmmaDescriptor {
 
   __device__ WgmmaDescriptor(Address tile, int slice, unsigned group_rows = 8, unsigned panel_rows = kPanel) {
     constexpr unsigned kSwizzle128 = 1U << 30, kRow = kPanelRowBytes >> 4;
-    const Address start = tile + slice * (kSum == Sum::kAlongRows ? 32 : 2 * group_rows * kPanelRowBytes);
     const unsigned next_panel = kSum == Sum::kAlongRows ? 1 : panel_rows * kRow;
-    descriptor =
-        std::uint64_t{kSwizzle128 | group_rows * kRow} << 32 | (next_panel << 16 | (start & 0x3ffffU) >> 4);
+    const unsigned start =
+        ((tile & 0x3ffffU) >> 4) + slice * (kSum == Sum::kAlongRows ? 2 : 2 * group_rows * kRow);
+    descriptor = std::uint64_t{kSwizzle128 | group_rows * kRow} << 32 | ((next_panel << 16) + start);
   }
+
+  __device__ void skip_rows(unsigned count) { descriptor += count * (kPanelRowBytes >> 4); }
+
+  // Of a factor that is no panel, but made of 8 x 8 pieces whose rows of 16 bytes follow one another. The
+  // steps count such rows, to the next piece along the sum and across it. Pieces may overlap.
+  struct Pieces {
+    Address first;
+    unsigned along, across;
+  };
+  __device__ explicit WgmmaDescriptor(const Pieces& pieces, unsigned skipped_rows)
+      : descriptor(std::uint64_t{pieces.across} << 32 |
+                   ((pieces.along << 16) + ((pieces.first & 0x3ffffU) >> 4) + skipped_rows)) {}
 };
 
 // clang-format off
 #define TWINFUSE_PLACES_8 "%0, %1, %2, %3"
-#define TWINFUSE_PLACES_64 TWINFUSE_PLACES_8 ", %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17" \
-    ", %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define TWINFUSE_PLACES_24 TWINFUSE_PLACES_8 ", %4, %5, %6, %7, %8, %9, %10, %11"
+#define TWINFUSE_PLACES_56 TWINFUSE_PLACES_24 ", %12, %13, %14, %15, %16, %17, %18, %19" \
+    ", %20, %21, %22, %23, %24, %25, %26, %27"
+#define TWINFUSE_PLACES_64 TWINFUSE_PLACES_56 ", %28, %29, %30, %31"
 #define TWINFUSE_PLACES_112 TWINFUSE_PLACES_64 ", %32, %33, %34, %35, %36, %37, %38, %39" \
     ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55"
 #define TWINFUSE_PLACES_128 TWINFUSE_PLACES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
@@ -47,7 +61,9 @@ struct WgmmaDescriptor {
 #define TWINFUSE_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define TWINFUSE_EIGHT(i) TWINFUSE_FOUR(i), TWINFUSE_FOUR(i + 4)
 #define TWINFUSE_SUMS_8 TWINFUSE_FOUR(0)
-#define TWINFUSE_SUMS_64 TWINFUSE_EIGHT(0), TWINFUSE_EIGHT(8), TWINFUSE_EIGHT(16), TWINFUSE_EIGHT(24)
+#define TWINFUSE_SUMS_24 TWINFUSE_SUMS_8, TWINFUSE_EIGHT(4)
+#define TWINFUSE_SUMS_56 TWINFUSE_SUMS_24, TWINFUSE_EIGHT(12), TWINFUSE_EIGHT(20)
+#define TWINFUSE_SUMS_64 TWINFUSE_SUMS_56, TWINFUSE_FOUR(28)
 #define TWINFUSE_SUMS_112 TWINFUSE_SUMS_64, TWINFUSE_EIGHT(32), TWINFUSE_EIGHT(40), TWINFUSE_EIGHT(48)
 #define TWINFUSE_SUMS_128 TWINFUSE_SUMS_112, TWINFUSE_EIGHT(56)
 #define TWINFUSE_SUMS_160 TWINFUSE_SUMS_128, TWINFUSE_EIGHT(64), TWINFUSE_EIGHT(72)
@@ -77,6 +93,8 @@ struct WgmmaDescriptor {
 template <class T, int kColumns, class A, Sum kB>
 __device__ __forceinline__ void wgmma(float* sums, const A& a, WgmmaDescriptor<kB> b, bool add) {
   TWINFUSE_WIDTH(8, 4, 5, 6, 7, 8, 9, 10)
+  TWINFUSE_WIDTH(24, 12, 13, 14, 15, 16, 17, 18)
+  TWINFUSE_WIDTH(56, 28, 29, 30, 31, 32, 33, 34)
   TWINFUSE_WIDTH(64, 32, 33, 34, 35, 36, 37, 38)
   TWINFUSE_WIDTH(112, 56, 57, 58, 59, 60, 61, 62)
   TWINFUSE_WIDTH(128, 64, 65, 66, 67, 68, 69, 70)

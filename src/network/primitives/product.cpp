@@ -59,7 +59,8 @@ TensorId write_both_gradients(BackwardWriter& out, NodeId node, const Gradient& 
         tensors)[kDFactor];
   }
   Op both = out.on(node, {.kind = OpKind::kActivationGrad, .epilogue = {.factor = factor}});
-  both.companion = {.link = Link::kDy, .kind = OpKind::kFactorGrad, .shape = both.shape, .prologue = {.factor = factor}};
+  both.companion = {
+      .link = Link::kDy, .kind = OpKind::kFactorGrad, .shape = both.shape, .prologue = {.factor = factor}};
   const Binding made = out.add(node, both, tensors.with({{kDx, out.claim(x)}}));
   out.deliver(node, x, made[kDx]);
   return made[kDFactor];

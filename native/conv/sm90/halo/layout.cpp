@@ -1,10 +1,8 @@
 #include "native/conv/sm90/halo/layout.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <map>
 
-#include "base/numeric.hpp"
 #include "native/conv/axis.hpp"
 #include "ops/options.hpp"
 
@@ -15,12 +13,15 @@ using core::Geometry;
 using core::OpKind;
 
 constexpr int kGroup = 8, kWidest = 256;  // The latter is also the longest side of a copy's box.
+constexpr std::size_t kOffered = 2;
 constexpr int kFewestFilterStages = 4, kMostResidentBytes = 9 * kPanelBytes;
 
 // The offset of a tap within its plane of the source, whose step is 1 or 2.
 int offset_in_plane(const Axis& axis, int offset) { return offset >> (axis.step - 1); }
 int first_in_plane(const Axis& axis) { return offset_in_plane(axis, axis.first); }
-int border(const Axis& axis) { return offset_in_plane(axis, axis.first + axis.reach - 1) - first_in_plane(axis); }
+int border(const Axis& axis) {
+  return offset_in_plane(axis, axis.first + axis.reach - 1) - first_in_plane(axis);
+}
 
 // Lines that are whole may share their borders, as far as both are padding.
 int flat_pitch(const Axis& across) {
@@ -41,12 +42,12 @@ Geometry straightened(Geometry g) {
 
 class Planner {
  public:
-  Planner(const core::Op& op, bool changes_source, int multiprocessors)
+  Planner(const core::Op& op, Change change, int multiprocessors)
       : op_(op),
         g_(straightened(op.shape)),
         backward_(op.kind != OpKind::kConvForward),
         weights_(op.kind == OpKind::kWeightGrad),
-        changes_source_(changes_source),
+        change_(change),
         multiprocessors_(multiprocessors),
         down_(Axis::down(g_, backward_)),
         across_(Axis::across(g_, backward_)) {}
@@ -62,8 +63,6 @@ class Planner {
     std::multimap<double, Layout> by_time;
     for (const auto& [kind, estimate] : best_) by_time.insert(estimate);
     std::vector<Layout> layouts;
-    const char* more = std::getenv("LAB_LAYOUTS");
-    const std::size_t kOffered = more ? std::atoi(more) : 2;
     for (const auto& [time, layout] : by_time) {
       if (layouts.size() < kOffered) layouts.push_back(layout);
     }
@@ -123,7 +122,9 @@ class Planner {
                      rows,
                      Divisor(target_pitch),
                      rows * images * target_pitch,
-                     tile_bytes(std::max(rows * images * target_pitch, layout.width))};
+                     tile_bytes(std::max(
+                         rows * images * target_pitch,
+                         weights_ ? layout.width : ceil_div(layout.width, kEpilogueBatch) * kEpilogueBatch))};
     layout.panels = panels_for(layout.source.channels);
     return layout;
   }
@@ -131,7 +132,7 @@ class Planner {
   void list_taps(Layout& layout) const {
     const auto line = static_cast<int>(layout.tile_images.value() * layout.source.pitch.value());
     for (int target = 0; target < down_.phases * across_.phases; ++target) {
-      Phase phase{target, layout.tap_count, layout.tap_count, 0};
+      Phase phase{target, layout.tap_count, layout.tap_count, layout.load_count};
       for (int source = 0; source < down_.step * across_.step; ++source) {
         const int first = phase.end_tap;
         for (const Axis::Tap& r : down_.taps) {
@@ -148,12 +149,12 @@ class Planner {
         if (phase.end_tap == first) continue;
         for (int i = first; i < phase.end_tap; ++i) layout.taps[i].run = phase.end_tap - i;
         layout.taps[phase.first_tap].opens_phase = true;
-        ++phase.loads;
+        ++layout.load_count;
       }
       layout.tap_count = phase.end_tap;
       // Adding nothing changes nothing.
       const bool only_adds = op_.epilogue == core::Epilogue{.accumulate = true};
-      if (phase.loads > 0 || !only_adds) layout.phases[layout.phase_count++] = phase;
+      if (phase.end_tap > phase.first_tap || !only_adds) layout.phases[layout.phase_count++] = phase;
     }
   }
 
@@ -164,11 +165,12 @@ class Planner {
     layout.slabs = panels_for(layout.target.channels, sides * kPanel);
     layout.parts = std::clamp(multiprocessors_ / layout.slabs, 1, layout.tiles);
     const bool resident = sides * whole <= kMostResidentBytes;
-    const int room = kMemory - 2 * layout.target.bytes;
+    const int room =
+        kMemory - 2 * layout.target.bytes - (change_ == Change::kNormGradient ? layout.source.bytes : 0);
     layout.stage_bytes = layout.source.bytes;
-    layout.stages = std::min(
-        (room - sides * (resident ? whole : kFewestFilterStages * kPanelBytes)) / layout.stage_bytes,
-        kMostStages);
+    layout.stages =
+        std::min((room - sides * (resident ? whole : kFewestFilterStages * kPanelBytes)) / layout.stage_bytes,
+                 kMostStages);
     const int left = (room - layout.stages * layout.stage_bytes) / sides;
     layout.filter_stages = resident ? 0 : std::min(left / kPanelBytes, kMostStages);
     layout.filter_bytes = resident ? whole : layout.filter_stages * kPanelBytes;
@@ -186,37 +188,47 @@ class Planner {
 
   // A multiprocessor gets this many bytes from the L2 cache in a cycle, and waits this long for the first.
   static constexpr double kBytesPerCycle = 32, kLatency = 1500;
+  static constexpr double kTileCycles = 400;  // Lost between one tile and the next.
 
   double rounds(const Layout& layout) const {
-    return ceil_div(layout.tiles, layout.parts) * ceil_div(std::int64_t{layout.parts} * layout.slabs, multiprocessors_);
+    return ceil_div(layout.tiles, layout.parts) *
+           ceil_div(std::int64_t{layout.parts} * layout.slabs, multiprocessors_);
   }
 
   // What bounds a tile, with a little of the rest. Narrow products wait for shared memory.
   double cycles(const Layout& layout) const {
     const int sides = layout.shares_source ? 2 : 1;
-    int loads = 0;
-    for (int i = 0; i < layout.phase_count; ++i) loads += layout.phases[i].loads * layout.panels;
+    const int loads = layout.load_count * layout.panels;
     const double products = 1.0 * sides * layout.tap_count * ceil_div(layout.source.channels, 16) *
                             std::max(layout.width / 2.0, 24 + layout.width / 3.0);
     const double load = layout.source.pixels * kPanelRowBytes / kBytesPerCycle;
     const int filter = layout.filter_stages > 0 ? layout.panels * layout.tap_count * kPanelBytes : 0;
     const double moving =
         loads * load + sides * (filter + layout.phase_count * layout.target.bytes) / kBytesPerCycle;
-    const double waiting = loads * (kLatency + load * (changes_source_ ? 2 : 1)) / (layout.stages - 0.5);
-    return rounds(layout) * (std::max({products, moving, waiting}) + (products + moving + waiting) / 8);
+    const double changing = prologue_cycles(layout.source);
+    const double waiting = loads * std::max(changing, (kLatency + load + changing) / layout.stages);
+    return rounds(layout) * (std::max({products, moving, waiting}) + (products + moving + waiting) / 8 +
+                             layout.phase_count * kTileCycles);
+  }
+
+  double prologue_cycles(const Box& box) const {
+    constexpr double kBatchCycles[] = {0, 1500, 2000};  // Running products slow all other arithmetic.
+    return ceil_div(box.pixels, kPrologueBatch) * kBatchCycles[static_cast<int>(change_)];
   }
 
   double gradient_cycles(const Layout& layout) const {
     const double products = 9 * 32 * layout.width / 16.0;
     const double moving =
         (layout.source.pixels + layout.phase_count * layout.target.pixels) * kPanelRowBytes / kBytesPerCycle;
-    const double waiting = (kLatency + moving) / (layout.stages - 1);
+    const double changing = layout.phase_count * prologue_cycles(layout.target);
+    const double waiting = std::max(changing, (kLatency + moving + changing) / (layout.stages - 1));
     return rounds(layout) * (std::max({products, moving, waiting}) + (products + moving + waiting) / 8);
   }
 
   const core::Op& op_;
   Geometry g_;
-  bool backward_, weights_, changes_source_;
+  bool backward_, weights_;
+  Change change_;
   int multiprocessors_;
   Axis down_, across_;
   std::map<std::pair<int, int>, std::pair<double, Layout>> best_;  // For each width, flat and in strips.
@@ -224,14 +236,14 @@ class Planner {
 
 }  // namespace
 
-std::vector<Layout> lay_out(const core::Op& op, bool changes_source, int multiprocessors) {
+std::vector<Layout> lay_out(const core::Op& op, Change change, int multiprocessors) {
   constexpr int kFarthest = 64;  // No tile with a wider border fits.
   const Geometry& g = op.shape;
   const bool has_empty_planes = g.h < g.stride_h || g.w < g.stride_w || g.n == 0;
   if (std::max(g.stride_h, g.stride_w) > 2 || g.r * g.s > kMostTaps || has_empty_planes ||
       std::max((g.r - 1) * g.dilation_h, (g.s - 1) * g.dilation_w) > kFarthest)
     return {};
-  return Planner(op, changes_source, multiprocessors).best();
+  return Planner(op, change, multiprocessors).best();
 }
 
 }  // namespace twinfuse::native::hopper_halo

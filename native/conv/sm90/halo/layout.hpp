@@ -1,9 +1,11 @@
 // How the halo kernels of compute capability 9.0 cut a convolution into tiles. A tile of the source is loaded
 // once with its border, 64 channels at a time, and each tap of the filter reads it from another row on.
-// axis.hpp says what source, target and cell are; a weight gradient counts as going back, with x as its target.
+// axis.hpp says what source, target and cell are; a weight gradient counts as going back, with x as its
+// target.
 //
 // In shared memory a tile is [lines, images, pitch] of pixels. A product takes those in groups of eight:
-// - A flat tile has whole lines, and the groups follow one another. The border's column then gives results that
+// - A flat tile has whole lines, and the groups follow one another. The border's column then gives results
+// that
 //   nobody wants, and serves as the left border of one line and the right border of the one before.
 // - A strip is eight cells wide, and each line of each image is one group.
 // With a stride, the larger tensor is split into planes: one for each phase down and across.
@@ -19,6 +21,9 @@ namespace twinfuse::native::hopper_halo {
 
 inline constexpr int kMostTaps = 49, kMostPlanes = 4;
 inline constexpr int kMemory = 226 << 10;  // Shared bytes for tiles.
+
+inline constexpr int kPrologueWarps = 3, kPrologueBatch = 32 * kPrologueWarps;  // The latter in pixels.
+inline constexpr int kEpilogueBatch = 32;
 
 // The widths for which a convolution has products.
 inline constexpr int kWidths[] = {64, 112, 160, 208, 224, 256};
@@ -45,25 +50,25 @@ struct Tap {
 // The taps that make one plane of the target.
 struct Phase {
   int plane, first_tap, end_tap;
-  int loads;  // Of the source, for each panel of its channels.
+  int first_load;  // Of the source, for each panel of its channels.
 };
 
 struct Layout {
   Box source, target;
-  int images;                            // Of the batch.
-  Divisor tile_images;                   // These three are a tile's, in cells.
+  int images;           // Of the batch.
+  Divisor tile_images;  // These three are a tile's, in cells.
   int tile_rows, tile_columns;
   Divisor tiles_down, tiles_across;
   int tiles;
   int width;       // Of the products: the target's pixels, rounded up.
   int group_rows;  // From one of the source's groups to the next.
 
-  int phase_count, tap_count;
+  int phase_count, tap_count, load_count;
   Phase phases[kMostPlanes];
   Tap taps[kMostTaps];
 
-  // A block keeps to one slab of channels, and to one of `parts` shares of the tiles. In a convolution, the two
-  // warpgroups either take 64 channels each of the same tile, or take tiles in turn.
+  // A block keeps to one slab of channels, and to one of `parts` shares of the tiles. In a convolution, the
+  // two warpgroups either take 64 channels each of the same tile, or take tiles in turn.
   int panels, slabs, parts;
   bool shares_source;
   int stages, stage_bytes;
@@ -74,9 +79,12 @@ struct Layout {
   int summers() const { return shares_source ? parts : 2 * parts; }
 };
 
+// What a prologue does to each tile. A norm's gradient takes room for one tile of that norm's x.
+enum class Change { kNone, kNorm, kNormGradient };
+
 // The best few by an estimate of their time, the best first. None if the kernels cannot take that shape.
-// `op` is a convolution or one of its gradients. With `changes_source`, a prologue works on each tile.
-std::vector<Layout> lay_out(const core::Op& op, bool changes_source, int multiprocessors);
+// `op` is a convolution or one of its gradients.
+std::vector<Layout> lay_out(const core::Op& op, Change change, int multiprocessors);
 
 struct Convolution {
   CUtensorMap source[kMostPlanes], target[kMostPlanes], filter;
@@ -93,8 +101,8 @@ struct WeightGradient {
   CUtensorMap source, target[kMostPlanes];
   Layout layout;
   Launch launch;
-  // For each row of the filter, its taps from left to right in the source. With a stride, the two that share a
-  // plane of x come first.
+  // For each row of the filter, its taps from left to right in the source. With a stride, the two that share
+  // a plane of x come first.
   struct Row {
     int planes[2], offsets[2], taps[3];
   } rows[3];

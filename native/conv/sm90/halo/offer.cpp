@@ -47,7 +47,8 @@ void map_planes(CUtensorMap* maps, void* data, const Layout& layout, const Box& 
                         .stride_h = box.stride_h,
                         .stride_w = box.stride_w};
   for (int plane = 0; plane < box.stride_h * box.stride_w; ++plane)
-    maps[plane] = map_plane(data, tensor, plane, {box.pitch.value(), layout.tile_images.value(), 1U * box.lines});
+    maps[plane] =
+        map_plane(data, tensor, plane, {box.pitch.value(), layout.tile_images.value(), 1U * box.lines});
 }
 
 // `norm` has no pointers unless there is such a prologue.
@@ -86,7 +87,8 @@ WeightGradient::Row row_of(const Layout& layout, int row) {
 }
 
 Launcher weight_gradient_launcher(const Layout& layout) {
-  return [bare = WeightGradient{.layout = layout, .rows = {row_of(layout, 0), row_of(layout, 1), row_of(layout, 2)}}](
+  return [bare = WeightGradient{.layout = layout,
+                                .rows = {row_of(layout, 0), row_of(layout, 1), row_of(layout, 2)}}](
              const Launch& launch) {
     WeightGradient work = bare;
     work.launch = launch;
@@ -110,10 +112,13 @@ std::vector<core::Candidate> hopper_halo_candidates(const core::Op& op, const gp
   if ((differentiates && !chained) || !hopper_halo::suits(conv)) return {};
   const core::Geometry& g = conv.shape;
   std::vector<core::Candidate> candidates;
-  for (const Layout& layout : lay_out(conv, differentiates || conv.prologue.affine, hardware.multiprocessors)) {
+  const Change change =
+      differentiates ? Change::kNormGradient : (conv.prologue.affine ? Change::kNorm : Change::kNone);
+  for (const Layout& layout : lay_out(conv, change, hardware.multiprocessors)) {
     if (differentiates && !covers_source(layout)) continue;
-    const std::string name = core::text("wgmma halo kernel, ", layout.tile_images.value(), " x ", layout.tile_rows,
-                                        " x ", layout.tile_columns, layout.group_rows > 8 ? " in strips" : "");
+    const std::string name =
+        core::text("wgmma halo kernel, ", layout.tile_images.value(), " x ", layout.tile_rows, " x ",
+                   layout.tile_columns, layout.group_rows > 8 ? " in strips" : "");
     if (conv.kind == core::OpKind::kWeightGrad) {
       candidates.push_back(kernel_candidate(name, op, hardware, sizeof(float) * layout.parts * g.k * 9 * g.c,
                                             weight_gradient_launcher(layout)));
@@ -121,7 +126,8 @@ std::vector<core::Candidate> hopper_halo_candidates(const core::Op& op, const gp
     }
     candidates.push_back(kernel_candidate(
         name, op, hardware, convolution_sum_bytes(conv, layout.summers()), [=](const Launch& launch) {
-          convolve(layout, launch.of(members.back()), differentiates ? launch.of(members.front()).args : core::Args{});
+          convolve(layout, launch.of(members.back()),
+                   differentiates ? launch.of(members.front()).args : core::Args{});
         }));
   }
   return candidates;

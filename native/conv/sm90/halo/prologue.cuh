@@ -1,4 +1,4 @@
-// What three warps do to each tile of the source before the products read it. The padding stays zero.
+// What three warps do to a tile before the products read it. The padding stays zero.
 #pragma once
 
 #include "native/common/stages.cuh"
@@ -7,129 +7,152 @@
 
 namespace twinfuse::native::hopper_halo {
 
-inline constexpr int kPrologueWarps = 3;
-
-// A thread keeps to one Pack of the panel, and to every twelfth pixel. It takes those in batches of eight, and each
-// of a pixel's eight threads looks up one pixel of the batch.
+// A thread keeps to one Pack of a panel, and to every twelfth pixel. It takes those in batches of eight, and
+// each of a pixel's eight threads looks up one pixel of the batch.
 template <class T>
-class Prologue {
+class PanelWalk {
+ protected:
   using P = Pack<T, kVector>;
   using Wide = Pack<float, kVector>;
-  static constexpr int kSlots = 32 * kPrologueWarps / 8, kBatch = 8;
+  static constexpr int kBatch = 8, kSlots = kPrologueBatch / kBatch;
+
+  __device__ PanelWalk(const Box& box, int panel)
+      : box_(box), pack_(panel * kPanel / kVector + threadIdx.x % 8), packs_(box.channels / kVector) {}
+
+  __device__ Wide constants(const void* values) const { return Wide::load(values, min(pack_, packs_ - 1)); }
+
+  // Calls body(offset, bits, pixel). Bit i says whether the thread's i-th Pack exists; `pixel` is the one
+  // that this lane has looked up.
+  template <class Body>
+  __device__ __forceinline__ void for_each_batch(const Tile& tile, int plane, const Body& body) const {
+#pragma unroll 1
+    for (int first = 0; first < box_.pixels; first += kPrologueBatch) {
+      const Tile::Pixel pixel = tile.pixel(box_, plane, first + threadIdx.x % 8 * kSlots + slot());
+      const unsigned bits = __ballot_sync(~0U, pixel.row >= 0) >> (threadIdx.x & 24);
+      body(first * kPanelRowBytes, pack_ < packs_ ? bits : 0, pixel);
+    }
+  }
+
+  __device__ static bool has(unsigned bits, int i) { return (bits & 1U << i) != 0; }
+  __device__ static Address pack_at(Address batch, int i) {
+    return batch + swizzled(i % 2 * kSlots + slot(), threadIdx.x % 8) + i / 2 * 2 * kSlots * kPanelRowBytes;
+  }
+  template <int kCount>
+  __device__ __forceinline__ static void load(P (&to)[kCount], Address batch, unsigned bits, int first = 0) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      to[i] = has(bits, first + i) ? P::load(pointer_to<P>(pack_at(batch, first + i)), 0) : P{};
+  }
+
+  const Box& box_;
+  int pack_, packs_;
+
+ private:
+  __device__ static int slot() { return threadIdx.x % kWarpgroup / 8; }
+};
+
+// x * scale + bias, and the activation.
+template <class T>
+class NormPrologue : PanelWalk<T> {
+  using Walk = PanelWalk<T>;
+  using typename Walk::P, Walk::kBatch, Walk::has, Walk::pack_at;
 
  public:
-  __device__ Prologue(const Convolution& conv, const Tile& tile, int plane, int panel)
-      : conv_(conv),
-        box_(conv.layout.source),
-        tile_(tile),
-        plane_(plane),
-        pack_(panel * kPanel / kVector + threadIdx.x % 8),
-        packs_(box_.channels / kVector),
-        batches_((box_.pixels + kSlots * kBatch - 1) / (kSlots * kBatch)) {}
+  __device__ NormPrologue(const Launch& launch, const Box& box, int panel)
+      : Walk(box, panel),
+        activation_(launch.op.prologue.activation),
+        scale_(this->constants(launch.args[Port::kScale])),
+        bias_(this->constants(launch.args[Port::kBias])) {}
 
-  // x * scale + bias, and the activation.
-  __device__ __forceinline__ void normalize(Pipeline& sources) const {
-    const core::Args& args = conv_.launch.args;
-    const core::ActivationStage& activation = conv_.launch.op.prologue.activation;
-    const Wide scale = constants(args[Port::kScale]), bias = constants(args[Port::kBias]);
-    sources.change([&](Address stage) {
+  __device__ __forceinline__ void apply(Address x, const Tile& tile, int plane) const {
+    this->for_each_batch(tile, plane, [&](int offset, unsigned bits, Tile::Pixel /*pixel*/) {
+      if (activation_.function == Activation::kRelu) return rectify(x + offset, bits);
 #pragma unroll 1
-      for (int batch = 0; batch < batches_; ++batch) {
-        const int found = look_up(batch);
-        if (activation.function == Activation::kRelu) {
-          P values[kBatch];
-#pragma unroll
-          for (int i = 0; i < kBatch; ++i) values[i] = load(stage, batch, i);
-#pragma unroll
-          for (int i = 0; i < kBatch; ++i) {
-            P result;
-#pragma unroll
-            for (int j = 0; j < kVector; j += 2) {
-              result.values[j / 2] = narrow_relu<T>(fmaf(values[i][j], scale[j], bias[j]),
-                                                    fmaf(values[i][j + 1], scale[j + 1], bias[j + 1]));
-            }
-            if (place(found, i) >= 0) result.store(pack_at(stage, batch, i), 0);
-          }
-          continue;
-        }
-#pragma unroll 1
-        for (int i = 0; i < kBatch; ++i) {
-          if (place(found, i) < 0) continue;
-          const P x = P::load(pack_at(stage, batch, i), 0);
-          float values[kVector];
-#pragma unroll
-          for (int j = 0; j < kVector; ++j) values[j] = fmaf(x[j], scale[j], bias[j]);
-          activate_all(activation, values);
-          P::of(values).store(pack_at(stage, batch, i), 0);
-        }
-      }
+      for (int i = 0; i < kBatch; i += kFew)
+        activate(x + offset + i * Walk::kSlots * kPanelRowBytes, bits >> i);
     });
   }
 
-  // A batch norm's gradient. Its x comes straight from memory, a batch ahead. With `writes`, the tile's own
-  // pixels also go to that op's dx.
-  __device__ __forceinline__ void differentiate(Pipeline& sources, bool writes) const {
-    const core::Args& args = conv_.norm;
-    const Wide of_dy = constants(args[Port::kCoefDy]), of_x = constants(args[Port::kCoefX]),
-               constant = constants(args[Port::kCoefBias]);
+ private:
+  static constexpr int kFew = 4;
+
+  __device__ __forceinline__ void rectify(Address batch, unsigned bits) const {
     P x[kBatch];
-    const auto fetch = [&](int found, int i) {
-      if (const int at = place(found, i); at >= 0) x[i] = P::load(args[Port::kX], at / 2 * packs_ + pack_);
-    };
-    int found = look_up(0);
+    this->load(x, batch, bits);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) fetch(found, i);
-    sources.change([&](Address stage) {
-#pragma unroll 1
-      for (int batch = 0; batch < batches_; ++batch) {
-        const int done = found;
-        found = look_up(batch + 1);
-        P next = load(stage, batch, 0);
+    for (int i = 0; i < kBatch; ++i) {
+      P result;
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const P dy = next;
-          if (i + 1 < kBatch) next = load(stage, batch, i + 1);
-          const P result = P::of([&](int j) { return fmaf(dy[j], of_dy[j], fmaf(x[i][j], of_x[j], constant[j])); });
-          fetch(found, i);
-          const int at = place(done, i);
-          if (at >= 0) result.store(pack_at(stage, batch, i), 0);
-          if (at >= 0 && writes && at % 2 == 1) result.store(args[Port::kDx], at / 2 * packs_ + pack_);
+      for (int j = 0; j < kVector; j += 2) {
+        result.values[j / 2] = narrow_relu<T>(fmaf(x[i][j], scale_[j], bias_[j]),
+                                              fmaf(x[i][j + 1], scale_[j + 1], bias_[j + 1]));
+      }
+      store_if(has(bits, i), pack_at(batch, i), result.values);
+    }
+  }
+
+  __device__ __forceinline__ void activate(Address batch, unsigned bits) const {
+    P x[kFew];
+    this->load(x, batch, bits);
+    float values[kFew * kVector];
+#pragma unroll
+    for (int i = 0; i < kFew * kVector; ++i)
+      values[i] = fmaf(x[i / kVector][i % kVector], scale_[i % kVector], bias_[i % kVector]);
+    activate_all(activation_, values);
+#pragma unroll
+    for (int i = 0; i < kFew; ++i) {
+      const P result = P::of([&](int j) { return values[i * kVector + j]; });
+      store_if(has(bits, i), pack_at(batch, i), result.values);
+    }
+  }
+
+  const core::ActivationStage& activation_;
+  typename Walk::Wide scale_, bias_;
+};
+
+// A kBnApply, in the place of its dy.
+template <class T>
+class GradientPrologue : PanelWalk<T> {
+  using Walk = PanelWalk<T>;
+  using typename Walk::P, Walk::kBatch, Walk::has, Walk::pack_at;
+
+ public:
+  __device__ GradientPrologue(const core::Args& args, const Box& box, int panel)
+      : Walk(box, panel),
+        dx_(args[Port::kDx]),
+        of_dy_(this->constants(args[Port::kCoefDy])),
+        of_x_(this->constants(args[Port::kCoefX])),
+        constant_(this->constants(args[Port::kCoefBias])) {}
+
+  // With `writes`, the tile's own pixels also go to that op's dx.
+  __device__ __forceinline__ void apply(Address dy, Address x, const Tile& tile, int plane,
+                                        bool writes) const {
+    this->for_each_batch(tile, plane, [&](int offset, unsigned bits, Tile::Pixel pixel) {
+      constexpr int kFew = 4;
+#pragma unroll
+      for (int first = 0; first < kBatch; first += kFew) {
+        P gradients[kFew], inputs[kFew];
+        int rows[kFew];
+        this->load(gradients, dy + offset, bits, first);
+        this->load(inputs, x + offset, bits, first);
+#pragma unroll
+        for (int i = 0; i < kFew; ++i)
+          rows[i] = __shfl_sync(~0U, writes && pixel.own ? pixel.row : -1, first + i, 8);
+#pragma unroll
+        for (int i = 0; i < kFew; ++i) {
+          const P result = P::of([&](int j) {
+            return fmaf(gradients[i][j], of_dy_[j], fmaf(inputs[i][j], of_x_[j], constant_[j]));
+          });
+          store_if(has(bits, first + i), pack_at(dy + offset, first + i), result.values);
+          if (has(bits, first + i) && rows[i] >= 0) result.store(dx_, rows[i] * this->packs_ + this->pack_);
         }
       }
     });
   }
 
  private:
-  __device__ static int slot() { return threadIdx.x % kWarpgroup / 8; }
-
-  __device__ Wide constants(const void* values) const { return Wide::load(values, min(pack_, packs_ - 1)); }
-
-  __device__ static int pixel_of(int batch, int i) { return (batch * kBatch + i) * kSlots + slot(); }
-
-  __device__ static P* pack_at(Address stage, int batch, int i) {
-    return pointer_to<P>(stage + batch * kBatch * kSlots * kPanelRowBytes + swizzled(pixel_of(0, i), threadIdx.x % 8));
-  }
-
-  __device__ P load(Address stage, int batch, int i) const {
-    return pixel_of(batch, i) < box_.pixels ? P::load(pack_at(stage, batch, i), 0) : P{};
-  }
-
-  // Twice the pixel's row, and one more if it is the tile's own.
-  __device__ int look_up(int batch) const {
-    const Tile::Pixel pixel = tile_.pixel(box_, plane_, pixel_of(batch, threadIdx.x % 8));
-    return pixel.row < 0 ? -1 : 2 * pixel.row + int{pixel.own};
-  }
-
-  // That of this thread's i-th pixel. Negative if it has nothing there. The whole warp must ask.
-  __device__ int place(int found, int i) const {
-    const int at = __shfl_sync(~0U, found, i, 8);
-    return pack_ < packs_ ? at : -1;
-  }
-
-  const Convolution& conv_;
-  const Box& box_;
-  const Tile& tile_;
-  int plane_, pack_, packs_, batches_;
+  void* dx_;
+  typename Walk::Wide of_dy_, of_x_, constant_;
 };
 
 }  // namespace twinfuse::native::hopper_halo

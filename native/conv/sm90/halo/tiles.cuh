@@ -37,15 +37,65 @@ class Tile {
                 static_cast<unsigned>(across) < layout_.tile_columns};
   }
 
+  // How far the target's tile reaches beyond its tensor. Where that is equal, the same pixels exist.
+  __device__ int overhang(int plane) const {
+    const Box& box = layout_.target;
+    const int down = (top_ + layout_.tile_rows - 1) * box.stride_h + (plane >> (box.stride_w - 1)) + 1 -
+                     box.height,
+              across = (left_ + layout_.tile_columns - 1) * box.stride_w + (plane & (box.stride_w - 1)) + 1 -
+                       box.width,
+              images = image_ + static_cast<int>(layout_.tile_images.value()) - layout_.images;
+    return max(down, 0) << 20 | max(across, 0) << 10 | max(images, 0);
+  }
+
  private:
   const Layout& layout_;
   int left_, top_, image_;
 };
 
+// Which of a thread's pixels exist in a tile of the target. It seldom changes from one tile to the next.
+class Existence {
+ public:
+  static constexpr int kWords = 8;
+
+  // The whole warp must call it.
+  __device__ __forceinline__ void update(const Layout& layout, const Tile& tile, int plane) {
+    const int overhang = tile.overhang(plane), lane = threadIdx.x % 32;
+    if (overhang == overhang_) return;
+    overhang_ = overhang;
+    count = 0;
+#pragma unroll 1
+    for (int first = 0; first < 32 * kWords; first += 32) {
+      const unsigned word = __ballot_sync(~0U, tile.pixel(layout.target, plane, first + lane).row >= 0);
+      count += __popc(word);
+      advance();
+      words_[kWords - 1] = word >> 2 * (lane % 4);
+    }
+  }
+
+  struct OfBlock {
+    unsigned bits;
+    __device__ bool operator[](int i) const { return (bits & 1U << (i / 4 * 8 + i % 2)) != 0; }
+  };
+  // Of the first two Blocks; advancing leaves those behind.
+  __device__ OfBlock of_block(int block) const { return {words_[0] >> 16 * block}; }
+  __device__ __forceinline__ void advance() {
+#pragma unroll
+    for (int i = 0; i + 1 < kWords; ++i) words_[i] = words_[i + 1];
+  }
+
+  int count = 0;  // Of the whole tile.
+
+ private:
+  unsigned words_[kWords] = {};
+  int overhang_ = -1;
+};
+
 // Products read a little beyond what the copies write, and need zeros there.
 __device__ inline void clear_end(std::byte* tile, const Box& box) {
   auto* const packs = reinterpret_cast<uint4*>(tile);
-  for (int i = box.pixels * kPanelRowBytes / 16 + threadIdx.x; i < box.bytes / 16; i += blockDim.x) packs[i] = {};
+  for (int i = box.pixels * kPanelRowBytes / 16 + threadIdx.x; i < box.bytes / 16; i += blockDim.x)
+    packs[i] = {};
 }
 
 }  // namespace twinfuse::native::hopper_halo

@@ -1,14 +1,13 @@
-// The weight gradient of a 3x3 filter. Each of three warpgroups holds one row of it, for 64 channels of x and 64 of
-// dy. x is the left factor, and passes through registers for its prologue. The right factor is dy three times over,
-// each time from another pixel on.
+// The weight gradient of a 3x3 filter. Each of three warpgroups holds one row of it, for 64 channels of x and
+// 64 of dy. x is the left factor. The right one is dy three times over, each time from another pixel on.
+// Three more warps apply the prologue, and a last one copies.
 #include "native/conv/sm90/channel_rows.cuh"
-#include "native/conv/sm90/halo/tiles.cuh"
-#include "native/conv/sm90/pipeline.cuh"
+#include "native/conv/sm90/halo/prologue.cuh"
 
 namespace twinfuse::native::hopper_halo {
 namespace {
 
-constexpr int kConsumers = 3 * kWarpgroup;
+constexpr int kConsumers = 3 * kWarpgroup, kCopier = kConsumers + 32 * kPrologueWarps;
 
 struct Shared {
   alignas(1024) std::byte tiles[kMemory];
@@ -24,23 +23,43 @@ struct Share {
   int first_k, first_c, part;
 };
 
+// A stage starts with dy.
+__device__ Address x_at(const Layout& layout, Address stage, int plane) {
+  return stage + layout.source.bytes + plane * layout.target.bytes;
+}
+
 // The tiles go backwards, since the last ones were written last, and are still in the L2 cache.
 template <class Body>
 __device__ __forceinline__ void for_each_tile(const Layout& layout, const Share& share, const Body& body) {
 #pragma unroll 1
-  for (int index = layout.tiles - 1 - share.part; index >= 0; index -= layout.parts) body(Tile(layout, index));
+  for (int index = layout.tiles - 1 - share.part; index >= 0; index -= layout.parts)
+    body(Tile(layout, index));
 }
 
-__device__ __forceinline__ void copy_tiles(const WeightGradient& work, const Share& share, Pipeline pipeline) {
+__device__ __forceinline__ void copy_tiles(const WeightGradient& work, const Share& share,
+                                           Pipeline pipeline) {
   const Layout& layout = work.layout;
   const int bytes = (layout.source.pixels + layout.phase_count * layout.target.pixels) * kPanelRowBytes;
   for_each_tile(layout, share, [&](const Tile& tile) {
     pipeline.fill(bytes, [&](Address stage, Mbarrier done) {
       load(stage, work.source, done, tile.corner(layout.source, share.first_k));
       for (int i = 0; i < layout.phase_count; ++i) {
-        load(stage + layout.source.bytes + i * layout.target.bytes, work.target[i], done,
-             tile.corner(layout.target, share.first_c));
+        load(x_at(layout, stage, i), work.target[i], done, tile.corner(layout.target, share.first_c));
       }
+    });
+  });
+}
+
+template <class T>
+__device__ __forceinline__ void apply_prologue(const WeightGradient& work, const Share& share,
+                                               Pipeline pipeline) {
+  const Layout& layout = work.layout;
+  const NormPrologue<T> prologue(work.launch, layout.target, share.first_c / kPanel);
+  for_each_tile(layout, share, [&](const Tile& tile) {
+    pipeline.change([&](Address stage) {
+#pragma unroll 1
+      for (int plane = 0; plane < layout.phase_count; ++plane)
+        prologue.apply(x_at(layout, stage, plane), tile, plane);
     });
   });
 }
@@ -50,44 +69,33 @@ __device__ __forceinline__ void multiply(const WeightGradient& work, const Share
   const Layout& layout = work.layout;
   const core::Geometry& g = work.launch.op.shape;
   const WeightGradient::Row& row = work.rows[__shfl_sync(~0U, threadIdx.x / kWarpgroup, 0)];
-  const ChannelPrologue<T> prologue(work.launch, share.first_c);
-  float sums[3 * kPanel / 2] = {};
-  for_each_tile(layout, share, [&](const Tile& tile) {
-    const Address stage = pipeline.acquire();
-#pragma unroll 1
-    for (int first = 0; first < layout.width; first += 64) {
-      const int slices = min(layout.width - first, 64) / 16;
-      const auto add = [&]<int kTaps>(float* into, int plane, int offset) {
-        const Address blocks =
-            own_block(stage + layout.source.bytes + plane * layout.target.bytes + first * kPanelRowBytes);
-        Block x[4];
+  using Factor = WgmmaDescriptor<Sum::kAcrossRows>;
+  float sums[3 * kPanel / 2];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) x[i].load_transposed(blocks + min(i, slices - 1) * kBlockBytes);
-        prologue.apply(x, [&](int pixel) { return tile.pixel(layout.target, plane, first + pixel).row; });
-        pin(x);
-        pin(sums);
-        const auto start = [&](int i) {
-          wgmma<T, kTaps * kPanel>(into, x[i],
-                                   WgmmaDescriptor<Sum::kAcrossRows>(stage + offset * kPanelRowBytes, first / 16 + i,
-                                                                     layout.group_rows, g.dilation_w),
-                                   true);
-        };
-        if (slices == 4) {
-          run_products<4>(start);
-        } else if (slices == 3) {
-          run_products<3>(start);
-        } else if (slices == 2) {
-          run_products<2>(start);
-        } else {
-          run_products<1>(start);
-        }
-        await_products();
-        pin(sums);
-        pin(x);
-      };
-      add.template operator()<kStrided ? 2 : 3>(sums, row.planes[0], row.offsets[0]);
-      if constexpr (kStrided) add.template operator()<1>(sums + kPanel, row.planes[1], row.offsets[1]);
+  for (int i = 0; i < 3 * kPanel / 2; ++i) sums[i] = 0;
+  for_each_tile(layout, share, [&](const Tile& /*tile*/) {
+    const Address stage = pipeline.acquire();
+    const auto x_of = [&](int run) { return Factor(x_at(layout, stage, row.planes[run]), 0); };
+    const auto dy_of = [&](int run) {
+      return Factor(stage + row.offsets[run] * kPanelRowBytes, 0, layout.group_rows, g.dilation_w);
+    };
+    Factor x[] = {x_of(0), x_of(1)}, dy[] = {dy_of(0), dy_of(1)};
+    const int dy_rows = 2 * layout.group_rows;
+    pin(sums);
+#pragma unroll 1
+    for (int left = layout.width; left > 0; left -= 16) {
+      begin_products();
+      wgmma<T, (kStrided ? 2 : 3) * kPanel>(sums, x[0], dy[0], true);
+      if constexpr (kStrided) wgmma<T, kPanel>(sums + kPanel, x[1], dy[1], true);
+      end_products();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        x[i].skip_rows(16);
+        dy[i].skip_rows(dy_rows);
+      }
     }
+    await_products();
+    pin(sums);
     pipeline.release(pipeline.advance());
   });
 
@@ -106,8 +114,9 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     weight_gradient_kernel(const __grid_constant__ WeightGradient work) {
   Shared& shared = shared_memory<Shared>();
   const Layout& layout = work.layout;
-  const Pipeline pipeline(address_of(shared.tiles), layout.stage_bytes, layout.stages, shared.pipeline);
-  if (threadIdx.x == kConsumers) pipeline.init(kConsumers / 32);
+  const Pipeline pipeline(address_of(shared.tiles), layout.stage_bytes, layout.stages, shared.pipeline,
+                          work.launch.op.prologue.affine);
+  if (threadIdx.x == kCopier) pipeline.init(kConsumers / 32, kPrologueWarps);
   for (int i = 0; i < layout.stages; ++i) {
     std::byte* const stage = shared.tiles + i * layout.stage_bytes;
     clear_end(stage, layout.source);
@@ -116,13 +125,12 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
   }
   proxy_fence();
   __syncthreads();
-  gpu::await_predecessor();
   if (threadIdx.x < kConsumers) {
-    raise_registers<160>();
     multiply<T, kStrided>(work, Share(layout), pipeline);
-  } else {
-    lower_registers<32>();
-    if (threadIdx.x == kConsumers) copy_tiles(work, Share(layout), pipeline);
+  } else if (threadIdx.x < kCopier) {
+    if (work.launch.op.prologue.affine) apply_prologue<T>(work, Share(layout), pipeline);
+  } else if (threadIdx.x == kCopier) {
+    copy_tiles(work, Share(layout), pipeline);
   }
 }
 

@@ -1,0 +1,109 @@
+// dy is the left factor. One product takes two lines of the tile, for two neighbouring columns of the filter.
+#include "native/stem/sm90/patch.cuh"
+
+namespace twinfuse::native::hopper_stem {
+namespace {
+
+constexpr int kStages = 3;
+// Tensor cores truncate as they add, so their sums go to memory after this many tiles.
+constexpr int kTilesInChain = 32;
+
+template <int kSide>
+struct Shared {
+  alignas(1024) std::byte dy[kStages][kTileBytes];
+  typename Patch<kSide>::Rows patches[2];
+  Pipeline::Barriers pipeline;
+};
+
+// To this part's gradient in the workspace.
+template <int kSide>
+__device__ __forceinline__ void save(const Launch& launch, const float (&sums)[2 * kSide * (kSide + 1)],
+                                     bool add) {
+  const core::Geometry& g = launch.op.shape;
+  const auto channels = static_cast<int>(g.c), filters = static_cast<int>(g.k);
+  float* const gradient =
+      static_cast<float*>(launch.workspace) + std::size_t{blockIdx.x} * filters * g.r * g.s * channels;
+#pragma unroll
+  for (int i = 0; i < 2 * kSide * (kSide + 1); ++i) {
+    const int k = blockIdx.y * kPanel + own_channel() + i / 2 % 2 * 8, r = i / 4 % kSide;
+    const int s = i / 4 / kSide * 2 + threadIdx.x % 4 / 2, c = threadIdx.x % 2 * 2 + i % 2;
+    if (k >= filters || r >= g.r || s >= g.s || c >= channels) continue;
+    // No other thread touches it, so the order is fixed. Unlike a load, an atomic add is not waited for.
+    float* const total = gradient + ((k * g.r + r) * g.s + s) * channels + c;
+    if (add) {
+      atomicAdd(total, sums[i]);
+    } else {
+      *total = sums[i];
+    }
+  }
+}
+
+template <class T, int kSide>
+__global__ void __launch_bounds__(kWarpgroup, resident_blocks(kSide))
+    weight_gradient_kernel(const __grid_constant__ Stem stem) {
+  constexpr int kPairs = (kSide + 1) / 2, kSlices = kLines / 2;
+  using Factor = WgmmaDescriptor<Sum::kAcrossRows>;
+  auto& shared = shared_memory<Shared<kSide>>();
+  Pipeline filling(address_of(shared.dy), kTileBytes, kStages, shared.pipeline), reading = filling;
+  // The tiles go backwards, since the last ones were written last, and are still in the L2 cache.
+  const auto reversed = [&](int tile) { return tile < stem.tiles ? stem.tiles - 1 - tile : tile; };
+  const auto copy_dy = [&](int tile) {
+    if (threadIdx.x != 0 || tile >= stem.tiles) return;
+    filling.fill_now(kTileBytes, [&](Address to, Mbarrier done) {
+      load(to, stem.output, done, corner_of(stem, reversed(tile)));
+    });
+  };
+  if (threadIdx.x == 0) filling.init(1);
+  proxy_fence();
+  __syncthreads();
+  for (int i = 0; i < kStages; ++i) copy_dy(blockIdx.x + i * stem.parts);
+  Patch<kSide> patch(stem);
+  patch.fetch(reversed(blockIdx.x));
+#pragma unroll 1
+  for (int tile = blockIdx.x; tile < stem.tiles;) {
+    const bool add = tile != blockIdx.x;
+    float sums[kPairs * 4 * kSide] = {};
+#pragma unroll 1
+    for (int link = 0; link < kTilesInChain && tile < stem.tiles; ++link, tile += stem.parts) {
+      const Address stage = reading.acquire();
+      reading.advance();
+      Block dy[kSlices];
+#pragma unroll
+      for (int i = 0; i < kSlices; ++i) dy[i].load_transposed(own_block(stage) + i * kBlockBytes);
+      patch.store(shared.patches[link % 2]);
+      proxy_fence();
+      __syncthreads();
+      copy_dy(tile + kStages * stem.parts);
+      __syncwarp();
+      patch.fetch(reversed(tile + stem.parts));
+      const Factor::Pieces pixels{address_of(shared.patches[link % 2]), patch.next_line(),
+                                  stem.pitch.value()};
+      pin(dy);
+      pin(sums);
+      run_products<kSlices * kPairs>([&](int i) {
+        const unsigned skipped = i / kPairs * 2 * patch.next_line() + i % kPairs * patch.next_taps();
+        wgmma<T, 8 * kSide>(sums + i % kPairs * 4 * kSide, dy[i / kPairs], Factor(pixels, skipped), true);
+      });
+      await_products();
+      pin(sums);
+      pin(dy);
+    }
+    save<kSide>(stem.launch, sums, add);
+  }
+}
+
+template <int kSide>
+void launch_with(const Stem& stem) {
+  const bool half = stem.launch.op.dtype == DType::kF16;
+  start_large(stem.launch,
+              half ? weight_gradient_kernel<__half, kSide> : weight_gradient_kernel<__nv_bfloat16, kSide>,
+              {dim3(stem.parts, stem.slabs), kWarpgroup, sizeof(Shared<kSide>)}, stem);
+}
+
+}  // namespace
+
+void launch_weight_gradient(const Stem& stem) {
+  (stem.side == kSmallSide ? launch_with<kSmallSide> : launch_with<kLargeSide>)(stem);
+}
+
+}  // namespace twinfuse::native::hopper_stem

@@ -1,0 +1,87 @@
+// Two ops in one kernel, through whole plans.
+#include <gmock/gmock.h>
+
+#include <set>
+
+#include "base/text.hpp"
+#include "compat/lab.hpp"
+#include "ops/group.hpp"
+#include "support/op_catalogue.hpp"
+#include "support/rig.hpp"
+
+namespace twinfuse::test {
+namespace {
+
+using core::Op;
+using core::Port;
+using ::testing::HasSubstr;
+
+constexpr const char* kGroupedBlocks =
+    "bottleneck n=2 c=8 h=6 w=6 width=2 dtype=f16; bottleneck width=2; bottleneck width=2";
+
+TEST(Groups, ShareOnlyThePortsOfTheirLink) {
+  std::set<core::Link> links;
+  for (const Op& op : every_op(8, DType::kF16)) {
+    if (!op.is_group()) continue;
+    SCOPED_TRACE(core::describe(op));
+    links.insert(op.companion.link);
+    std::set<Port> places;
+    std::size_t count = 0;
+    for (const core::Member& member : core::members(op)) {
+      for (const core::PortInfo& info : core::ports(member.op)) places.insert(member.place(info.port));
+      count += core::ports(member.op).size();
+    }
+    EXPECT_EQ(count - places.size(), op.companion.link == core::Link::kDyAndX ? 2 : 1);
+    EXPECT_EQ(core::ports(op).size(), places.size());
+  }
+  EXPECT_EQ(links.size(), 3);
+}
+
+TEST(Groups, AreFoundByEachRule) {
+  Lab lab(everything);
+  const Rig rig(lab.context({.tune = false}), core::text(kGroupedBlocks, "; basic; convbn k=8 r=1"));
+  for (const char* group :
+       {"relu>conv_forward+stats", "pivot>gram_products", ">products", "&weight_grad", "bn_apply>data_grad"})
+    EXPECT_THAT(core::text(rig.plan().report()), HasSubstr(group));
+}
+
+TEST(Groups, StayApartWhereThatIsQuicker) {
+  Lab lab([](const std::string& /*backend*/, const Op& op) {
+    return Ways{{.microseconds = op.is_group() ? 21.0 : 10.0}};
+  });
+  for (const OpReport& op : Rig(lab.context(), kGroupedBlocks).plan().report().ops)
+    EXPECT_THAT(op.op, ::testing::Not(::testing::ContainsRegex("[>&]")));
+}
+
+TEST(Groups, HaveEachConvolutionCompared) {
+  const auto compared = [](bool groups) {
+    Lab lab([=](const std::string& backend, const Op& op) {
+      return groups || !op.is_group() ? everything(backend, op) : Ways{};
+    });
+    const Context context = lab.context({.tune = false, .check_every = 1});
+    const Rig rig(context, kGroupedBlocks);
+    rig.forward(true);
+    rig.backward(true);
+    std::int64_t convolutions = 0;
+    for (const PairCount& pair : context.check_summary().pairs) convolutions += pair.convolutions;
+    return convolutions;
+  };
+  EXPECT_GE(compared(false), 27);
+  EXPECT_EQ(compared(true), compared(false));
+}
+
+TEST(Groups, NeedNoXThatOnlyAWeightGradientWouldRead) {
+  Lab lab(everything);
+  const Rig rig(lab.context({.tune = false}), "convbn n=2 c=8 h=6 w=6 k=8 r=1");
+  rig.forward();
+  rig.backward();
+  const Values dx = rig.get("dx");
+  BackwardArgs args = rig.backward_args();
+  args.x = {};
+  args.gradients = {};
+  rig.plan().backward(args);
+  EXPECT_EQ(rig.get("dx"), dx);
+}
+
+}  // namespace
+}  // namespace twinfuse::test
