@@ -86,7 +86,10 @@ class Grouper {
   // A backward call skips the steps that its gradients do not need, but a group runs whole. That must not
   // make it read an x that the caller has left out, or reach an exchange that other ranks skip.
   bool may_run_unasked(const Step& step) const {
-    return !external_.contains(step.tensors[Port::kX]) && !external_.contains(step.tensors[Port::kDx]) &&
+    const auto is_external = [&](Port port) {
+      return step.tensors[port] != kNoTensor && external_.contains(step.tensors[port]);
+    };
+    return !is_external(Port::kX) && !is_external(Port::kDx) &&
            !(synchronized_ && step.op.epilogue.accumulate);
   }
 

@@ -39,7 +39,8 @@ TEST(Groups, ShareOnlyThePortsOfTheirLink) {
 
 TEST(Groups, AreFoundByEachRule) {
   Lab lab(everything);
-  const Rig rig(lab.context({.tune = false}), core::text(kGroupedBlocks, "; basic; convbn k=8 r=1"));
+  const Rig rig(lab.context({.tune = false}),
+                core::text(kGroupedBlocks, "; basic; convbn k=8 r=1; convbn k=8 r=1"));
   for (const char* group :
        {"relu>conv_forward+stats", "pivot>gram_products", ">products", "&weight_grad", "bn_apply>data_grad"})
     EXPECT_THAT(core::text(rig.plan().report()), HasSubstr(group));

@@ -21,10 +21,9 @@ void add(const core::Program& program, std::map<std::string, core::Op>& ops) {
 }
 
 // As it is, with the fusions within its members, and with all.
-void add_with_fusions(const layers::Lowered& lowered, bool also_across,
-                      std::map<std::string, core::Op>& ops) {
+void add_with_fusions(const layers::Lowered& lowered, std::map<std::string, core::Op>& ops) {
   add(lowered.program, ops);
-  for (const bool across : {false, also_across}) {
+  for (const bool across : {false, true}) {
     layers::Lowered fused = lowered;
     layers::fuse(fused, across, [&](const layers::Fusion& fusion) {
       // It runs as it is where the next fusion loses.
@@ -61,7 +60,7 @@ std::vector<core::Op> ops_of(const std::vector<std::string>& specs) {
     std::vector<layers::Forms> forms = layers::plain_forms(network, settings);
     const Shape input = core::input_shape(network, spec.input);
     for (const auto& each : {forms, gram_forms(network, settings)})
-      add_with_fusions(layers::lower(network, input, settings, each), true, ops);
+      add_with_fusions(layers::lower(network, input, settings, each), ops);
     if (forms.size() != 1) continue;
     // No op depends on more than two knobs.
     for (int round = 0; round < 2; ++round) {
@@ -72,7 +71,7 @@ std::vector<core::Op> ops_of(const std::vector<std::string>& specs) {
       }
     }
     for (const layers::Forms& each : forms)
-      add_with_fusions(layers::lower(network, input, settings, {each}), false, ops);
+      add_with_fusions(layers::lower(network, input, settings, {each}), ops);
   }
   std::vector<core::Op> result;
   result.reserve(ops.size());
