@@ -41,21 +41,12 @@ struct RowBlock {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, quad = first / 4 + lane;
     Quad sums[kRows] = {};
     if (4 * quad < columns) {
-      // The wait for the L2 cache bounds it, so many loads go first.
-      using Loaded = decltype(right(0, 0));
-      constexpr int kInFlight = 128 / sizeof(Loaded);
-#pragma unroll 1
-      for (int start = warp; start < terms; start += kInFlight * kWarps) {
-        Loaded values[kInFlight];
+#pragma unroll 8
+      for (int j = warp; j < terms; j += kWarps) {
+        const Quad values = right(j, quad), factors = Quad::load(left, j);
 #pragma unroll
-        for (int j = 0; j < kInFlight; ++j) values[j] = right(min(start + j * kWarps, terms - 1), quad);
-#pragma unroll
-        for (int j = 0; j < kInFlight; ++j) {
-          const Quad factors = start + j * kWarps < terms ? Quad::load(left, start + j * kWarps) : Quad{};
-#pragma unroll
-          for (int i = 0; i < 4 * kRows; ++i)
-            sums[i / 4].values[i % 4] = fmaf(factors[i / 4], values[j][i % 4], sums[i / 4][i % 4]);
-        }
+        for (int i = 0; i < 4 * kRows; ++i)
+          sums[i / 4].values[i % 4] = fmaf(factors[i / 4], values[i % 4], sums[i / 4][i % 4]);
       }
     }
     __syncthreads();
@@ -81,7 +72,7 @@ struct RowBlock {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kBlock, 2) moments_kernel(const __grid_constant__ Launch launch) {
+__global__ void __launch_bounds__(kBlock, 1) moments_kernel(const __grid_constant__ Launch launch) {
   extern __shared__ Quad left[];
   __shared__ RowBlock block;
   const Sizes n(launch);
@@ -157,7 +148,7 @@ __global__ void __launch_bounds__(kBlock, 1) correction_kernel(const __grid_cons
   const auto floats = [&](Port port) { return args.as<float>(port); };
   const int c = blockIdx.x * kRows + block.row();
   float size = 0, gradient = 0, cancelled = 0;
-#pragma unroll 8
+#pragma unroll 4
   for (int k = block.column(); k < n.k; k += kColumns) {
     const float invstd = floats(Port::kInvStd)[k];
     const float slope = -floats(Port::kGamma)[k] * invstd * invstd * floats(Port::kDGamma)[k] * n.per_pixel;
@@ -170,7 +161,8 @@ __global__ void __launch_bounds__(kBlock, 1) correction_kernel(const __grid_cons
       block.sum(size) / sqrtf(static_cast<float>(n.k)) + static_cast<float>(core::smallest(DType::kF32));
   for (int first = 0; first < n.c; first += kColumns) {
     const float q = block.multiply(left, n.k, first, n.c, [&](int k, int quad) {
-      return Pack<T, 4>::load(args[Port::kW], k * n.c / 4 + quad);
+      const auto w = Pack<T, 4>::load(args[Port::kW], k * n.c / 4 + quad);
+      return Quad{{w[0], w[1], w[2], w[3]}};
     });
     const int j = first + block.column();
     if (j >= n.c) continue;

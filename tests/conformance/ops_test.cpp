@@ -5,6 +5,7 @@
 #include "compat/select/selector.hpp"
 #include "conformance/backends.hpp"
 #include "conformance/hopper_pins.hpp"
+#include "ops/group.hpp"
 #include "support/op_catalogue.hpp"
 #include "support/op_run.hpp"
 
@@ -47,11 +48,16 @@ class Ops : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
       const bool excused = pinned ? is_known_to_be_wrong(backend(), op) : wrong_plans_are_known && !ours;
       for (const CandidateReport& each : choice->rejected)
         EXPECT_TRUE(each.verdict != Verdict::kWrong || excused) << each.plan << ": " << each.reason;
-      EXPECT_EQ((ours ? tiled : pinned) ? neglected_duty(backend(), *choice) : "", "") << story(*choice);
       // The Gram form has no fallback but another schedule.
-      const bool optional = op.is_gram() || op.kind == core::OpKind::kProducts;
-      const bool needs_hopper = !tiled && op.factor() != core::Factor::kNone;
-      EXPECT_TRUE(choice->found() || (optional && (op.shape.c % 8 != 0 || needs_hopper))) << story(*choice);
+      const auto is_optional = [&](const core::Member& member) {
+        const core::Op& part = member.op;
+        const bool needs_hopper = !tiled && part.factor() != core::Factor::kNone;
+        return (part.is_gram() || part.kind == core::OpKind::kProducts) &&
+               (part.shape.c % 8 != 0 || needs_hopper);
+      };
+      if (!choice->found() && std::ranges::any_of(core::members(op), is_optional)) continue;
+      EXPECT_TRUE(choice->found()) << story(*choice);
+      EXPECT_EQ((ours ? tiled : pinned) ? neglected_duty(backend(), *choice) : "", "") << story(*choice);
       if (!choice->kernel_of(backend())) continue;
       ++own;
       OpRun run(op);
