@@ -31,8 +31,8 @@ bool is_known(const Op& op) {
   return core::has_only<&Op::half_scale, &Op::mode, &Op::eps, &Op::momentum, &Op::gram, &Op::resampling,
                         &Op::slices, &Op::companion, &P::affine, &P::unpool, &P::activation, &P::fork,
                         &P::factor, &P::moments, &P::shifted, &E::corrected, &E::affine, &E::alpha,
-                        &E::factor, &E::residual, &E::residual_alpha, &E::accumulate, &E::activation,
-                        &E::activates_first, &E::pivoted, &E::moments, &E::bn_sums>(op);
+                        &E::factor, &E::residual, &E::residual_alpha, &E::accumulate, &E::spread,
+                        &E::activation, &E::activates_first, &E::pivoted, &E::moments, &E::bn_sums>(op);
 }
 
 bool takes_slices(const Op& op) {

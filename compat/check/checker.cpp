@@ -139,7 +139,7 @@ void Checker::Pass::run(const Instruction& instruction, const core::Args& args, 
   const auto run_and_judge = [&] {
     for (std::size_t i = 0; i < seconds.size(); ++i) {
       run_twin((*twins->second)[i], seconds[i].addresses);
-      judge(instruction, seconds[i].problem, (*twins->second)[i], save);
+      judge(instruction, instruction.layer_of(i), seconds[i].problem, (*twins->second)[i], save);
     }
   };
   if (!ready || !unless_out_of_memory(run_and_judge))
@@ -152,8 +152,8 @@ bool Checker::Pass::is_beyond_range(const Instruction& instruction) const {
   return (op.half_scale || finalizes_raw_sums(op)) && beyond_range_.contains(block_of(instruction.layer));
 }
 
-void Checker::Pass::judge(const Instruction& instruction, const core::Problem& problem, const Twin& twin,
-                          const SaveReplay& save) {
+void Checker::Pass::judge(const Instruction& instruction, const std::string& layer,
+                          const core::Problem& problem, const Twin& twin, const SaveReplay& save) {
   const Kernel& kernel = *instruction.kernel;
   std::string other = twin.lead ? twin.lead->backend : "oracle";
   const Finding finding = comparator_.compare(problem, twin.lead ? Against::kOtherRun : Against::kDefinition);
@@ -186,8 +186,8 @@ void Checker::Pass::judge(const Instruction& instruction, const core::Problem& p
   const core::Tally& tally = shown.tally;
   const Kernel& wrong = live.failed() ? kernel : *twin.lead;
   checker_.respond(
-      {instruction.layer, core::describe(problem.op), shown.tensor(), shown.index(), kernel.backend,
-       kernel.name, tally.worst_value, other, tally.worst_expected.value, tally.worst_expected.tolerance,
+      {layer, core::describe(problem.op), shown.tensor(), shown.index(), kernel.backend, kernel.name,
+       tally.worst_value, other, tally.worst_expected.value, tally.worst_expected.tolerance,
        tally.relative_error(), live.failed() && second.failed() ? "both" : wrong.backend},
       &wrong, save);
   if (checker_.options_.on_mismatch != OnMismatch::kBan || !twin.lead || second.failed() || excused) return;

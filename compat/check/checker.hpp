@@ -34,11 +34,10 @@ class Checker {
       std::vector<void*> addresses;  // Of the twin's tensors.
     };
 
-    std::vector<SecondRun> prepare(const Kernel& live, const core::Args& args,
-                                   const std::vector<Twin>& twins);
+    std::vector<SecondRun> prepare(const Kernel& live, const core::Args& all, const std::vector<Twin>& twins);
     void run_twin(const Twin& twin, const std::vector<void*>& addresses);
-    void judge(const Instruction& instruction, const core::Problem& problem, const Twin& twin,
-               const SaveReplay& save);
+    void judge(const Instruction& instruction, const std::string& layer, const core::Problem& problem,
+               const Twin& twin, const SaveReplay& save);
     bool is_beyond_range(const Instruction& instruction) const;
 
     Checker& checker_;

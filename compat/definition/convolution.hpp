@@ -31,7 +31,7 @@ TWINFUSE_PORTABLE std::int64_t term_count(const Op& op) {
   const Geometry& g = op.shape;
   if (sums_over_rows(op)) return g.output_rows();
   return (op.kind == OpKind::kConvForward ? g.c : g.k) / g.groups * g.r * g.s +
-         (op.epilogue.corrected ? g.c : 0);
+         (op.epilogue.corrected ? g.c : 0) + (op.epilogue.spread > 0 ? 1 : 0);
 }
 
 // The terms of one output element. Tensors have fewer than 2^31 elements, so terms count in 32 bits.
@@ -54,6 +54,7 @@ class ConvolutionTerms {
   TWINFUSE_PORTABLE double operator()(int t) const {
     if (problem_.op.kind == OpKind::kConvForward) return forward(t);
     if (problem_.op.kind != OpKind::kDataGrad) return weight_gradient(t);
+    if (problem_.op.epilogue.spread > 0 && t == group_k_ * g_.r * g_.s) return spread_addend();
     return problem_.op.epilogue.corrected && t >= group_k_ ? correction(t - group_k_) : data_gradient(t);
   }
 
@@ -84,6 +85,14 @@ class ConvolutionTerms {
   TWINFUSE_PORTABLE double correction(int j) const {
     return problem_.input(Port::kZ, ((at_[0] * g_.h + at_[1]) * g_.w + at_[2]) * g_.c + j) *
            problem_.input(Port::kCorrection, at_[3] * g_.c + j) * problem_.input(Port::kScale, at_[3]);
+  }
+
+  TWINFUSE_PORTABLE double spread_addend() const {
+    const int step = problem_.op.epilogue.spread;
+    if (at_[1] % step != 0 || at_[2] % step != 0) return 0;
+    const int height = static_cast<int>(g_.h - 1) / step + 1, width = static_cast<int>(g_.w - 1) / step + 1;
+    return problem_.input(Port::kZ,
+                          ((at_[0] * height + at_[1] / step) * width + at_[2] / step) * g_.c + at_[3]);
   }
 
   TWINFUSE_PORTABLE double data_gradient(int t) const {

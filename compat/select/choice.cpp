@@ -73,8 +73,8 @@ void expand(const Choice& choice, const core::Step& step, std::vector<std::size_
   };
   if (choice.kernel) {
     const std::size_t bytes = choice.kernel->plan->workspace_bytes();
-    out.push_back(
-        {choice.kernel, step.tensors, bytes == 0 ? core::kNoTensor : add_tensor(bytes), step.layer});
+    out.push_back({choice.kernel, step.tensors, bytes == 0 ? core::kNoTensor : add_tensor(bytes), step.layer,
+                   step.companion_layer});
     return;
   }
   const core::Program& inner = choice.decomposition;
@@ -85,7 +85,8 @@ void expand(const Choice& choice, const core::Step& step, std::vector<std::size_
                                          : add_tensor(inner.tensor_bytes[i]));
   }
   for (std::size_t i = 0; i < inner.steps.size(); ++i) {
-    core::Step part{inner.steps[i].op, {}, step.layer};
+    core::Step part{
+        inner.steps[i].op, {}, i > 0 && !step.companion_layer.empty() ? step.companion_layer : step.layer};
     for (const core::PortInfo& info : core::ports(part.op))
       part.tensors[info.port] = outer[inner.steps[i].tensors[info.port]];
     expand(*choice.parts[i], part, tensor_bytes, out);

@@ -67,8 +67,12 @@ struct Instruction {
   KernelPtr kernel;
   core::Binding tensors;
   core::TensorId workspace = core::kNoTensor;
-  std::string layer;
-  core::RangeGuard guard = {};  // For an op that finalizes raw sums.
+  std::string layer, companion_layer;  // As in a Step.
+  core::RangeGuard guard = {};         // For an op that finalizes raw sums.
+
+  const std::string& layer_of(std::size_t member) const {
+    return member > 0 && !companion_layer.empty() ? companion_layer : layer;
+  }
 
   // `addresses` has one entry for each tensor.
   core::Args args(const std::vector<void*>& addresses) const;

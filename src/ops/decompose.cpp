@@ -15,8 +15,9 @@ class Peeler {
   // From the outside in: the epilogue's stages backwards, then the prologue's, then a core that has parts.
   bool peel() {
     return group() || slices() || moments() || saved_for_backward() || convolution_epilogue() ||
-           activation() || factor_of_data_gradient() || correction() || gradient_epilogue() ||
-           gradient_sums() || norm_prologue() || unpool() || gradient_prologue() || core();
+           activation() || factor_of_data_gradient() || correction() || spread_addend() ||
+           gradient_epilogue() || gradient_sums() || norm_prologue() || unpool() || gradient_prologue() ||
+           core();
   }
 
  private:
@@ -138,6 +139,17 @@ class Peeler {
     rest.epilogue.corrected = false;
     rest.epilogue.accumulate = true;
     add(first, own_.with({{kX, own_[kZ]}, {kW, own_[kCorrection]}, {kY, own_[kDx]}}));
+    add(rest, own_);
+    return true;
+  }
+
+  // Likewise z, with zeros between its pixels.
+  bool spread_addend() {
+    if (op_.epilogue.spread == 0) return false;
+    Op rest = op_;
+    rest.epilogue.spread = 0;
+    rest.epilogue.accumulate = true;
+    add({OpKind::kResampleGrad, op_.spreading(), op_.dtype}, {{kDy, own_[kZ]}, {kDx, own_[kDx]}});
     add(rest, own_);
     return true;
   }

@@ -37,7 +37,7 @@ std::string stages_text(const Op& op) {
   return text(before.affine ? "prologue+" : "", before.unpool ? "max_pool_grad+" : "", op.gram ? "gram_" : "",
               is_activation ? text(activation.present() ? name(activation.function) : "copy", "_") : "",
               name(op.kind), after.corrected ? "+correction" : "",
-              after.accumulate || (before.shifted && op.is_exchange()) ? "+add" : "",
+              after.accumulate || after.spread > 0 || (before.shifted && op.is_exchange()) ? "+add" : "",
               op.kind == OpKind::kConvForward && after.moments != Moments::kNone ? "+stats" : "",
               after.bn_sums ? "+bn_sums" : "", pick(after.affine, {"", "+bias", "+scale+bias"}),
               after.activates_first ? applied : "",
@@ -88,7 +88,7 @@ std::string options_text(const Op& op) {
                            " method=bilinear_corners"}),
       number(" eps=", op.eps, 0), number(" momentum=", op.momentum, 0),
       number(" alpha1=", op.epilogue.alpha, 1), number(" alpha2=", op.epilogue.residual_alpha, 1),
-      slices_text(op));
+      number(" spread=", op.epilogue.spread, 0), slices_text(op));
 }
 
 }  // namespace

@@ -81,6 +81,7 @@ void add_convolution_ports(const Op& op, PortList& list) {
     list.read(in, {kZ});
     list.read({g.c, 1, 1, g.c}, {kCorrection});
   }
+  if (op.epilogue.spread > 0) list.read(op.spreading().output().input_shape(), {kZ});
   if (op.epilogue.affine == Affine::kBias) list.read({g.k}, {kBeta});
   if (op.epilogue.affine == Affine::kScaleBias) list.read({g.k}, {kScale, kBias});
   if (op.kind == OpKind::kConvForward) list.operands();

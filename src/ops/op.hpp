@@ -206,6 +206,11 @@ struct Op {
            kind == OpKind::kAvgPoolGrad || (kind == OpKind::kTailGrad && mode != Mode::kTrain);
   }
 
+  // With Epilogue::spread: the window that would pick z's pixels out of dx.
+  TWINFUSE_PORTABLE Geometry spreading() const {
+    return {shape.n, shape.h, shape.w, shape.c, shape.c, 1, 1, epilogue.spread, epilogue.spread};
+  }
+
   // The core alone.
   Op bare() const { return {kind, shape, dtype, tf32}; }
 

@@ -46,6 +46,7 @@ struct Step {
   Op op;
   Binding tensors;  // Only the op's own ports are bound.
   std::string layer;
+  std::string companion_layer = {};  // Empty unless the second op of a group has a layer of its own.
 };
 
 struct Program {

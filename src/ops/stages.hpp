@@ -94,6 +94,7 @@ struct Epilogue {
   Residual residual = Residual::kNone;  // z * residual_alpha, or z * z_scale + z_bias
   double residual_alpha = 1;
   bool accumulate = false;  // Adds what dx holds.
+  int spread = 0;           // In place of that, kDataGrad adds z, whose pixels lie this many of dx's apart.
   ActivationStage activation = {};
   bool activates_first = false;  // kTail applies it before the factor and the residual. It has no gate then.
   bool pivoted = false;          // kTail writes each channel's pivot, and takes it off y.

@@ -61,7 +61,6 @@ class Grouper {
  public:
   Grouper(Lowered& lowered, const std::function<bool(const Fusion&)>& accept)
       : steps_(lowered),
-        external_(lowered.external),
         forward_steps_(lowered.forward_steps),
         synchronized_(std::ranges::any_of(lowered.program.steps, &Op::is_exchange, &Step::op)),
         accept_(accept) {}
@@ -87,7 +86,7 @@ class Grouper {
   // make it read an x that the caller has left out, or reach an exchange that other ranks skip.
   bool may_run_unasked(const Step& step) const {
     const auto is_external = [&](Port port) {
-      return step.tensors[port] != kNoTensor && external_.contains(step.tensors[port]);
+      return step.tensors[port] != kNoTensor && steps_.is_external(step.tensors[port]);
     };
     return !is_external(Port::kX) && !is_external(Port::kDx) &&
            !(synchronized_ && step.op.epilogue.accumulate);
@@ -128,21 +127,56 @@ class Grouper {
     if (!group || !accept_({pattern.rule, steps_[early].layer, member, false, {one.op, other.op}, {*group}}))
       return false;
     steps_.rewrite(early, *group, core::grouped(*group, one.tensors, other.tensors));
+    steps_.name(early, one, other);
     steps_.erase(late);
     return true;
   }
 
   Rewriter steps_;
-  const std::set<TensorId>& external_;
   std::size_t forward_steps_;
   bool synchronized_;
   const std::function<bool(const Fusion&)>& accept_;
 };
 
+// The data gradient of a strided 1x1 convolution is mostly zeros. Where a group adds to it, only the other
+// pixels are written, and the group spreads them out.
+void keep_compact(Rewriter& steps, std::size_t at, const std::function<bool(const Fusion&)>& accept) {
+  const Step strided = steps[at];
+  const core::Geometry& g = strided.op.shape;
+  core::Geometry window = g.input();
+  window.k = g.k;
+  window.stride_h = window.stride_w = 2;
+  if (strided.op.kind != OpKind::kDataGrad || strided.op != strided.op.bare() || g != window) return;
+  const TensorId dx = strided.tensors[Port::kDx];
+  const std::vector<std::size_t> users = steps.users(dx, at);
+  if (users.empty()) return;
+  const Step sum = steps[users.front()];
+  if (sum.op.kind != OpKind::kDataGrad || !sum.op.is_group() || !sum.op.epilogue.accumulate ||
+      sum.tensors[Port::kDx] != dx)
+    return;
+  Op dense = strided.op, spreading = sum.op;
+  dense.shape = {.n = g.n, .h = g.p(), .w = g.q(), .c = g.c, .k = g.k};
+  spreading.epilogue.accumulate = false;
+  spreading.epilogue.spread = 2;
+  if (!accept({"its gradient without the zeros",
+               strided.layer,
+               steps.member_of(at),
+               false,
+               {strided.op, sum.op},
+               {dense, spreading}}))
+    return;
+  const TensorId compact =
+      steps.rewrite(at, dense, strided.tensors.with({{Port::kDx, kNoTensor}}))[Port::kDx];
+  steps.rewrite(users.front(), spreading, sum.tensors.with({{Port::kZ, compact}}));
+}
+
 }  // namespace
 
 void fuse_groups(Lowered& lowered, const std::function<bool(const Fusion&)>& accept) {
   Grouper(lowered, accept).run();
+  Rewriter steps(lowered);  // A new one, which knows where the groups are.
+  for (std::size_t at = 0; at < steps.size(); ++at) keep_compact(steps, at, accept);
+  steps.finish();
 }
 
 }  // namespace twinfuse::layers

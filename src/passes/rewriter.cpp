@@ -66,6 +66,7 @@ bool Rewriter::is_unchanged(TensorId tensor, std::size_t earlier, std::size_t la
 core::Binding Rewriter::rewrite(std::size_t step, const core::Op& op, const core::Binding& tensors) {
   std::vector<core::Step>& steps = lowered_.program.steps;
   const core::Binding made = lowered_.program.add(op, tensors, steps[step].layer);
+  steps.back().companion_layer = steps[step].companion_layer;
   steps[step] = steps.back();
   steps.pop_back();
   return made;

@@ -38,6 +38,11 @@ class Rewriter {
 
   // As Program::add, in the place of a step, and under its name.
   core::Binding rewrite(std::size_t step, const core::Op& op, const core::Binding& tensors);
+  // After rewriting a step as a group.
+  void name(std::size_t step, const core::Step& first, const core::Step& second) {
+    lowered_.program.steps[step].layer = first.layer;
+    lowered_.program.steps[step].companion_layer = second.layer;
+  }
   void erase(std::size_t step) { erased_[step] = true; }
   // `from` is to be `to` in all steps. The caller has rewritten the last that used it.
   void merge(TensorId from, TensorId to) { merged_.emplace_back(from, to); }

@@ -146,6 +146,14 @@ void data_grad(const Call<T>& call) {
   } else if (!op.epilogue.accumulate) {
     for_each_index(g.rows() * g.c, [=](std::int64_t i) { dx[i] = 0; });
   }
+  if (const int step = op.epilogue.spread; step > 0) {
+    const Geometry z = op.spreading().output();
+    for_each_index(z.rows(), [&, addend = call[kZ]](std::int64_t row) {
+      const std::int64_t line = row / z.w,
+                         pixel = (line / z.h * g.h + line % z.h * step) * g.w + row % z.w * step;
+      std::copy_n(addend + row * g.c, g.c, dx + pixel * g.c);
+    });
+  }
   for_each_tile<T>(g, task_rows(g, g.p() * g.q(), kMostTasks), [&](const Tile& tile, Patches<T>& patches) {
     multiply(output_of(g, tile, dy), filters_of<const T>(g, tile, call[kW]), patches.matrix(tile));
     patches.scatter(tile, dx);

@@ -71,6 +71,37 @@ TEST(Groups, HaveEachConvolutionCompared) {
   EXPECT_EQ(compared(true), compared(false));
 }
 
+TEST(Groups, NameTheLayerOfTheOpThatIsWrong) {
+  Lab lab(everything);
+  const Context context = lab.context({.tune = false,
+                                       .check_every = 1,
+                                       .on_mismatch = OnMismatch::kLog,
+                                       .log = [](LogLevel, const std::string&) {},
+                                       .fault = {PlantedFault::Kind::kBorderRow, "1.conv1"}});
+  const Rig rig(context, kGroupedBlocks);
+  ASSERT_THAT(core::text(rig.plan().report()),
+              HasSubstr("0.conv3: conv_forward+scale+bias+add+relu>conv_forward"));
+  rig.forward(true);
+  const std::vector<Mismatch> mismatches = context.check_summary().first_mismatches;
+  ASSERT_EQ(mismatches.size(), 1);
+  EXPECT_EQ(mismatches.front().layer, "1.conv1");
+}
+
+TEST(Groups, AddAStridedProjectionsGradientWithoutItsZeros) {
+  for (const char* size : {"h=6 w=8", "h=5 w=7", "h=1 w=1"}) {
+    const std::string spec =
+        core::text("bottleneck n=3 c=8 width=4 dtype=f64 ", size, "; bottleneck width=2 stride=2");
+    Lab lab(everything);
+    const Rig rig(lab.context({.tune = false}), spec), plain(reference_context(), spec);
+    EXPECT_EQ(core::text(rig.plan().report()).find("spread=2") != std::string::npos, size[2] != '1') << size;
+    for (const Rig* each : {&rig, &plain}) {
+      each->forward();
+      each->backward();
+    }
+    EXPECT_LT(relative_error(rig.get("dx"), plain.get("dx")), 1e-8) << size;
+  }
+}
+
 TEST(Groups, NeedNoXThatOnlyAWeightGradientWouldRead) {
   Lab lab(everything);
   const Rig rig(lab.context({.tune = false}), "convbn n=2 c=8 h=6 w=6 k=8 r=1");

@@ -219,7 +219,7 @@ TEST(Describe, TellsApartOpsThatDifferInOneField) {
        core::Companion{core::Link::kResult, core::OpKind::kStats});
   with(&Op::prologue, Prologue{.affine = true}, Prologue{.fork = true}, Prologue{.unpool = true},
        Prologue{.shifted = true});
-  with(&Op::epilogue, Epilogue{.bn_sums = true}, Epilogue{.corrected = true},
+  with(&Op::epilogue, Epilogue{.bn_sums = true}, Epilogue{.corrected = true}, Epilogue{.spread = 2},
        Epilogue{.moments = core::Moments::kCentred}, Epilogue{.moments = core::Moments::kRaw},
        Epilogue{.residual = core::Residual::kPlain}, Epilogue{.residual = core::Residual::kScaled},
        Epilogue{.affine = core::Affine::kBias}, Epilogue{.affine = core::Affine::kScaleBias},

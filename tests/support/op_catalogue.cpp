@@ -82,22 +82,22 @@ std::vector<core::Op> ops_of(const std::vector<std::string>& specs) {
 std::vector<std::string> specs_of_every_kind(int channels, DType dtype) {
   const std::string input = core::text(" n=3 h=9 w=7 c=", channels, " dtype=", to_string(dtype));
   const std::string k = core::text(" k=", channels), width = core::text(" width=", channels);
-  return {
-      "basic" + input + k,
-      "basic" + input + k + " mode=frozen bias=1",
-      "basic" + input + k + " mode=eval",
-      "bottleneck" + input + k + width + " stride=2",
-      "batchnorm" + input + " residual=1",
-      "convbn" + input + k + " r=1 bias=1",
-      "convbias" + input + k + " r=3 pad=1 act=relu residual=1 alpha1=0.5 alpha2=-2",
-      "bias" + input + " act=relu",
-      "layernorm" + input,
-      "layernorm" + input + " mode=eval",
-      "batchnorm" + input + " residual=1 mode=frozen",
-      "maxpool" + input + " r=3 stride=2 pad=1; avgpool; linear k=10",
-      "convbn" + input + k + " r=3 pad=1 act=relu; maxpool r=3 stride=2 pad=1",
-      "convbn" + input + k + " r=1 act=relu; basic" + k + "; basic" + k + "; convbn r=1" + k,
-      "bottleneck" + input + k + width + " stride=2; bottleneck" + k + width + "; bottleneck" + k + width};
+  return {"basic" + input + k,
+          "basic" + input + k + " mode=frozen bias=1",
+          "basic" + input + k + " mode=eval",
+          "bottleneck" + input + k + width + " stride=2",
+          "batchnorm" + input + " residual=1",
+          "convbn" + input + k + " r=1 bias=1",
+          "convbias" + input + k + " r=3 pad=1 act=relu residual=1 alpha1=0.5 alpha2=-2",
+          "bias" + input + " act=relu",
+          "layernorm" + input,
+          "layernorm" + input + " mode=eval",
+          "batchnorm" + input + " residual=1 mode=frozen",
+          "maxpool" + input + " r=3 stride=2 pad=1; avgpool; linear k=10",
+          "convbn" + input + k + " r=3 pad=1 act=relu; maxpool r=3 stride=2 pad=1",
+          "convbn" + input + k + " r=1 act=relu; basic" + k + "; basic" + k + "; convbn r=1" + k,
+          "bottleneck" + input + k + width + " stride=2; bottleneck" + k + width + "; bottleneck" + k +
+              width + " stride=2"};
 }
 
 std::vector<std::string> specs_of_every_activation(int channels, DType dtype) {
@@ -174,6 +174,8 @@ std::vector<std::string> specs_of_dense_blocks(DType dtype) {
       "bottleneck n=5 c=256 h=56 w=56 width=64 k=256" + type +
           "; bottleneck width=64 k=256; convbn k=200 r=1",
       "bottleneck n=7 c=160 h=29 w=26 width=72 k=160 stride=2" + type + "; bottleneck width=136 k=160",
+      "bottleneck n=5 c=64 h=14 w=18 width=16 k=192" + type + "; bottleneck width=72 k=64 stride=2",
+      "bottleneck n=5 c=64 h=13 w=15 width=16 k=48" + type + "; bottleneck width=24 k=64 stride=2",
       "basic n=37 c=272 h=7 w=5 k=272" + type + "; basic k=272",
       "convbn n=3 c=3 h=67 w=96 k=72 r=7 stride=2 pad=3" + type,
       "convbn n=300 c=1 h=28 w=28 k=32 r=3 pad=1" + type};

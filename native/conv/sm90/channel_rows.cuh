@@ -12,9 +12,10 @@ namespace twinfuse::native::hopper {
 __device__ inline int own_channel() { return threadIdx.x % kWarpgroup / 32 * 16 + threadIdx.x % 32 / 4; }
 
 // For Block's transposed load and store: this warp's channels, at the first 16 pixels of a panel.
+__device__ inline int own_block_pixel() { return threadIdx.x % 32 / 16 * 8 + threadIdx.x % 8; }
+__device__ inline int own_block_pack() { return threadIdx.x % kWarpgroup / 32 * 2 + threadIdx.x / 8 % 2; }
 __device__ inline Address own_block(Address panel) {
-  const int lane = threadIdx.x % 32, pack = threadIdx.x % kWarpgroup / 32 * 2 + lane / 8 % 2;
-  return panel + swizzled(lane / 16 * 8 + lane % 8, pack);
+  return panel + swizzled(own_block_pixel(), own_block_pack());
 }
 
 // The values of a per-channel port for this thread's channels. Zero for a port or a channel that is absent.

@@ -12,8 +12,10 @@ namespace {
 // The sums have to fit a warpgroup's registers, and those of kProducts twice.
 bool can_pair_gradients(const core::Op& data, const core::Op& other, core::Link link) {
   using P = core::Prologue;
+  core::Op rest = data;
+  if (rest.epilogue.spread == 2) rest.epilogue.spread = 0;
   if (data.kind != core::OpKind::kDataGrad || !data.shape.is_pointwise() || !other.shape.is_pointwise() ||
-      !has_channel_row_epilogue(data) || data.shape.k > 4 * kPanel)
+      !has_channel_row_epilogue(rest) || data.shape.k > 4 * kPanel)
     return false;
   if (link != core::Link::kResult)
     return other.kind == core::OpKind::kWeightGrad && core::has_only<&P::affine, &P::activation>(other);
@@ -46,6 +48,12 @@ PairedGradients lay_out_gradients(const core::Op& data, const core::Op& other, c
   pair.other_x_at = pair.other_x_panels > 0 ? end_of_x : pair.x_at;
   pair.stage_bytes = end_of_x + pair.other_x_panels * kPanelBytes;
   pair.loaded_bytes = pair.stage_bytes - (data.epilogue.accumulate ? 0 : own);
+  if (data.epilogue.spread > 0) {
+    pair.width = Divisor(g.w);
+    pair.height = Divisor(g.h);
+    pair.addend_rows = g.w % 2 == 0 ? kPanel / 2 : kPanel;
+    pair.loaded_bytes += pair.sides * pair.addend_rows * kPanelRowBytes;
+  }
   pair.stages = std::min((PairedGradients::kMemory - pair.dy_panels * own) / pair.stage_bytes, kMostStages);
   // Warpgroups that take turns each need stages of their own.
   if (pair.sides == 1) pair.stages -= pair.stages % 2;
@@ -74,6 +82,9 @@ std::vector<core::Candidate> paired_gradients_candidates(const core::Op& op, con
     };
     pair.dy = map(pair.data.args[Port::kDy], g.k);
     pair.dx = map(pair.data.args[Port::kDx], g.c);
+    if (pair.addend_rows > 0)
+      pair.addend =
+          map_matrix(pair.data.args[Port::kZ], launch.op.spreading().output_rows(), g.c, pair.addend_rows);
     if (launch.op.epilogue.bn_sums) pair.x = map(pair.data.args[Port::kX], g.c);
     pair.other_x = map(pair.other.args[Port::kX], pair.other.op.shape.c);
     pair.filter = map_filter(pair.data.args[Port::kW], g.k, 1, g.c, kPanel);

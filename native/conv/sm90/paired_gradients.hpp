@@ -15,7 +15,7 @@ std::vector<core::Candidate> paired_gradients_candidates(const core::Op& op, con
 struct PairedGradients {
   static constexpr int kMemory = 226 << 10;  // Shared bytes for the filter and the stages.
 
-  CUtensorMap dy, filter, dx;
+  CUtensorMap dy, filter, dx, addend;
   CUtensorMap x, other_x;  // The first op's and the second's.
   Launch data, other;
   float* partial;  // For each summer, the second op's matrix; and then its sums, if it has any.
@@ -28,6 +28,9 @@ struct PairedGradients {
   // absent, or the same.
   int dx_at, x_at, other_x_at, stage_bytes, stages;
   int loaded_bytes;
+  // Of a z that is spread by two: how many of its rows a step may need. They arrive in the panels of dx.
+  int addend_rows;
+  Divisor width, height;
   int dy_panels, other_x_panels;
   int columns;  // Of the second op's products, which have a row for each channel of dx.
 

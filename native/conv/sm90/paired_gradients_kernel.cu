@@ -17,6 +17,7 @@ struct Shared {
   alignas(1024) std::byte tiles[PairedGradients::kMemory];
   Pipeline::Barriers pipeline;
   std::uint64_t filter_ready;
+  uint4 zeros;
 };
 
 struct Step {
@@ -24,6 +25,19 @@ struct Step {
       : pixel(pair.image_steps.take_remainder(number) * kPanel), image(number) {}
 
   int pixel, image;
+};
+
+// The first pixel of a spread z at or after a pixel of dx.
+struct AddendRow {
+  __device__ AddendRow(const PairedGradients& pair, unsigned pixel) {
+    const unsigned w = pair.width.take_remainder(pixel), h = pair.height.take_remainder(pixel);
+    const unsigned line = pixel * ((pair.height.value() + 1) / 2) + (h + 1) / 2;
+    row = line * ((pair.width.value() + 1) / 2) + (h % 2 == 0 ? (w + 1) / 2 : 0);
+    is_there = h % 2 == 0 && w % 2 == 0;
+  }
+
+  int row;
+  bool is_there;
 };
 
 struct Share {
@@ -65,6 +79,10 @@ __device__ __forceinline__ void copy_tiles(const Share& share) {
       const core::Epilogue& epilogue = pair.data.op.epilogue;
       copy(0, pair.dy, 0, pair.dy_panels);
       if (epilogue.accumulate) copy(pair.dx_at, pair.dx, share.first_channel(0), pair.sides);
+      for (int i = 0; i < pair.sides && pair.addend_rows > 0; ++i) {
+        load(stage + pair.dx_at + i * kPanelBytes, pair.addend, done, share.first_channel(i),
+             AddendRow(pair, step.image * pair.pixels + step.pixel).row);
+      }
       if (epilogue.bn_sums) copy(pair.x_at, pair.x, share.first_channel(0), pair.sides);
       copy(pair.other_x_at, pair.other_x, share.has_products() ? 0 : share.first_channel(0),
            pair.other_x_panels);
@@ -131,6 +149,25 @@ class Consumer {
             channels_};
   }
 
+  // All at once, since the results take their place.
+  __device__ __forceinline__ void load_addends(Address panel, const Step& step, Block (&blocks)[4]) const {
+    if (pair_.addend_rows == 0) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        blocks[i] = {};
+        if (pair_.data.op.epilogue.accumulate) blocks[i].load_transposed(own_block(panel) + i * kBlockBytes);
+      }
+      return;
+    }
+    const int first = step.image * pair_.pixels + step.pixel, first_row = AddendRow(pair_, first).row;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const AddendRow addend(pair_, first + 16 * i + own_block_pixel());
+      blocks[i].load_transposed(addend.is_there ? panel + swizzled(addend.row - first_row, own_block_pack())
+                                                : address_of(&share_.shared.zeros));
+    }
+  }
+
   // Starts storing dx, and leaves it in `blocks` too.
   __device__ __forceinline__ void differentiate(Address stage, const Step& step, const Gates& gates,
                                                 Block (&blocks)[4]) {
@@ -144,17 +181,17 @@ class Consumer {
             WgmmaDescriptor<Sum::kAlongRows>(stage + panel * kPanelBytes, slice), panel > 0 || slice > 0);
       });
     }
+    const Address own = stage + side_ * kPanelBytes;
+    load_addends(own + pair_.dx_at, step, blocks);
     await_products();
     pin(sums);
-    const Address own = stage + side_ * kPanelBytes;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const Address at = own_block(own) + i * kBlockBytes;
-      Block addend, x;
-      if (pair_.data.op.epilogue.accumulate) addend.load_transposed(at + pair_.dx_at);
+      Block x;
       if constexpr (kSums != GradientSums::kNone) x.load_transposed(at + pair_.x_at);
 #pragma unroll
-      for (int j = 0; j < 8; ++j) sums[8 * i + j] += addend.element<T>(j);
+      for (int j = 0; j < 8; ++j) sums[8 * i + j] += blocks[i].template element<T>(j);
       blocks[i] = gradient_.finish(sums + 8 * i, x, gates.of_block(i));
       blocks[i].store_transposed(at + pair_.dx_at);
     }
@@ -245,6 +282,7 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
   if (threadIdx.x == kConsumers) {
     share.pipeline().init(pair.sides * kWarpgroup / 32);
     share.filter_ready().init(1);
+    shared_memory<Shared>().zeros = {};
     proxy_fence();
   }
   __syncthreads();

@@ -28,7 +28,7 @@ Geometry transposed(const Geometry& g) {
 bool suits(const Op& op) {
   const Geometry& g = op.shape;
   const bool forward = op.kind == OpKind::kConvForward;
-  if (op.prologue.affine || op.is_group()) return false;
+  if (op.prologue.affine || op.is_group() || op.epilogue.spread > 0) return false;
   if (op.has_mask() && (op.gate() != core::Gate::kBits || (forward ? g.k : g.c) % 32 != 0)) return false;
   const bool takes_factor = op.factor() == core::Factor::kImage &&
                             (forward || (op.epilogue.corrected && op.activation().is_relu_or_none()));

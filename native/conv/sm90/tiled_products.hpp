@@ -9,7 +9,7 @@
 namespace twinfuse::native {
 
 // It also takes the group of a pivoted tail and the Gram matrix of its result.
-std::vector<core::Candidate> tiled_products_candidates(const core::Op& op, const gpu::Hardware& hardware);
+std::vector<core::Candidate> tiled_products_candidates(const core::Op& whole, const gpu::Hardware& hardware);
 
 // The kernel's argument. A block takes 128 of the k rows, `tile_columns` of the c columns, and one part of
 // the pixels.
