@@ -72,40 +72,34 @@ class Gates {
   std::uint32_t halves_[2] = {};  // Apart, so that nothing waits for the mask before it is needed.
 };
 
-// Two sums for each of a thread's channels: in f32 within a tile, and in f64 over the tiles.
-class ChannelTotals {
+// Two sums for each of a thread's channels, within one tile. None of what follows uses f64 before its last
+// tile: that runs on the tensor cores, and so would wait for the other warpgroup's products.
+class TileSums {
  public:
   __device__ __forceinline__ void add(int i, float value, float factor) {
-    tile_[i % 2] = {tile_[i % 2].x + value, fmaf(value, factor, tile_[i % 2].y)};
+    sums_[i % 2] = {sums_[i % 2].x + value, fmaf(value, factor, sums_[i % 2].y)};
   }
 
-  __device__ __forceinline__ void end_tile() { take({tile_[0].x, tile_[0].y}, {tile_[1].x, tile_[1].y}); }
-
-  // For sums about pivots that the four threads of a channel share. `count` is that of all four.
-  __device__ __forceinline__ void end_tile(const float (&pivots)[2], int count) {
-    const int own = threadIdx.x % 4 == 0 ? count : 0;
-    take(raw_sums(tile_[0], pivots[0], own), raw_sums(tile_[1], pivots[1], own));
+  // Starts the next tile. Returns the sums of a channel's four threads: the first channel's in the even ones.
+  __device__ __forceinline__ float2 take() {
+    const float2 half{fold(sums_[0].x, sums_[1].x, 1), fold(sums_[0].y, sums_[1].y, 1)};
+    sums_[0] = sums_[1] = {};
+    return {half.x + __shfl_xor_sync(~0U, half.x, 2), half.y + __shfl_xor_sync(~0U, half.y, 2)};
   }
 
-  // Into one row of a workspace of [parts, channels] double2.
-  __device__ void store(void* workspace, int part, int first_channel, int channels) const {
+  // For the channel that take() gives this thread, into one row of a workspace of [parts, channels].
+  __device__ static void store(double2 total, void* workspace, int part, int first_channel, int channels) {
     const int channel = first_channel + own_channel() + threadIdx.x % 2 * 8;
-    if (channel < channels)
-      static_cast<double*>(workspace)[(part * channels + channel) * 2 + threadIdx.x / 2 % 2] = total_;
+    if (channel < channels && threadIdx.x % 4 < 2)
+      static_cast<double2*>(workspace)[part * channels + channel] = total;
   }
 
  private:
-  // Each of the four threads keeps one of the four numbers.
-  __device__ __forceinline__ void take(double2 low, double2 high) {
-    total_ += fold(fold(low.x, high.x, 1), fold(low.y, high.y, 1), 2);
-    tile_[0] = tile_[1] = {};
-  }
-
-  float2 tile_[2] = {};
-  double total_ = 0;
+  float2 sums_[2] = {};
 };
 
-// The statistics of values as they are stored, about each tile's first pixel.
+// The statistics of values as they are stored. Each tile is summed about its first pixel, and then merged
+// with the others by its mean and its squared distances from that.
 template <class T>
 class ChannelStatistics {
  public:
@@ -120,16 +114,34 @@ class ChannelStatistics {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float offset = values.element<T>(i) - pivots_[i / 2 % 2];
-      if (counts[i]) totals.add(i / 2, offset, offset);
+      if (counts[i]) tile_.add(i / 2, offset, offset);
     }
   }
 
-  __device__ __forceinline__ void end_tile(int count) { totals.end_tile(pivots_, count); }
+  // A tile has at least one pixel.
+  __device__ __forceinline__ void end_tile(int pixels) {
+    const float2 sums = tile_.take();
+    const float pivot = threadIdx.x % 2 == 0 ? pivots_[0] : pivots_[1], size = static_cast<float>(pixels);
+    if (count_ == 0) base_ = pivot;
+    const float offset = sums.x / size, distance = (pivot - base_) + offset - mean_;
+    const float moved = distance * (size / static_cast<float>(count_ + pixels));
+    squares_ += fmaf(distance * moved, static_cast<float>(count_), fmaf(-offset, sums.x, sums.y));
+    mean_ += moved;
+    count_ += pixels;
+  }
 
-  ChannelTotals totals;
+  // As sums of y and y^2.
+  __device__ void store(void* workspace, int part, int first_channel, int channels) const {
+    const double mean = double{base_} + mean_;
+    TileSums::store({count_ * mean, count_ * mean * mean + squares_}, workspace, part, first_channel,
+                    channels);
+  }
 
  private:
+  TileSums tile_;
   float pivots_[2];
+  float base_ = 0, mean_ = 0, squares_ = 0;  // The mean is relative to the base, which is the first pivot.
+  int count_ = 0;
 };
 
 // kNone also serves a mask. kGeneral is for sums after any activation but a ReLU.
@@ -174,14 +186,23 @@ class ChannelGradient {
     const Block stored = Block::of<T>(g);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (kSums != GradientSums::kNone && passes[i]) totals.add(i / 2, stored.element<T>(i), offsets[i]);
+      if (kSums != GradientSums::kNone && passes[i]) tile_.add(i / 2, stored.element<T>(i), offsets[i]);
     }
     return stored;
   }
 
-  ChannelTotals totals;
+  __device__ __forceinline__ void end_tile() {
+    const float2 sums = tile_.take();
+    totals_ = {totals_.x + sums.x, totals_.y + sums.y};
+  }
+
+  __device__ void store(void* workspace, int part, int first_channel, int channels) const {
+    TileSums::store({totals_.x, totals_.y}, workspace, part, first_channel, channels);
+  }
 
  private:
+  TileSums tile_;
+  float2 totals_ = {};
   const core::Op& op_;
   ChannelPair mean_, scale_, beta_;
 };

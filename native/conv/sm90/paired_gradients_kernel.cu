@@ -134,7 +134,7 @@ class Consumer {
     }
     const int summer = share_.part * turns + first;
     if constexpr (kSums != GradientSums::kNone)
-      gradient_.totals.store(pair_.data.workspace, summer, first_channel_, channels_);
+      gradient_.store(pair_.data.workspace, summer, first_channel_, channels_);
     store_partial(summer);
   }
 
@@ -200,7 +200,7 @@ class Consumer {
     if (threadIdx.x % kWarpgroup == 0)
       store(pair_.dx, own + pair_.dx_at, first_channel_, step.pixel, step.image);
     __syncwarp();
-    if constexpr (kSums != GradientSums::kNone) gradient_.totals.end_tile();
+    if constexpr (kSums != GradientSums::kNone) gradient_.end_tile();
   }
 
   // Calls body(columns) with a constant: the second op's, rounded up to whole panels.

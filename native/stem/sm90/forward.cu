@@ -84,8 +84,8 @@ __global__ void __launch_bounds__(kWarpgroup, resident_blocks(kSide))
     statistics.end_tile(lines * columns);
   }
   if (threadIdx.x == 0) wait_for_stores();
-  statistics.totals.store(stem.launch.workspace, blockIdx.x, blockIdx.y * kPanel,
-                          static_cast<int>(stem.launch.op.shape.k));
+  statistics.store(stem.launch.workspace, blockIdx.x, blockIdx.y * kPanel,
+                   static_cast<int>(stem.launch.op.shape.k));
 }
 
 template <int kSide>

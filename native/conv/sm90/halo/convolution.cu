@@ -37,10 +37,12 @@ class Consumer {
 #pragma unroll 1
     for (int number = own_ - side_; number < items_; number += turns()) take(number);
     if (is_leader()) wait_for_stores();
-    if (kForward ? conv_.launch.op.moments() == core::Moments::kNone : !kReadsX) return;
-    (kForward ? statistics_.totals : gradient_.totals)
-        .store(conv_.launch.workspace, share_.part * turns() + own_ - side_, first_channel_,
-               layout_.target.channels);
+    const auto store_sums = [&](const auto& sums) {
+      sums.store(conv_.launch.workspace, share_.part * turns() + own_ - side_, first_channel_,
+                 layout_.target.channels);
+    };
+    if (kForward && conv_.launch.op.moments() != core::Moments::kNone) store_sums(statistics_);
+    if (kReadsX) store_sums(gradient_);
   }
 
  private:
@@ -229,7 +231,7 @@ class Consumer {
       existence.advance();
     }
     if constexpr (kForward) statistics_.end_tile(existence.count);
-    if constexpr (kReadsX) gradient_.totals.end_tile();
+    if constexpr (kReadsX) gradient_.end_tile();
   }
 
   const Share& share_;
