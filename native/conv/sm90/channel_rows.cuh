@@ -98,17 +98,29 @@ class TileSums {
   float2 sums_[2] = {};
 };
 
-// The statistics of values as they are stored. Each tile is summed about its first pixel, and then merged
-// with the others by its mean and its squared distances from that.
+// The statistics of values as they are stored. Each tile is summed about the mean of its first Block, and
+// then merged with the others by its mean and its squared distances from that.
 template <class T>
 class ChannelStatistics {
  public:
-  __device__ __forceinline__ void begin_tile(const Block& first) {
+  // counts[i] says whether element i does. The first pixel alone would be a poor pivot where it is an
+  // outlier.
+  template <class Counts>
+  __device__ __forceinline__ void begin_tile(const Block& first, const Counts& counts) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) pivots_[i] = widen<T>(__shfl_sync(~0U, first.pairs[i], 0, 4)).x;
+    float sums[3] = {};  // Of each channel, and the count.
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (counts[i]) sums[i / 2 % 2] += first.element<T>(i) - pivots_[i / 2 % 2];
+      if (counts[i] && i / 2 % 2 == 0) sums[2] += 1;
+    }
+#pragma unroll
+    for (int i = 0; i < 6; ++i) sums[i % 3] += __shfl_xor_sync(~0U, sums[i % 3], 1 + i / 3);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) pivots_[i] += __fdividef(sums[i], sums[2]);
   }
 
-  // counts[i] says whether element i does.
   template <class Counts>
   __device__ __forceinline__ void add(const Block& values, const Counts& counts) {
 #pragma unroll

@@ -182,7 +182,7 @@ class Consumer {
       for (int i = 0; i < 4; ++i) {
         Block values;
         values.load_transposed(own_block(own + panel * kRowPanelBytes) + i * kBlockBytes);
-        if (i == 0) statistics_[panel].begin_tile(values);
+        if (i == 0) statistics_[panel].begin_tile(values, Inside{pixels});
         statistics_[panel].add(values, Inside{pixels - 16 * i});
       }
       statistics_[panel].end_tile(pixels);

@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kWarpgroup, resident_blocks(kSide))
 #pragma unroll
     for (int i = 0; i < kPixels / 16; ++i) {
       const Block values = Block::of<T>(sums + 8 * i);
-      if (i == 0) statistics.begin_tile(values);
+      if (i == 0) statistics.begin_tile(values, Inside{lines, columns});
       statistics.add(values, Inside{lines - 2 * i, columns});
       values.store_transposed(own_block(result) + i * kBlockBytes);
     }

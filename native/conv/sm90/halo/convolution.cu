@@ -210,7 +210,7 @@ class Consumer {
       for (int i = 0; i < 2 && kReadsX; ++i) x[i].load_transposed(from + i * kBlockBytes);
     };
     load_x(blocks);
-    if constexpr (kForward) statistics_.begin_tile(Block::of<T>(sums_));
+    if constexpr (kForward) statistics_.begin_tile(Block::of<T>(sums_), existence.of_block(0));
 #pragma unroll(kSums == GradientSums::kGeneral ? 1 : Existence::kWords)
     for (int first = 0; first < 2 * kMostSums; first += kEpilogueBatch, blocks += 2 * kBlockBytes) {
       if (first >= layout_.width) break;
