@@ -137,10 +137,17 @@ void Checker::Pass::run(const Instruction& instruction, const core::Args& args, 
     checker_.ranges_.collect();
   }
   const auto run_and_judge = [&] {
-    for (std::size_t i = 0; i < seconds.size(); ++i) {
-      run_twin((*twins->second)[i], seconds[i].addresses);
-      judge(instruction, instruction.layer_of(i), seconds[i].problem, (*twins->second)[i], save);
+    const std::vector<Twin>& all = *twins->second;
+    std::vector<bool> repairs;  // They come last, so that each op is judged on what it really read.
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      run_twin(all[i], seconds[i].addresses);
+      repairs.push_back(judge(instruction, instruction.layer_of(i), seconds[i].problem, all[i], save));
     }
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      if (repairs[i]) repair(all[i], seconds[i].problem);
+    }
+    if (repairs.front() && kernel.op.companion.link == core::Link::kResult)
+      run_again(all.back().member, seconds.back().problem);
   };
   if (!ready || !unless_out_of_memory(run_and_judge))
     checker_.update([](CheckSummary& summary) { ++summary.skipped; });
@@ -152,7 +159,7 @@ bool Checker::Pass::is_beyond_range(const Instruction& instruction) const {
   return (op.half_scale || finalizes_raw_sums(op)) && beyond_range_.contains(block_of(instruction.layer));
 }
 
-void Checker::Pass::judge(const Instruction& instruction, const std::string& layer,
+bool Checker::Pass::judge(const Instruction& instruction, const std::string& layer,
                           const core::Problem& problem, const Twin& twin, const SaveReplay& save) {
   const Kernel& kernel = *instruction.kernel;
   std::string other = twin.lead ? twin.lead->backend : "oracle";
@@ -160,7 +167,7 @@ void Checker::Pass::judge(const Instruction& instruction, const std::string& lay
   // Kernels spread an input's NaN or Inf differently, and the step is lost to overflow either way.
   if (!finding.judged || (finding.failed() && !comparator_.inputs_are_finite(problem.op, problem.in))) {
     checker_.update([](CheckSummary& summary) { ++summary.skipped; });
-    return;
+    return false;
   }
   // Tolerances between two runs are estimates. The definition has exact ones, and tells which side is wrong.
   Finding live = finding, second;
@@ -179,7 +186,7 @@ void Checker::Pass::judge(const Instruction& instruction, const std::string& lay
     count(summary, kernel, problem.op, other, share);
     checker_.distance_ = std::max(checker_.distance_.value_or(0), share);
   });
-  if (!live.failed() && !second.failed()) return;
+  if (!live.failed() && !second.failed()) return false;
 
   mismatched_ = true;
   const Finding& shown = excused ? live : finding;
@@ -190,7 +197,27 @@ void Checker::Pass::judge(const Instruction& instruction, const std::string& lay
        tally.worst_value, other, tally.worst_expected.value, tally.worst_expected.tolerance,
        tally.relative_error(), live.failed() && second.failed() ? "both" : wrong.backend},
       &wrong, save);
-  if (checker_.options_.on_mismatch != OnMismatch::kBan || !twin.lead || second.failed() || excused) return;
+  return checker_.options_.on_mismatch == OnMismatch::kBan && twin.lead && !second.failed() && !excused;
+}
+
+// A group's second op, after its input was repaired.
+void Checker::Pass::run_again(const core::Member& member, const core::Problem& problem) {
+  core::Device& device = *checker_.platform_.device;
+  const Twin alone = checker_.twins_.stand_in(member);
+  if (alone.instructions.empty()) return;
+  Scratch scratch(checker_.platform_.device);
+  std::vector<void*> addresses = scratch.carve(alone.tensor_bytes);
+  for (const core::PortInfo& info : alone.ports) {
+    addresses[static_cast<int>(info.port)] = problem.out[info.port];
+    if (info.access == core::Access::kUpdate)
+      device.queue_copy(problem.out[info.port], problem.in[info.port], info.bytes(), stream_);
+  }
+  for (const Instruction& each : alone.instructions)
+    each.kernel->plan->run(each.args(addresses), each.workspace_in(addresses), stream_);
+  device.synchronize(stream_);
+}
+
+void Checker::Pass::repair(const Twin& twin, const core::Problem& problem) const {
   for (const core::PortInfo& info : twin.ports) {
     if (!info.writes()) continue;
     copy_slice(*checker_.platform_.device, {problem.out[info.port], info.slice},

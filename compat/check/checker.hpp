@@ -36,8 +36,11 @@ class Checker {
 
     std::vector<SecondRun> prepare(const Kernel& live, const core::Args& all, const std::vector<Twin>& twins);
     void run_twin(const Twin& twin, const std::vector<void*>& addresses);
-    void judge(const Instruction& instruction, const std::string& layer, const core::Problem& problem,
+    // Returns whether the twin's results are to replace the live ones.
+    bool judge(const Instruction& instruction, const std::string& layer, const core::Problem& problem,
                const Twin& twin, const SaveReplay& save);
+    void repair(const Twin& twin, const core::Problem& problem) const;
+    void run_again(const core::Member& member, const core::Problem& problem);
     bool is_beyond_range(const Instruction& instruction) const;
 
     Checker& checker_;

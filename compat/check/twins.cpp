@@ -106,6 +106,11 @@ void prepare(Selector::Session& session, const std::vector<KernelPtr>& kernels) 
 
 }  // namespace
 
+Twin Twins::stand_in(const core::Member& member) {
+  Selector::Session session(selector_);
+  return lay_out(member, session.resolve(member.op, {}).get(), nullptr);
+}
+
 void Twins::forget_stale() {
   const auto banned = [&](const Instruction& each) { return selector_.is_banned(*each.kernel); };
   const auto stale = [&](const Twin& twin) { return std::ranges::any_of(twin.instructions, banned); };

@@ -32,6 +32,8 @@ class Twins {
 
   // A kernel is missing if there was no memory to plan its twin.
   ByKernel of(const std::vector<const Instruction*>& instructions);
+  // Any right way to run the op alone. It has no lead, and no instructions if there is no way.
+  Twin stand_in(const core::Member& member);
 
  private:
   struct Kept {

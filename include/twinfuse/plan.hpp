@@ -64,7 +64,7 @@ struct BackwardArgs {
   TensorView x = {};
   TensorView y = {};  // Forward's result, unchanged.
   TensorView dy = {};
-  TensorView dx = {};  // A gradient that is left out is not computed.
+  TensorView dx = {};  // A gradient that is left out costs little or nothing.
   TensorView dz = {};
   std::span<const TensorView> parameters = {};
   // Parallel to `parameters`, or empty for none. Leave the running statistics' entries out (default views).

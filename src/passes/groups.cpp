@@ -149,7 +149,8 @@ void keep_compact(Rewriter& steps, std::size_t at, const std::function<bool(cons
   if (strided.op.kind != OpKind::kDataGrad || strided.op != strided.op.bare() || g != window) return;
   const TensorId dx = strided.tensors[Port::kDx];
   const std::vector<std::size_t> users = steps.users(dx, at);
-  if (users.empty()) return;
+  // The audit takes each block's share of a gradient from the tensor itself.
+  if (users.empty() || steps.member_of(users.front()) != steps.member_of(at)) return;
   const Step sum = steps[users.front()];
   if (sum.op.kind != OpKind::kDataGrad || !sum.op.is_group() || !sum.op.epilogue.accumulate ||
       sum.tensors[Port::kDx] != dx)

@@ -7,6 +7,7 @@
 
 #include "api/impl.hpp"
 #include "ops/decompose.hpp"
+#include "ops/group.hpp"
 #include "reference/backend.hpp"
 #include "reference/host_device.hpp"
 #include "reference/inspector.hpp"
@@ -100,6 +101,13 @@ class ScriptedPlan final : public core::Plan {
     right_->run(args, nullptr, stream);
     if (flaw == Flaw::kSumsBeforeRounding) take_moments_in_f32(args, stream);
     spoil(flaw, args, old);
+    if (flaw != Flaw::kSpoilsDx || op_.companion.kind != core::OpKind::kProducts) return;
+    const core::Member products = core::members(op_).back();  // They are those of the wrong dx.
+    reference::make_backend()
+        ->offer(products.op, false)
+        .candidates.at(0)
+        .build()
+        .plan->run(products.pick(args), nullptr, stream);
   }
 
  private:

@@ -87,6 +87,46 @@ TEST(Groups, NameTheLayerOfTheOpThatIsWrong) {
   EXPECT_EQ(mismatches.front().layer, "1.conv1");
 }
 
+TEST(Groups, GoOnWithRightResultsAfterABan) {
+  const std::string spec = "bottleneck n=2 c=8 h=6 w=6 width=2 dtype=f64; bottleneck width=2";
+  Lab lab([](const std::string& backend, const Op& op) {
+    if (op.kind == core::OpKind::kDataGrad && op.companion.kind == core::OpKind::kProducts)
+      return Ways{{.flaw = Flaw::kSpoilsDx}};
+    return op.kind == core::OpKind::kProducts && backend != "native" ? Ways{} : everything(backend, op);
+  });
+  lab.flaws_show = false;
+  const Context context = lab.context({.tune = false,
+                                       .check_every = 1,
+                                       .on_mismatch = OnMismatch::kBan,
+                                       .log = [](LogLevel, const std::string&) {}});
+  const Rig rig(context, spec), plain(reference_context(), spec);
+  lab.flaws_show = true;
+  for (const Rig* each : {&rig, &plain}) {
+    each->forward(each == &rig);
+    each->backward(each == &rig);
+  }
+  EXPECT_EQ(context.check_summary().mismatches, 1);
+  for (const auto& [name, values] : plain.results())
+    EXPECT_THAT(rig.get(name), ::testing::Pointwise(::testing::DoubleNear(1e-8), values)) << name;
+}
+
+TEST(Groups, PassTheAuditWithAStridedSkipOverSeveralBlocks) {
+  std::string spec =
+      "network n=2 c=8 h=8 w=8; conv name=a k=8 r=3 pad=1; batchnorm name=b; activation name=t act=relu; "
+      "conv name=near k=8 r=1";
+  for (int i = 0; i < 18; ++i)
+    spec += core::text("; batchnorm name=b", i, "; activation act=relu; conv name=c", i, " k=8 r=3 pad=1");
+  Lab lab(everything);
+  const Context context = lab.context({.tune = false, .check_every = 1});
+  const Rig rig(
+      context,
+      spec + "; conv name=down k=8 r=3 pad=1 stride=2; conv name=far in=t k=8 r=1 stride=2; add in=down,far");
+  rig.forward(true);
+  rig.backward(true);
+  EXPECT_GT(context.check_summary().regions, 2);
+  EXPECT_EQ(context.check_summary().mismatches, 0);
+}
+
 TEST(Groups, AddAStridedProjectionsGradientWithoutItsZeros) {
   for (const char* size : {"h=6 w=8", "h=5 w=7", "h=1 w=1"}) {
     const std::string spec =
