@@ -110,9 +110,10 @@ TEST(Groups, GoOnWithRightResultsAfterABan) {
     EXPECT_THAT(rig.get(name), ::testing::Pointwise(::testing::DoubleNear(1e-8), values)) << name;
 }
 
-TEST(Groups, PassTheAuditWithAStridedSkipOverSeveralBlocks) {
+TEST(Groups, LeaveTheZerosInAGradientThatLeavesItsBlock) {
   std::string spec =
-      "network n=2 c=8 h=8 w=8; conv name=a k=8 r=3 pad=1; batchnorm name=b; activation name=t act=relu; "
+      "network n=2 c=8 h=8 w=8 dtype=f64; conv name=a k=8 r=3 pad=1; batchnorm name=b; activation name=t "
+      "act=relu; "
       "conv name=near k=8 r=1";
   for (int i = 0; i < 18; ++i)
     spec += core::text("; batchnorm name=b", i, "; activation act=relu; conv name=c", i, " k=8 r=3 pad=1");
@@ -123,6 +124,7 @@ TEST(Groups, PassTheAuditWithAStridedSkipOverSeveralBlocks) {
       spec + "; conv name=down k=8 r=3 pad=1 stride=2; conv name=far in=t k=8 r=1 stride=2; add in=down,far");
   rig.forward(true);
   rig.backward(true);
+  EXPECT_THAT(core::text(rig.plan().report()), ::testing::Not(HasSubstr("spread")));
   EXPECT_GT(context.check_summary().regions, 2);
   EXPECT_EQ(context.check_summary().mismatches, 0);
 }
