@@ -33,6 +33,11 @@ std::vector<std::size_t> tensor_bytes_of(const std::vector<Twin>& twins) {
   return all;
 }
 
+void run_instructions(const Twin& twin, const std::vector<void*>& addresses, Stream stream) {
+  for (const Instruction& each : twin.instructions)
+    each.kernel->plan->run(each.args(addresses), each.workspace_in(addresses), stream);
+}
+
 std::string block_of(const std::string& layer) {
   const std::size_t dot = layer.rfind('.');
   return dot == std::string::npos ? "" : layer.substr(0, dot);
@@ -119,8 +124,7 @@ void Checker::Pass::run_twin(const Twin& twin, const std::vector<void*>& address
     outputs.back().second += core::aligned(twin.tensor_bytes[i]);
   }
   for (const auto& [data, bytes] : outputs) poison(*checker_.platform_.device, data, bytes, stream_);
-  for (const Instruction& each : twin.instructions)
-    each.kernel->plan->run(each.args(addresses), each.workspace_in(addresses), stream_);
+  run_instructions(twin, addresses, stream_);
 }
 
 void Checker::Pass::run(const Instruction& instruction, const core::Args& args, void* workspace,
@@ -212,8 +216,7 @@ void Checker::Pass::run_again(const core::Member& member, const core::Problem& p
     if (info.access == core::Access::kUpdate)
       device.queue_copy(problem.out[info.port], problem.in[info.port], info.bytes(), stream_);
   }
-  for (const Instruction& each : alone.instructions)
-    each.kernel->plan->run(each.args(addresses), each.workspace_in(addresses), stream_);
+  run_instructions(alone, addresses, stream_);
   device.synchronize(stream_);
 }
 

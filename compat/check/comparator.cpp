@@ -52,8 +52,7 @@ std::vector<Finding> open_findings(const core::Problem& problem, Against against
   return findings;
 }
 
-}  // namespace
-
+// One for each of the op's members. The second reads what the first wrote in this run.
 std::vector<core::Problem> problems_of_members(const core::Problem& problem) {
   std::vector<core::Problem> all;
   core::Args inputs = problem.in;
@@ -66,6 +65,8 @@ std::vector<core::Problem> problems_of_members(const core::Problem& problem) {
   }
   return all;
 }
+
+}  // namespace
 
 std::string Finding::tensor() const {
   if (port == Port::kMoment1) return "mean";

@@ -25,9 +25,6 @@ struct Finding {
   std::string sentence() const;
 };
 
-// One for each of the op's members. The second reads what the first wrote in this run.
-std::vector<core::Problem> problems_of_members(const core::Problem& problem);
-
 class Comparator {
  public:
   Comparator(const Platform& platform, Stream stream)

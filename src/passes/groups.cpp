@@ -85,10 +85,7 @@ class Grouper {
   // A backward call skips the steps that its gradients do not need, but a group runs whole. That must not
   // make it read an x that the caller has left out, or reach an exchange that other ranks skip.
   bool may_run_unasked(const Step& step) const {
-    const auto is_external = [&](Port port) {
-      return step.tensors[port] != kNoTensor && steps_.is_external(step.tensors[port]);
-    };
-    return !is_external(Port::kX) && !is_external(Port::kDx) &&
+    return !steps_.is_external(step.tensors[Port::kX]) && !steps_.is_external(step.tensors[Port::kDx]) &&
            !(synchronized_ && step.op.epilogue.accumulate);
   }
 

@@ -64,6 +64,7 @@ Lowered lower(const Network& network, const Shape& input, const Settings& settin
     const Crossing& crossing = out.crossings.at(terminal.node);
     out.external.insert({crossing.value.tensor, crossing.gradient.tensor});
   }
+  out.external.erase(kNoTensor);  // A terminal may have no gradient.
   out.program = std::move(draft.program);
   out.parameters = std::move(draft.parameters);
   out.gradients = std::move(draft.gradients);

@@ -34,6 +34,11 @@ void add_with_fusions(const layers::Lowered& lowered, std::map<std::string, core
   }
 }
 
+std::string between_norms(const char* input, DType dtype, const char* act, const char* conv) {
+  return core::text("network ", input, " dtype=", to_string(dtype),
+                    "; batchnorm name=a; activation act=", act, "; conv name=b ", conv, "; batchnorm name=c");
+}
+
 }  // namespace
 
 std::vector<layers::Forms> gram_forms(const core::Network& network, const layers::Settings& settings) {
@@ -159,9 +164,7 @@ std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
            {"n=1 h=19 w=20 c=64", "leaky_relu", "k=24 r=3 pad=1 stride=2"},
            {"n=2 h=9 w=8 c=24", "relu", "k=48 r=1 stride=2 groups=2"},
            {"n=2 h=6 w=23 c=16", "relu", "k=16 r=1 s=7 pad=0,3 stride=1,2"}}) {
-    specs.push_back(core::text("network ", input, " dtype=", to_string(dtype),
-                               "; batchnorm name=a; activation act=", act, "; conv name=b ", conv,
-                               "; batchnorm name=c"));
+    specs.push_back(between_norms(input, dtype, act, conv));
   }
   specs.push_back(core::text("network n=2 h=9 w=8 c=16 dtype=", to_string(dtype),
                              "; conv name=a k=16 r=3 pad=1 groups=4; add in=a,x"));
@@ -186,8 +189,7 @@ std::vector<std::string> specs_of_dense_blocks(DType dtype) {
            {"n=3 h=22 w=21 c=24", "relu", "k=136 r=3 stride=2"},
            {"n=9 h=2 w=1 c=64", "relu", "k=64 r=3 pad=1"},
            {"n=7 h=29 w=27 c=40", "hardswish", "k=200 r=1"}}) {
-    specs.push_back(core::text("network ", input, type, "; batchnorm name=a; activation act=", act,
-                               "; conv name=b ", conv, "; batchnorm name=c"));
+    specs.push_back(between_norms(input, dtype, act, conv));
   }
   return specs;
 }

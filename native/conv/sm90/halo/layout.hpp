@@ -5,8 +5,7 @@
 //
 // In shared memory a tile is [lines, images, pitch] of pixels. A product takes those in groups of eight:
 // - A flat tile has whole lines, and the groups follow one another. The border's column then gives results
-// that
-//   nobody wants, and serves as the left border of one line and the right border of the one before.
+//   that nobody wants, and serves as the left border of one line and the right border of the one before.
 // - A strip is eight cells wide, and each line of each image is one group.
 // With a stride, the larger tensor is split into planes: one for each phase down and across.
 #pragma once
