@@ -41,6 +41,11 @@ class LegacyBackend final : public core::Backend {
     return gpu::or_refusal(op, [&] { return known_offer(op, deterministic); });
   }
 
+  // To rank the algorithms of a depthwise weight gradient, cuDNN compiles one, under a global lock.
+  bool compiles_to_offer(const Op& op) const override {
+    return op.kind == OpKind::kWeightGrad && op.shape.groups > 1 && op.shape.groups == op.shape.c;
+  }
+
  private:
   core::Offer known_offer(const Op& op, bool deterministic) const {
     using enum OpKind;

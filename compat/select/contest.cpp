@@ -13,6 +13,11 @@ using core::Op;
 // A workspace beyond this and twice the op's own tensors is not worth any speed.
 constexpr std::size_t kFreeWorkspace = std::size_t{256} << 20;
 
+// A convolution with fewer flops takes hardly longer than its launch.
+constexpr double kTinyFlops = 2e8;
+// On a larger tensor a norm engine makes the same passes over memory as our kernels.
+constexpr std::size_t kOnChipBytes = std::size_t{64} << 20;
+
 // A candidate's name up to the first comma, after which come its settings.
 std::string_view engine_of(std::string_view name) { return name.substr(0, name.find(',')); }
 
@@ -34,13 +39,29 @@ bool known_bad(const Entry& entry) {
 
 }  // namespace
 
+// Compiling is most of a cold start. Among all backends it is kept for the ops that it can make faster.
+bool Selector::Session::may_compile(const Op& op, const Policy& policy) {
+  if (!policy.compile || !policy.own.empty()) return policy.compile;
+  if (op.is_memory_bound()) return false;
+  if (!op.is_convolution())
+    return static_cast<std::size_t>(op.shape.rows() * op.shape.c) * size_of(op.dtype) < kOnChipBytes;
+  if (op != op.bare() && core::flops(op) < kTinyFlops) return false;
+  return std::ranges::none_of(backends(kHelper), [&](const core::Backend* helper) {
+    return std::ranges::any_of(offers_.answer(*helper, op).entries,
+                               [](const Entry& entry) { return entry.candidate.tier == core::Tier::kFused; });
+  });
+}
+
+bool Selector::Session::may_ask(const core::Backend& backend, const Op& op, const Policy& policy) {
+  return !policy.own.empty() || !backend.compiles_to_offer(op) || may_compile(op, policy);
+}
+
 bool Selector::Session::may_try(const Entry& entry, const Op& op, const Policy& policy) {
   if (policy.own.empty() && !entry.candidate.exact) return false;
   // Our direct convolution is far slower than compiling one of cuDNN's.
   if (!policy.compile && entry.backend->name() == kHelper && entry.candidate.tier == core::Tier::kLastResort)
     return false;
-  // Among all backends, such an op is not worth compiling: ours already runs at the speed of memory.
-  return !entry.candidate.compiles || (policy.compile && !(policy.own.empty() && op.is_memory_bound()));
+  return !entry.candidate.compiles || may_compile(op, policy);
 }
 
 std::string Selector::Session::prohibition(const Kernel& kernel) const {
@@ -51,6 +72,7 @@ std::string Selector::Session::prohibition(const Kernel& kernel) const {
 bool Selector::Session::compete(Choice& choice, const Backends& from, Tiers tiers, const Policy& policy) {
   std::vector<Entry*> entries;
   for (const core::Backend* backend : from) {
+    if (!may_ask(*backend, choice.op, policy)) continue;
     Answer& answer = offers_.answer(*backend, choice.op);
     selector_.warn_once(answer.warning);
     if (!answer.refusal.empty() && *tiers.begin() == core::Tier::kFused) {

@@ -115,6 +115,7 @@ void Selector::Session::prepare(const std::vector<Op>& ops, const Policy& policy
     }
     if (record && splits) continue;
     for (const core::Backend* backend : backends(record ? record->backend : policy.own)) {
+      if (!record && !may_ask(*backend, op, policy)) continue;
       questions.push_back({backend, op});
       records.push_back(record);
       if (!policy.tune && !policy.forecast) break;
@@ -127,7 +128,7 @@ void Selector::Session::prepare(const std::vector<Op>& ops, const Policy& policy
     const std::optional<Record>& record = records[i];
     for (Entry& entry : offers_.answer(*questions[i].backend, questions[i].op).entries) {
       if (record ? entry.candidate.name != record->plan : entry.candidate.tier == Tier::kLastResort) continue;
-      if (!may_try(entry, questions[i].op, policy)) continue;
+      if (!record && !may_try(entry, questions[i].op, policy)) continue;
       wanted.push_back(&entry);
       if (!policy.tune) break;
     }

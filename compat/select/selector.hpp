@@ -57,7 +57,9 @@ class Selector {
     bool attempt(Entry& entry, const core::Op& op, const std::function<void(const core::Plan&)>& action);
     // Why the candidate must not even be tried; or nothing.
     std::string prohibition(const Kernel& kernel) const;
-    static bool may_try(const Entry& entry, const core::Op& op, const Policy& policy);
+    bool may_compile(const core::Op& op, const Policy& policy);
+    bool may_ask(const core::Backend& backend, const core::Op& op, const Policy& policy);
+    bool may_try(const Entry& entry, const core::Op& op, const Policy& policy);
 
     // following.cpp.
     ChoicePtr follow(const core::Op& op, const Choice& precedent, const Policy& policy);

@@ -116,11 +116,15 @@ class CudaDevice final : public core::Device {
     const int repeats = std::clamp(static_cast<int>(kEnough / once), 1, 10);
     const auto graph = capture(work, repeats, cuda_stream(stream));
     const auto replay = [&] { check(cudaGraphLaunch(graph.get(), cuda_stream(stream)), "cudaGraphLaunch"); };
-    double best = kHopeless * repeats;
-    for (int i = 0; i < 3; ++i) {
-      replay();  // Keeps the GPU busy while the host queues the timed one.
-      best = std::min(best, microseconds(replay, cuda_stream(stream)));
+    const std::array marks{make_event(), make_event(), make_event(), make_event()};
+    for (const auto& mark : marks) {
+      replay();  // The first keeps the GPU busy while the host queues the timed ones.
+      check(cudaEventRecord(mark.get(), cuda_stream(stream)), "cudaEventRecord");
     }
+    check(cudaEventSynchronize(marks.back().get()), "A timed run");
+    double best = kHopeless * repeats;
+    for (std::size_t i = 1; i < marks.size(); ++i)
+      best = std::min(best, microseconds_between(marks[i - 1], marks[i]));
     return best / repeats;
   }
 

@@ -59,6 +59,8 @@ class Backend {
   virtual std::string versions() const { return {}; }
   // Any thread may call it. With `deterministic`, it leaves out plans known to vary between runs.
   virtual Offer offer(const Op& op, bool deterministic) const = 0;
+  // Whether `offer` itself compiles kernels for this op.
+  virtual bool compiles_to_offer(const Op& /*op*/) const { return false; }
 };
 
 // A candidate that is a function, with nothing to build.

@@ -277,6 +277,26 @@ TEST(NewSize, RetuneTimesASizeThatHadBorrowedItsChoices) {
   EXPECT_GT(lab.timings, 0);
 }
 
+TEST(Compiling, IsLeftOutUnderAutoWhereOurOwnKernelRunsTheConvolution) {
+  const Way compiled{.name = "compiled", .microseconds = 1, .compiles = true};
+  for (const Tier tier : {Tier::kFused, Tier::kLastResort}) {
+    Lab lab(with_ways(kConv, {{"graph", {compiled}}, {"native", {{.tier = tier}}}}));
+    EXPECT_EQ(runner(plan_on(lab.context()), kConv), tier == Tier::kFused ? "native/plan" : "graph/compiled");
+    EXPECT_EQ(lab.count(Event::kBuild, "compiled"), tier == Tier::kFused ? 0 : 1);
+    EXPECT_EQ(runner(plan_on(lab.context({.backend = BackendChoice::kGraph})), kConv), "graph/compiled");
+  }
+}
+
+TEST(Compiling, IsLeftOutUnderAutoForATinyFusedConvolution) {
+  Lab lab([](const std::string& backend, const Op& op) {
+    const bool fused = backend == "graph" && op.kind == kConv && op != op.bare();
+    return fused ? Ways{{.name = "compiled", .microseconds = 1, .compiles = true}} : basic_ops(backend, op);
+  });
+  EXPECT_EQ(runner(plan_on(lab.context()), kConv), "native/plan");
+  EXPECT_EQ(lab.count(Event::kBuild, "compiled"), 0);
+  EXPECT_EQ(runner(plan_on(lab.context({.backend = BackendChoice::kGraph})), kConv), "graph/compiled");
+}
+
 TEST(NewSize, CompilesOnlyIfThereIsNoOtherWay) {
   const Way compiled{.name = "compiled", .microseconds = 1, .compiles = true};
   for (const BackendChoice choice : {BackendChoice::kAuto, BackendChoice::kGraph}) {
