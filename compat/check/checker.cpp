@@ -207,8 +207,9 @@ bool Checker::Pass::judge(const Instruction& instruction, const std::string& lay
 // A group's second op, after its input was repaired.
 void Checker::Pass::run_again(const core::Member& member, const core::Problem& problem) {
   core::Device& device = *checker_.platform_.device;
-  const Twin alone = checker_.twins_.stand_in(member);
+  Twin alone = checker_.twins_.stand_in(member);
   if (alone.instructions.empty()) return;
+  std::fill_n(alone.tensor_bytes.begin(), 2 * core::kPortCount, 0);  // Only its temporaries need room.
   Scratch scratch(checker_.platform_.device);
   std::vector<void*> addresses = scratch.carve(alone.tensor_bytes);
   for (const core::PortInfo& info : alone.ports) {

@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "native/conv/axis.hpp"
 #include "ops/op.hpp"
 
 namespace twinfuse::native {
@@ -14,9 +15,7 @@ inline constexpr int kPanel = 64, kPanelRowBytes = 2 * kPanel;
 inline constexpr int kPanelBytes = kPanel * kPanelRowBytes;  // Of one with as many rows as channels.
 inline constexpr int kMostStages = 8;                        // Of a pipeline of panels in shared memory.
 
-inline int panels_for(std::int64_t count, int size = kPanel) {
-  return static_cast<int>((count + size - 1) / size);
-}
+inline int panels_for(std::int64_t count, int size = kPanel) { return ceil_div(count, size); }
 
 CUtensorMap map_matrix(void* data, std::int64_t rows, std::int64_t columns, int panel_rows);
 // A panel ends with its image.
