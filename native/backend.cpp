@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "native/candidate.hpp"
+#include "native/conv/depthwise/offer.hpp"
 #include "native/conv/gemm.hpp"
 #include "native/conv/halo/offer.hpp"
 #include "native/conv/sm90/offer.hpp"
@@ -29,8 +30,8 @@ bool is_known(const Op& op) {
   using P = core::Prologue;
   using E = core::Epilogue;
   return core::has_only<&Op::half_scale, &Op::mode, &Op::eps, &Op::momentum, &Op::gram, &Op::resampling,
-                        &Op::slices, &Op::companion, &P::affine, &P::unpool, &P::activation, &P::fork,
-                        &P::factor, &P::moments, &P::shifted, &E::corrected, &E::affine, &E::alpha,
+                        &Op::slices, &Op::companion, &P::affine, &P::unpool, &P::excited, &P::activation,
+                        &P::fork, &P::factor, &P::moments, &P::shifted, &E::corrected, &E::affine, &E::alpha,
                         &E::factor, &E::residual, &E::residual_alpha, &E::accumulate, &E::spread,
                         &E::activation, &E::activates_first, &E::pivoted, &E::moments, &E::bn_sums>(op);
 }
@@ -38,9 +39,16 @@ bool is_known(const Op& op) {
 bool takes_slices(const Op& op) {
   using core::Family;
   if (op.epilogue.pivoted || op.epilogue.activation.passes_zero) return false;
+  if (op.prologue.excited && op.slices.z.pitch != 0) return false;
   return op.family() == Family::kPointwise || op.family() == Family::kNormGradient ||
          op.family() == Family::kWindow || op.kind == OpKind::kStats || op.kind == OpKind::kBiasGrad ||
          op.kind == OpKind::kFactorGrad || op.kind == OpKind::kAvgPool || op.kind == OpKind::kAvgPoolGrad;
+}
+
+bool can_excite(const Op& op) {
+  return core::is_16_bit(op.dtype) && is_vectorized(op) && !op.prologue.fork &&
+         op.factor() == core::Factor::kNone &&
+         (op.gate() == core::Gate::kNone || op.gate() == core::Gate::kRecompute);
 }
 
 bool is_product_gradient(const Op& op) {
@@ -110,7 +118,7 @@ class NativeBackend final : public core::Backend {
       case OpKind::kActivationMask:
         return kernel(op, launch_mask);
       case OpKind::kTailGrad:
-        if (op.prologue.unpool) return {};
+        if (op.prologue.unpool || (op.prologue.excited && !can_excite(op))) return {};
         if (op.mode == Mode::kTrain) return kernel(op, launch_both_gradient_passes, true);
         return kernel(op, launch_gradient_apply);
       case OpKind::kActivationGrad:
@@ -122,7 +130,7 @@ class NativeBackend final : public core::Backend {
       case OpKind::kBiasGrad:
         return kernel(op, launch_gradient_sums, true);
       case OpKind::kFactorGrad:
-        return op.half_scale || op.prologue.activation.present() ? core::Offer{} : image_sums(op);
+        return op.half_scale ? core::Offer{} : image_sums(op);
       case OpKind::kAvgPool:
         return global_pool(op);
       case OpKind::kMaxPool:
@@ -141,6 +149,7 @@ class NativeBackend final : public core::Backend {
 
   core::Offer group(const Op& op) const {
     if (is_product_gradient(op)) return image_sums(op);
+    if (op.shape.groups > 1) return {depthwise_candidates(op, hardware_)};
     return hardware_.is_hopper() ? core::Offer{hopper_candidates(op, hardware_)} : core::Offer{};
   }
 
@@ -160,13 +169,15 @@ class NativeBackend final : public core::Backend {
   // One thread for all pixels of a channel is too few for a large image.
   core::Offer global_pool(const Op& op) const {
     constexpr std::int64_t kFewPixels = 128;
+    if (op.prologue.affine) return op.half_scale || op.slices.y.pitch != 0 ? core::Offer{} : image_sums(op);
     return op.shape.h * op.shape.w > kFewPixels && op.slices.y.pitch == 0 ? image_sums(op)
                                                                           : kernel(op, launch_pooling);
   }
 
   core::Offer convolution(const Op& op) const {
-    core::Offer offer;
-    if (hardware_.is_hopper()) offer.candidates = hopper_candidates(op, hardware_);
+    core::Offer offer{depthwise_candidates(op, hardware_)};
+    if (hardware_.is_hopper())
+      std::ranges::move(hopper_candidates(op, hardware_), std::back_inserter(offer.candidates));
     if (hardware_.has_mma())
       std::ranges::move(halo_candidates(op, hardware_), std::back_inserter(offer.candidates));
     if (!core::has_only<&core::Epilogue::accumulate>(op)) return offer;

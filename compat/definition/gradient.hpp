@@ -35,7 +35,8 @@ TWINFUSE_PORTABLE Expected arriving(const Channel& channel, const Element& at) {
 
 // With general stages: that gradient after the gate, and unless it is for dz after the factor too.
 TWINFUSE_PORTABLE Expected after_stages(const Channel& channel, Port port, const Element& at) {
-  const Expected gated = as_stored(channel.op.dtype, times_derivative(channel, at, arriving(channel, at)));
+  const Expected given = channel.op.prologue.excited ? excited(channel, at) : arriving(channel, at);
+  const Expected gated = as_stored(channel.op.dtype, times_derivative(channel, at, given));
   return port == Port::kDz ? gated : times_factor(channel, at.row, gated);
 }
 

@@ -1,7 +1,7 @@
 // Max and global average pooling.
 #pragma once
 
-#include "compat/definition/channel.hpp"
+#include "compat/definition/stages.hpp"
 
 namespace twinfuse::core {
 
@@ -106,14 +106,14 @@ TWINFUSE_PORTABLE Expected max_pool_gradient(const Channel& channel, std::uint32
 TWINFUSE_PORTABLE Expected average_pooled(const Problem& problem, std::int64_t i) {
   const Geometry& g = problem.op.shape;
   const std::int64_t pixels = g.h * g.w;
-  double sum = 0, size = 0;
+  double sum = 0, slack = 0;
   for (std::int64_t pixel = 0; pixel < pixels; ++pixel) {
-    const double x = problem.input(Port::kX, (i / g.c * pixels + pixel) * g.c + i % g.c);
-    sum += x;
-    size += fabs(x);
+    const Expected x = summed_input(problem, (i / g.c * pixels + pixel) * g.c + i % g.c, i % g.c);
+    sum += x.value;
+    slack += 4 * x.tolerance + 128 * problem.math_unit() * fabs(x.value);
   }
   const double mean = sum / static_cast<double>(pixels);
-  return {mean, problem.storage(mean) + 128 * problem.math_unit() * size / static_cast<double>(pixels)};
+  return {mean, problem.storage(mean) + slack / static_cast<double>(pixels)};
 }
 
 TWINFUSE_PORTABLE Expected average_pool_gradient(const Problem& problem, std::int64_t i) {

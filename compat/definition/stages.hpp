@@ -66,6 +66,33 @@ TWINFUSE_PORTABLE Expected times_factor(const Channel& channel, std::uint32_t ro
                                                    2 * channel.problem.math_unit() * fabs(product)});
 }
 
+// The gradient that Prologue::excited makes of dy.
+TWINFUSE_PORTABLE Expected excited(const Channel& channel, const Element& at) {
+  const Problem& problem = channel.problem;
+  const DType dtype = problem.op.dtype;
+  const auto pixels = static_cast<std::uint32_t>(problem.op.shape.h * problem.op.shape.w);
+  const std::uint32_t i = channel.index(at.row / pixels);
+  const auto stored = [&](double value, double roundings, double slack = 0) {
+    return as_stored(dtype, {value, slack + roundings * problem.math_unit() * fabs(value)});
+  };
+  const Expected product = stored(at.dy * problem.input(Port::kFactor, i), 2),
+                 share = stored(problem.input(Port::kZ, i) / pixels, 4);
+  return stored(product.value + share.value, 2, product.tolerance + share.tolerance);
+}
+
+// Element i of x, in channel c, as it would be stored after the op's prologue. For a sum of such values.
+TWINFUSE_PORTABLE Expected summed_input(const Problem& problem, std::int64_t i, std::int64_t c) {
+  const Op& op = problem.op;
+  const double x = problem.input(Port::kX, i), math = problem.math_unit();
+  if (!op.prologue.affine) return {x};
+  const ActivationStage& stage = op.prologue.activation;
+  const double scaled = x * problem.input(Port::kScale, c), bias = problem.input(Port::kBias, c);
+  const double u = scaled + bias, moved = 2 * math * (fabs(scaled) + fabs(bias));
+  if (!stage.present()) return as_stored(op.dtype, {u, moved});
+  const double value = activate_exactly(stage.function, stage.leak, u, true).value;
+  return as_stored(op.dtype, {value, steepest(stage) * moved + 8 * math * (fabs(value) + fabs(u))});
+}
+
 // Element i of kFactorGrad.
 TWINFUSE_PORTABLE Expected factor_gradient(const Problem& problem, std::int64_t i) {
   const Op& op = problem.op;
@@ -76,13 +103,9 @@ TWINFUSE_PORTABLE Expected factor_gradient(const Problem& problem, std::int64_t 
                      first_channel = all_channels ? 0 : i % g.c;
   double sum = 0, size = 0, slack = 0;
   for (std::int64_t c = first_channel; c < first_channel + channels; ++c) {
-    const double scale = op.prologue.affine ? problem.input(Port::kScale, c) : 1;
-    const double bias = op.prologue.affine ? problem.input(Port::kBias, c) : 0;
     for (std::int64_t row = first_row; row < first_row + rows; ++row) {
-      const double dy = problem.input(Port::kDy, row * g.c + c),
-                   scaled = scale * problem.input(Port::kX, row * g.c + c);
-      const double moved = op.prologue.affine ? 2 * problem.math_unit() * (fabs(scaled) + fabs(bias)) : 0;
-      const Expected x = as_stored(op.dtype, {scaled + bias, moved});
+      const double dy = problem.input(Port::kDy, row * g.c + c);
+      const Expected x = summed_input(problem, row * g.c + c, c);
       sum += dy * x.value;
       size += fabs(dy * x.value);
       slack += fabs(dy) * x.tolerance;

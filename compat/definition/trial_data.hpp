@@ -120,6 +120,8 @@ struct TrialData {
     const Geometry& g = op.shape;
     const std::uint64_t random = bits(port, i);
     const double noise = bell(random);
+    // Large enough to show in each pixel's share, and small enough for f16.
+    if (port == Port::kZ && op.prologue.excited) return noise * fmin(static_cast<double>(g.h * g.w), 4096.0);
     switch (port) {
       case Port::kX: {
         const double offset = shift(static_cast<std::uint32_t>(i) % static_cast<std::uint32_t>(g.c));

@@ -25,6 +25,18 @@ __device__ __forceinline__ void activate_all(const core::ActivationStage& stage,
   });
 }
 
+// x after a prologue's scale, bias and activation.
+template <class P>
+__device__ __forceinline__ P normalized(const P& x, const Pack<float, P::kSize>& scale,
+                                        const Pack<float, P::kSize>& bias,
+                                        const core::ActivationStage& stage) {
+  float values[P::kSize];
+#pragma unroll
+  for (int i = 0; i < P::kSize; ++i) values[i] = fmaf(x[i], scale[i], bias[i]);
+  activate_all(stage, values);
+  return P::of(values);
+}
+
 // Multiplies each gradient by the derivative at `u`. With a mask, bit i of that says whether u[i] is inside.
 template <int kCount>
 __device__ __forceinline__ void chain_all(const core::ActivationStage& stage, const float (&u)[kCount],

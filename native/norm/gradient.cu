@@ -109,6 +109,9 @@ template <class Body>
 void with_reader(const core::Op& op, const Body& body) {
   with_pack(op, [&](auto pack) {
     using P = decltype(pack);
+    if constexpr (P::kPaired) {
+      if (op.prologue.excited) return body(static_cast<ExcitedReader<P>*>(nullptr));
+    }
     if (only_recomputes(op)) return body(static_cast<Recomputing<P>*>(nullptr));
     switch (op.has_general_stages() ? Gate::kInput : op.gate()) {
       case Gate::kNone:

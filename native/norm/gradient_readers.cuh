@@ -110,6 +110,37 @@ class RecomputingReader : public GatedReader<P, core::Gate::kRecompute> {
   }
 };
 
+// For Prologue::excited, before no activation or one that is recomputed.
+template <class P>
+class ExcitedReader : public RecomputingReader<P> {
+  using Base = RecomputingReader<P>;
+
+ public:
+  static constexpr unsigned kInFlight = 3;
+
+  struct Loaded : Base::Loaded {
+    P factor, pooled;
+  };
+
+  using Base::Base;
+
+  __device__ __forceinline__ Loaded load(unsigned row) const {
+    const unsigned image = this->sweep_.pixels.quotient(row);
+    return {Base::load(row), P::load(this->launch_.args[Port::kFactor], this->sweep_.template at<P>(image)),
+            P::load(this->launch_.args[Port::kZ], this->sweep_.template at<P>(image))};
+  }
+
+  __device__ __forceinline__ P gradient(Loaded loaded, unsigned row, float (&g)[P::kSize]) const {
+    const P product = P::of([&](int i) { return loaded.dy[i] * loaded.factor[i]; }),
+            share = P::of([&](int i) { return loaded.pooled[i] * per_pixel_; });
+    loaded.dy = P::of([&](int i) { return product[i] + share[i]; });
+    return Base::gradient(loaded, row, g);
+  }
+
+ private:
+  float per_pixel_ = 1 / static_cast<float>(this->sweep_.pixels.value());
+};
+
 // For any activation and gate, and a factor.
 template <class P>
 class GeneralReader : public GatedReader<P, core::Gate::kRecompute> {

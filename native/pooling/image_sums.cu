@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(gpu::kThreads) chunk_kernel(Chunks chunks, Lau
   float sums[P::kSize] = {}, unused[P::kSize] = {};
   if (sweep.has_pack()) {
     using Wide = Pack<float, P::kSize>;
-    const bool affine = kProduct && launch.op.prologue.affine;
+    const bool affine = launch.op.prologue.affine;
     const Wide scale = affine ? Wide::load(args[Port::kScale], sweep.pack()) : Wide{};
     const Wide bias = affine ? Wide::load(args[Port::kBias], sweep.pack()) : Wide{};
     const Factors<P> factors(sweep, launch);
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(gpu::kThreads) chunk_kernel(Chunks chunks, Lau
                           kProduct ? P::load(args[Port::kDy], sweep.at<P>(row, slices.dy)) : P{}};
         },
         [&](const Terms<P>& in, unsigned row) {
-          const P x = affine ? P::of([&](int i) { return fmaf(in.x[i], scale[i], bias[i]); }) : in.x;
+          const P x = affine ? normalized(in.x, scale, bias, launch.op.prologue.activation) : in.x;
           float dy[P::kSize];
 #pragma unroll
           for (int i = 0; i < P::kSize; ++i) {

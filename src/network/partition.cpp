@@ -31,6 +31,14 @@ bool stays_with_readers(const Network& network, const Topology& topology, NodeId
          (topology.uses(value) == 1 || !activation->stage.is_relu_or_none());
 }
 
+// Whether a squeeze-excite starts on a norm's result. Its rules do not cross blocks.
+bool is_squeezed(const Network& network, const Topology& topology, NodeId value) {
+  const NodeId normed =
+      network.as<Activate>(value) != nullptr ? network.nodes()[value].inputs.front() : value;
+  return network.as<BatchNormalize>(normed) != nullptr && topology.uses(value) == 2 &&
+         network.as<PoolGlobal>(value + 1) != nullptr;
+}
+
 void add_cuts(const Network& network, const Topology& topology, const Block& block,
               std::vector<NodeId>& cuts) {
   // A value that is read again soon is a residual branch's, and one that is read much later is a long skip's.
@@ -49,8 +57,9 @@ void add_cuts(const Network& network, const Topology& topology, const Block& blo
   int open = 0, length = 0;
   for (NodeId node = block.first; node < block.end; ++node) {
     open += spanning[node - block.first];
-    const bool suits =
-        (open == 0 && !stays_with_readers(network, topology, node - 1)) || length >= kLongBlock;
+    const bool suits = (open == 0 && !stays_with_readers(network, topology, node - 1) &&
+                        !is_squeezed(network, topology, node - 1)) ||
+                       length >= kLongBlock;
     const bool after_input = network.as<Input>(node - 1) != nullptr;
     if (length > 0 && !after_input &&
         ((suits && !joins_reader(network, topology, node - 1)) || length >= 2 * kLongBlock)) {

@@ -66,8 +66,13 @@ TWINFUSE_PORTABLE Kinks kinks_of(Activation function, double leak) {
 
 template <class T>
 TWINFUSE_PORTABLE T logistic(T t) {
-#ifdef __CUDA_ARCH__  // A few ulps, for a third of the instructions.
-  if constexpr (std::is_same_v<T, float>) return __fdividef(1, 1 + __expf(-t));
+#ifdef __CUDA_ARCH__  // A few ulps, in four instructions. __expf and __fdividef would also mind subnormals.
+  if constexpr (std::is_same_v<T, float>) {
+    float power, inverse;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(t * -1.4426950408889634F));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + power));
+    return inverse;
+  }
 #endif
   return 1 / (1 + std::exp(-t));
 }

@@ -16,8 +16,8 @@ class Peeler {
   bool peel() {
     return group() || slices() || moments() || saved_for_backward() || convolution_epilogue() ||
            activation() || factor_of_data_gradient() || correction() || spread_addend() ||
-           gradient_epilogue() || gradient_sums() || norm_prologue() || unpool() || gradient_prologue() ||
-           core();
+           gradient_epilogue() || gradient_sums() || norm_prologue() || unpool() || excitation() ||
+           gradient_prologue() || core();
   }
 
  private:
@@ -194,6 +194,18 @@ class Peeler {
     rest.prologue.unpool = false;
     rest.shape = op_.shape.input();
     add(rest, own_.with({{kDy, temporary({OpKind::kMaxPoolGrad, op_.shape, op_.dtype}, kDx)}}));
+    return true;
+  }
+
+  bool excitation() {
+    if (!op_.prologue.excited) return false;
+    Op product = on_input(OpKind::kActivationGrad), rest = op_;
+    product.epilogue.factor = Factor::kImageChannel;
+    rest.prologue.excited = false;
+    const TensorId sum = temporary(product, kDx);
+    add(on_input(OpKind::kAdd),
+        {{kX, add(on_input(OpKind::kAvgPoolGrad), {{kDy, own_[kZ]}})[kDx]}, {kY, sum}});
+    add(rest, own_.with({{kDy, sum}}));
     return true;
   }
 

@@ -34,7 +34,8 @@ std::string stages_text(const Op& op) {
   const bool forward = !is_activation && op.kind != OpKind::kDataGrad;
   const std::string applied =
       forward && after.activation.present() ? text("+", name(after.activation.function)) : "";
-  return text(before.affine ? "prologue+" : "", before.unpool ? "max_pool_grad+" : "", op.gram ? "gram_" : "",
+  return text(before.affine ? "prologue+" : "", before.unpool ? "max_pool_grad+" : "",
+              before.excited ? "excite_grad+" : "", op.gram ? "gram_" : "",
               is_activation ? text(activation.present() ? name(activation.function) : "copy", "_") : "",
               name(op.kind), after.corrected ? "+correction" : "",
               after.accumulate || after.spread > 0 || (before.shifted && op.is_exchange()) ? "+add" : "",

@@ -159,6 +159,7 @@ void add_gated_ports(const Op& op, PortList& list) {
   list.read(op.prologue.unpool ? op.shape.output().input_shape() : all, {kDy});
   list.factor();
   if (op.epilogue.accumulate || op.epilogue.bn_sums) return add_gradient_epilogue_ports(op, list);
+  if (op.prologue.excited) list.read({op.shape.n, 1, 1, op.shape.c}, {kFactor, kZ});
   if (op.prologue.unpool) list.read(op.shape.output().input_shape(), {kArgmax});
   list.gate(Access::kRead);
   if (sums || recompute) {
@@ -277,6 +278,7 @@ std::vector<PortInfo> own_ports(const Op& op) {
       break;
     case OpKind::kAvgPool:
       list.read(all, {kX});
+      if (op.prologue.affine) list.read(each, {kScale, kBias});
       list.write({g.n, 1, 1, g.c}, {kY});
       break;
     case OpKind::kAvgPoolGrad:

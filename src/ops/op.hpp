@@ -186,8 +186,8 @@ struct Op {
   TWINFUSE_PORTABLE bool has_relu() const { return epilogue.activation.function == Activation::kRelu; }
   // Kernels have quicker forms for the ops that have neither a factor nor any activation but a ReLU.
   TWINFUSE_PORTABLE bool has_general_stages() const {
-    return factor() != Factor::kNone || epilogue.activates_first || !prologue.activation.is_relu_or_none() ||
-           !epilogue.activation.is_relu_or_none();
+    return factor() != Factor::kNone || prologue.excited || epilogue.activates_first ||
+           !prologue.activation.is_relu_or_none() || !epilogue.activation.is_relu_or_none();
   }
   bool is_group() const { return companion.link != Link::kNone; }
   bool has_slices() const { return slices != Slices{}; }

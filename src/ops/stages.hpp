@@ -70,6 +70,8 @@ enum class Affine { kNone, kBias, kScaleBias };
 struct Prologue {
   bool affine = false;  // x * scale + bias, which rounds together with the activation.
   bool unpool = false;  // dy is that of a max pool, whose shape the op has. Never with `fork`.
+  // kTailGrad behind a squeeze-excite: dy * factor + z / (h * w), where both of those are [n, 1, 1, c].
+  bool excited = false;
   ActivationStage activation = {};
   bool fork = false;              // The gradient so far is also written, as dz.
   Factor factor = Factor::kNone;  // In kProducts and kDataGrad it is for each image, and need not round.

@@ -3,6 +3,7 @@
 #include "passes/copies.hpp"
 #include "passes/groups.hpp"
 #include "passes/rewriter.hpp"
+#include "passes/squeeze_excite.hpp"
 
 namespace twinfuse::layers {
 namespace {
@@ -209,6 +210,7 @@ void fuse(Lowered& lowered, bool across_members, const std::function<bool(const 
     }
   }
   steps.finish();
+  fuse_squeeze_excite(lowered, accept);
   fuse_copies(lowered, across_members, accept);
   if (across_members) fuse_groups(lowered, accept);
 }

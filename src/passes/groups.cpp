@@ -20,6 +20,10 @@ bool is_one_by_one(const Op& op, OpKind kind) {
   return op.kind == kind && g.r * g.s == 1 && g.groups == 1 && g.stride_h * g.stride_w == 1;
 }
 
+bool is_depthwise(const Op& op, OpKind kind) {
+  return op.kind == kind && op.shape.groups > 1 && op.shape.groups == op.shape.c;
+}
+
 // The tensor at the first op's port `from` is at the second one's port `to`.
 struct Pattern {
   const char* rule;
@@ -45,6 +49,9 @@ constexpr std::array kPatterns{
     Pattern{"both gradients in one kernel", Port::kDy, Port::kDy,
             [](const Op& op) { return is_one_by_one(op, OpKind::kDataGrad); },
             [](const Op& op) { return is_one_by_one(op, OpKind::kWeightGrad); }},
+    Pattern{"both gradients in one kernel", Port::kDy, Port::kDy,
+            [](const Op& op) { return is_depthwise(op, OpKind::kDataGrad); },
+            [](const Op& op) { return is_depthwise(op, OpKind::kWeightGrad); }},
     Pattern{"its gradient applied by the data gradient", Port::kDx, Port::kDy,
             [](const Op& op) { return op.kind == OpKind::kBnApply; },
             [](const Op& op) { return op.kind == OpKind::kDataGrad && op.shape.groups == 1; }}};

@@ -8,6 +8,21 @@ namespace {
 
 using enum core::Port;
 
+// See Prologue::excited.
+template <class T>
+void write_excited(const Call<T>& call, T* sum) {
+  const core::Geometry& g = call.op().shape;
+  const std::int64_t pixels = g.h * g.w, image = pixels * g.c;
+  const T *dy = call[kDy], *factor = call[kFactor];
+  std::vector<T> shares(call[kZ], call[kZ] + g.n * g.c);
+  for (T& share : shares) share /= static_cast<T>(pixels);
+  round_values(shares.data(), g.n * g.c, call.op().dtype);
+  for_each_element(g, [&](std::int64_t i, std::int64_t c) { sum[i] = dy[i] * factor[i / image * g.c + c]; });
+  round_values(sum, g.n * image, call.op().dtype);
+  for_each_element(g, [&](std::int64_t i, std::int64_t c) { sum[i] += shares[i / image * g.c + c]; });
+  round_values(sum, g.n * image, call.op().dtype);
+}
+
 // The gradient after the prologue. Unless that is dy or dz, it is in `spare`.
 template <class T>
 const T* gated_gradient(const Call<T>& call, T* spare) {
@@ -17,6 +32,10 @@ const T* gated_gradient(const Call<T>& call, T* spare) {
     max_pool_grad(call);
     round_values(call[kDx], op.shape.rows() * op.shape.c, op.dtype);
     dy = call[kDx];
+  }
+  if (op.prologue.excited) {
+    write_excited(call, spare);
+    dy = spare;
   }
   if (op.prologue.fork || op.gate() != core::Gate::kNone) {
     T* const gated = op.prologue.fork ? call[kDz] : spare;

@@ -91,8 +91,10 @@ void avg_pool(const Call<T>& call) {
   const core::Geometry& g = call.op().shape;
   const core::Geometry one_image{.h = g.h, .w = g.w, .c = g.c};
   const auto pixels = static_cast<double>(g.h * g.w);
+  Scratch<T> storage;
+  const T* const input = activated_input(call, storage);
   parallel_for(g.n, [&](std::int64_t n) {
-    const T* const image = call[kX] + n * g.h * g.w * g.c;
+    const T* const image = input + n * g.h * g.w * g.c;
     const std::vector<double> sums =
         sum_by_channel(one_image, [=](std::int64_t i, std::int64_t) { return double{image[i]}; });
     for (std::int64_t c = 0; c < g.c; ++c) call[kY][n * g.c + c] = static_cast<T>(sums[c] / pixels);

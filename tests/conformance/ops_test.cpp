@@ -154,6 +154,10 @@ TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
     const bool required = has_mma && !op.is_group() && !op.shape.is_pointwise() && !op.half_scale &&
                           op.gate() != core::Gate::kBits;
     EXPECT_TRUE(!required || names.find("; halo") != std::string::npos) << core::describe(op);
+    const core::Geometry& g = op.shape;
+    const bool two_inputs = op.companion.link == core::Link::kDy && op.epilogue.bn_sums;
+    const bool depthwise = g.groups == g.c && g.k == g.c && !op.half_scale && !two_inputs;
+    EXPECT_EQ(names.find("; depthwise") != std::string::npos, depthwise) << core::describe(op);
   }
 }
 

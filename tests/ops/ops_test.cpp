@@ -218,7 +218,7 @@ TEST(Describe, TellsApartOpsThatDifferInOneField) {
        core::Companion{core::Link::kDyAndX, core::OpKind::kStats},
        core::Companion{core::Link::kResult, core::OpKind::kStats});
   with(&Op::prologue, Prologue{.affine = true}, Prologue{.fork = true}, Prologue{.unpool = true},
-       Prologue{.shifted = true});
+       Prologue{.excited = true}, Prologue{.shifted = true});
   with(&Op::epilogue, Epilogue{.bn_sums = true}, Epilogue{.corrected = true}, Epilogue{.spread = 2},
        Epilogue{.moments = core::Moments::kCentred}, Epilogue{.moments = core::Moments::kRaw},
        Epilogue{.residual = core::Residual::kPlain}, Epilogue{.residual = core::Residual::kScaled},

@@ -183,8 +183,10 @@ class RandomNetwork {
         return activation(sum(sometimes_product(branch), shortcut));
       }
       case 6: {  // Squeeze-excite.
-        const Value normed = norm(x), means = net_.global_avg_pool(one_in(3) ? x : normed);
-        return net_.multiply(normed, activation(net_.linear(name(), means, net_.channels(x))));
+        const Value normed = one_in(2) ? norm(x) : activation(norm(x));
+        const Value means = net_.global_avg_pool(one_in(4) ? x : normed);
+        const Value excited = net_.multiply(normed, activation(net_.linear(name(), means, net_.channels(x))));
+        return one_in(2) ? excited : activation(sum(excited, like(x)));
       }
       case 7: {
         const Value wide = relu(norm(conv(x, 2 * channels_)));

@@ -119,12 +119,8 @@ class Tile {
 #pragma unroll 1
     for (int index = columns.slot(); index < box_.pixels; index += columns.slots) {
       const Pixel pixel = (*this)[index];
-      const P x = P::load(tile, pixel.place);
-      float values[kVector];
-#pragma unroll
-      for (int i = 0; i < kVector; ++i) values[i] = fmaf(x[i], scale[i], bias[i]);
-      activate_all(launch.op.prologue.activation, values);
-      if (pixel.exists) P::of(values).store(tile, pixel.place);
+      const P result = normalized(P::load(tile, pixel.place), scale, bias, launch.op.prologue.activation);
+      if (pixel.exists) result.store(tile, pixel.place);
     }
   }
 

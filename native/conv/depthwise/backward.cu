@@ -1,0 +1,218 @@
+// Both gradients of a depthwise convolution. A pixel of x meets the same pixels of dy in each, so a thread
+// keeps those in its registers, and reads x and dy once.
+#include "native/conv/depthwise/strips.cuh"
+
+namespace twinfuse::native::depthwise {
+namespace {
+
+// The part of dy that a row of the strip is in. A strip starts where the filter's middle tap meets a pixel of
+// dy, and places count from that pixel.
+template <class F>
+struct Window {
+  static constexpr int kMiddle = F::kSize / 2, kFirst = -(kMiddle / F::kStride),
+                       kReach = (kMiddle + F::kColumns - 1) / F::kStride - kFirst + 1;
+
+  // Drops the top row.
+  __device__ __forceinline__ void advance(const typename F::Word (&bottom)[kReach]) {
+#pragma unroll
+    for (int row = 0; row < F::kDepth; ++row) {
+#pragma unroll
+      for (int j = 0; j < kReach; ++j) {
+#pragma unroll
+        for (int i = 0; i < F::kChannels; ++i)
+          dy[row][j][i] = row + 1 < F::kDepth ? dy[row + 1][j][i] : bottom[j][i];
+      }
+    }
+  }
+
+  // Calls body(j, r, s, i, dy) for each tap of each column j and channel i. `phase` is the row's place within
+  // the stride.
+  template <int kPhase = 0, class Body>
+  __device__ __forceinline__ void for_each_tap(int phase, const Body& body) const {
+    if constexpr (kPhase + 1 < F::kStride) {
+      if (phase != kPhase) return for_each_tap<kPhase + 1>(phase, body);
+    }
+#pragma unroll
+    for (int r = (kMiddle + kPhase) % F::kStride; r < F::kSize; r += F::kStride) {
+#pragma unroll
+      for (int j = 0; j < F::kColumns; ++j) {
+#pragma unroll
+        for (int s = 0; s < F::kSize; ++s) {
+          if ((kMiddle + j - s) % F::kStride != 0) continue;
+#pragma unroll
+          for (int i = 0; i < F::kChannels; ++i) {
+            body(
+                j, r, s, i,
+                dy[(kMiddle + kPhase - r) / F::kStride - kFirst][(kMiddle + j - s) / F::kStride - kFirst][i]);
+          }
+        }
+      }
+    }
+  }
+
+  float dy[F::kDepth][kReach][F::kChannels] = {};
+};
+
+// What follows the data gradient: the activation's derivative, and the sums of the norm before that.
+template <class F>
+class Epilogue {
+  using X = Rows<F, F::kColumns>;
+  static constexpr int kValues = F::kColumns * F::kChannels;
+
+ public:
+  __device__ Epilogue(const Launch& launch, const Columns& columns)
+      : launch_(launch),
+        mean_(channel_values<F>(launch, Port::kMean, columns)),
+        beta_(channel_values<F>(launch, Port::kBeta, columns)) {
+    const auto gamma = channel_values<F>(launch, Port::kGamma, columns),
+               invstd = channel_values<F>(launch, Port::kInvStd, columns);
+    scale_ = F::Wide::of([&](int i) { return gamma[i] * invstd[i]; });
+  }
+
+  // A row is summed first, which keeps the f32 chains short.
+  __device__ __forceinline__ void store(const X& rows, int row, const typename X::Values& x,
+                                        typename X::Values& dx, float2 (&sums)[F::kChannels]) const {
+    const bool gates = launch_.op.epilogue.bn_sums;
+    if (gates) {
+      float u[kValues];
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        const int c = i % F::kChannels;
+        u[i] = fmaf(x[i] - mean_[c], scale_[c], beta_[c]);
+      }
+      chain_all(launch_.op.epilogue.activation.with(core::Gate::kRecompute), u, 0, dx);
+    }
+    typename X::Words result;
+#pragma unroll
+    for (int j = 0; j < F::kColumns; ++j) result[j] = F::rounded(dx + j * F::kChannels);
+    rows.store(launch_.args[Port::kDx], row, result);
+    if (!gates) return;
+#pragma unroll
+    for (int i = 0; i < F::kChannels; ++i) {
+      float2 own{};
+#pragma unroll
+      for (int j = 0; j < F::kColumns; ++j) {
+        const float gated = (rows.has_column(j) ? result[j] : typename F::Word{})[i];
+        own = {own.x + gated, fmaf(gated, x[j * F::kChannels + i] - mean_[i], own.y)};
+      }
+      sums[i] = {sums[i].x + own.x, sums[i].y + own.y};
+    }
+  }
+
+ private:
+  const Launch& launch_;
+  typename F::Wide mean_, beta_, scale_;
+};
+
+// Every thread of the block must call it. The workspace becomes [blocks, channels, taps].
+template <class F>
+__device__ __forceinline__ void store_filter_sums(const Columns& columns, const typename F::Filter& dw,
+                                                  void* workspace) {
+  constexpr int kTaps = F::kSize * F::kSize, kValues = F::kChannels * kTaps;
+  __shared__ float shared[kBlockThreads * kValues];
+#pragma unroll
+  for (int i = 0; i < kValues; ++i)
+    shared[threadIdx.x * kValues + i] = dw[i % kTaps / F::kSize][i % F::kSize][i / kTaps];
+  __syncthreads();
+  const unsigned lanes = columns.lanes.value(), first = blockIdx.y * lanes;
+  for (unsigned i = threadIdx.x; i < min(lanes, columns.packs - first) * kValues; i += kBlockThreads) {
+    float total = 0;
+    for (unsigned slot = 0; slot < columns.slots; ++slot) total += shared[slot * lanes * kValues + i];
+    static_cast<float*>(workspace)[(blockIdx.x * columns.packs + first) * kValues + i] = total;
+  }
+}
+
+struct Gradients {
+  Strips strips;
+  Launch data, weights;
+  void *x, *dy;  // There may be no x.
+  int dy_height, dy_width;
+};
+
+template <class F>
+__global__ void __launch_bounds__(kBlockThreads, F::kResident)
+    backward_kernel(const __grid_constant__ Gradients work) {
+  using W = Window<F>;
+  using X = Rows<F, F::kColumns>;
+  using Dy = Rows<F, W::kReach>;
+  const Strips& strips = work.strips;
+  const Launch &data = work.data, &weights = work.weights;
+  const core::Geometry& g = data.op.shape;
+  const bool has_dx = data.args[Port::kDx] != nullptr, has_dw = weights.args[Port::kDw] != nullptr;
+  typename F::Filter dw = {};
+  float2 sums[F::kChannels] = {};
+  if (strips.has_pack()) {
+    typename F::Filter filter;
+    load_filter<F>(data, strips, filter);
+    const Epilogue<F> epilogue(data, strips);
+    const auto scale = channel_values<F>(weights, Port::kScale, strips),
+               bias = channel_values<F>(weights, Port::kBias, strips);
+    strips.for_each<F::kColumns>([&](unsigned image, int top, int bottom, int left) {
+      const auto first_of_dy = [](int place) { return (place - W::kMiddle) / F::kStride + W::kFirst; };
+      const X x(strips, image, g.h, g.w, left);
+      const Dy dy(strips, image, work.dy_height, work.dy_width, first_of_dy(left + g.pad_left));
+      const auto load_dy = [&](int row, typename Dy::Words& to) {
+        if (row >= 0 && row < work.dy_height) return dy.load(work.dy, row, to);
+#pragma unroll
+        for (auto& word : to) word = {};
+      };
+      int dy_row = first_of_dy(top + g.pad_top);
+      typename X::Words next_x = {};
+      typename Dy::Words next_dy = {}, early[F::kDepth - 1] = {};
+#pragma unroll
+      for (auto& words : early) load_dy(dy_row++, words);
+      load_dy(dy_row, next_dy);
+      if (work.x != nullptr && top >= 0) x.load(work.x, top, next_x);
+      W window;
+#pragma unroll
+      for (const auto& words : early) window.advance(words);
+#pragma unroll 1
+      for (int row = top; row < bottom; ++row) {
+        const int phase = (row - top) % F::kStride;
+        if (phase == 0) {
+          window.advance(next_dy);
+          if (row + F::kStride < bottom) load_dy(++dy_row, next_dy);
+        }
+        typename X::Values own;
+        X::widen(next_x, own);
+        if (work.x != nullptr && row + 1 < bottom) x.load(work.x, row + 1, next_x);
+        if (row < 0) continue;
+        if (has_dx) {
+          typename X::Values dx = {};
+          window.for_each_tap(phase, [&](int j, int r, int s, int i, float gradient) {
+            dx[j * F::kChannels + i] = fmaf(gradient, filter[r][s][i], dx[j * F::kChannels + i]);
+          });
+          epilogue.store(x, row, own, dx, sums);
+        }
+        if (!has_dw) continue;
+        const core::Prologue& prologue = weights.op.prologue;
+        if (prologue.affine) x.apply_prologue(prologue.activation, scale, bias, own);
+        window.for_each_tap(phase, [&](int j, int r, int s, int i, float gradient) {
+          dw[r][s][i] = fmaf(gradient, own[j * F::kChannels + i], dw[r][s][i]);
+        });
+      }
+    });
+  }
+  if (has_dw) store_filter_sums<F>(strips, dw, weights.workspace);
+  if (!data.op.epilogue.bn_sums) return;
+  double2 totals[F::kChannels];
+#pragma unroll
+  for (int i = 0; i < F::kChannels; ++i) totals[i] = {sums[i].x, sums[i].y};
+  store_block_sums(strips, totals, data.workspace);
+}
+
+}  // namespace
+
+void launch_backward(const Layout& layout, const Launch& data, const Launch& weights) {
+  const auto either = [&](Port port) {
+    return data.args[port] != nullptr ? data.args[port] : weights.args[port];
+  };
+  const core::Geometry& g = data.op.shape;
+  const Gradients work{
+      Strips(layout),         data, weights, either(Port::kX), either(Port::kDy), static_cast<int>(g.p()),
+      static_cast<int>(g.q())};
+  with_form<true>(data.op,
+                  [&](auto form) { start(data, backward_kernel<decltype(form)>, work.strips.grid(), work); });
+}
+
+}  // namespace twinfuse::native::depthwise
