@@ -58,9 +58,11 @@ TWINFUSE_PORTABLE Sources sources_of(const Problem& problem) {
               .dy = op.kind == OpKind::kActivationGrad ? in[Port::kDy] : nullptr,
               .old = op.epilogue.accumulate ? in[Port::kDx] : nullptr,
               .mask = in[Port::kMask]};
+    case OpKind::kBnApply:
+      return {
+          .x = in[Port::kX], .dy = in[Port::kDy], .old = op.epilogue.accumulate ? in[Port::kDx] : nullptr};
     case OpKind::kTailGrad:
     case OpKind::kBnSums:
-    case OpKind::kBnApply:
     case OpKind::kBiasGrad:
     case OpKind::kLayerNormGrad:
       return {.x = in[Port::kX], .dy = op.prologue.unpool ? nullptr : in[Port::kDy], .mask = in[Port::kMask]};

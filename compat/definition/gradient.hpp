@@ -177,9 +177,11 @@ TWINFUSE_PORTABLE Expected batch_norm_gradient(const auto& channel, const Elemen
 TWINFUSE_PORTABLE Expected applied_coefficients(const Channel& channel, const Element& at) {
   const Problem& problem = channel.problem;
   const double first = channel.coef_dy * at.dy, second = channel.coef_x * at.x, third = channel.coef_bias;
-  const double value = first + second + third;
+  const double own = first + second + third, value = own + at.old;
+  // Separate calls store the gradient before they add it.
+  const double stored = problem.op.epilogue.accumulate ? fabs(own) + fabs(value) : value;
   return {value,
-          problem.storage(value) + 8 * problem.math_unit() * (fabs(first) + fabs(second) + fabs(third))};
+          problem.storage(stored) + 8 * problem.math_unit() * (fabs(first) + fabs(second) + fabs(third))};
 }
 
 }  // namespace twinfuse::core

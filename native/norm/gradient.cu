@@ -64,7 +64,7 @@ struct WriteGradients {
   }
 };
 
-template <class Reader>
+template <class Reader, bool kAdds = false>
 __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(Sweep sweep, Launch launch) {
   using P = typename Reader::Packed;
   if (!sweep.active()) return;
@@ -84,16 +84,22 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(Sweep sweep, La
       each[i] = {1, 0, 0};
     }
   }
-  sweep.run<Reader::kInFlight>([&](unsigned row) { return reader.load(row); },
-                               [&](const auto& loaded, unsigned row) {
-                                 float g[P::kSize];
-                                 const P dz = reader.gradient(loaded, row, g);
-                                 P::of([&](int i) {
-                                   return fmaf(g[i], each[i].dy,
-                                               uses_x ? fmaf(loaded.x[i], each[i].x, each[i].constant) : 0);
-                                 }).store(launch.args[Port::kDx], sweep.at<P>(row, op.slices.dx));
-                                 if (op.prologue.fork) dz.store(launch.args[Port::kDz], sweep.at<P>(row));
-                               });
+  void* const dx = launch.args[Port::kDx];
+  const auto place = [&](unsigned row) { return sweep.at<P>(row, op.slices.dx); };
+  sweep.run<Reader::kInFlight>(
+      [&](unsigned row) {
+        return EpilogueInputs<Reader>{reader.load(row), kAdds ? P::load(dx, place(row)) : P{}};
+      },
+      [&](const EpilogueInputs<Reader>& in, unsigned row) {
+        float g[P::kSize];
+        const P dz = reader.gradient(in.loaded, row, g);
+        P::of([&](int i) {
+          const float own =
+              fmaf(g[i], each[i].dy, uses_x ? fmaf(in.loaded.x[i], each[i].x, each[i].constant) : 0);
+          return kAdds ? own + in.old[i] : own;
+        }).store(dx, place(row));
+        if (op.prologue.fork) dz.store(launch.args[Port::kDz], sweep.at<P>(row));
+      });
 }
 
 // Only the common case earns the time that it takes to compile.
@@ -155,6 +161,12 @@ void launch_gradient_sums(const Launch& launch) {
 }
 
 void launch_gradient_apply(const Launch& launch) {
+  if (launch.op.epilogue.accumulate) {  // kBnApply's.
+    return with_pack(launch.op, [&](auto pack) {
+      using P = decltype(pack);
+      launch_sweep(apply_kernel<GatedReader<P, Gate::kNone>, true>, P::kSize, Direction::kReverse, launch);
+    });
+  }
   const bool after_sums = launch.op.kind == core::OpKind::kTailGrad && launch.op.mode == Mode::kTrain;
   with_reader(launch.op, [&]<class Reader>(Reader* /*none*/) {
     launch_sweep(apply_kernel<Reader>, Reader::Packed::kSize,

@@ -155,7 +155,8 @@ class Peeler {
   }
 
   bool gradient_epilogue() {
-    if (op_.kind != OpKind::kDataGrad || op_.epilogue == Epilogue{}) return false;
+    if ((op_.kind != OpKind::kDataGrad && op_.kind != OpKind::kBnApply) || op_.epilogue == Epilogue{})
+      return false;
     const TensorId plain = temporary(op_.bare(), kDx);
     Op rest = on_input(OpKind::kActivationGrad);
     rest.epilogue = op_.epilogue;

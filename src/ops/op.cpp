@@ -232,7 +232,7 @@ std::vector<PortInfo> own_ports(const Op& op) {
     case OpKind::kBnApply:
       list.read(all, {kDy, kX});
       list.read(each, {kCoefDy, kCoefX, kCoefBias});
-      list.write(all, {kDx});
+      list.add(op.epilogue.accumulate ? Access::kUpdate : Access::kWrite, all, {kDx});
       break;
     case OpKind::kAdd:
       list.read(all, {kX});

@@ -23,7 +23,7 @@ class SliceCopy {
            op.slices.is_aligned() && op.shape.c % 8 == 0;
   }
 
-  void offer(bool across_members, const std::function<bool(const Fusion&)>& accept) {
+  void offer(bool across_members, const Accept& accept) {
     if (steps_.is_external(narrow_) || !can_share()) return;
     Fusion fusion{inward_ ? "written in place" : "read in place",
                   copy_.layer,
@@ -85,7 +85,7 @@ class SliceCopy {
 
 }  // namespace
 
-void fuse_copies(Lowered& lowered, bool across_members, const std::function<bool(const Fusion&)>& accept) {
+void fuse_copies(Lowered& lowered, bool across_members, const Accept& accept) {
   if (std::ranges::none_of(lowered.program.steps, SliceCopy::fits, &core::Step::op)) return;
   Rewriter steps(lowered);
   for (std::size_t at = 0; at < steps.size(); ++at) {

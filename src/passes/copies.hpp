@@ -7,6 +7,6 @@
 namespace twinfuse::layers {
 
 // As fuse().
-void fuse_copies(Lowered& lowered, bool across_members, const std::function<bool(const Fusion&)>& accept);
+void fuse_copies(Lowered& lowered, bool across_members, const Accept& accept);
 
 }  // namespace twinfuse::layers

@@ -4,6 +4,7 @@
 #include "passes/groups.hpp"
 #include "passes/rewriter.hpp"
 #include "passes/squeeze_excite.hpp"
+#include "passes/sums.hpp"
 
 namespace twinfuse::layers {
 namespace {
@@ -30,7 +31,7 @@ Binding joined(Binding base, const Binding& more) {
 // Each rule looks at one step, and at the one that alone reads its result.
 class Rules {
  public:
-  Rules(Rewriter& steps, bool across_members, const std::function<bool(const Fusion&)>& accept)
+  Rules(Rewriter& steps, bool across_members, const Accept& accept)
       : steps_(steps), across_members_(across_members), accept_(accept) {}
 
   // A data gradient applies the gate that follows it. Before an exchange, the gate comes with its sums.
@@ -194,12 +195,12 @@ class Rules {
 
   Rewriter& steps_;
   bool across_members_;
-  const std::function<bool(const Fusion&)>& accept_;
+  const Accept& accept_;
 };
 
 }  // namespace
 
-void fuse(Lowered& lowered, bool across_members, const std::function<bool(const Fusion&)>& accept) {
+void fuse(Lowered& lowered, bool across_members, const Accept& accept) {
   Rewriter steps(lowered);
   Rules rules(steps, across_members, accept);
   for (std::size_t at = 0; at < steps.size(); ++at) {
@@ -211,6 +212,7 @@ void fuse(Lowered& lowered, bool across_members, const std::function<bool(const 
   }
   steps.finish();
   fuse_squeeze_excite(lowered, accept);
+  fuse_sums(lowered, accept);
   fuse_copies(lowered, across_members, accept);
   if (across_members) fuse_groups(lowered, accept);
 }

@@ -16,8 +16,10 @@ struct Fusion {
   std::vector<core::Op> apart, fused;
 };
 
+using Accept = std::function<bool(const Fusion&)>;
+
 // Asks `accept` about each place, in an order that depends on the layer and the earlier answers but not on
 // sizes. It notes in each Member and Crossing what became of it.
-void fuse(Lowered& lowered, bool across_members, const std::function<bool(const Fusion&)>& accept);
+void fuse(Lowered& lowered, bool across_members, const Accept& accept);
 
 }  // namespace twinfuse::layers

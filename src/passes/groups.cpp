@@ -53,7 +53,7 @@ constexpr std::array kPatterns{
             [](const Op& op) { return is_depthwise(op, OpKind::kDataGrad); },
             [](const Op& op) { return is_depthwise(op, OpKind::kWeightGrad); }},
     Pattern{"its gradient applied by the data gradient", Port::kDx, Port::kDy,
-            [](const Op& op) { return op.kind == OpKind::kBnApply; },
+            [](const Op& op) { return op.kind == OpKind::kBnApply && !op.epilogue.accumulate; },
             [](const Op& op) { return op.kind == OpKind::kDataGrad && op.shape.groups == 1; }}};
 
 // Whether `one` writes a tensor that `other` touches, `spared` aside.
@@ -66,7 +66,7 @@ bool writes_into(const Step& one, const Step& other, TensorId spared = kNoTensor
 
 class Grouper {
  public:
-  Grouper(Lowered& lowered, const std::function<bool(const Fusion&)>& accept)
+  Grouper(Lowered& lowered, const Accept& accept)
       : steps_(lowered),
         forward_steps_(lowered.forward_steps),
         synchronized_(std::ranges::any_of(lowered.program.steps, &Op::is_exchange, &Step::op)),
@@ -139,12 +139,12 @@ class Grouper {
   Rewriter steps_;
   std::size_t forward_steps_;
   bool synchronized_;
-  const std::function<bool(const Fusion&)>& accept_;
+  const Accept& accept_;
 };
 
 // The data gradient of a strided 1x1 convolution is mostly zeros. Where a group adds to it, only the other
 // pixels are written, and the group spreads them out.
-void keep_compact(Rewriter& steps, std::size_t at, const std::function<bool(const Fusion&)>& accept) {
+void keep_compact(Rewriter& steps, std::size_t at, const Accept& accept) {
   const Step strided = steps[at];
   const core::Geometry& g = strided.op.shape;
   core::Geometry window = g.input();
@@ -177,11 +177,9 @@ void keep_compact(Rewriter& steps, std::size_t at, const std::function<bool(cons
 
 }  // namespace
 
-void fuse_groups(Lowered& lowered, const std::function<bool(const Fusion&)>& accept) {
+void fuse_groups(Lowered& lowered, const Accept& accept) {
   Grouper(lowered, accept).run();
-  Rewriter steps(lowered);  // A new one, which knows where the groups are.
-  for (std::size_t at = 0; at < steps.size(); ++at) keep_compact(steps, at, accept);
-  steps.finish();
+  apply_rule(lowered, keep_compact, accept);
 }
 
 }  // namespace twinfuse::layers

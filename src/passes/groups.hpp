@@ -6,6 +6,6 @@
 namespace twinfuse::layers {
 
 // The last part of fuse(). A group stands in the place of its earlier step.
-void fuse_groups(Lowered& lowered, const std::function<bool(const Fusion&)>& accept);
+void fuse_groups(Lowered& lowered, const Accept& accept);
 
 }  // namespace twinfuse::layers

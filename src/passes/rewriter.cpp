@@ -104,4 +104,12 @@ void Rewriter::finish() {
   lowered_.forward_steps = forward_steps;
 }
 
+void apply_rule(Lowered& lowered, void (*rule)(Rewriter&, std::size_t, const Accept&), const Accept& accept) {
+  Rewriter steps(lowered);
+  for (std::size_t at = 0; at < steps.size(); ++at) {
+    if (!steps.is_erased(at)) rule(steps, at, accept);
+  }
+  steps.finish();
+}
+
 }  // namespace twinfuse::layers

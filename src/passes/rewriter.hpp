@@ -1,7 +1,7 @@
 // Changes a program's steps. Each change takes constant time, and steps keep their numbers until finish().
 #pragma once
 
-#include "passes/lowering.hpp"
+#include "passes/fusions.hpp"
 
 namespace twinfuse::layers {
 
@@ -45,7 +45,11 @@ class Rewriter {
   }
   void erase(std::size_t step) { erased_[step] = true; }
   // `from` is to be `to` in all steps. The caller has rewritten the last that used it.
-  void merge(TensorId from, TensorId to) { merged_.emplace_back(from, to); }
+  void merge(TensorId from, TensorId to) {
+    merged_.emplace_back(from, to);
+    is_merged_.insert(from);
+  }
+  bool is_merged(TensorId from) const { return is_merged_.contains(from); }
   // `from` has become a slice of another tensor. The caller has rewritten all steps that used it.
   void note_alias(TensorId from, const Held& to);
 
@@ -56,8 +60,13 @@ class Rewriter {
   std::vector<bool> erased_;
   std::vector<std::vector<std::size_t>> steps_of_;  // For each tensor, as the program came.
   std::vector<std::pair<TensorId, TensorId>> merged_;
+  std::set<TensorId> is_merged_;
   std::map<TensorId, Held> aliases_;
   std::map<TensorId, Crossing*> crossing_;
 };
+
+// Tries the rule at each step. A Rewriter knows only which steps touched a tensor when it was made, so each
+// rule gets a new one.
+void apply_rule(Lowered& lowered, void (*rule)(Rewriter&, std::size_t, const Accept&), const Accept& accept);
 
 }  // namespace twinfuse::layers

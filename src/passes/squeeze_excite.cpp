@@ -14,7 +14,6 @@ using core::Factor;
 using core::Op;
 using core::OpKind;
 using core::Step;
-using Accept = std::function<bool(const Fusion&)>;
 using enum core::Port;
 
 bool in_one_member(const Rewriter& steps, std::size_t at, const std::vector<std::size_t>& others) {
@@ -109,16 +108,8 @@ void norm_in_squeeze_excite(Rewriter& steps, std::size_t at, const Accept& accep
 }  // namespace
 
 void fuse_squeeze_excite(Lowered& lowered, const Accept& accept) {
-  const auto multiplies = [](const Step& step) { return step.op.factor() == Factor::kImageChannel; };
-  if (std::ranges::none_of(lowered.program.steps, multiplies)) return;
-  Rewriter steps(lowered);
-  // The second rule needs the factor's gradient as an op of its own, which the first leaves.
-  for (const auto rule : {excite_in_norm_gradient, norm_in_squeeze_excite}) {
-    for (std::size_t at = 0; at < steps.size(); ++at) {
-      if (!steps.is_erased(at)) rule(steps, at, accept);
-    }
-  }
-  steps.finish();
+  apply_rule(lowered, excite_in_norm_gradient, accept);
+  apply_rule(lowered, norm_in_squeeze_excite, accept);  // It needs the factor's gradient as an op of its own.
 }
 
 }  // namespace twinfuse::layers

@@ -103,9 +103,10 @@ void bn_apply(const Call<T>& call) {
   const T *dy = call[kDy], *x = call[kX];
   const T *coef_dy = call[kCoefDy], *coef_x = call[kCoefX], *coef_bias = call[kCoefBias];
   T* const dx = call[kDx];
+  const bool adds = call.op().epilogue.accumulate;
   // The two terms that cancel under a large mean are added first.
   for_each_element(call.op().shape, [=](std::int64_t i, std::int64_t c) {
-    dx[i] = coef_dy[c] * dy[i] + (coef_x[c] * x[i] + coef_bias[c]);
+    dx[i] = coef_dy[c] * dy[i] + (coef_x[c] * x[i] + coef_bias[c]) + (adds ? dx[i] : 0);
   });
 }
 

@@ -131,6 +131,7 @@ std::vector<std::string> specs_of_every_node(int channels, DType dtype) {
       "batchnorm name=a; avgpool; multiply in=a,@2; add in=@3,x; activation act=relu",
       "batchnorm name=a; activation name=b act=silu; avgpool name=c; multiply in=b,c",
       "batchnorm name=a mode=frozen; activation name=b act=relu; avgpool name=c; multiply in=b,c",
+      "batchnorm name=a; activation act=relu; conv name=b r=1" + k + "; add in=b,x",
       "input name=a c=1 size=1; multiply name=b in=x,a; multiply in=b,x; scale name=c",
       "add in=x,x alpha=-0.5; activation act=relu6",
       "batchnorm name=a; activation name=b act=relu; upsample name=c size=19,14; concat name=d in=b,c; "

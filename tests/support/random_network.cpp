@@ -171,7 +171,7 @@ class RandomNetwork {
       case 0:
         return pool(relu(norm(x)));
       case 1:
-        return conv(activation(norm(x)));
+        return one_in(2) ? conv(activation(norm(x))) : sum(conv(activation(norm(x))), x);
       case 2:
         return activation(norm(conv(x)));
       case 3:

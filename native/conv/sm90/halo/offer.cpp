@@ -107,7 +107,7 @@ std::vector<core::Candidate> hopper_halo_candidates(const core::Op& op, const gp
   const std::vector<core::Member> members = core::members(op);
   const core::Op& conv = members.back().op;
   const bool differentiates = members.size() > 1;
-  const bool chained = members.front().op.kind == core::OpKind::kBnApply && !op.has_slices() &&
+  const bool chained = op.kind == core::OpKind::kBnApply && !op.epilogue.accumulate && !op.has_slices() &&
                        op.companion.link == core::Link::kResult && conv.kind == core::OpKind::kDataGrad;
   if ((differentiates && !chained) || !hopper_halo::suits(conv)) return {};
   const core::Geometry& g = conv.shape;

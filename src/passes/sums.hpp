@@ -1,0 +1,10 @@
+#pragma once
+
+#include "passes/fusions.hpp"
+
+namespace twinfuse::layers {
+
+// The rules for a residual sum that no batch norm takes in, as in a pre-activation block.
+void fuse_sums(Lowered& lowered, const Accept& accept);
+
+}  // namespace twinfuse::layers
