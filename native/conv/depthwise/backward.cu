@@ -73,7 +73,14 @@ class Epilogue {
   __device__ __forceinline__ void store(const X& rows, int row, const typename X::Values& x,
                                         typename X::Values& dx, float2 (&sums)[F::kChannels]) const {
     const bool gates = launch_.op.epilogue.bn_sums;
+    typename X::Words result;
+    const auto round = [&] {
+#pragma unroll
+      for (int j = 0; j < F::kColumns; ++j) result[j] = F::rounded(dx + j * F::kChannels);
+    };
+    round();
     if (gates) {
+      X::widen(result, dx);
       float u[kValues];
 #pragma unroll
       for (int i = 0; i < kValues; ++i) {
@@ -81,10 +88,8 @@ class Epilogue {
         u[i] = fmaf(x[i] - mean_[c], scale_[c], beta_[c]);
       }
       chain_all(launch_.op.epilogue.activation.with(core::Gate::kRecompute), u, 0, dx);
+      round();
     }
-    typename X::Words result;
-#pragma unroll
-    for (int j = 0; j < F::kColumns; ++j) result[j] = F::rounded(dx + j * F::kChannels);
     rows.store(launch_.args[Port::kDx], row, result);
     if (!gates) return;
 #pragma unroll
