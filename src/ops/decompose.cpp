@@ -179,8 +179,11 @@ class Peeler {
     return true;
   }
 
+  // A sum over pixels keeps any other activation than a ReLU. Its result is too exact for a tail whose own
+  // parts round before the activation.
   bool norm_prologue() {
-    if (!op_.prologue.affine) return false;
+    const bool sums = op_.kind == OpKind::kAvgPool || op_.kind == OpKind::kFactorGrad;
+    if (!op_.prologue.affine || (sums && !op_.prologue.activation.is_relu_or_none())) return false;
     Op tail = on_input(OpKind::kTail), rest = op_;
     tail.epilogue.activation = std::exchange(rest.prologue.activation, {});
     tail.half_scale = std::exchange(rest.half_scale, false);

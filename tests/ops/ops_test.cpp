@@ -165,8 +165,14 @@ compat::Choice split(const Op& op, const compat::Platform& cpu, int depth) {
 
 TEST_P(EveryOp, TheDecompositionEqualsTheFusedOp) {
   const compat::Platform cpu = compat::open_platform(BackendChoice::kReference, -1);
+  // A sum over pixels has few results, and only some of them show a rounding too many.
+  std::vector<Op> all = ops_of(specs_of_every_node(64, GetParam()));
+  std::erase_if(all, [](const Op& op) {
+    return op.kind != core::OpKind::kAvgPool && op.kind != core::OpKind::kFactorGrad;
+  });
+  std::ranges::copy(ops(), std::back_inserter(all));
   int fused = 0;
-  for (const Op& op : ops()) {
+  for (const Op& op : all) {
     if (!core::decompose(op)) continue;
     ++fused;
     for (const int depth : {1, 9}) {
