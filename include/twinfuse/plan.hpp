@@ -80,6 +80,8 @@ struct BackwardArgs {
   // empty.
   std::span<const TensorView> more_inputs = {}, more_outputs = {}, more_output_gradients = {},
                               more_input_gradients = {};
+  // PlanOptions::single_backward for this call alone: it may overwrite the saved buffer.
+  bool single_backward = false;
 };
 
 // An input of a Network besides x, or an output besides y.
@@ -104,6 +106,8 @@ class Plan {
   const std::vector<ParameterInfo>& parameters() const;
   std::size_t saved_bytes() const;
   std::size_t workspace_bytes(Layouts layouts = Layouts::kDense) const;
+  // The workspace may be this much smaller in forward, and in a backward call with `single_backward`.
+  std::size_t single_backward_saving() const;
 
   void forward(const ForwardArgs& args) const;
   void backward(const BackwardArgs& args) const;

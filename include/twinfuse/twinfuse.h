@@ -305,10 +305,12 @@ typedef struct twinfuse_plan_info {
   int64_t outdated;                  /* A check has banned something that it runs. Plan again. */
   size_t more_input_count;           /* Of a network, besides x and y. */
   size_t more_output_count;
+  /* Either workspace may be this much smaller in forward, and in a backward call with `single_backward`. */
+  size_t single_backward_saving;
 } twinfuse_plan_info;
 
 #define TWINFUSE_PLAN_INFO_INIT \
-  { sizeof(twinfuse_plan_info), {NULL, 0, 0, {0}, {0}, 0}, {NULL, 0, 0, {0}, {0}, 0}, 0, 0, 0, 0, 0, 0 }
+  { sizeof(twinfuse_plan_info), {NULL, 0, 0, {0}, {0}, 0}, {NULL, 0, 0, {0}, {0}, 0}, 0, 0, 0, 0, 0, 0, 0 }
 
 /* One of those. */
 typedef struct twinfuse_tensor_info {
@@ -354,12 +356,13 @@ typedef struct twinfuse_call {
   size_t more_output_count;
   const twinfuse_tensor* more_outputs;
   const twinfuse_tensor* more_output_gradients;
+  int64_t single_backward; /* Backward may overwrite the saved buffer, and so needs less workspace. */
 } twinfuse_call;
 
 #define TWINFUSE_CALL_INIT                                                                                  \
   {                                                                                                         \
     sizeof(twinfuse_call), NULL, NULL, NULL, NULL, NULL, NULL, 0, NULL, NULL, NULL, 0, NULL, 0, NULL, 0, 0, \
-        0, NULL, NULL, 0, NULL, NULL, 0, NULL, NULL                                                         \
+        0, NULL, NULL, 0, NULL, NULL, 0, NULL, NULL, 0                                                      \
   }
 
 /* Reads a line such as "basic n=8 c=64 h=28 w=28 k=128 stride=2". Unless `options` is null, its shape, type

@@ -86,7 +86,7 @@ class PlanInfo(_Growing):
         *_members(Tensor, "input output"),
         *_members(c_size_t, "saved_bytes workspace_bytes workspace_bytes_any_layout"),
         ("outdated", c_int64),
-        *_members(c_size_t, "more_input_count more_output_count"),
+        *_members(c_size_t, "more_input_count more_output_count single_backward_saving"),
     ]
 
 
@@ -111,6 +111,7 @@ class Call(_Growing):
         *_members(c_void_p, "more_inputs more_input_gradients"),
         ("more_output_count", c_size_t),
         *_members(c_void_p, "more_outputs more_output_gradients"),
+        ("single_backward", c_int64),
     ]
 
 

@@ -115,6 +115,7 @@ class Plan(_Handle):
         self.saved_bytes: int = info.saved_bytes
         self.workspace_bytes: int = info.workspace_bytes
         self.workspace_bytes_any_layout: int = info.workspace_bytes_any_layout
+        self.single_backward_saving: int = info.single_backward_saving
 
     def _info(self) -> _abi.PlanInfo:
         info = _abi.PlanInfo()

@@ -12,6 +12,7 @@ DType Plan::dtype() const { return impl_->dtype(); }
 const std::vector<ParameterInfo>& Plan::parameters() const { return impl_->parameters(); }
 std::size_t Plan::saved_bytes() const { return impl_->saved_bytes(); }
 std::size_t Plan::workspace_bytes(Layouts layouts) const { return impl_->workspace_bytes(layouts); }
+std::size_t Plan::single_backward_saving() const { return impl_->single_backward_saving(); }
 void Plan::forward(const ForwardArgs& args) const { impl_->forward(args); }
 void Plan::backward(const BackwardArgs& args) const { impl_->backward(args); }
 bool Plan::outdated() const { return impl_->outdated(); }

@@ -56,6 +56,8 @@ class Executable::Call {
       : plan_(plan),
         pass_(pass),
         request_(request),
+        layout_(request.backward == nullptr || request.backward->single_backward ? plan.frugal_
+                                                                                 : plan.lasting_),
         engine_(*plan.engine_),
         device_(*engine_.platform.device),
         scope_(device_),
@@ -68,9 +70,9 @@ class Executable::Call {
     require(!request_.check || !device_.is_capturing(request_.stream),
             "A checked call allocates and synchronizes, so it cannot be captured. Run the steps for which "
             "check_due() is true outside the CUDA graph.");
-    check_buffer("saved buffer", request_.saved, plan.saved_bytes_, device_);
-    check_buffer("workspace", request_.workspace, plan.dense_bytes_, device_);
-    for (const auto& [tensor, place] : plan.internals_) addresses_[tensor] = at(place);
+    check_buffer("saved buffer", request_.saved, layout_.saved_bytes, device_);
+    check_buffer("workspace", request_.workspace, layout_.dense_bytes, device_);
+    for (const auto& [tensor, place] : layout_.internals) addresses_[tensor] = at(place);
     find_live_instructions();
     bind_externals();
   }
@@ -160,13 +162,15 @@ class Executable::Call {
     static const std::string kSaved = "the saved buffer", kWorkspace = "the workspace";
     std::vector<Region> regions;
     regions.reserve(pass_.externals.size() + 2);
-    regions.push_back({&kSaved, request_.saved.data, plan_.saved_bytes_, true});
-    std::size_t workspace_bytes = plan_.dense_bytes_;
+    regions.push_back({&kSaved, request_.saved.data, layout_.saved_bytes, true});
+    std::size_t workspace_bytes = layout_.dense_bytes;
     QuickCheck quick(device_);
     for (std::size_t i = 0; i < pass_.externals.size(); ++i) {
       const External& external = pass_.externals[i];
+      const Place& staging =
+          (request_.forward != nullptr ? layout_.forward_staging : layout_.backward_staging)[i];
       if (!needed_[external.tensor] || (external.role == Role::kGradient && !given(view_of(external)))) {
-        addresses_[external.tensor] = external.skippable ? nullptr : at(external.staging);
+        addresses_[external.tensor] = external.skippable ? nullptr : at(staging);
         continue;
       }
       const Slot& slot = external.slot;
@@ -184,16 +188,16 @@ class Executable::Call {
           {&slot.name, view.data, as_planned ? slot.bytes() : solid_bytes(bound.view), written});
       const bool staged = !(as_planned || is_direct(slot, bound.view)) || (external.written && keep) ||
                           (request_.accumulate && is_parameter_gradient(external));
-      if (staged) bound.staging = at(external.staging);
+      if (staged) bound.staging = at(staging);
       if (staged && as_planned) bound.view = view;
       addresses_[external.tensor] = staged ? bound.staging : view.data;
-      if (staged && !external.staging.in_saved && external.staging.offset >= plan_.dense_bytes_) {
-        workspace_bytes = plan_.any_bytes_;
+      if (staged && !staging.in_saved && staging.offset >= layout_.dense_bytes) {
+        workspace_bytes = layout_.any_bytes;
         require(request_.workspace.bytes >= workspace_bytes, "The tensor ", slot.name,
                 " is not dense NHWC with a 16-byte aligned pointer, so it is converted through the "
                 "workspace. That has ",
                 request_.workspace.bytes, " bytes, and needs workspace_bytes(Layouts::kAny), which is ",
-                workspace_bytes, ".");
+                plan_.workspace_bytes(Layouts::kAny), ".");
       }
     }
     regions.push_back({&kWorkspace, request_.workspace.data, workspace_bytes, true});
@@ -318,6 +322,7 @@ class Executable::Call {
   const Executable& plan_;
   const Pass& pass_;
   Request request_;
+  const Layout& layout_;
   compat::Engine& engine_;
   core::Device& device_;
   core::Device::Scope scope_;

@@ -21,11 +21,12 @@ std::vector<Port> deciding_ports(const core::Op& op) {
 }  // namespace
 
 void* Executable::saved_address(TensorId tensor, const BufferView& saved) const {
-  const auto place = std::ranges::find(internals_, tensor, &std::pair<TensorId, Place>::first);
+  const auto place = std::ranges::find(lasting_.internals, tensor, &std::pair<TensorId, Place>::first);
   const auto reads = [&](const std::vector<TensorId>& each) { return std::ranges::count(each, tensor) > 0; };
   const bool read =
       std::any_of(reads_.begin() + static_cast<std::ptrdiff_t>(backward_.begin), reads_.end(), reads);
-  return read && place != internals_.end() ? core::advance(saved.data, place->second.offset) : nullptr;
+  return read && place != lasting_.internals.end() ? core::advance(saved.data, place->second.offset)
+                                                   : nullptr;
 }
 
 std::optional<Decisions> Executable::decisions(std::size_t decider, const BackwardArgs& args) const {

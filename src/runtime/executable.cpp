@@ -66,7 +66,8 @@ Executable::Executable(std::shared_ptr<compat::Engine> engine, const Layer& laye
   if (!engine_->options.replay_directory.empty()) keep_for_replays();
   describe_passes();
   choose_joins(options.overlap_weight_gradients && platform.device->has_side_streams());
-  lay_out_memory(options.single_backward);
+  frugal_ = lay_out_memory(true);
+  lasting_ = options.single_backward ? frugal_ : lay_out_memory(false, frugal_.dense_bytes);
 }
 
 bool Executable::outdated() const {
@@ -228,61 +229,6 @@ void Executable::choose_joins(bool overlap) {
   } else {
     joins_.resize(planned_.instructions.size());
     std::iota(joins_.begin(), joins_.end(), 1);
-  }
-}
-
-void Executable::lay_out_memory(bool single_backward) {
-  const std::vector<std::size_t>& tensor_bytes = planned_.lowered.program.tensor_bytes;
-  const auto split = static_cast<int>(forward_.end), end = static_cast<int>(backward_.end);
-  std::map<TensorId, Lifetime> internal;
-  std::vector<int> busy_until(tensor_bytes.size());  // An instruction uses its tensors until it is joined.
-  for (int i = 0; i < end; ++i) {
-    for (const auto& tensors : {reads_[i], writes_[i], std::vector{planned_.instructions[i].workspace}}) {
-      for (const TensorId tensor : tensors) {
-        if (tensor == kNoTensor) continue;
-        busy_until[tensor] = std::max(busy_until[tensor], static_cast<int>(joins_[i]) - 1);
-        internal.try_emplace(tensor, Lifetime{tensor_bytes[tensor], i}).first->second.last =
-            busy_until[tensor];
-      }
-    }
-  }
-
-  // Parameters and their gradients always have room for a dense copy, and so does a gradient that an
-  // instruction writes even when it is not wanted. Other activations get theirs beyond the dense workspace.
-  std::vector<Lifetime> lifetimes;
-  std::vector<Place*> places;
-  std::vector<External*> beyond;
-  for (Pass* pass : {&forward_, &backward_}) {
-    for (External& external : pass->externals) {
-      internal.erase(external.tensor);
-      if (external.first < 0) continue;
-      if (external.slot.activation && (external.role != Role::kGradient || external.skippable)) {
-        beyond.push_back(&external);
-        continue;
-      }
-      const int last = pass == &backward_ ? busy_until[external.tensor] : external.last;
-      lifetimes.push_back({external.slot.bytes(), external.first, last});
-      places.push_back(&external.staging);
-    }
-  }
-  internals_.reserve(internal.size());  // `places` points into it.
-  for (auto [tensor, lifetime] : internal) {
-    lifetime.saved = lifetime.first < split && lifetime.last >= split;
-    if (lifetime.saved && !single_backward) lifetime.last = end;
-    lifetimes.push_back(lifetime);
-    places.push_back(&internals_.emplace_back(tensor, Place{}).second);
-  }
-
-  const MemoryMap map = map_memory(lifetimes);
-  for (std::size_t i = 0; i < places.size(); ++i) *places[i] = map.places[i];
-  saved_bytes_ = map.saved_bytes;
-  // An empty batch needs one zero to clear the gradients from.
-  any_bytes_ = dense_bytes_ = end == 0 ? core::Device::kAlignment : map.workspace_bytes;
-  std::size_t forward_end = dense_bytes_, backward_end = dense_bytes_;
-  for (External* external : beyond) {
-    std::size_t& next = external->first < split ? forward_end : backward_end;
-    external->staging.offset = std::exchange(next, next + core::aligned(external->slot.bytes()));
-    any_bytes_ = std::max(any_bytes_, next);
   }
 }
 

@@ -48,10 +48,11 @@ class Executable {
   TensorView dense_view(const std::string& name) const;
   DType dtype() const { return settings_.dtype; }
   const std::vector<ParameterInfo>& parameters() const { return parameters_; }
-  std::size_t saved_bytes() const { return saved_bytes_; }
+  std::size_t saved_bytes() const { return lasting_.saved_bytes; }
   std::size_t workspace_bytes(Layouts layouts) const {
-    return layouts == Layouts::kAny ? any_bytes_ : dense_bytes_;
+    return layouts == Layouts::kAny ? lasting_.any_bytes : lasting_.dense_bytes;
   }
+  std::size_t single_backward_saving() const { return lasting_.dense_bytes - frugal_.dense_bytes; }
   const PlanReport& report() const { return planned_.report; }
   bool outdated() const;
   // What the batch norms of the members `first` to `end` may add to the bias on a constant channel, as a
@@ -85,9 +86,8 @@ class Executable {
     bool is_gradient = false;   // Of a terminal.
     int first = -1, last = -1;  // The instructions that use it.
     bool read = false, written = false;
-    bool skippable =
-        true;            // No instruction reads it but to update it, or writes it along with something else.
-    Place staging = {};  // Its dense copy, if the caller's view needs one.
+    // No instruction reads it but to update it, or writes it along with something else.
+    bool skippable = true;
   };
 
   struct Pass {
@@ -96,6 +96,14 @@ class Executable {
     // For each instruction, the externals that it is the first to read, and those written that it is the last
     // to use.
     std::vector<std::vector<std::size_t>> entering, leaving;
+  };
+
+  // Where a call's tensors lie. Those that forward saves have the same places in every layout of a plan.
+  struct Layout {
+    std::vector<std::pair<TensorId, Place>> internals;
+    // For each of a pass's externals: its dense copy, if the caller's view needs one.
+    std::vector<Place> forward_staging, backward_staging;
+    std::size_t saved_bytes = 0, dense_bytes = 0, any_bytes = 0;
   };
 
   // Members with a batch norm that a checked call compares, as one, with their plain schedule.
@@ -122,7 +130,8 @@ class Executable {
   void* saved_address(TensorId tensor, const BufferView& saved) const;
   void describe_passes();
   void choose_joins(bool overlap);
-  void lay_out_memory(bool single_backward);
+  // layout.cpp. The workspace has at least `least_bytes`.
+  Layout lay_out_memory(bool single_backward, std::size_t least_bytes = 0) const;
   // Of the layer that an instruction belongs to, from tensors at `addresses`.
   Replay gather_replay(std::size_t instruction, const std::vector<void*>& addresses, Stream stream) const;
   // The call's parameters, with copies in `scratch` for those that it would update.
@@ -146,8 +155,9 @@ class Executable {
   std::vector<std::vector<TensorId>> reads_, writes_;
   std::vector<std::size_t> joins_;  // See plan_joins.
   std::vector<std::string> range_names_;
-  std::vector<std::pair<TensorId, Place>> internals_;
-  std::size_t saved_bytes_ = 0, dense_bytes_ = 0, any_bytes_ = 0;
+  // Backward overwrites saved tensors in the first, and keeps them in the second unless the plan's options
+  // say otherwise. Forward takes the first.
+  Layout frugal_, lasting_;
   std::vector<AuditedRegion> regions_;
   mutable std::mutex auditing_;
   mutable std::atomic<std::size_t> checked_forwards_ = 0, checked_backwards_ = 0;

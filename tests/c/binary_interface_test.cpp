@@ -18,10 +18,10 @@ TEST(CStructs, KeepTheirLayoutAndEndWithoutPadding) {
   EXPECT_ENDS_AT(twinfuse_layer_options, slope, 168);
   EXPECT_ENDS_AT(twinfuse_parameter_info, tensor, 120);
   EXPECT_ENDS_AT(twinfuse_plan_options, user, 80);
-  EXPECT_ENDS_AT(twinfuse_plan_info, more_output_count, 232);
+  EXPECT_ENDS_AT(twinfuse_plan_info, single_backward_saving, 240);
   EXPECT_ENDS_AT(twinfuse_tensor_info, has_gradient, 112);
   EXPECT_EQ(sizeof(twinfuse_value), 24);
-  EXPECT_ENDS_AT(twinfuse_call, more_output_gradients, 200);
+  EXPECT_ENDS_AT(twinfuse_call, single_backward, 208);
 }
 
 template <class Enum>

@@ -80,6 +80,26 @@ TEST_P(Calls, ASingleBackwardNeedsLessAndGivesTheSame) {
   EXPECT_LE(frugal.plan().workspace_bytes(), plain.plan().workspace_bytes());
 }
 
+TEST_P(Calls, TheLastBackwardNeedsLessWorkspace) {
+  const Context shared = repeatable();
+  const std::string network = std::string(kBlock) + "; basic; basic";
+  const Rig plain(shared, network), frugal(shared, network);
+  const std::size_t saving = frugal.plan().single_backward_saving();
+  ASSERT_GT(saving, 0);
+  EXPECT_EQ(Rig(shared, network, {.single_backward = true}).plan().single_backward_saving(), 0);
+  const Buffer workspace = shared.allocate(frugal.plan().workspace_bytes() - saving);
+  ForwardArgs forward = frugal.forward_args();
+  BackwardArgs backward = frugal.backward_args();
+  forward.workspace = backward.workspace = {workspace.data(), workspace.bytes()};
+  frugal.plan().forward(forward);
+  frugal.backward();
+  EXPECT_THAT(error_of(ErrorCode::kInvalidArgument, [&] { frugal.plan().backward(backward); }),
+              ::testing::HasSubstr("workspace"));
+  backward.single_backward = true;
+  frugal.plan().backward(backward);
+  EXPECT_TRUE(frugal.results() == step(plain));
+}
+
 TEST_P(Calls, OtherLayoutsGiveTheSameValues) {
   const Context shared = repeatable();
   Rig dense(shared, kBlock), odd(shared, kBlock);

@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ from support import (
 from torch.utils.checkpoint import checkpoint
 
 import twinfuse
-from twinfuse.torch import fuse, report
+from twinfuse.torch import _launch, fuse, report
 
 
 def assert_same_after(action, model):
@@ -121,6 +122,35 @@ def test_gradients_accumulate_over_batches_and_repeated_backward(device):
         weighted_sum(model(first)).backward()
 
     assert_same_after(accumulate, small_network().to(device))
+
+
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_only_a_last_backward_uses_the_saved_buffer_as_workspace(retain_graph, device, monkeypatch):
+    loss = weighted_sum(fused_copy(small_network().to(device))(images(device)))
+    calls, run = [], _launch._run
+
+    def note(function, origin, call, *buffers):
+        calls.append((call.single_backward, origin.plan.single_backward_saving))
+        run(function, origin, call, *buffers)
+
+    monkeypatch.setattr(_launch, "_run", note)
+    loss.backward(retain_graph=retain_graph)
+    assert calls and all(single != retain_graph and saving > 0 for single, saving in calls)
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_a_failed_backward_is_repeated_only_if_nothing_ran(failure, device, monkeypatch):
+    model, x = small_network().to(device), images(device).requires_grad_()
+    y = fused_copy(model)(x)
+    dy = torch.rand_like(y)
+    with monkeypatch.context() as patch, pytest.raises(failure):
+        patch.setattr(_launch, "backward", Mock(side_effect=failure))
+        y.backward(dy)
+    if failure is KeyboardInterrupt:
+        with pytest.raises(twinfuse.Error, match="Run forward again"):
+            y.backward(dy)
+    else:
+        torch.testing.assert_close(torch.autograd.grad(y, x, dy), torch.autograd.grad(model(x), x, dy))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

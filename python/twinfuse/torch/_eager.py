@@ -61,6 +61,7 @@ class Twinfuse(torch.autograd.Function):
                 for each, is_buffer in zip(parameters, prepared.buffers, strict=True)
             ),
         )
+        ctx.is_spent = False  # Autograd frees saved tensors only after a backward pass that succeeds.
         ctx.set_materialize_grads(False)
         if len(outputs) > 1:
             needs = sum(1 << place for place, need in enumerate(ctx.needs_input_grad[2:]) if need)
@@ -78,6 +79,12 @@ class Twinfuse(torch.autograd.Function):
                 "unsupported",
             )
         saved, *kept = ctx.saved_tensors
+        if ctx.is_spent:
+            raise Error(
+                "An earlier backward pass failed halfway, and has overwritten what forward saved. "
+                "Run forward again, or give the first backward retain_graph=True.",
+                "unsupported",
+            )
         # Activation checkpointing may have run another plan since, and offloading gives a copy.
         origin, prepared = _launch.origin_of(saved) or ctx.origin, ctx.prepared
         job = origin.job
@@ -99,9 +106,14 @@ class Twinfuse(torch.autograd.Function):
         # Hooks on saved tensors may bring them back in another layout.
         same = _launch.origin_of(saved) is ctx.origin
         views = (prepared.parameters, prepared.gradients[wanted]) if same else (Views(), Views())
-        _launch.backward(
-            origin, kept[:first], kept[first:last], given, views[0].of(parameters), gradients, saved, views[1]
-        )
+        # A checked pass may stop at a mismatch, and be tried again.
+        ctx.is_spent = is_last = not _private.retains_graph() and not origin.checked
+        inputs, outputs, addresses = kept[:first], kept[first:last], views[0].of(parameters)
+        try:
+            _launch.backward(origin, inputs, outputs, given, addresses, gradients, saved, views[1], is_last)
+        except torch.OutOfMemoryError:  # For the workspace, so nothing has run.
+            ctx.is_spent = False
+            raise
         return None, None, *gradients
 
 

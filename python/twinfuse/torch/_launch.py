@@ -91,15 +91,18 @@ def _launch(
     parameters: "array.array[int]",
     gradients: "array.array[int] | None",
     saved: Tensor,
+    frugal: bool,
 ) -> None:
-    """The activations are the inputs, the outputs, and then the gradients of each."""
+    """The activations are the inputs, the outputs, and then the gradients of each.
+
+    A `frugal` call may overwrite the saved buffer, and so needs less workspace.
+    """
     plan, device, step = origin.plan, saved.device, _memory.VIEW.size
     flat = [each for group in activations for each in group]
     in_place = all(each is None or _memory.is_used_in_place(each) for each in flat)
     # The allocator hands it on only to later work on this stream, which each call's side streams join.
-    workspace = _memory.new_bytes(
-        plan.workspace_bytes if in_place else plan.workspace_bytes_any_layout, device
-    )
+    workspace_bytes = plan.workspace_bytes if in_place else plan.workspace_bytes_any_layout
+    workspace = _memory.new_bytes(workspace_bytes - (plan.single_backward_saving if frugal else 0), device)
     views = array.array("Q", b"".join(map(_memory.activation_view, flat)))
     inputs, outputs = len(activations[0]), len(activations[1])
     x = views.buffer_info()[0]
@@ -123,7 +126,7 @@ def _launch(
         call.dx = dx = y + outputs * step
         call.dy = dy = dx + inputs * step
         call.more_input_gradients, call.more_output_gradients = dx + step, dy + step
-        call.gradients = gradients.buffer_info()[0]
+        call.gradients, call.single_backward = gradients.buffer_info()[0], frugal
     _run(function, origin, call, workspace, saved)
 
 
@@ -150,6 +153,7 @@ def forward(origin: Origin, tensors: Sequence[Tensor], views: _memory.Views) -> 
         views.of(tensors[count:]),
         None,
         saved,
+        frugal=True,
     )
     return outputs, saved
 
@@ -183,8 +187,12 @@ def backward(
     gradients: Tensors,
     saved: Tensor,
     views: _memory.Views,
+    is_last: bool = False,
 ) -> None:
-    """Writes the gradients of the inputs and then of the parameters, where they are not None."""
+    """Writes the gradients of the inputs and then of the parameters, where they are not None.
+
+    The last backward pass of a forward one may overwrite `saved`.
+    """
     if origin is None:
         raise Error(
             "What a compiled forward saved for backward has been copied, as by hooks on saved tensors. "
@@ -199,4 +207,5 @@ def backward(
         parameters,
         views.of(gradients[len(inputs) :]),
         saved,
+        frugal=is_last,
     )

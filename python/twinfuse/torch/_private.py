@@ -209,6 +209,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def retains_graph() -> bool:
+    """Whether the running backward pass may be followed by another over the same graph."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def has_memory(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor)
 

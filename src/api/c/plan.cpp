@@ -64,7 +64,8 @@ twinfuse_status twinfuse_plan_get_info(const twinfuse_plan* plan, twinfuse_plan_
                   .workspace_bytes_any_layout = of.workspace_bytes(Layouts::kAny),
                   .outdated = of.outdated() ? 1 : 0,
                   .more_input_count = of.more_inputs().size(),
-                  .more_output_count = of.more_outputs().size()},
+                  .more_output_count = of.more_outputs().size(),
+                  .single_backward_saving = of.single_backward_saving()},
                  "info");
   });
 }
@@ -134,7 +135,8 @@ twinfuse_status twinfuse_backward(const twinfuse_plan* plan, const twinfuse_call
                       .more_inputs = inputs,
                       .more_outputs = outputs,
                       .more_output_gradients = output_gradients,
-                      .more_input_gradients = input_gradients};
+                      .more_input_gradients = input_gradients,
+                      .single_backward = from.single_backward != 0};
     if (from.on_gradient != nullptr)
       args.on_gradient = [&](std::size_t index) { from.on_gradient(from.user, index); };
     given(plan, "plan").plan.backward(args);
