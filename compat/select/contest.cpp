@@ -46,14 +46,21 @@ bool Selector::Session::may_compile(const Op& op, const Policy& policy) {
   if (!op.is_convolution())
     return static_cast<std::size_t>(op.shape.rows() * op.shape.c) * size_of(op.dtype) < kOnChipBytes;
   if (op != op.bare() && core::flops(op) < kTinyFlops) return false;
-  return std::ranges::none_of(backends(kHelper), [&](const core::Backend* helper) {
-    return std::ranges::any_of(offers_.answer(*helper, op).entries,
-                               [](const Entry& entry) { return entry.candidate.tier == core::Tier::kFused; });
+  return !has_own_kernel(op);
+}
+
+bool Selector::Session::has_own_kernel(const Op& op) {
+  const auto is_usable = [&](const Entry& entry) {
+    return entry.candidate.tier == core::Tier::kFused && !known_bad(entry) &&
+           !selector_.is_banned(entry.kernel(op));
+  };
+  return std::ranges::any_of(backends(kHelper), [&](const core::Backend* helper) {
+    return std::ranges::any_of(offers_.answer(*helper, op).entries, is_usable);
   });
 }
 
 bool Selector::Session::may_ask(const core::Backend& backend, const Op& op, const Policy& policy) {
-  return !policy.own.empty() || !backend.compiles_to_offer(op) || may_compile(op, policy);
+  return !policy.own.empty() || !backend.compiles_to_offer(op) || !has_own_kernel(op);
 }
 
 bool Selector::Session::may_try(const Entry& entry, const Op& op, const Policy& policy) {

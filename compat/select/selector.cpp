@@ -184,7 +184,15 @@ ChoicePtr Selector::Session::recall(const Op& op, const Policy& policy) {
 
 Choice Selector::Session::mix(const Op& op, const Policy& policy) {
   Choice whole{op};
-  if (compete(whole, backends(""), {Tier::kFused, Tier::kUnfused}, policy) && !policy.tune) return whole;
+  const auto compete_all = [&] {
+    return compete(whole, backends(""), {Tier::kFused, Tier::kUnfused}, policy);
+  };
+  const bool had_own_kernel = op.is_convolution() && has_own_kernel(op);
+  if (!compete_all() && had_own_kernel && !has_own_kernel(op)) {
+    whole.rejected.clear();  // Ours failed admission, so what compiles gets its turn. All report again.
+    compete_all();
+  }
+  if (whole.found() && !policy.tune) return whole;
   Choice split = decomposed(op, policy);
   if (split.found() && (!whole.found() || split.microseconds() < whole.microseconds())) {
     if (whole.found()) whole.rejected.push_back(whole.kernel->report(Verdict::kSlower));

@@ -58,6 +58,7 @@ class Selector {
     // Why the candidate must not even be tried; or nothing.
     std::string prohibition(const Kernel& kernel) const;
     bool may_compile(const core::Op& op, const Policy& policy);
+    bool has_own_kernel(const core::Op& op);
     bool may_ask(const core::Backend& backend, const core::Op& op, const Policy& policy);
     bool may_try(const Entry& entry, const core::Op& op, const Policy& policy);
 

@@ -30,8 +30,9 @@ void excite_in_norm_gradient(Rewriter& steps, std::size_t at, const Accept& acce
   const std::vector<std::size_t> users = steps.users(dx, at);
   if (users.size() != 2 || steps.is_crossing(dx) || !in_one_member(steps, at, users)) return;
   const Step sum = steps[users[0]], norm = steps[users[1]];
-  if (sum.op.kind != OpKind::kAdd || sum.tensors[kY] != dx || norm.op.kind != OpKind::kTailGrad ||
-      norm.tensors[kDy] != dx || !core::has_only<&Op::mode, &core::Prologue::activation>(norm.op) ||
+  if (sum.op.kind != OpKind::kAdd || sum.op.has_slices() || sum.tensors[kY] != dx ||
+      norm.op.kind != OpKind::kTailGrad || norm.tensors[kDy] != dx ||
+      !core::has_only<&Op::mode, &core::Prologue::activation>(norm.op) ||
       (norm.op.gate() != core::Gate::kNone && norm.op.gate() != core::Gate::kRecompute))
     return;
   const std::vector<std::size_t> part = steps.touching(sum.tensors[kX]);

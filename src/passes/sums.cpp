@@ -18,7 +18,7 @@ std::optional<std::size_t> reader_to_join(const Rewriter& steps, std::size_t at,
   const TensorId result = steps[at].tensors[port];
   const std::vector<std::size_t> users = steps.users(result, at);
   if (users.size() != 1 || steps.is_crossing(result) || steps.member_of(users[0]) != steps.member_of(at) ||
-      std::ranges::count(steps[users[0]].tensors, result) != 1)
+      steps[users[0]].op.has_slices() || std::ranges::count(steps[users[0]].tensors, result) != 1)
     return std::nullopt;
   const auto stays = [&](TensorId each) {
     return each == kNoTensor || steps.is_unchanged(each, at, users[0]);

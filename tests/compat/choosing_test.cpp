@@ -287,6 +287,17 @@ TEST(Compiling, IsLeftOutUnderAutoWhereOurOwnKernelRunsTheConvolution) {
   }
 }
 
+TEST(Compiling, GetsItsTurnWhereOurOwnKernelIsWrong) {
+  for (const bool tune : {false, true}) {
+    Lab lab(with_ways(
+        kConv, {{"graph", {{.name = "compiled", .compiles = true}}},
+                {"native", {{.flaw = Flaw::kBorderRow}, {.name = "direct", .tier = Tier::kLastResort}}}}));
+    const Plan plan = plan_on(lab.context({.tune = tune}));
+    EXPECT_EQ(runner(plan, kConv), "graph/compiled");
+    EXPECT_EQ(rejection(plan, "native/plan").verdict, Verdict::kWrong);
+  }
+}
+
 TEST(Compiling, IsLeftOutUnderAutoForATinyFusedConvolution) {
   Lab lab([](const std::string& backend, const Op& op) {
     const bool fused = backend == "graph" && op.kind == kConv && op != op.bare();

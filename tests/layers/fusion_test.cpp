@@ -75,6 +75,50 @@ TEST(Fusion, ChangesNoResultOfAnyPairOfMembers) {
   }
 }
 
+// The report of a checked step in which each fusion wins, and which gives the plain results.
+std::string report_of_fused(const std::string& nodes) {
+  const std::string spec = "network n=2 c=16 h=5 w=5 dtype=f64; " + nodes;
+  SCOPED_TRACE(spec);
+  Lab lab([](const std::string& /*backend*/, const core::Op& op) {
+    const bool is_whole_norm = op.kind == core::OpKind::kNorm;
+    return Ways{{.microseconds = is_whole_norm ? 100 : op.kind == core::OpKind::kBnApply ? 5.0 : 10.0}};
+  });
+  const Rig rig(lab.context({.check_every = 1}), spec);
+  rig.forward(true);
+  rig.backward(true);
+  expect_plain_results(rig, spec);
+  return report_of(rig);
+}
+
+TEST(Fusion, WritesNeitherTheInputOfASqueezeExciteNorItsGradient) {
+  for (const char* normed : {"batchnorm name=a", "batchnorm name=n; activation name=a act=silu"}) {
+    EXPECT_THAT(
+        report_of_fused(core::text(normed, "; avgpool; linear name=l k=16; activation name=s act=sigmoid; ",
+                                   "multiply in=a,s; conv name=c k=8 r=1")),
+        ::testing::AllOf(HasSubstr("prologue+avg_pool "), HasSubstr("prologue+factor_grad "),
+                         HasSubstr("excite_grad+tail_grad "), Not(HasSubstr("avg_pool_grad"))));
+  }
+}
+
+TEST(Fusion, LeavesAPreActivationBlockNoPassForItsSums) {
+  EXPECT_THAT(
+      report_of_fused("conv name=h k=16 r=1; batchnorm name=b; activation act=relu; conv name=c k=16 r=1; "
+                      "add in=c,h; conv name=d k=8 r=1"),
+      ::testing::AllOf(HasSubstr("conv_forward+add "), HasSubstr("bn_apply+add "),
+                       Not(HasSubstr("copy_grad"))));
+}
+
+TEST(Fusion, LeavesAGradientThatIsAddedToASlice) {
+  for (const char* nodes :
+       {"slice first=8 k=8; batchnorm name=b; activation act=relu; conv name=c k=16 r=3 pad=1; add in=c,x",
+        "conv name=h k=16 r=1; slice first=8 k=8; batchnorm name=b; activation act=relu; conv name=c k=8 "
+        "r=1; "
+        "concat in=h,c",
+        "conv name=h k=16 r=1; batchnorm name=a; slice k=8; avgpool; linear name=l k=16; multiply in=a,l; "
+        "add in=@6,h"})
+    EXPECT_THAT(report_of_fused(nodes), ::testing::ContainsRegex(": add [^\n]* y_from="));
+}
+
 TEST(Fusion, SurvivesASecondBackwardThatAccumulates) {
   Lab lab(everything);
   const Rig rig(lab.context({.tune = false}), kBlocks);

@@ -111,8 +111,8 @@ class Twinfuse(torch.autograd.Function):
         inputs, outputs, addresses = kept[:first], kept[first:last], views[0].of(parameters)
         try:
             _launch.backward(origin, inputs, outputs, given, addresses, gradients, saved, views[1], is_last)
-        except torch.OutOfMemoryError:  # For the workspace, so nothing has run.
-            ctx.is_spent = False
+        except torch.OutOfMemoryError:  # For the workspace, before anything runs; or in an exchange.
+            ctx.is_spent = is_last and job.group is not None
             raise
         return None, None, *gradients
 
