@@ -43,7 +43,7 @@ class LegacyBackend final : public core::Backend {
 
   // To rank the algorithms of a depthwise weight gradient, cuDNN compiles one, under a global lock.
   bool compiles_to_offer(const Op& op) const override {
-    return op.kind == OpKind::kWeightGrad && op.shape.groups > 1 && op.shape.groups == op.shape.c;
+    return op.kind == OpKind::kWeightGrad && op.shape.is_depthwise();
   }
 
  private:

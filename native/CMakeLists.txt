@@ -8,7 +8,8 @@ twinfuse_library(native
           conv/sm90/tensor_map.cpp conv/sm90/tiled_conv.cpp conv/sm90/tiled_products.cpp
           inspector/columns.cu inspector/inspector.cpp inspector/kernels.cu inspector/pairs.cu inspector/sums.cu
           inspector/tasks.cu
-          norm/gradient.cu norm/gram.cu norm/layer_norm.cu norm/legacy_tail.cu norm/statistics.cu norm/tail.cu
+          norm/gradient.cu norm/gram.cu norm/layer_norm.cu norm/legacy_tail.cu norm/sm90/one_launch.cpp
+          norm/statistics.cu norm/tail.cu
           pooling/image_sums.cu pooling/pooling.cu pooling/resampling.cu
           stem/forward.cu stem/offer.cpp stem/pooling.cu stem/sm90/offer.cpp stem/weight_gradient.cu
   USES base ops device definition gpu)
@@ -19,7 +20,7 @@ add_library(twinfuse_hopper OBJECT
   conv/sm90/halo/convolution.cu conv/sm90/halo/weight_gradient.cu
   conv/sm90/paired_convs_kernel.cu conv/sm90/paired_gradients_kernel.cu
   conv/sm90/tiled_conv_kernel.cu conv/sm90/tiled_products_kernel.cu
-  stem/sm90/forward.cu stem/sm90/weight_gradient.cu)
+  norm/sm90/one_launch_kernels.cu stem/sm90/forward.cu stem/sm90/weight_gradient.cu)
 set_target_properties(twinfuse_hopper PROPERTIES CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden UNITY_BUILD OFF)
 target_compile_options(twinfuse_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
 target_include_directories(twinfuse_hopper PRIVATE ${PROJECT_BINARY_DIR}/views/native)

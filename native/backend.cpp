@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "base/text.hpp"
-#include "native/candidate.hpp"
 #include "native/conv/depthwise/offer.hpp"
 #include "native/conv/gemm.hpp"
 #include "native/conv/halo/offer.hpp"
 #include "native/conv/sm90/offer.hpp"
 #include "native/norm/gram.hpp"
+#include "native/norm/sm90/one_launch.hpp"
 #include "native/stem/offer.hpp"
 #include "ops/options.hpp"
 
@@ -30,10 +30,11 @@ bool is_known(const Op& op) {
   using P = core::Prologue;
   using E = core::Epilogue;
   return core::has_only<&Op::half_scale, &Op::mode, &Op::eps, &Op::momentum, &Op::gram, &Op::resampling,
-                        &Op::slices, &Op::companion, &P::affine, &P::unpool, &P::excited, &P::activation,
-                        &P::fork, &P::factor, &P::moments, &P::shifted, &E::corrected, &E::affine, &E::alpha,
-                        &E::factor, &E::residual, &E::residual_alpha, &E::accumulate, &E::spread,
-                        &E::activation, &E::activates_first, &E::pivoted, &E::moments, &E::bn_sums>(op);
+                        &Op::slices, &Op::companion, &Op::attached, &P::affine, &P::unpool, &P::excited,
+                        &P::activation, &P::fork, &P::factor, &P::moments, &P::shifted, &E::corrected,
+                        &E::affine, &E::alpha, &E::factor, &E::residual, &E::residual_alpha, &E::accumulate,
+                        &E::spread, &E::activation, &E::activates_first, &E::pivoted, &E::moments,
+                        &E::bn_sums>(op);
 }
 
 bool takes_slices(const Op& op) {
@@ -60,6 +61,15 @@ bool is_product_gradient(const Op& op) {
                                          .prologue = {.factor = factor}};
 }
 
+constexpr const char* kMaskRule =
+    "the tail kernel writes a mask only in element order, for a multiple of 8 channels";
+
+bool breaks_mask_rule(const Op& op) {
+  const bool is_tail = op.kind == OpKind::kTail || op.kind == OpKind::kBias || op.kind == OpKind::kCopy;
+  return is_tail && op.has_mask() && !op.epilogue.activation.passes_zero &&
+         (op.gate() != core::Gate::kBits || !op.has_relu() || !is_vectorized(op));
+}
+
 class NativeBackend final : public core::Backend {
  public:
   explicit NativeBackend(core::Device& device) {
@@ -79,25 +89,51 @@ class NativeBackend final : public core::Backend {
     if (!is_known(op)) return core::refuse("the op has an option that these kernels do not know");
     if (op.dtype == DType::kF64) return core::refuse("the GPU backends do not compute in f64");
     if (op.has_slices() && !takes_slices(op)) return core::refuse("this kernel takes dense tensors only");
-    if (op.is_group()) return group(op);
-    core::Offer offer = general_offer(op);
-    if (hardware_.has_mma()) add_stem_candidate(op, hardware_, offer);
+    if (breaks_mask_rule(op)) return core::refuse(kMaskRule);
+    if (const std::string rule = broken_gram_rule(op); !rule.empty()) return core::refuse(rule);
+    const Op summing = core::without(op, core::Role::kFinalize);
+    Kernels kernels = hardware_.has_mma() ? stem_kernels(summing, hardware_) : Kernels{};
+    append(kernels, summing.is_group() ? group(summing) : general_kernels(summing));
+    core::Offer offer;
+    for (const Kernel& each : kernels) offer.candidates.push_back(candidate(op, each));
+    if (op.kind == OpKind::kProducts) {
+      if (cublas_ && core::has_only<&Op::gram>(op))
+        offer.candidates.push_back(sliced_product(cublas_, op, hardware_));
+    } else if (op.is_convolution() && core::has_only<&core::Epilogue::accumulate>(op)) {
+      add_plain_convolutions(op, offer);
+    }
     return offer;
   }
 
  private:
-  core::Offer general_offer(const Op& op) const {
+  core::Candidate candidate(const Op& op, const Kernel& kernel) const {
+    const auto run = [summing = core::without(op, core::Role::kFinalize),
+                      finalize = core::member(op, core::Role::kFinalize), hardware = hardware_,
+                      start = kernel.launch](const core::Args& args, void* workspace, Stream stream) {
+      Launch launch{summing, args, workspace, stream, hardware};
+      if (!finalize) return start(launch);
+      const Launch last = launch.of(*finalize);
+      for (const auto& [port, place] : finalize->places) {
+        if (port != core::Port::kMoment1 && port != core::Port::kMoment2 && port != core::Port::kShift)
+          launch.args[place] = nullptr;
+      }
+      launch.finalize = &last;
+      start(launch);
+    };
+    return core::ready_candidate(kernel.name, kernel.workspace_bytes, run, kernel.tier);
+  }
+
+  Kernels general_kernels(const Op& op) const {
     switch (op.kind) {
       case OpKind::kConvForward:
       case OpKind::kWeightGrad:
       case OpKind::kDataGrad:
-        return convolution(op);
       case OpKind::kProducts:
-        return products(op);
+        return convolution(op);
       case OpKind::kGramMoments:
       case OpKind::kGramWeights:
       case OpKind::kGramCorrection:
-        return gram(op);
+        return kernel(op, launch_gram);
       case OpKind::kLayerNorm:
         return kernel(op, launch_layer_norm);
       case OpKind::kLayerNormGrad:
@@ -112,6 +148,7 @@ class NativeBackend final : public core::Backend {
       case OpKind::kCopy:
         return tail(op);
       case OpKind::kNorm:
+        return one_launch_norm(op);
       case OpKind::kSyncFinalize:
       case OpKind::kSyncCoefficients:
         return {};
@@ -119,25 +156,24 @@ class NativeBackend final : public core::Backend {
         return kernel(op, launch_mask);
       case OpKind::kTailGrad:
         if (op.prologue.unpool || (op.prologue.excited && !can_excite(op))) return {};
-        if (op.mode == Mode::kTrain) return kernel(op, launch_both_gradient_passes, true);
-        return kernel(op, launch_gradient_apply);
+        return op.mode == Mode::kTrain ? training_gradient(op) : kernel(op, launch_gradient_apply);
       case OpKind::kActivationGrad:
         if (op.epilogue.accumulate || op.epilogue.bn_sums) return kernel(op, launch_gradient_epilogue, true);
         [[fallthrough]];
       case OpKind::kBnApply:
-        return kernel(op, launch_gradient_apply);
+        return op.prologue.unpool ? Kernels{} : kernel(op, launch_gradient_apply);
       case OpKind::kBnSums:
       case OpKind::kBiasGrad:
-        return kernel(op, launch_gradient_sums, true);
+        return op.prologue.unpool ? Kernels{} : kernel(op, launch_gradient_sums, true);
       case OpKind::kFactorGrad:
-        return op.half_scale ? core::Offer{} : image_sums(op);
+        return op.half_scale ? Kernels{} : image_sums(op);
       case OpKind::kAvgPool:
         return global_pool(op);
       case OpKind::kMaxPool:
       case OpKind::kPoolArgmax:
       case OpKind::kMaxPoolGrad:
       case OpKind::kAvgPoolGrad:
-        return op.prologue.affine ? core::Offer{} : kernel(op, launch_pooling);
+        return op.prologue.affine ? Kernels{} : kernel(op, launch_pooling);
       case OpKind::kResample:
       case OpKind::kResampleGrad:
       case OpKind::kShuffle:
@@ -147,50 +183,57 @@ class NativeBackend final : public core::Backend {
     return {};
   }
 
-  core::Offer group(const Op& op) const {
+  Kernels group(const Op& op) const {
     if (is_product_gradient(op)) return image_sums(op);
-    if (op.shape.groups > 1) return {depthwise_candidates(op, hardware_)};
-    return hardware_.is_hopper() ? core::Offer{hopper_candidates(op, hardware_)} : core::Offer{};
+    return op.is_convolution() ? convolution(op) : Kernels{};
   }
 
-  core::Offer tail(const Op& op) const {
-    if (op.epilogue.activation.passes_zero)
-      return op.has_general_stages() ? core::Offer{} : kernel(op, launch_legacy_tail);
-    if (op.has_mask() && (op.gate() != core::Gate::kBits || !op.has_relu() || !is_vectorized(op)))
-      return core::refuse(
-          "the tail kernel writes a mask only in element order, for a multiple of 8 channels");
-    return kernel(op, launch_tail);
+  Kernels tail(const Op& op) const {
+    if (!op.epilogue.activation.passes_zero) return kernel(op, launch_tail);
+    return op.has_general_stages() ? Kernels{} : kernel(op, launch_legacy_tail);
   }
 
-  core::Offer image_sums(const Op& op) const {
-    return {{kernel_candidate("image sums kernel", op, hardware_, image_sum_bytes(op), launch_image_sums)}};
+  Kernels one_launch_norm(const Op& op) const {
+    return hardware_.is_hopper() ? one_launch_norm_kernels(op, hardware_) : Kernels{};
+  }
+
+  Kernels training_gradient(const Op& op) const {
+    Kernels kernels = kernel(op, launch_both_gradient_passes, true);
+    append(kernels, one_launch_norm(op));
+    return kernels;
+  }
+
+  static Kernels image_sums(const Op& op) {
+    return {{"image sums kernel", image_sum_bytes(op), launch_image_sums}};
   }
 
   // One thread for all pixels of a channel is too few for a large image.
-  core::Offer global_pool(const Op& op) const {
+  Kernels global_pool(const Op& op) const {
     constexpr std::int64_t kFewPixels = 128;
-    if (op.prologue.affine) return op.half_scale || op.slices.y.pitch != 0 ? core::Offer{} : image_sums(op);
+    if (op.prologue.affine) return op.half_scale || op.slices.y.pitch != 0 ? Kernels{} : image_sums(op);
     return op.shape.h * op.shape.w > kFewPixels && op.slices.y.pitch == 0 ? image_sums(op)
                                                                           : kernel(op, launch_pooling);
   }
 
-  core::Offer convolution(const Op& op) const {
-    core::Offer offer{depthwise_candidates(op, hardware_)};
-    if (hardware_.is_hopper())
-      std::ranges::move(hopper_candidates(op, hardware_), std::back_inserter(offer.candidates));
-    if (hardware_.has_mma())
-      std::ranges::move(halo_candidates(op, hardware_), std::back_inserter(offer.candidates));
-    if (!core::has_only<&core::Epilogue::accumulate>(op)) return offer;
+  Kernels convolution(const Op& op) const {
+    Kernels kernels = depthwise_kernels(op, hardware_);
+    if (hardware_.is_hopper()) append(kernels, hopper_kernels(op, hardware_));
+    if (hardware_.has_mma()) append(kernels, halo_kernels(op, hardware_));
+    return kernels;
+  }
+
+  void add_plain_convolutions(const Op& op, core::Offer& offer) const {
     const core::Offer gemm = cublas_ ? offer_gemm(cublas_, op) : core::Offer{.warning = no_cublas_};
     offer.candidates.insert(offer.candidates.end(), gemm.candidates.begin(), gemm.candidates.end());
     offer.refusal = gemm.refusal;
     offer.warning = op.dtype == DType::kBF16 && hardware_.architecture < 80 ? kNoBf16 : gemm.warning;
-    offer.candidates.push_back(kernel(op, launch_direct_convolution).candidates.front());
-    offer.candidates.back().tier = core::Tier::kLastResort;
-    return offer;
+    Kernel direct = kernel(op, launch_direct_convolution).front();
+    direct.tier = core::Tier::kLastResort;
+    offer.candidates.push_back(candidate(op, direct));
   }
 
   std::string broken_gram_rule(const Op& op) const {
+    if (!op.is_gram() && op.kind != OpKind::kProducts) return {};
     const core::Geometry& g = op.shape;
     const int most = most_gram_channels(hardware_);
     if (core::is_16_bit(op.dtype) && g.c % kVector == 0 && g.k % kVector == 0 && std::max(g.c, g.k) <= most)
@@ -198,23 +241,9 @@ class NativeBackend final : public core::Backend {
     return core::text("the Gram form takes 16-bit activations, with a multiple of 8 channels up to ", most);
   }
 
-  core::Offer gram(const Op& op) const {
-    if (const std::string rule = broken_gram_rule(op); !rule.empty()) return core::refuse(rule);
-    return kernel(op, launch_gram);
-  }
-
-  core::Offer products(const Op& op) const {
-    if (const std::string rule = broken_gram_rule(op); !rule.empty()) return core::refuse(rule);
-    core::Offer offer;
-    if (hardware_.is_hopper()) offer.candidates = hopper_candidates(op, hardware_);
-    if (cublas_ && op.factor() == core::Factor::kNone)
-      offer.candidates.push_back(sliced_product(cublas_, op, hardware_));
-    return offer;
-  }
-
-  core::Offer kernel(const Op& op, const Launcher& launch, bool sums = false) const {
-    return {{kernel_candidate(core::text(core::name(op.kind), " kernel"), op, hardware_,
-                              sums ? partial_sum_bytes(op.shape.c, hardware_.multiprocessors) : 0, launch)}};
+  Kernels kernel(const Op& op, const Launcher& launch, bool sums = false) const {
+    return {{core::text(core::name(op.kind), " kernel"),
+             sums ? partial_sum_bytes(op.shape.c, hardware_.multiprocessors) : 0, launch}};
   }
 
   gpu::Hardware hardware_;

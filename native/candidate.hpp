@@ -1,5 +1,9 @@
-// From a launch to a candidate.
+// One of our own kernels, as it is offered for an op. The backend makes a candidate of it, and attaches any
+// kFinalize itself.
 #pragma once
+
+#include <algorithm>
+#include <iterator>
 
 #include "native/kernels.hpp"
 #include "ops/backend.hpp"
@@ -8,12 +12,15 @@ namespace twinfuse::native {
 
 using Launcher = std::function<void(const Launch&)>;
 
-inline core::Candidate kernel_candidate(std::string name, const core::Op& op, const gpu::Hardware& hardware,
-                                        std::size_t workspace_bytes, const Launcher& launcher) {
-  return core::ready_candidate(std::move(name), workspace_bytes,
-                               [=](const core::Args& args, void* workspace, Stream stream) {
-                                 launcher({op, args, workspace, stream, hardware});
-                               });
-}
+struct Kernel {
+  std::string name;
+  std::size_t workspace_bytes;
+  Launcher launch;
+  core::Tier tier = core::Tier::kFused;
+};
+
+using Kernels = std::vector<Kernel>;
+
+inline void append(Kernels& to, Kernels more) { std::ranges::move(more, std::back_inserter(to)); }
 
 }  // namespace twinfuse::native

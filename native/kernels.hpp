@@ -12,9 +12,10 @@ struct Launch {
   void* workspace;
   Stream stream;
   gpu::Hardware hardware;
+  const Launch* finalize = nullptr;  // On the host: that of an attached kFinalize.
 
   Launch of(const core::Member& member) const {
-    return {member.op, member.pick(args), workspace, stream, hardware};
+    return {member.op, member.pick(args), workspace, stream, hardware, finalize};
   }
 };
 
@@ -50,7 +51,8 @@ void launch_direct_convolution(const Launch& launch);
 // matrix.
 void add_partial_products(const Launch& launch, int parts, bool sums);
 
-// These write an op's per-channel results from a workspace of [blocks, channels] pairs of doubles.
+// These write an op's per-channel results from a workspace of [blocks, channels] pairs of doubles. The first
+// also runs an attached kFinalize.
 void finish_statistics(const Launch& launch,
                        unsigned blocks);  // Sums of y and y^2; k channels in a convolution.
 void finish_gradient_sums(const Launch& launch, unsigned blocks);  // Sums of g and g * (x - mean).

@@ -1,6 +1,7 @@
 #include "compat/check/checker.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/text.hpp"
 #include "compat/check/fault.hpp"
@@ -26,10 +27,13 @@ void count(CheckSummary& summary, const Kernel& kernel, const core::Op& op, cons
   pair->worst = std::max(pair->worst, share);
 }
 
-// Those of all the twins, one after the other.
-std::vector<std::size_t> tensor_bytes_of(const std::vector<Twin>& twins) {
+// Those of all the twins, one after the other, and then of the live op's transient results.
+std::vector<std::size_t> tensor_bytes_of(const Kernel& live, const std::vector<Twin>& twins) {
   std::vector<std::size_t> all;
   for (const Twin& twin : twins) all.insert(all.end(), twin.tensor_bytes.begin(), twin.tensor_bytes.end());
+  for (const core::PortInfo& info : core::ports(live.op)) {
+    if (info.transient) all.push_back(info.bytes());
+  }
   return all;
 }
 
@@ -84,16 +88,21 @@ Checker::Pass::Pass(Checker& checker, const std::vector<const Instruction*>& ins
       comparator_(checker.platform_, stream),
       twins_(checker.twins_.of(instructions)) {
   std::size_t most = 0;
-  for (const auto& [kernel, twins] : twins_) most = std::max(most, Scratch::total(tensor_bytes_of(*twins)));
+  for (const auto& [kernel, twins] : twins_)
+    most = std::max(most, Scratch::total(tensor_bytes_of(*kernel, *twins)));
   // If the largest does not fit, the others may still.
   unless_out_of_memory([&] { scratch_.take(most); });
 }
 
-// Comes before the live op, which overwrites the old values of what it updates.
-std::vector<Checker::Pass::SecondRun> Checker::Pass::prepare(const Kernel& live, const core::Args& all,
+// Comes before the live op, which overwrites the old values of what it updates. `all` gains room for the
+// transient results.
+std::vector<Checker::Pass::SecondRun> Checker::Pass::prepare(const Kernel& live, core::Args& all,
                                                              const std::vector<Twin>& twins) {
   core::Device& device = *checker_.platform_.device;
-  const std::vector<void*> pieces = scratch_.carve(tensor_bytes_of(twins));
+  const std::vector<void*> pieces = scratch_.carve(tensor_bytes_of(live, twins));
+  for (auto last = pieces.rbegin(); const core::PortInfo& info : core::ports(live.op) | std::views::reverse) {
+    if (info.transient) all[info.port] = *last++;
+  }
   std::vector<SecondRun> runs;
   for (auto next = pieces.begin(); const Twin& twin : twins) {
     const core::Args args = twin.member.pick(all);
@@ -127,7 +136,7 @@ void Checker::Pass::run_twin(const Twin& twin, const std::vector<void*>& address
   run_instructions(twin, addresses, stream_);
 }
 
-void Checker::Pass::run(const Instruction& instruction, const core::Args& args, void* workspace,
+void Checker::Pass::run(const Instruction& instruction, core::Args args, void* workspace,
                         const SaveReplay& save) {
   const Kernel& kernel = *instruction.kernel;
   const auto twins = twins_.find(&kernel);
@@ -147,11 +156,18 @@ void Checker::Pass::run(const Instruction& instruction, const core::Args& args, 
       run_twin(all[i], seconds[i].addresses);
       repairs.push_back(judge(instruction, instruction.layer_of(i), seconds[i].problem, all[i], save));
     }
+    std::set<core::Port> changed;  // Of the group's.
     for (std::size_t i = 0; i < all.size(); ++i) {
-      if (repairs[i]) repair(all[i], seconds[i].problem);
+      const Twin& twin = all[i];
+      const bool stale = std::ranges::any_of(twin.ports, [&](const core::PortInfo& info) {
+        return info.reads() && changed.contains(twin.member.place(info.port));
+      });
+      if (repairs[i]) repair(twin, seconds[i].problem);
+      if (stale) run_again(twin.member, seconds[i].problem);
+      for (const core::PortInfo& info : twin.ports) {
+        if (info.writes() && (repairs[i] || stale)) changed.insert(twin.member.place(info.port));
+      }
     }
-    if (repairs.front() && kernel.op.companion.link == core::Link::kResult)
-      run_again(all.back().member, seconds.back().problem);
   };
   if (!ready || !unless_out_of_memory(run_and_judge))
     checker_.update([](CheckSummary& summary) { ++summary.skipped; });
@@ -204,7 +220,7 @@ bool Checker::Pass::judge(const Instruction& instruction, const std::string& lay
   return checker_.options_.on_mismatch == OnMismatch::kBan && twin.lead && !second.failed() && !excused;
 }
 
-// A group's second op, after its input was repaired.
+// A member of a group, after its input was repaired.
 void Checker::Pass::run_again(const core::Member& member, const core::Problem& problem) {
   core::Device& device = *checker_.platform_.device;
   Twin alone = checker_.twins_.stand_in(member);

@@ -25,7 +25,7 @@ class Checker {
     Pass(Checker& checker, const std::vector<const Instruction*>& instructions, Stream stream);
     // Runs one of those instructions as an unchecked pass would, and compares its outputs.
     // `save` writes a replay of the instruction's layer, and returns the file's name.
-    void run(const Instruction& instruction, const core::Args& args, void* workspace, const SaveReplay& save);
+    void run(const Instruction& instruction, core::Args args, void* workspace, const SaveReplay& save);
     bool has_mismatched() const { return mismatched_; }
 
    private:
@@ -34,7 +34,7 @@ class Checker {
       std::vector<void*> addresses;  // Of the twin's tensors.
     };
 
-    std::vector<SecondRun> prepare(const Kernel& live, const core::Args& all, const std::vector<Twin>& twins);
+    std::vector<SecondRun> prepare(const Kernel& live, core::Args& all, const std::vector<Twin>& twins);
     void run_twin(const Twin& twin, const std::vector<void*>& addresses);
     // Returns whether the twin's results are to replace the live ones.
     bool judge(const Instruction& instruction, const std::string& layer, const core::Problem& problem,

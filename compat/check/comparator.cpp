@@ -52,7 +52,7 @@ std::vector<Finding> open_findings(const core::Problem& problem, Against against
   return findings;
 }
 
-// One for each of the op's members. The second reads what the first wrote in this run.
+// One for each of the op's members. Each reads what the earlier ones wrote in this run.
 std::vector<core::Problem> problems_of_members(const core::Problem& problem) {
   std::vector<core::Problem> all;
   core::Args inputs = problem.in;

@@ -20,7 +20,7 @@ bool suits(const PlantedFault& fault, const core::Op& op, bool exact) {
   return op.kind == OpKind::kFinalize || op.kind == OpKind::kNorm;
 }
 
-// The last one that the fault is for, since spoiling a group's first result would also put its second op in
+// The last one that the fault is for, since spoiling a member's result would also put those that read it in
 // the wrong.
 std::optional<core::Member> target_in(const PlantedFault& fault, const Instruction& instruction) {
   if (fault.kind == PlantedFault::Kind::kNone) return std::nullopt;
@@ -47,8 +47,10 @@ std::string_view target_of(PlantedFault::Kind kind) {
 }
 
 void miswire(const PlantedFault& fault, Instruction& instruction) {
-  if (fault.kind == PlantedFault::Kind::kWrongWiring && targets(fault, instruction))
-    std::swap(instruction.tensors[core::Port::kGamma], instruction.tensors[core::Port::kBeta]);
+  const std::optional<core::Member> target = target_in(fault, instruction);
+  if (fault.kind != PlantedFault::Kind::kWrongWiring || !target) return;
+  std::swap(instruction.tensors[target->place(core::Port::kGamma)],
+            instruction.tensors[target->place(core::Port::kBeta)]);
 }
 
 void plant(const PlantedFault& fault, const Instruction& instruction, const core::Args& args,

@@ -59,8 +59,9 @@ TWINFUSE_PORTABLE Sources sources_of(const Problem& problem) {
               .old = op.epilogue.accumulate ? in[Port::kDx] : nullptr,
               .mask = in[Port::kMask]};
     case OpKind::kBnApply:
-      return {
-          .x = in[Port::kX], .dy = in[Port::kDy], .old = op.epilogue.accumulate ? in[Port::kDx] : nullptr};
+      return {.x = in[Port::kX],
+              .dy = op.prologue.unpool ? nullptr : in[Port::kDy],
+              .old = op.epilogue.accumulate ? in[Port::kDx] : nullptr};
     case OpKind::kTailGrad:
     case OpKind::kBnSums:
     case OpKind::kBiasGrad:

@@ -89,9 +89,12 @@ TWINFUSE_PORTABLE Expected expected_in_channel(const auto& channel, Port port, c
   if (kind == kTail || kind == kNorm) return tail_output(channel, port, at);
   if (kind == kConvForward || kind == kActivationMask)  // A mask.
     return {(channel.general ? channel.op.activation().kinks().inside(at.x) : !(at.x <= 0)) ? 1.0 : 0.0};
-  if (kind == kActivationGrad || (kind == kTailGrad && port == Port::kDz)) return gated(channel, port, at);
-  if (kind == kTailGrad) return batch_norm_gradient(channel, at, means);
-  if (kind == kBnApply) return applied_coefficients(channel, at);
+  if (kind == kActivationGrad || kind == kTailGrad || kind == kBnApply) {
+    const bool as_given = kind == kBnApply && channel.op.gate() == Gate::kNone;
+    const Expected g = as_given ? Expected{at.dy} : gated(channel, port, at);
+    if (kind == kBnApply) return applied_coefficients(channel, at, g);
+    return kind == kTailGrad && port != Port::kDz ? batch_norm_gradient(channel, at, g, means) : g;
+  }
   if (kind == kMaxPool || kind == kPoolArgmax) return max_pooled(channel, port, at.row);
   if (kind == kMaxPoolGrad) return max_pool_gradient(channel, at.row);
   return added(channel, port, at);

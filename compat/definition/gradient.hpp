@@ -28,7 +28,7 @@ TWINFUSE_PORTABLE Expected arriving(const Channel& channel, const Element& at) {
   if (op.kind == OpKind::kProducts && op.prologue.factor != Factor::kNone)
     return {at.dy *
             image_factor(channel.problem, at.row / static_cast<std::uint32_t>(channel.p * channel.q))};
-  if (op.kind != OpKind::kTailGrad || !op.prologue.unpool) return {at.dy + at.old};
+  if (op.family() != Family::kNormGradient || !op.prologue.unpool) return {at.dy + at.old};
   const Expected sum = max_pool_gradient(channel, at.row);
   return {rounded(op.dtype, sum.value), is_16_bit(op.dtype) ? 0 : sum.tolerance};
 }
@@ -158,12 +158,11 @@ TWINFUSE_PORTABLE GradientMeans gradient_means(const Problem& problem, std::int6
   return {{dbeta.value / rows, dbeta.tolerance / rows}, {dgamma.value / rows, dgamma.tolerance / rows}};
 }
 
-// dx of kTailGrad.
-TWINFUSE_PORTABLE Expected batch_norm_gradient(const auto& channel, const Element& at,
+// dx of kTailGrad, from the gated gradient.
+TWINFUSE_PORTABLE Expected batch_norm_gradient(const Channel& channel, const Element& at, Expected inner,
                                                const GradientMeans& means) {
   const Problem& problem = channel.problem;
   const double scale = channel.gamma * channel.invstd, math = 16 * problem.math_unit();
-  Expected inner = gated(channel, Port::kDx, at);
   inner.tolerance += math * fabs(inner.value);
   if (problem.op.mode == Mode::kTrain) {
     const Normalized xhat = normalized(at.x, channel.mean, channel.invstd);
@@ -174,14 +173,14 @@ TWINFUSE_PORTABLE Expected batch_norm_gradient(const auto& channel, const Elemen
   return {scale * inner.value, fabs(scale) * inner.tolerance + problem.storage(scale * inner.value)};
 }
 
-TWINFUSE_PORTABLE Expected applied_coefficients(const Channel& channel, const Element& at) {
+TWINFUSE_PORTABLE Expected applied_coefficients(const Channel& channel, const Element& at, Expected g) {
   const Problem& problem = channel.problem;
-  const double first = channel.coef_dy * at.dy, second = channel.coef_x * at.x, third = channel.coef_bias;
+  const double first = channel.coef_dy * g.value, second = channel.coef_x * at.x, third = channel.coef_bias;
   const double own = first + second + third, value = own + at.old;
   // Separate calls store the gradient before they add it.
   const double stored = problem.op.epilogue.accumulate ? fabs(own) + fabs(value) : value;
-  return {value,
-          problem.storage(stored) + 8 * problem.math_unit() * (fabs(first) + fabs(second) + fabs(third))};
+  return {value, problem.storage(stored) + fabs(channel.coef_dy) * g.tolerance +
+                     8 * problem.math_unit() * (fabs(first) + fabs(second) + fabs(third))};
 }
 
 }  // namespace twinfuse::core

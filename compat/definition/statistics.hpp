@@ -104,7 +104,8 @@ TWINFUSE_PORTABLE Expected finalized(const Problem& problem, Port port, std::int
 
   const double narrow = op.half_scale ? 4 * unit_roundoff(DType::kF16) : math;
   const double lost = 4 * smallest(op.scale_dtype());
-  const double scale = problem.input(Port::kGamma, c) * (is_constant(op, stats.variance.value) ? 0 : invstd);
+  const double scale =
+      problem.input(Port::kGamma, c) * (is_constant(op.prologue.moments, stats.variance.value) ? 0 : invstd);
   const double shift = stats.mean.value * scale;
   if (port == Port::kScale) return {scale, (relative + narrow) * fabs(scale) + lost};
   const double beta = problem.input(Port::kBeta, c);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "compat/definition/problem.hpp"
+#include "ops/group.hpp"
 
 namespace twinfuse::core {
 
@@ -21,6 +22,19 @@ struct TrialData {
   TrialKind kind = TrialKind::kNoise;
   bool ends_only =
       false;  // The port has its noise already, so only the places for a NaN or Inf need writing.
+  double gain = 1;
+
+  // For a port of any op, a group too. Where a kBnApply makes a weight gradient's dy, that is made small
+  // enough for its sums to fit f16, and has no mean that would hide their errors.
+  static TrialData of(const Op& whole, const PortInfo& info, void* data, TrialKind kind = TrialKind::kNoise,
+                      bool ends_only = false) {
+    const auto [op, port] = origin_of(whole, info.port);
+    TrialData task{op, port, data, element_count(info.shape), kind, ends_only};
+    const bool has_dw = whole.kind == OpKind::kWeightGrad || whole.companion.kind == OpKind::kWeightGrad;
+    if (whole.attached.bn_apply != Made::kNo && has_dw)
+      task.gain = fmin(0.5, 512 / static_cast<double>(whole.shape.output_rows()));
+    return task;
+  }
 
   TWINFUSE_PORTABLE std::int64_t count() const {
     return ends_only && last_pixel() < elements ? last_pixel() + 1 : elements;
@@ -61,14 +75,14 @@ struct TrialData {
     return static_cast<double>(op.shape.rows()) * (covariance + channel_mean(row) * channel_mean(column));
   }
 
-  TWINFUSE_PORTABLE double channel_value(std::int64_t c) const {
-    const std::uint64_t random = bits(port, c);
+  TWINFUSE_PORTABLE double channel_value(Port of, std::int64_t c) const {
+    const std::uint64_t random = bits(of, c);
     // Never the last channel: losing that one is how kernels go wrong on odd counts, and a zero would hide
     // it.
     const bool dead = c + 1 < elements && c % 8 == (elements > 3 ? 2 : 0);
     const double mean = channel_mean(c), positive = 0.5 + uniform(random);
     const auto rows = static_cast<double>(op.shape.rows());
-    switch (port) {
+    switch (of) {
       case Port::kMean:
       case Port::kRunningMean:
         return mean;
@@ -115,7 +129,12 @@ struct TrialData {
   }
 
   TWINFUSE_PORTABLE double value(std::int64_t i) const {
-    if (is_per_channel(port)) return channel_value(i);
+    if (port == Port::kCoefBias && gain != 1) {
+      const double rest = fmin(1.0, 8 / sqrt(static_cast<double>(op.shape.rows()))) * channel_value(port, i);
+      return gain * (rest - shift(i) * channel_value(Port::kCoefX, i));
+    }
+    if (is_per_channel(port))
+      return channel_value(port, i) * (port == Port::kCoefDy || port == Port::kCoefX ? gain : 1);
     if (is_activated()) return activation_input(bits(port, i));
     const Geometry& g = op.shape;
     const std::uint64_t random = bits(port, i);
@@ -143,7 +162,9 @@ struct TrialData {
         // matter.
         if (op.kind == OpKind::kWeightGrad)
           return (noise + swing(i)) * fmin(1.0, 32 / sqrt(static_cast<double>(g.output_rows())));
-        return op.is_convolution() ? noise : noise + 0.5 + 0.5 * bell(bits(Port::kX, i));
+        return op.is_convolution() || gain != 1 ? noise : noise + 0.5 + 0.5 * bell(bits(Port::kX, i));
+      case Port::kDx:
+        return gain * noise;
       case Port::kFactor:
         return i % 4 == 1 ? 0 : (i % 8 == 6 ? -1 : 1) * (0.5 + uniform(random));
       case Port::kMask:
@@ -173,8 +194,9 @@ struct TrialData {
     const Geometry& g = op.shape;
     switch (port) {
       case Port::kX:
-      case Port::kDx:
         return flat_activation(i, g.c);
+      case Port::kDx:
+        return gain * flat_activation(i, g.c);
       case Port::kDy: {
         if (op.kind == OpKind::kDataGrad) return flat_activation(i, g.k);
         const std::int64_t channels = op.is_convolution() ? g.k : g.c;
@@ -190,9 +212,9 @@ struct TrialData {
       case Port::kMoment1:
         return round_to(op.dtype, level(Port::kX, i)) + (i % 4 == 0 ? 0 : 1e-3 * bell(bits(port, i)));
       case Port::kInvStd:
-        return 30 * channel_value(i);
+        return 30 * channel_value(port, i);
       case Port::kMoment2:
-        return i % 4 == 0 ? 0 : 1e-3 * channel_value(i);
+        return i % 4 == 0 ? 0 : 1e-3 * channel_value(port, i);
       default:
         return value(i);
     }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "ops/group.hpp"
+
 namespace twinfuse::compat {
 
 void add_once(std::vector<CandidateReport>& list, const std::vector<CandidateReport>& more) {
@@ -74,7 +76,7 @@ void expand(const Choice& choice, const core::Step& step, std::vector<std::size_
   if (choice.kernel) {
     const std::size_t bytes = choice.kernel->plan->workspace_bytes();
     out.push_back({choice.kernel, step.tensors, bytes == 0 ? core::kNoTensor : add_tensor(bytes), step.layer,
-                   step.companion_layer});
+                   step.member_layers});
     return;
   }
   const core::Program& inner = choice.decomposition;
@@ -84,11 +86,20 @@ void expand(const Choice& choice, const core::Step& step, std::vector<std::size_
     outer.push_back(i < core::kPortCount ? step.tensors[static_cast<core::Port>(i)]
                                          : add_tensor(inner.tensor_bytes[i]));
   }
+  auto name = step.member_layers.begin();  // A group's parts keep its members in order.
   for (std::size_t i = 0; i < inner.steps.size(); ++i) {
-    core::Step part{
-        inner.steps[i].op, {}, i > 0 && !step.companion_layer.empty() ? step.companion_layer : step.layer};
-    for (const core::PortInfo& info : core::ports(part.op))
-      part.tensors[info.port] = outer[inner.steps[i].tensors[info.port]];
+    core::Step part{inner.steps[i].op, {}, step.layer};
+    for (const core::Member& member : core::members(part.op)) {
+      if (name == step.member_layers.end()) break;
+      if (member.role == core::Role::kFirst) part.layer = *name;
+      if (part.op.is_group()) part.member_layers.push_back(*name);
+      ++name;
+    }
+    for (const core::PortInfo& info : core::ports(part.op)) {
+      core::TensorId& tensor = outer[inner.steps[i].tensors[info.port]];
+      if (tensor == core::kNoTensor && !info.transient) tensor = add_tensor(info.bytes());
+      part.tensors[info.port] = tensor;
+    }
     expand(*choice.parts[i], part, tensor_bytes, out);
   }
 }

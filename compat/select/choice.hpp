@@ -67,11 +67,12 @@ struct Instruction {
   KernelPtr kernel;
   core::Binding tensors;
   core::TensorId workspace = core::kNoTensor;
-  std::string layer, companion_layer;  // As in a Step.
-  core::RangeGuard guard = {};         // For an op that finalizes raw sums.
+  std::string layer;  // These two are as in a Step.
+  std::vector<std::string> member_layers = {};
+  core::RangeGuard guard = {};  // For an op that finalizes raw sums.
 
   const std::string& layer_of(std::size_t member) const {
-    return member > 0 && !companion_layer.empty() ? companion_layer : layer;
+    return member_layers.empty() ? layer : member_layers[member];
   }
 
   // `addresses` has one entry for each tensor.

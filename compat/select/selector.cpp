@@ -182,7 +182,23 @@ ChoicePtr Selector::Session::recall(const Op& op, const Policy& policy) {
   return choice.found() ? std::make_shared<Choice>(std::move(choice)) : nullptr;
 }
 
+// What finalizing adds to a kernel's time is less than the noise in that. So the plan that wins without it
+// takes it on, if it can.
+Choice Selector::Session::finalizing(const Op& op, const Policy& policy) {
+  Choice split = decomposed(op, policy);
+  const KernelPtr winner = split.found() ? split.parts.front()->kernel : nullptr;
+  if (!winner) return split;
+  Choice whole{.op = op, .rejected = split.parts.front()->rejected};
+  for (Entry& entry : offers_.answer(*backends(winner->backend).at(0), op).entries) {
+    if (entry.candidate.name != winner->name) continue;
+    entry.microseconds = winner->microseconds;
+    if (contend(whole, {&entry}, false)) return whole;
+  }
+  return with_rejected(std::move(split), whole.failures());
+}
+
 Choice Selector::Session::mix(const Op& op, const Policy& policy) {
+  if (op.attached.finalize && policy.tune) return finalizing(op, policy);
   Choice whole{op};
   const auto compete_all = [&] {
     return compete(whole, backends(""), {Tier::kFused, Tier::kUnfused}, policy);

@@ -46,6 +46,7 @@ class Selector {
 
     Backends backends(std::string_view name) const;
     ChoicePtr recall(const core::Op& op, const Policy& policy);
+    Choice finalizing(const core::Op& op, const Policy& policy);
     Choice mix(const core::Op& op, const Policy& policy);
     Choice prefer_own(const core::Op& op, const Policy& policy);
     Choice decomposed(const core::Op& op, const Policy& policy);

@@ -34,7 +34,7 @@ Trial::Trial(const Platform& platform, TrialMemory& memory, const core::Op& op, 
   for (const core::PortInfo& info : ports_) {
     if (info.reads()) slots.push_back(&problem_.in[info.port]);
     if (info.writes()) slots.push_back(&problem_.out[info.port]);
-    if (info.writes() && repeatable) slots.push_back(&problem_.other[info.port]);
+    if (info.writes() && repeatable && !info.transient) slots.push_back(&problem_.other[info.port]);
     sizes.resize(slots.size(), info.bytes());
   }
   const std::vector<void*> pieces = memory.tensors.carve(sizes);
@@ -42,14 +42,20 @@ Trial::Trial(const Platform& platform, TrialMemory& memory, const core::Op& op, 
   // A plan takes one set of pointers, so each set of outputs also points at the inputs.
   for (const core::PortInfo& info : ports_) {
     if (!info.writes()) problem_.out[info.port] = problem_.other[info.port] = problem_.in[info.port];
+    if (info.transient) problem_.other[info.port] = problem_.out[info.port];
   }
 }
 
+core::Args Trial::without_transients(core::Args args) const {
+  for (const core::PortInfo& info : ports_) {
+    if (info.transient) args[info.port] = nullptr;
+  }
+  return args;
+}
+
 void Trial::generate(const core::PortInfo& info, void* data, bool ends_only) {
-  const auto [op, port] = core::origin_of(problem_.op, info.port);
-  platform_.inspector->apply(core::TrialData{op, port, data, element_count(info.shape),
-                                             inputs_.value_or(TrialKind::kNoise), ends_only},
-                             stream_);
+  platform_.inspector->apply(
+      core::TrialData::of(problem_.op, info, data, inputs_.value_or(TrialKind::kNoise), ends_only), stream_);
 }
 
 void Trial::prepare_inputs(TrialKind kind) {
@@ -67,7 +73,8 @@ void Trial::run(const core::Plan& plan, const core::Args& outputs) {
   void* workspace = memory_.workspace.take(plan.workspace_bytes());
   poison(device, workspace, plan.workspace_bytes(), stream_);
   for (const core::PortInfo& info : ports_) {
-    if (info.access == core::Access::kWrite) poison(device, outputs[info.port], info.bytes(), stream_);
+    if (info.access == core::Access::kWrite && outputs[info.port] != nullptr)
+      poison(device, outputs[info.port], info.bytes(), stream_);
     if (info.access == core::Access::kUpdate) generate(info, outputs[info.port], false);
   }
   plan.run(outputs, workspace, stream_);
@@ -89,7 +96,7 @@ std::string Trial::admit(const core::Plan& plan, bool exact, Scrutiny scrutiny) 
       return "it leaves a NaN or Inf: " + found;
   }
   if (repeatable_) {
-    run(plan, problem_.other);
+    run(plan, without_transients(problem_.other));
     if (std::string found = fault(Against::kSameBits); !found.empty()) return "two runs differ: " + found;
   }
   if (scrutiny == Scrutiny::kFamiliar) return {};
@@ -107,10 +114,11 @@ std::string Trial::admit(const core::Plan& plan, bool exact, Scrutiny scrutiny) 
 
 double Trial::microseconds(const core::Plan& plan) {
   prepare_inputs(TrialKind::kNoise);
-  run(plan, problem_.out);
+  const core::Args args = without_transients(problem_.out);
+  run(plan, args);
   platform_.device->synchronize(stream_);
   void* workspace = memory_.workspace.take(plan.workspace_bytes());
-  return platform_.device->time([&] { plan.run(problem_.out, workspace, stream_); }, stream_);
+  return platform_.device->time([&] { plan.run(args, workspace, stream_); }, stream_);
 }
 
 }  // namespace twinfuse::compat

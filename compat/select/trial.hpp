@@ -29,7 +29,8 @@ bool minds_flat_data(const core::Op& op);
 // ErrorCode::kOutOfMemory.
 class Trial {
  public:
-  // With `repeatable`, a plan must also give the same bits twice.
+  // With `repeatable`, a plan must also give the same bits twice; the second time without its transient
+  // results.
   Trial(const Platform& platform, TrialMemory& memory, const core::Op& op, bool repeatable);
 
   // Empty if the plan is right; otherwise what is wrong. `exact` is what its candidate claims.
@@ -37,6 +38,7 @@ class Trial {
   double microseconds(const core::Plan& plan);
 
  private:
+  core::Args without_transients(core::Args args) const;
   void generate(const core::PortInfo& info, void* data, bool ends_only);
   void prepare_inputs(core::TrialKind kind);
   void run(const core::Plan& plan, const core::Args& outputs);

@@ -41,30 +41,36 @@ __device__ void store_block_sums(const Columns& columns, const float (&first)[kW
   store_block_sums(columns, sums, workspace);
 }
 
-// One warp a channel.
-template <class Finish>
+// One warp a channel. Nearly all its time is spent waiting, so it has its loads under way together.
+template <class Finisher, class... More>
 __global__ void __launch_bounds__(gpu::kThreads)
-    finish_sums_kernel(const __grid_constant__ Launch launch, unsigned blocks) {
+    finish_sums_kernel(const __grid_constant__ Launch launch, unsigned blocks, More... more) {
+  constexpr unsigned kInFlight = 9;
   const auto channels = static_cast<unsigned>(launch.op.shape.c);
   const unsigned channel = (blockIdx.x * gpu::kThreads + threadIdx.x) / 32;
   if (channel >= channels) return;
+  const Finisher finisher(launch, channel, more...);
   double2 total{0, 0};
-#pragma unroll 4
-  for (unsigned block = threadIdx.x % 32; block < blocks; block += 32) {
-    const double2 part = static_cast<const double2*>(launch.workspace)[block * channels + channel];
-    total = {total.x + part.x, total.y + part.y};
-  }
+  in_flight_masked<kInFlight>(
+      threadIdx.x % 32, 32, blocks,
+      [&](unsigned block) {
+        return static_cast<const double2*>(launch.workspace)[block * channels + channel];
+      },
+      [&](double2 part, unsigned /*block*/) {
+        total = {total.x + part.x, total.y + part.y};
+      });
   for (unsigned distance = 1; distance < 32; distance *= 2) {
     total.x += __shfl_xor_sync(~0U, total.x, distance);
     total.y += __shfl_xor_sync(~0U, total.y, distance);
   }
-  if (threadIdx.x % 32 == 0) Finish::write(launch, channel, total);
+  if (threadIdx.x % 32 == 0) finisher.write(total);
 }
 
-// Calls Finish::write(launch, channel, total) for each channel.
-template <class Finish>
-void finish_sums(const Launch& launch, unsigned blocks) {
-  start(launch, finish_sums_kernel<Finish>, gpu::blocks_for(launch.op.shape.c * 32, 1 << 30), launch, blocks);
+// Calls Finisher(launch, channel, more...).write(total) for each channel.
+template <class Finisher, class... More>
+void finish_sums(const Launch& launch, unsigned blocks, const More&... more) {
+  void (*const kernel)(Launch, unsigned, More...) = finish_sums_kernel<Finisher, More...>;
+  start(launch, kernel, gpu::blocks_for(launch.op.shape.c * 32, 1 << 30), launch, blocks, more...);
 }
 
 }  // namespace twinfuse::native

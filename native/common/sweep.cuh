@@ -11,6 +11,9 @@ namespace twinfuse::native {
 // forward.
 enum class Direction { kForward, kReverse };
 
+// Keeps the loads before it from being moved down to their uses, where each would wait for memory in turn.
+__device__ inline void issue_loads() { __syncwarp(__activemask()); }
+
 // Calls use(load(step), step) for every `stride`th step below `end`, with several loads in flight.
 template <unsigned kInFlight, class Load, class Use>
 __device__ __forceinline__ void in_flight(unsigned step, unsigned stride, unsigned end, const Load& load,
@@ -24,6 +27,25 @@ __device__ __forceinline__ void in_flight(unsigned step, unsigned stride, unsign
   }
 #pragma unroll 1
   for (; step < end; step += stride) use(load(step), step);
+}
+
+// Likewise for a loop of a few steps, in which the last ones must not wait for memory one by one. It loads
+// the first step of a batch again in the place of those that do not exist.
+template <unsigned kInFlight, class Load, class Use>
+__device__ __forceinline__ void in_flight_masked(unsigned step, unsigned stride, unsigned end,
+                                                 const Load& load, const Use& use) {
+#pragma unroll 1
+  for (; step < end; step += kInFlight * stride) {
+    decltype(load(0U)) loaded[kInFlight];
+#pragma unroll
+    for (unsigned u = 0; u < kInFlight; ++u)
+      loaded[u] = load(step + u * stride < end ? step + u * stride : step);
+    issue_loads();
+#pragma unroll
+    for (unsigned u = 0; u < kInFlight; ++u) {
+      if (step + u * stride < end) use(loaded[u], step + u * stride);
+    }
+  }
 }
 
 // How a block's threads share a tensor: `lanes` of them across a row, and `slots` rows at a time. Each row of
@@ -66,6 +88,12 @@ struct Sweep : Columns {
     in_flight<kInFlight>(
         first(), stride(), rows, [&](unsigned step) { return load(row(step)); },
         [&](const auto& loaded, unsigned step) { use(loaded, row(step)); });
+  }
+
+  // For a few rows, going forward.
+  template <unsigned kInFlight, class Load, class Use>
+  __device__ __forceinline__ void run_masked(const Load& load, const Use& use) const {
+    in_flight_masked<kInFlight>(first(), stride(), rows, load, use);
   }
 };
 

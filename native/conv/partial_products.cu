@@ -1,10 +1,12 @@
 // Adding up the parts of a matrix product, in a fixed order.
-#include "native/common/pack.cuh"
+#include "native/common/sweep.cuh"
 
 namespace twinfuse::native {
 namespace {
 
 using Quad = Pack<float, 4>;
+
+constexpr unsigned kPartsAThread = 8, kMostWays = 32;
 
 // `ways` threads, a power of two, share the parts of each Quad.
 template <class T>
@@ -15,12 +17,13 @@ __global__ void __launch_bounds__(gpu::kThreads)
   const unsigned width = gpu::kThreads / ways, quad = blockIdx.x * width + threadIdx.x % width;
   Quad total{};
   if (quad < quads) {
-#pragma unroll 8
-    for (int part = threadIdx.x / width; part < parts; part += ways) {
-      const Quad values = Quad::load(partial + std::size_t{4} * part * quads, quad);
+    in_flight_masked<kPartsAThread>(
+        threadIdx.x / width, ways, parts,
+        [&](unsigned part) { return Quad::load(partial + std::size_t{4} * part * quads, quad); },
+        [&](const Quad& values, unsigned /*part*/) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) total.values[i] += values[i];
-    }
+          for (int i = 0; i < 4; ++i) total.values[i] += values[i];
+        });
   }
   total.store(shared, threadIdx.x);
   __syncthreads();
@@ -40,7 +43,6 @@ __global__ void __launch_bounds__(gpu::kThreads)
 }  // namespace
 
 void add_partial_products(const Launch& launch, int parts, bool sums) {
-  constexpr unsigned kPartsAThread = 8, kMostWays = 32;
   const core::Geometry& g = launch.op.shape;
   const auto matrix_quads = static_cast<unsigned>(g.k * g.r * g.s * (g.c / g.groups) / 4),
              quads = matrix_quads + static_cast<unsigned>(sums ? g.k / 4 : 0);

@@ -26,6 +26,10 @@ __global__ void __launch_bounds__(kThreads, kBatch > 1 ? resident_blocks(kAgains
   fix<kAgainst>(scan.against);
   fix_pool<kUsualPool>(scan.problem.op);
   constexpr auto kFixedKind = static_cast<OpKind>(kKind);
+  if constexpr (is_fixed<kKind> && kFixedKind == OpKind::kBnApply && !kUsualPool) {
+    scan.problem.op.prologue.unpool = false;
+    scan.problem.op.prologue.activation.gate = scan.problem.op.epilogue.activation.gate = core::Gate::kNone;
+  }
   using Judge =
       core::JudgeOfChannel<!is_fixed<kKind> || core::family_of(kFixedKind) == core::Family::kConvolution,
                            !is_fixed<kKind> || kFixedKind == OpKind::kTailGrad, !is_fixed<kKind>>;
@@ -49,6 +53,7 @@ struct Form {
     const core::Op& op = scan.problem.op;
     if (op.has_general_stages() && scan.against != Against::kItself) return;
     if (op.kind != kKind || scan.port != kPort || (kUsualPool && !has_usual_pool(op))) return;
+    if (kKind == OpKind::kBnApply && !kUsualPool && op.gate() != core::Gate::kNone) return;
     if constexpr (is_fixed<kAgainst>) {
       if (scan.against != kAgainst) return;
     }
@@ -80,7 +85,7 @@ Kernel kernel_for(const Scan& scan) {
                       Form<kTailGrad, kDx>, Form<kTailGrad, kDz>, Form<kBnApply, kDx>, Form<kAdd, kY>,
                       Form<kCopy, kY>, Form<kMaxPool, kY, kAny, true>, Form<kMaxPool, kArgmax, kAny, true>,
                       Form<kMaxPoolGrad, kDx>, Form<kTailGrad, kDx, kAny, true>, Form<kTail, kY, kDefinition>,
-                      Form<kBnApply, kDx, kDefinition>>(scan);
+                      Form<kBnApply, kDx, kDefinition>, Form<kBnApply, kDx, kAny, true>>(scan);
 }
 
 }  // namespace

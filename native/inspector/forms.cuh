@@ -39,7 +39,7 @@ inline bool has_usual_pool(const core::Op& op) {
 template <bool kUsualPool>
 __device__ __forceinline__ void fix_pool(core::Op& op) {
   if constexpr (kUsualPool) {
-    op.prologue.unpool = op.kind == core::OpKind::kTailGrad;
+    op.prologue.unpool = op.kind != core::OpKind::kMaxPool;
     op.shape.r = op.shape.s = 3;
     op.shape.stride_h = op.shape.stride_w = 2;
     op.shape.dilation_h = op.shape.dilation_w = 1;

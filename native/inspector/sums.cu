@@ -87,6 +87,7 @@ void launch_channel_sums(const core::Problem& problem, ChannelSums* sums, Stream
   if (op.kind == OpKind::kDataGrad) typed = launch_typed<GradientTerms, OpKind::kDataGrad>;
   if (op.kind == OpKind::kActivationGrad) typed = launch_typed<GradientTerms, OpKind::kActivationGrad>;
   if (op.kind == OpKind::kTailGrad) typed = launch_typed<GradientTerms, OpKind::kTailGrad>;
+  // kBnSums has the same terms.
   if (has_usual_pool(op)) typed = launch_typed<GradientTerms, OpKind::kTailGrad, true>;
   if (op.kind == OpKind::kBnSums) typed = launch_typed<GradientTerms, OpKind::kBnSums>;
   // A data gradient's sums are of what it wrote, whatever its stages.

@@ -47,23 +47,6 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) epilogue_kernel(Sweep sweep,
   if (launch.op.epilogue.bn_sums) store_block_sums(sweep, sums.first, sums.second, launch.workspace);
 }
 
-struct WriteGradients {
-  __device__ static void write(const Launch& launch, unsigned c, double2 total) {
-    const auto at = [&](Port port) -> float& { return launch.args.as<float>(port)[c]; };
-    const auto dbeta = static_cast<float>(total.x);
-    at(Port::kDBeta) = dbeta;
-    if (launch.op.kind == core::OpKind::kBiasGrad) return;
-    const auto dgamma = static_cast<float>(total.y * at(Port::kInvStd));
-    at(Port::kDGamma) = dgamma;
-    if (launch.args[Port::kCoefDy] == nullptr) return;
-    const Coefficients result = coefficients(at(Port::kGamma), at(Port::kMean), at(Port::kInvStd), dgamma,
-                                             dbeta, static_cast<float>(launch.op.shape.rows()));
-    at(Port::kCoefDy) = result.dy;
-    at(Port::kCoefX) = result.x;
-    at(Port::kCoefBias) = result.constant;
-  }
-};
-
 template <class Reader, bool kAdds = false>
 __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(Sweep sweep, Launch launch) {
   using P = typename Reader::Packed;
@@ -137,7 +120,7 @@ void with_reader(const core::Op& op, const Body& body) {
 }  // namespace
 
 void finish_gradient_sums(const Launch& launch, unsigned blocks) {
-  finish_sums<WriteGradients>(launch, blocks);
+  finish_sums<GradientFinisher>(launch, blocks);
 }
 
 void launch_gradient_epilogue(const Launch& launch) {

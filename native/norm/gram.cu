@@ -1,5 +1,6 @@
 // The small matrices of a batch norm in the Gram form, in f32. src/ops/op.hpp has the formulas.
-#include "native/common/pack.cuh"
+#include "native/common/finalize.cuh"
+#include "native/common/sweep.cuh"
 #include "native/norm/gram.hpp"
 
 namespace twinfuse::native {
@@ -36,18 +37,19 @@ struct RowBlock {
 
   // The element at row() and first + column(). right(j, quad) gives four neighbours in row j of the right
   // factor.
-  template <class Right>
+  template <unsigned kInFlight, class Right>
   __device__ float multiply(const Quad* left, int terms, int first, int columns, const Right& right) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, quad = first / 4 + lane;
     Quad sums[kRows] = {};
     if (4 * quad < columns) {
-#pragma unroll 8
-      for (int j = warp; j < terms; j += kWarps) {
-        const Quad values = right(j, quad), factors = Quad::load(left, j);
+      in_flight_masked<kInFlight>(
+          warp, kWarps, terms, [&](unsigned j) { return right(j, quad); },
+          [&](const auto& values, unsigned j) {
+            const Quad factors = Quad::load(left, j);
 #pragma unroll
-        for (int i = 0; i < 4 * kRows; ++i)
-          sums[i / 4].values[i % 4] = fmaf(factors[i / 4], values[i % 4], sums[i / 4][i % 4]);
-      }
+            for (int i = 0; i < 4 * kRows; ++i)
+              sums[i / 4].values[i % 4] = fmaf(factors[i / 4], values[i % 4], sums[i / 4][i % 4]);
+          });
     }
     __syncthreads();
 #pragma unroll
@@ -72,12 +74,14 @@ struct RowBlock {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kBlock, 1) moments_kernel(const __grid_constant__ Launch launch) {
+__global__ void __launch_bounds__(kBlock, 2)
+    moments_kernel(const __grid_constant__ Launch launch, const __grid_constant__ Finalizer finalizer) {
   extern __shared__ Quad left[];
   __shared__ RowBlock block;
   const Sizes n(launch);
   const auto floats = [&](Port port) { return launch.args.as<float>(port); };
   const int k = blockIdx.x * kRows + block.row();
+  const Finalizer::Channel own = finalizer.load(k);
   float mean = 0, shift = 0, variance = 0;
   for (int c = block.column(); c < n.c; c += kColumns) {
     const float w = left[c].values[block.row()] =
@@ -88,7 +92,7 @@ __global__ void __launch_bounds__(kBlock, 1) moments_kernel(const __grid_constan
   mean = block.sum(mean) * n.per_pixel;
   shift = block.sum(shift);
   for (int first = 0; first < n.c; first += kColumns) {
-    const float product = block.multiply(left, n.c, first, n.c, [&](int j, int quad) {
+    const float product = block.multiply<6>(left, n.c, first, n.c, [&](int j, int quad) {
       return Quad::load(floats(Port::kProducts), j * n.c / 4 + quad);
     });
     const int c = first + block.column();
@@ -99,9 +103,11 @@ __global__ void __launch_bounds__(kBlock, 1) moments_kernel(const __grid_constan
   }
   variance = block.sum(variance);
   if (block.column() != 0) return;
-  floats(Port::kMoment1)[k] = mean;
-  floats(Port::kMoment2)[k] = core::relu(variance) * static_cast<float>(launch.op.shape.rows());
+  const float2 moments{mean, core::relu(variance) * static_cast<float>(launch.op.shape.rows())};
+  floats(Port::kMoment1)[k] = moments.x;
+  floats(Port::kMoment2)[k] = moments.y;
   floats(Port::kShift)[k] = shift;
+  finalizer.store(k, finalizer.compute(own, moments, shift));
 }
 
 // A warp takes one output channel.
@@ -148,7 +154,7 @@ __global__ void __launch_bounds__(kBlock, 1) correction_kernel(const __grid_cons
   const auto floats = [&](Port port) { return args.as<float>(port); };
   const int c = blockIdx.x * kRows + block.row();
   float size = 0, gradient = 0, cancelled = 0;
-#pragma unroll 4
+#pragma unroll 8
   for (int k = block.column(); k < n.k; k += kColumns) {
     const float invstd = floats(Port::kInvStd)[k];
     const float slope = -floats(Port::kGamma)[k] * invstd * invstd * floats(Port::kDGamma)[k] * n.per_pixel;
@@ -160,9 +166,8 @@ __global__ void __launch_bounds__(kBlock, 1) correction_kernel(const __grid_cons
   const float scale =
       block.sum(size) / sqrtf(static_cast<float>(n.k)) + static_cast<float>(core::smallest(DType::kF32));
   for (int first = 0; first < n.c; first += kColumns) {
-    const float q = block.multiply(left, n.k, first, n.c, [&](int k, int quad) {
-      const auto w = Pack<T, 4>::load(args[Port::kW], k * n.c / 4 + quad);
-      return Quad{{w[0], w[1], w[2], w[3]}};
+    const float q = block.multiply<32>(left, n.k, first, n.c, [&](int k, int quad) {
+      return Pack<T, 4>::load(args[Port::kW], k * n.c / 4 + quad);
     });
     const int j = first + block.column();
     if (j >= n.c) continue;
@@ -181,11 +186,14 @@ void launch_as(const Launch& launch, int most_channels) {
   const core::Geometry& g = launch.op.shape;
   if (launch.op.kind == core::OpKind::kGramWeights)
     return start(launch, weights_kernel<T>, gpu::blocks_for(g.k * 32), launch);
-  const bool moments = launch.op.kind == core::OpKind::kGramMoments;
-  const auto kernel = moments ? moments_kernel<T> : correction_kernel<T>;
-  const auto bytes = static_cast<int>((moments ? g.c : g.k) * sizeof(Quad));
-  if (bytes + sizeof(RowBlock) > 48 << 10) gpu::allow_shared_memory(kernel, most_channels * sizeof(Quad));
-  start(launch, kernel, {(moments ? g.k : g.c) / kRows, kBlock, bytes}, launch);
+  const auto multiply = [&](auto kernel, std::int64_t rows, std::int64_t terms, const auto&... more) {
+    const auto bytes = static_cast<int>(terms * sizeof(Quad));
+    if (bytes + sizeof(RowBlock) > 48 << 10) gpu::allow_shared_memory(kernel, most_channels * sizeof(Quad));
+    start(launch, kernel, {rows / kRows, kBlock, bytes}, launch, more...);
+  };
+  if (launch.op.kind == core::OpKind::kGramMoments)
+    return multiply(moments_kernel<T>, g.k, g.c, Finalizer(launch.finalize));
+  multiply(correction_kernel<T>, g.c, g.k);
 }
 
 }  // namespace

@@ -129,7 +129,11 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) parameter_gradient_kernel(Sw
 }
 
 struct WriteParameterGradients {
-  __device__ static void write(const Launch& launch, unsigned c, double2 total) {
+  const Launch& launch;
+  unsigned c;
+
+  __device__ WriteParameterGradients(const Launch& of, unsigned channel) : launch(of), c(channel) {}
+  __device__ void write(double2 total) const {
     launch.args.as<float>(Port::kDBeta)[c] = static_cast<float>(total.x);
     launch.args.as<float>(Port::kDGamma)[c] = static_cast<float>(total.y);
   }

@@ -1,5 +1,6 @@
 // Batch statistics, and folding them into a scale and a bias.
 #include "native/common/channel_sums.cuh"
+#include "native/common/finalize.cuh"
 #include "native/common/pivoted_sums.cuh"
 
 namespace twinfuse::native {
@@ -18,49 +19,37 @@ __global__ void __launch_bounds__(gpu::kThreads) statistics_kernel(Sweep sweep, 
   store_block_sums(sweep, sums, launch.workspace);
 }
 
-struct WriteMoments {
-  __device__ static void write(const Launch& launch, unsigned c, double2 total) {
-    const bool raw = launch.op.moments() == core::Moments::kRaw;
-    const double mean = total.x / static_cast<double>(launch.op.shape.rows());
-    launch.args.as<float>(Port::kMoment1)[c] = static_cast<float>(raw ? total.x : mean);
-    launch.args.as<float>(Port::kMoment2)[c] =
-        static_cast<float>(raw ? total.y : core::relu(total.y - total.x * mean));
+class MomentFinisher {
+ public:
+  __device__ MomentFinisher(const Launch& launch, unsigned channel, const Finalizer& finalizer)
+      : launch_(launch), channel_(channel), finalizer_(finalizer), own_(finalizer.load(channel)) {}
+
+  __device__ void write(double2 total) const {
+    const float2 moments = launch_.op.moments() == core::Moments::kRaw
+                               ? float2{static_cast<float>(total.x), static_cast<float>(total.y)}
+                               : centred_moments(total, launch_.op.shape.rows());
+    launch_.args.as<float>(Port::kMoment1)[channel_] = moments.x;
+    launch_.args.as<float>(Port::kMoment2)[channel_] = moments.y;
+    finalizer_.store(channel_, finalizer_.compute(own_, moments));
   }
+
+ private:
+  const Launch& launch_;
+  unsigned channel_;
+  const Finalizer& finalizer_;
+  Finalizer::Channel own_;
 };
 
 struct Finalize {
-  core::Op op;
-  core::Args args;
+  Finalizer finalizer;
+  std::int64_t channels;
+  const float *moment1, *moment2, *shift;  // Each may be null.
 
-  __host__ __device__ std::int64_t count() const { return op.shape.c; }
+  __host__ __device__ std::int64_t count() const { return channels; }
 
   __device__ void apply(std::int64_t c) const {
-    float& running_mean = args.as<float>(Port::kRunningMean)[c];
-    float& running_var = args.as<float>(Port::kRunningVar)[c];
-    const float gamma = args.as<float>(Port::kGamma)[c], beta = args.as<float>(Port::kBeta)[c];
-    double mean = running_mean, variance = running_var;
-    if (op.mode == Mode::kTrain) {
-      const auto rows = static_cast<double>(op.shape.rows());
-      mean = args.as<float>(Port::kMoment1)[c];
-      variance = args.as<float>(Port::kMoment2)[c] / rows;
-      if (op.moments() == core::Moments::kRaw) {
-        mean /= rows;
-        variance = core::relu(variance - mean * mean);
-      }
-      const double shift = op.prologue.shifted ? args.as<float>(Port::kShift)[c] : 0;
-      running_mean = static_cast<float>((1 - op.momentum) * running_mean + op.momentum * (mean + shift));
-      running_var =
-          static_cast<float>((1 - op.momentum) * running_var + op.momentum * variance * rows / (rows - 1));
-    }
-    const auto saved_mean = static_cast<float>(mean), invstd = static_cast<float>(rsqrt(variance + op.eps));
-    if (op.mode != Mode::kEval) {
-      args.as<float>(Port::kMean)[c] = saved_mean;
-      args.as<float>(Port::kInvStd)[c] = invstd;
-    }
-    const float scale = core::is_constant(op, variance) ? 0 * gamma : gamma * invstd;
-    const float bias = fmaf(-saved_mean, scale, beta);
-    core::store(args[Port::kScale], op.scale_dtype(), c, scale);
-    core::store(args[Port::kBias], op.scale_dtype(), c, bias);
+    const auto at = [&](const float* values) { return values == nullptr ? 0 : values[c]; };
+    finalizer.store(c, finalizer.compute(finalizer.load(c), {at(moment1), at(moment2)}, at(shift)));
   }
 };
 
@@ -69,7 +58,7 @@ struct Finalize {
 void finish_statistics(const Launch& launch, unsigned blocks) {
   Launch summed = launch;
   if (launch.op.is_convolution()) summed.op.shape = launch.op.shape.output();
-  finish_sums<WriteMoments>(summed, blocks);
+  finish_sums<MomentFinisher>(summed, blocks, Finalizer(launch.finalize));
 }
 
 void launch_statistics(const Launch& launch) {
@@ -79,6 +68,10 @@ void launch_statistics(const Launch& launch) {
   });
 }
 
-void launch_finalize(const Launch& launch) { start_each(launch, Finalize{launch.op, launch.args}); }
+void launch_finalize(const Launch& launch) {
+  const auto floats = [&](Port port) { return launch.args.as<float>(port); };
+  start_each(launch, Finalize{Finalizer(&launch), launch.op.shape.c, floats(Port::kMoment1),
+                              floats(Port::kMoment2), floats(Port::kShift)});
+}
 
 }  // namespace twinfuse::native

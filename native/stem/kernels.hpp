@@ -17,6 +17,7 @@ std::size_t stem_weight_gradient_bytes(const core::Op& op, const gpu::Hardware& 
 void launch_stem_weight_gradient(const Launch& launch);
 
 void launch_stem_pool(const Launch& launch);
-void launch_stem_pool_gradient(const Launch& launch);  // Its workspace is partial_sum_bytes.
+void launch_stem_pool_gradient(
+    const Launch& launch);  // kTailGrad or kBnSums. Its workspace is partial_sum_bytes.
 
 }  // namespace twinfuse::native

@@ -4,7 +4,6 @@
 
 #include "base/numeric.hpp"
 #include "base/text.hpp"
-#include "native/candidate.hpp"
 #include "native/stem/sm90/kernels.hpp"
 
 namespace twinfuse::native {
@@ -37,32 +36,34 @@ bool is_stem_pool(const Op& op) {
 bool is_stem_pool_gradient(const Op& op) {
   const Geometry& g = op.shape;
   return op.prologue.unpool && op.mode == Mode::kTrain && op.gate() == core::Gate::kRecompute &&
-         g.c % kVector == 0 && g.r == 3 && g.s == 3 && g.stride_h == 2 && g.stride_w == 2 &&
-         is_undilated(g) && g.pad_top == 1 && g.pad_bottom == 1 && g.pad_left == 1 && g.pad_right == 1;
+         g.c % kVector == 0 && g == core::stem_pool(g);
 }
 
 }  // namespace
 
-void add_stem_candidate(const Op& op, const gpu::Hardware& hardware, core::Offer& offer) {
+Kernels stem_kernels(const Op& op, const gpu::Hardware& hardware) {
   const int multiprocessors = hardware.multiprocessors;
-  if (!core::is_16_bit(op.dtype) || op.has_general_stages() || op.has_slices()) return;
+  Kernels kernels;
+  if (!core::is_16_bit(op.dtype) || op.has_general_stages() || op.has_slices() || op.is_pair() ||
+      op.attached.tail != core::Made::kNo)
+    return kernels;
+  const bool convolves =
+      (op.kind == OpKind::kConvForward || op.kind == OpKind::kWeightGrad) && is_stem_convolution(op);
+  if (convolves && hardware.is_hopper()) kernels = hopper_stem::kernels(op, hardware);
+  if (op.is_group()) return kernels;
   const auto add = [&](const Launcher& launcher, std::size_t bytes) {
-    const std::string name = core::text("stem ", core::name(op.kind), " kernel");
-    offer.candidates.insert(offer.candidates.begin(), kernel_candidate(name, op, hardware, bytes, launcher));
+    kernels.push_back({core::text("stem ", core::name(op.kind), " kernel"), bytes, launcher});
   };
-  if (op.kind == OpKind::kConvForward && is_stem_convolution(op) && has_stem_epilogue(op)) {
-    add(launch_stem_forward, stem_forward_bytes(op, multiprocessors));
-  } else if (op.kind == OpKind::kWeightGrad && is_stem_convolution(op)) {
+  if (convolves && op.kind == OpKind::kWeightGrad) {
     add(launch_stem_weight_gradient, stem_weight_gradient_bytes(op, hardware));
+  } else if (convolves && has_stem_epilogue(op)) {
+    add(launch_stem_forward, stem_forward_bytes(op, multiprocessors));
   } else if (op.kind == OpKind::kMaxPool && is_stem_pool(op)) {
     add(launch_stem_pool, 0);
-  } else if (op.kind == OpKind::kTailGrad && is_stem_pool_gradient(op)) {
+  } else if ((op.kind == OpKind::kTailGrad || op.kind == OpKind::kBnSums) && is_stem_pool_gradient(op)) {
     add(launch_stem_pool_gradient, partial_sum_bytes(op.shape.c, multiprocessors));
   }
-  const bool convolves = op.kind == OpKind::kConvForward || op.kind == OpKind::kWeightGrad;
-  if (!hardware.is_hopper() || !convolves || !is_stem_convolution(op)) return;
-  std::ranges::move(hopper_stem::candidates(op, hardware),
-                    std::inserter(offer.candidates, offer.candidates.begin()));
+  return kernels;
 }
 
 }  // namespace twinfuse::native

@@ -1,11 +1,10 @@
 #pragma once
 
-#include "gpu/hardware.hpp"
-#include "ops/backend.hpp"
+#include "native/candidate.hpp"
 
 namespace twinfuse::native {
 
-// Puts the stem's kernel for the op, if there is one, first in the offer. Needs has_mma_kernels().
-void add_stem_candidate(const core::Op& op, const gpu::Hardware& hardware, core::Offer& offer);
+// Needs Hardware::has_mma().
+Kernels stem_kernels(const core::Op& op, const gpu::Hardware& hardware);
 
 }  // namespace twinfuse::native

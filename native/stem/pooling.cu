@@ -43,9 +43,6 @@ unsigned launch_pooled(void (*kernel)(PooledSweep, Launch), Direction direction,
   return launch_sweep(kernel, sweep, launch);
 }
 
-// Keeps the loads before it from being moved down to their uses, where each would wait for memory in turn.
-__device__ void issue_loads() { __syncwarp(__activemask()); }
-
 // The first maximum of x * sign, or the last NaN, in each channel of a pair.
 struct Maximum {
   unsigned value, tap;
@@ -264,6 +261,7 @@ void launch_stem_pool_gradient(const Launch& launch) {
   const bool half = launch.op.dtype == DType::kF16;
   finish_gradient_sums(launch, launch_pooled(half ? sums_kernel<__half> : sums_kernel<__nv_bfloat16>,
                                              Direction::kReverse, launch));
+  if (launch.op.kind == core::OpKind::kBnSums) return;
   launch_pooled(half ? apply_kernel<__half> : apply_kernel<__nv_bfloat16>, Direction::kForward, launch);
 }
 

@@ -25,6 +25,7 @@ struct Grid {
       : blocks(count), threads(size), shared_bytes(bytes) {}
   dim3 blocks;
   int threads, shared_bytes;
+  unsigned cluster = 0;  // Blocks along x, up to 16. Only for compute capability 9.0.
 };
 
 // For more than 48 KB. Threads that launch one kernel with different sizes must all ask for the largest.
@@ -38,8 +39,14 @@ void allow_shared_memory(void (*kernel)(Parameters...), int bytes) {
 template <class... Parameters>
 void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, const char* name, Stream stream,
                    const std::type_identity_t<Parameters>&... arguments) {
-  const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads),
-                                  static_cast<std::size_t>(grid.shared_bytes), cuda_stream(stream)};
+  constexpr unsigned kLargestPortableCluster = 8;
+  if (grid.cluster > kLargestPortableCluster)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), name);
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {grid.cluster, 1, 1};
+  const cudaLaunchConfig_t config{
+      grid.blocks,         dim3(grid.threads), static_cast<std::size_t>(grid.shared_bytes),
+      cuda_stream(stream), &cluster,           grid.cluster > 0 ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }
 

@@ -32,9 +32,26 @@ class Peeler {
   // Runs `op`, with a temporary in place of its result at `port`.
   TensorId temporary(const Op& op, Port port) { return add(op, own_.with({{port, kNoTensor}}))[port]; }
 
+  // An attached op, or else one op of a pair from the other.
   bool group() {
     if (!op_.is_group()) return false;
-    for (const Member& member : members(op_)) add(member.op, member.pick(own_));
+    std::vector<Member> rest = members(op_);
+    if (op_.attached == Attached{}) {
+      for (const Member& member : rest) add(member.op, member.pick(own_));
+      return true;
+    }
+    const bool last = op_.attached.finalize;
+    const Member peeled = last ? rest.back() : rest.front();
+    rest.erase(last ? rest.end() - 1 : rest.begin());
+    const Op smaller = without(op_, peeled.role);
+    Binding tensors;
+    for (auto old = rest.begin(); const Member& member : members(smaller)) {
+      for (const auto& [port, place] : member.places) tensors[place] = own_[old->place(port)];
+      ++old;
+    }
+    if (last) add(smaller, tensors);
+    add(peeled.op, peeled.pick(own_));
+    if (!last) add(smaller, tensors);
     return true;
   }
 

@@ -175,18 +175,34 @@ std::string_view name(Port port) {
       "z_bias",    "moment1",    "moment2", "gamma",  "beta",    "running_mean", "running_var", "mean",
       "invstd",    "pivot",      "shift",   "sums",   "dgamma",  "dbeta",        "coef_dy",     "coef_x",
       "coef_bias", "products",   "w_cov",   "mask",   "argmax",  "spare1",       "spare2",      "spare3",
-      "spare4",    "spare5",     "spare6"};
+      "spare4",    "spare5",     "spare6",  "spare7", "spare8"};
   static_assert(kNames.size() == kPortCount);
   return kNames[static_cast<std::size_t>(port)];
 }
 
 std::string describe(const Op& op) {
   if (!op.is_group()) return stages_text(op) + options_text(op);
-  const std::vector<Member> both = members(op);
-  const std::string first = options_text(both.front().op), second = options_text(both.back().op);
-  const char* const link = pick(op.companion.link, {"", ">", "&", "&&"});
-  return text(stages_text(both.front().op), link, stages_text(both.back().op), first,
-              first == second ? "" : text(" ", link, second));
+  const Attached& attached = op.attached;
+  // A transient result's op stands in brackets.
+  const auto leading = [&](Role role, Made made) -> std::string {
+    if (made == Made::kNo) return "";
+    const std::string stages = stages_text(member(op, role)->op);
+    return made == Made::kStored ? stages + ">" : "(" + stages + ")>";
+  };
+  const Op first = member(op, Role::kFirst)->op;
+  const std::string tail = leading(Role::kTail, attached.tail);
+  const bool tail_first = reader_of_tail(op).first == Role::kFirst;
+  std::string stages = text(leading(Role::kBnApply, attached.bn_apply), tail_first ? tail : "",
+                            stages_text(first)),
+              options = options_text(first);
+  if (op.is_pair()) {
+    const Op second = member(op, Role::kSecond)->op;
+    const char* const link = pick(op.companion.link, {"", ">", "&", "&&"});
+    stages += text(link, tail_first ? "" : tail, stages_text(second));
+    if (options_text(second) != options) options += text(" ", link, options_text(second));
+  }
+  if (!attached.finalize) return stages + options;
+  return text(stages, ">finalize", options, " eps=", shortest(op.eps), " momentum=", shortest(op.momentum));
 }
 
 }  // namespace twinfuse::core

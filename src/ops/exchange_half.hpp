@@ -61,7 +61,8 @@ struct ExchangeHalf {
     // Backward recomputes the ReLU from the stored values.
     const double stored_mean = write(Port::kMean, c, mean);
     const double invstd = write(Port::kInvStd, c, 1 / sqrt(variance + op.eps));
-    const double scale = round_to(op.stat_dtype(), gamma * (is_constant(op, variance) ? 0 : invstd));
+    const double scale =
+        round_to(op.stat_dtype(), gamma * (is_constant(op.prologue.moments, variance) ? 0 : invstd));
     store(args[Port::kScale], op.scale_dtype(), c, scale);
     store(args[Port::kBias], op.scale_dtype(), c, read(Port::kBeta, c) - stored_mean * scale);
   }

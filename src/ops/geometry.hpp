@@ -33,8 +33,14 @@ struct Geometry {
   bool is_pointwise() const {
     return r == 1 && s == 1 && stride_h == 1 && stride_w == 1 && groups == 1 && p() == h && q() == w;
   }
+  bool is_depthwise() const { return groups > 1 && groups == c; }
   bool pads_unequally() const { return pad_top != pad_bottom || pad_left != pad_right; }
   bool operator==(const Geometry&) const = default;
 };
+
+// The max pool of a ResNet's stem, on that input.
+inline Geometry stem_pool(const Geometry& input) {
+  return {input.n, input.h, input.w, input.c, input.c, 3, 3, 2, 2, 1, 1, 1, 1};
+}
 
 }  // namespace twinfuse::core

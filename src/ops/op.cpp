@@ -230,7 +230,10 @@ std::vector<PortInfo> own_ports(const Op& op) {
       add_gated_ports(op, list);
       break;
     case OpKind::kBnApply:
-      list.read(all, {kDy, kX});
+      list.read(op.prologue.unpool ? pooled() : all, {kDy});
+      list.read(all, {kX});
+      if (op.prologue.unpool) list.read(pooled(), {kArgmax});
+      if (op.gate() == Gate::kRecompute) list.read(each, {kMean, kInvStd, kGamma, kBeta});
       list.read(each, {kCoefDy, kCoefX, kCoefBias});
       list.add(op.epilogue.accumulate ? Access::kUpdate : Access::kWrite, all, {kDx});
       break;
@@ -309,6 +312,7 @@ std::vector<PortInfo> ports(const Op& op) {
   std::vector<PortInfo> all;
   for (const Member& member : members(op)) {
     for (PortInfo info : own_ports(member.op)) {
+      info.transient = is_transient(op, member.role, info.port);
       info.port = member.place(info.port);
       if (std::ranges::count(all, info.port, &PortInfo::port) == 0) all.push_back(info);
     }
@@ -321,7 +325,7 @@ std::size_t traffic(const Op& op) {
       op.kind == OpKind::kNorm || (op.kind == OpKind::kTailGrad && op.mode == Mode::kTrain);
   std::size_t bytes = 0;
   for (const PortInfo& info : ports(op)) {
-    if (is_per_channel(origin_of(op, info.port).port)) continue;
+    if (info.transient || is_per_channel(origin_of(op, info.port).port)) continue;
     const bool twice =
         info.access == Access::kUpdate || (two_passes && (info.port == kX || info.port == kDy));
     bytes += info.dense_bytes() * (twice ? 2 : 1);
@@ -330,7 +334,11 @@ std::size_t traffic(const Op& op) {
 }
 
 double flops(const Op& op) {
-  if (op.is_group()) return flops(members(op).front().op) + flops(members(op).back().op);
+  if (op.is_group()) {
+    double total = 0;
+    for (const Member& member : members(op)) total += flops(member.op);
+    return total;
+  }
   if (!op.is_convolution()) return 0;
   const Geometry& g = op.shape;
   const std::int64_t per_pixel = g.k * g.r * g.s * (g.c / g.groups) + (op.epilogue.corrected ? g.c * g.c : 0);

@@ -31,7 +31,7 @@ enum class OpKind {
   kTailGrad,        // training: dgamma, dbeta, dx = gamma * invstd * (g - (dbeta + xhat * dgamma) / M)
                     // frozen: dx = gamma * invstd * g
   kBnSums,          // dbeta = sum(g), dgamma = sum(g * xhat); training adds kBnApply's coefficients
-  kBnApply,         // dx = coef_dy * dy + coef_x * x + coef_bias
+  kBnApply,         // dx = coef_dy * g + coef_x * x + coef_bias; its only gate is kRecompute
   kBiasGrad,        // dbeta = sum(dy)
   kFactorGrad,      // dfactor = sum(dy * x) over all that shares a value of the prologue's factor
   kMaxPool,     // y, and argmax = row * s + column in the window: the first maximum, or the last NaN. After a
@@ -81,11 +81,11 @@ TWINFUSE_PORTABLE constexpr Family family_of(OpKind kind) {
     case OpKind::kAdd:
     case OpKind::kFill:
     case OpKind::kActivationGrad:
-    case OpKind::kBnApply:
     case OpKind::kShuffle:
       return Family::kPointwise;
     case OpKind::kTailGrad:
     case OpKind::kBnSums:
+    case OpKind::kBnApply:
       return Family::kNormGradient;
     case OpKind::kMaxPool:
     case OpKind::kPoolArgmax:
@@ -116,15 +116,15 @@ TWINFUSE_PORTABLE constexpr Family family_of(OpKind kind) {
   return Family::kOther;
 }
 
-// What the two ops of a group have in common. Neither writes anything else that the other touches.
+// What the two ops of a pair have in common. Neither writes anything else that the other touches.
 enum class Link {
-  kNone,    // There is no group.
+  kNone,    // There is no pair.
   kResult,  // The first one's y is the second one's x; or its dx is the second one's dy.
   kDy,
   kDyAndX,
 };
 
-// A second op of the same type, which makes a group with the first. See group.hpp.
+// A second op of the same type, which makes a pair with the first. See group.hpp.
 struct Companion {
   Link link = Link::kNone;
   OpKind kind = OpKind::kConvForward;
@@ -134,6 +134,20 @@ struct Companion {
   Epilogue epilogue = {};
 
   bool operator==(const Companion&) const = default;
+};
+
+// Whether an op is attached in front, and what becomes of its result. A transient one has no other reader, so
+// it need not reach memory.
+enum class Made { kNo, kStored, kTransient };
+
+// The ops of a batch norm that make a group with an op, or with a pair. Their shapes follow from that.
+struct Attached {
+  Made bn_apply = Made::kNo;  // It makes dy.
+  bool unpools = false;       // That kBnApply starts from the gradient of a stem_pool, which follows a ReLU.
+  Made tail = Made::kNo;      // A pivoted one makes the Gram form's input.
+  bool finalize = false;  // It takes the last op's centred moments, and has the first one's eps and momentum.
+
+  bool operator==(const Attached&) const = default;
 };
 
 // Fields that a kind does not use keep their defaults.
@@ -154,6 +168,7 @@ struct Op {
   Epilogue epilogue = {};
   Slices slices = {};
   Companion companion = {};
+  Attached attached = {};
 
   TWINFUSE_PORTABLE Family family() const { return family_of(kind); }
   TWINFUSE_PORTABLE bool is_convolution() const { return family() == Family::kConvolution; }
@@ -189,7 +204,8 @@ struct Op {
     return factor() != Factor::kNone || prologue.excited || epilogue.activates_first ||
            !prologue.activation.is_relu_or_none() || !epilogue.activation.is_relu_or_none();
   }
-  bool is_group() const { return companion.link != Link::kNone; }
+  bool is_pair() const { return companion.link != Link::kNone; }
+  bool is_group() const { return is_pair() || attached != Attached{}; }
   bool has_slices() const { return slices != Slices{}; }
 
   // Of every per-channel port but scale and bias.
@@ -203,7 +219,8 @@ struct Op {
   // One pass with little arithmetic in it, so bound by memory whoever runs it.
   bool is_memory_bound() const {
     return family() == Family::kPointwise || family() == Family::kWindow || kind == OpKind::kAvgPool ||
-           kind == OpKind::kAvgPoolGrad || (kind == OpKind::kTailGrad && mode != Mode::kTrain);
+           kind == OpKind::kAvgPoolGrad || kind == OpKind::kBnApply ||
+           (kind == OpKind::kTailGrad && mode != Mode::kTrain);
   }
 
   // With Epilogue::spread: the window that would pick z's pixels out of dx.
@@ -255,13 +272,15 @@ enum class Port {
   kWCov,
   kMask,
   kArgmax,
-  // For those ports of a companion that the first op of its group has too.
+  // For those ports of a group's member that another member has too.
   kSpare1,
   kSpare2,
   kSpare3,
   kSpare4,
   kSpare5,
   kSpare6,
+  kSpare7,
+  kSpare8,
   kCount,  // No port.
 };
 
@@ -326,6 +345,8 @@ TWINFUSE_PORTABLE constexpr PortClass class_of(Port port) {
     case Port::kSpare4:
     case Port::kSpare5:
     case Port::kSpare6:
+    case Port::kSpare7:
+    case Port::kSpare8:
     case Port::kCount:
       break;
   }
@@ -377,8 +398,8 @@ TWINFUSE_PORTABLE double pivot_of(DType dtype, double beta) { return round_to(dt
 
 // Whether a finalizing op's batch is the same value in every row. Its scale is then zero and its bias is
 // beta, which is exact where x * scale and mean * scale would only nearly cancel.
-TWINFUSE_PORTABLE bool is_constant(const Op& op, double variance) {
-  return op.prologue.moments == Moments::kCentred && variance == 0;
+TWINFUSE_PORTABLE bool is_constant(Moments moments, double variance) {
+  return moments == Moments::kCentred && variance == 0;
 }
 
 enum class Access { kRead, kWrite, kUpdate };
@@ -389,6 +410,7 @@ struct PortInfo {
   DType dtype;
   Shape shape;
   Slice slice = {};
+  bool transient = false;  // Its pointer may be null. See Made.
 
   bool reads() const { return access != Access::kWrite; }
   bool writes() const { return access != Access::kRead; }
@@ -421,7 +443,8 @@ std::string_view name(Port port);
 // One line that tells the op from every other; reports print it and caches use it as a key.
 std::string describe(const Op& op);
 
-// The bytes that the op must move, per-channel ports aside. An input counts twice if a reduction comes first.
+// The bytes that the op must move, per-channel and transient ports aside. An input counts twice if a
+// reduction comes first.
 std::size_t traffic(const Op& op);
 
 // The multiplications and additions of a convolution. Zero for the other ops, which memory alone bounds.

@@ -15,6 +15,7 @@ Binding Program::add(const Op& op, Binding tensors, std::string layer) {
   Binding own;
   for (const PortInfo& info : ports(op)) {
     TensorId& tensor = tensors[info.port];
+    if (tensor == kNoTensor && info.transient) continue;
     if (tensor == kNoTensor && !info.reads()) tensor = add_tensor(info.bytes());
     if (tensor == kNoTensor || tensor_bytes[tensor] != info.bytes()) {
       throw std::logic_error(text("The port ", name(info.port), " of ", describe(op), " is wired wrongly."));

@@ -46,7 +46,11 @@ struct Step {
   Op op;
   Binding tensors;  // Only the op's own ports are bound.
   std::string layer;
-  std::string companion_layer = {};  // Empty unless the second op of a group has a layer of its own.
+  std::vector<std::string> member_layers = {};  // Of a group. Empty if they are all `layer`.
+
+  const std::string& layer_of(std::size_t member) const {
+    return member_layers.empty() ? layer : member_layers[member];
+  }
 };
 
 struct Program {
@@ -55,7 +59,7 @@ struct Program {
 
   TensorId add_tensor(std::size_t bytes);
   // Appends the op on the entries of `tensors` that it has ports for. An output left unbound gets a new
-  // tensor. Returns `tensors` with those added.
+  // tensor, unless it is transient. Returns `tensors` with those added.
   Binding add(const Op& op, Binding tensors, std::string layer = {});
 };
 

@@ -1,7 +1,8 @@
 #include "passes/fusions.hpp"
 
+#include "passes/attachments.hpp"
 #include "passes/copies.hpp"
-#include "passes/groups.hpp"
+#include "passes/pairs.hpp"
 #include "passes/rewriter.hpp"
 #include "passes/squeeze_excite.hpp"
 #include "passes/sums.hpp"
@@ -214,7 +215,9 @@ void fuse(Lowered& lowered, bool across_members, const Accept& accept) {
   fuse_squeeze_excite(lowered, accept);
   fuse_sums(lowered, accept);
   fuse_copies(lowered, across_members, accept);
-  if (across_members) fuse_groups(lowered, accept);
+  if (!across_members) return;
+  fuse_pairs(lowered, accept);
+  attach_norm_ops(lowered, accept);
 }
 
 }  // namespace twinfuse::layers

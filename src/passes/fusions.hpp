@@ -14,6 +14,7 @@ struct Fusion {
   std::size_t member;
   bool crosses;  // From one member into another.
   std::vector<core::Op> apart, fused;
+  bool saves_only_a_launch = false;  // Timing cannot tell that from noise.
 };
 
 using Accept = std::function<bool(const Fusion&)>;

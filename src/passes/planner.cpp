@@ -6,6 +6,7 @@
 
 #include "base/text.hpp"
 #include "network/shapes.hpp"
+#include "ops/op_name.hpp"
 #include "passes/exchange.hpp"
 #include "passes/search.hpp"
 
@@ -140,10 +141,15 @@ Planned plan_once(compat::Engine& engine, Session& session, const PlanRequest& r
   const bool across_members = settings.mixed && engine.options.replay_directory.empty();
   if (precedent != nullptr) {
     Planned planned = apply(follow(*precedent, request), request, across_members);
-    add_instructions(planned,
-                     session.follow(backend_ops(planned.lowered.program), precedent->choices, policy),
-                     engine.platform);
-    return planned;
+    const std::vector<core::Op> ops = backend_ops(planned.lowered.program);
+    const auto alike = [](const core::Op& op, const ChoicePtr& choice) {
+      return core::short_name(core::describe(op)) == core::short_name(core::describe(choice->op));
+    };
+    // A rule may fit at one size only, as where a pool's padding depends on it.
+    if (std::ranges::equal(ops, precedent->choices, alike)) {
+      add_instructions(planned, session.follow(ops, precedent->choices, policy), engine.platform);
+      return planned;
+    }
   }
   // The CPU keeps the plain schedule: fusing gains it nothing, and other backends are measured against it.
   const Chosen chosen = engine.platform.choice == BackendChoice::kReference

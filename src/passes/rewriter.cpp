@@ -4,9 +4,23 @@
 #include <numeric>
 
 namespace twinfuse::layers {
+namespace {
+
+// Whether `one` writes a tensor that `other` touches, those that are `spared` aside.
+bool writes_into(const core::Step& one, const core::Step& other,
+                 std::initializer_list<TensorId> spared = {}) {
+  return std::ranges::any_of(core::ports(one.op), [&](const core::PortInfo& info) {
+    const TensorId tensor = one.tensors[info.port];
+    return info.writes() && !info.transient && std::ranges::count(spared, tensor) == 0 &&
+           other.tensors.contains(tensor);
+  });
+}
+
+}  // namespace
 
 Rewriter::Rewriter(Lowered& lowered)
     : lowered_(lowered),
+      synchronized_(std::ranges::any_of(lowered.program.steps, &core::Op::is_exchange, &core::Step::op)),
       erased_(lowered.program.steps.size()),
       steps_of_(lowered.program.tensor_bytes.size()) {
   for (std::size_t i = 0; i < size(); ++i) {
@@ -63,10 +77,41 @@ bool Rewriter::is_unchanged(TensorId tensor, std::size_t earlier, std::size_t la
   return true;
 }
 
+bool Rewriter::can_pass(std::size_t moved, std::size_t earlier, std::size_t later,
+                        std::initializer_list<TensorId> inputs) const {
+  constexpr std::size_t kFarthest = 16;  // A step that moves further holds its tensors for too long.
+  const Rewriter& steps = *this;
+  if (later <= earlier || later - earlier > kFarthest ||
+      (earlier < lowered_.forward_steps) != (later < lowered_.forward_steps) ||
+      writes_into(steps[later], steps[earlier]) || writes_into(steps[earlier], steps[later], inputs))
+    return false;
+  for (std::size_t i = earlier + 1; i < later; ++i) {
+    if (!erased_[i] && (steps[i].op.is_exchange() || writes_into(steps[i], steps[moved]) ||
+                        writes_into(steps[moved], steps[i])))
+      return false;
+  }
+  return true;
+}
+
+bool Rewriter::can_move_up(std::size_t later, std::size_t earlier,
+                           std::initializer_list<TensorId> inputs) const {
+  return can_pass(later, earlier, later, inputs);
+}
+
+bool Rewriter::can_move_down(std::size_t earlier, std::size_t later,
+                             std::initializer_list<TensorId> inputs) const {
+  return can_pass(earlier, earlier, later, inputs);
+}
+
+bool Rewriter::may_run_unasked(const core::Step& step) const {
+  return !is_external(step.tensors[core::Port::kX]) && !is_external(step.tensors[core::Port::kDx]) &&
+         !(synchronized_ && step.op.epilogue.accumulate);
+}
+
 core::Binding Rewriter::rewrite(std::size_t step, const core::Op& op, const core::Binding& tensors) {
   std::vector<core::Step>& steps = lowered_.program.steps;
   const core::Binding made = lowered_.program.add(op, tensors, steps[step].layer);
-  steps.back().companion_layer = steps[step].companion_layer;
+  steps.back().member_layers = steps[step].member_layers;
   steps[step] = steps.back();
   steps.pop_back();
   return made;

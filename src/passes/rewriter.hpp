@@ -36,13 +36,18 @@ class Rewriter {
   // Whether no step between the two writes the tensor.
   bool is_unchanged(TensorId tensor, std::size_t earlier, std::size_t later) const;
 
+  // Whether the later step can join the earlier one in a group, or the other way round. The earlier one may
+  // write the later one's `inputs`.
+  bool can_move_up(std::size_t later, std::size_t earlier, std::initializer_list<TensorId> inputs) const;
+  bool can_move_down(std::size_t earlier, std::size_t later, std::initializer_list<TensorId> inputs) const;
+  // A backward call skips the steps that its gradients do not need, but a group runs whole. That must not
+  // make it read an x that the caller has left out, or reach an exchange that other ranks skip.
+  bool may_run_unasked(const core::Step& step) const;
+
   // As Program::add, in the place of a step, and under its name.
   core::Binding rewrite(std::size_t step, const core::Op& op, const core::Binding& tensors);
-  // After rewriting a step as a group.
-  void name(std::size_t step, const core::Step& first, const core::Step& second) {
-    lowered_.program.steps[step].layer = first.layer;
-    lowered_.program.steps[step].companion_layer = second.layer;
-  }
+  void rename(std::size_t step, const std::string& layer) { lowered_.program.steps[step].layer = layer; }
+  void replace(std::size_t step, core::Step group) { lowered_.program.steps[step] = std::move(group); }
   void erase(std::size_t step) { erased_[step] = true; }
   // `from` is to be `to` in all steps. The caller has rewritten the last that used it.
   void merge(TensorId from, TensorId to) {
@@ -56,7 +61,11 @@ class Rewriter {
   void finish();
 
  private:
+  bool can_pass(std::size_t moved, std::size_t earlier, std::size_t later,
+                std::initializer_list<TensorId> inputs) const;
+
   Lowered& lowered_;
+  bool synchronized_;
   std::vector<bool> erased_;
   std::vector<std::vector<std::size_t>> steps_of_;  // For each tensor, as the program came.
   std::vector<std::pair<TensorId, TensorId>> merged_;

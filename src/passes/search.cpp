@@ -24,6 +24,7 @@ struct Cost {
   int unfused = 0;    // Its calls that are not its fused ones.
   int borrowed = 0;   // The helper's kernels.
   double amount = 0;  // Microseconds if timed, else bytes moved.
+  int kernels = 0;
 
   bool beats(const Cost& other, double margin) const {
     return std::tuple(unsolved, foreign, unfused, borrowed, amount + margin) <
@@ -171,8 +172,9 @@ class Search {
       const Record* record = recall(fusion);
       if (record == nullptr) {
         Seen seen;
-        const Cost apart = cost(fusion.apart, seen);
-        const bool wins = cost(fusion.fused, seen).beats(apart, fusion.crosses ? 0 : kMargin);
+        const Cost apart = cost(fusion.apart, seen), fused = cost(fusion.fused, seen);
+        const bool wins = fusion.saves_only_a_launch ? fused.unsolved == 0 && fused.kernels < apart.kernels
+                                                     : fused.beats(apart, fusion.crosses ? 0 : kMargin);
         record =
             &(decided_[key(fusion)] = record_of({wins ? 1 : 0}, wins ? fusion.fused : fusion.apart, seen));
       }
@@ -216,6 +218,7 @@ class Search {
       total.unsolved += choice->found() ? 0 : 1;
       const bool foreign = one_api && !choice->kernel_of(policy_.own);
       for (const compat::KernelPtr& kernel : choice->kernels()) {
+        ++total.kernels;
         total.foreign += foreign ? 1 : 0;
         total.unfused += one_api && kernel->tier != core::Tier::kFused ? 1 : 0;
         total.borrowed += one_api && kernel->backend != policy_.own ? 1 : 0;

@@ -39,7 +39,7 @@ void sum_in_convolution(Rewriter& steps, std::size_t at, const Accept& accept) {
     return;
   const TensorId other = sum.tensors[sum.tensors[kX] == conv.tensors[kY] ? kZ : kX];
   steps.rewrite(*next, fused, conv.tensors.with({{kZ, other}, {kY, sum.tensors[kY]}}));
-  steps.name(*next, conv, {});
+  steps.rename(*next, conv.layer);
   steps.erase(at);
 }
 
@@ -62,7 +62,7 @@ void sum_in_norm_gradient(Rewriter& steps, std::size_t at, const Accept& accept)
                {fused}}))
     return;
   steps.rewrite(*next, fused, apply.tensors.with({{kDx, sum.tensors[kY]}}));
-  steps.name(*next, apply, {});
+  steps.rename(*next, apply.layer);
   steps.erase(at);
 }
 

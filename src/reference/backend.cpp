@@ -82,8 +82,14 @@ void dispatch(const Call<T>& call) {
 
 template <class T>
 core::Candidate candidate(const core::Op& op, const char* name) {
-  return core::ready_candidate(name, 0, [op](const core::Args& args, void*, Stream) {
+  return core::ready_candidate(name, 0, [op](core::Args args, void*, Stream) {
     try {
+      std::vector<Scratch<std::byte>> transient;
+      for (const core::PortInfo& info : core::ports(op)) {
+        if (info.transient && args[info.port] == nullptr)
+          args[info.port] =
+              transient.emplace_back(make_scratch<std::byte>(static_cast<std::int64_t>(info.bytes()))).get();
+      }
       for (const core::Member& member : core::members(op)) {
         const core::Args own = member.pick(args);
         const Call<T> call(member.op, own);

@@ -90,7 +90,7 @@ Folded<T> fold_batch(const Call<T>& call, const Statistics& batch) {
   }
   std::vector<T> invstd(call[kInvStd], call[kInvStd] + op.shape.c);
   for (std::int64_t c = 0; c < op.shape.c; ++c) {
-    if (core::is_constant(op, batch.centred_squares[c])) invstd[c] = 0;
+    if (core::is_constant(op.prologue.moments, batch.centred_squares[c])) invstd[c] = 0;
   }
   return fold(call, call[kMean], invstd.data());
 }

@@ -28,10 +28,10 @@ template <class T>
 const T* gated_gradient(const Call<T>& call, T* spare) {
   const core::Op& op = call.op();
   const T* dy = call[kDy];
-  if (op.prologue.unpool) {  // Into dx, which is also `spare`.
-    max_pool_grad(call);
-    round_values(call[kDx], op.shape.rows() * op.shape.c, op.dtype);
-    dy = call[kDx];
+  if (op.prologue.unpool) {
+    unpool(call, spare);
+    round_values(spare, op.shape.rows() * op.shape.c, op.dtype);
+    dy = spare;
   }
   if (op.prologue.excited) {
     write_excited(call, spare);
@@ -100,9 +100,9 @@ void bn_sums(const Call<T>& call) {
 
 template <class T>
 void bn_apply(const Call<T>& call) {
-  const T *dy = call[kDy], *x = call[kX];
+  T* const dx = call[kDx];  // An op that adds to it has no prologue.
+  const T *dy = gated_gradient(call, dx), *x = call[kX];
   const T *coef_dy = call[kCoefDy], *coef_x = call[kCoefX], *coef_bias = call[kCoefBias];
-  T* const dx = call[kDx];
   const bool adds = call.op().epilogue.accumulate;
   // The two terms that cancel under a large mean are added first.
   for_each_element(call.op().shape, [=](std::int64_t i, std::int64_t c) {

@@ -86,6 +86,10 @@ void write_moments(const Call<T>& call, const core::Geometry& shape, const T* va
 template <class T>
 void apply_gate(const Call<T>& call, const T* dy, T* gated);
 
+// kMaxPoolGrad, into any tensor.
+template <class T>
+void unpool(const Call<T>& call, T* dx);
+
 // Writes dgamma and dbeta from the gated gradient, and kBnApply's coefficients if the op has those ports.
 template <class T>
 void write_bn_sums(const Call<T>& call, const T* gated);

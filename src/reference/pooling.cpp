@@ -70,12 +70,12 @@ void max_pool(const Call<T>& call) {
 }
 
 template <class T>
-void max_pool_grad(const Call<T>& call) {
+void unpool(const Call<T>& call, T* dx) {
   const core::Geometry& g = call.op().shape;
   const T* const dy = call[kDy];
   const std::uint8_t* const argmax = call.bytes(kArgmax);
   parallel_for(g.n, [&](std::int64_t n) {
-    T* const image = call[kDx] + n * g.h * g.w * g.c;
+    T* const image = dx + n * g.h * g.w * g.c;
     std::fill_n(image, g.h * g.w * g.c, T{0});
     for_each_window(g, n, [&](std::int64_t at, const std::vector<std::int64_t>& taps) {
       for (std::int64_t c = 0; c < g.c; ++c) {
@@ -84,6 +84,11 @@ void max_pool_grad(const Call<T>& call) {
       }
     });
   });
+}
+
+template <class T>
+void max_pool_grad(const Call<T>& call) {
+  unpool(call, call[kDx]);
 }
 
 template <class T>
@@ -113,6 +118,8 @@ void avg_pool_grad(const Call<T>& call) {
 }
 
 TWINFUSE_INSTANTIATE(max_pool);
+template void unpool(const Call<float>&, float*);
+template void unpool(const Call<double>&, double*);
 TWINFUSE_INSTANTIATE(max_pool_grad);
 TWINFUSE_INSTANTIATE(avg_pool);
 TWINFUSE_INSTANTIATE(avg_pool_grad);

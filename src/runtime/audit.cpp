@@ -179,11 +179,13 @@ void Executable::Audit::copy_parameters() {
 }
 
 // A fusion can put several members' gradients into one tensor, in turn, so earlier members do not count. It
-// can also move the writing of a gradient into a later member.
+// can also move the writing of a gradient into a later member, and that of a running statistic into an
+// earlier one.
 Executable::Audit::Result* Executable::Audit::add_result(const std::string& name, const TensorView& dense,
                                                          const Held& held) {
-  const auto writer =
-      last_writer(held.tensor, region_.first, live_.forward != nullptr ? region_.end : SIZE_MAX);
+  const bool statistic = std::ranges::count(plan_.planned_.lowered.parameters, held.tensor) > 0;
+  const auto writer = last_writer(held.tensor, statistic ? 0 : region_.first,
+                                  live_.forward != nullptr ? region_.end : SIZE_MAX);
   if (!writer) return nullptr;
   Result& result = results_.emplace_back(Result{name, dense});
   taps_.push_back({held, *writer, &result.live, dense});

@@ -135,6 +135,7 @@ void Executable::list_reads_and_writes() {
   for (const compat::Instruction& instruction : planned_.instructions) {
     auto &reads = reads_.emplace_back(), &writes = writes_.emplace_back();
     for (const core::PortInfo& info : core::ports(instruction.kernel->op)) {
+      if (info.transient) continue;
       if (info.reads()) reads.push_back(instruction.tensors[info.port]);
       if (info.writes()) writes.push_back(instruction.tensors[info.port]);
     }

@@ -77,7 +77,7 @@ class ScriptedPlan final : public core::Plan {
     device_->clock += way_.microseconds;
     // A kernel on a null pointer would end the whole test program.
     for (const core::PortInfo& info : core::ports(op_)) {
-      if (given[info.port] == nullptr) {
+      if (given[info.port] == nullptr && !info.transient) {
         throw std::logic_error(title_ + " got a null pointer for " + std::string(core::name(info.port)));
       }
     }
@@ -102,7 +102,8 @@ class ScriptedPlan final : public core::Plan {
     if (flaw == Flaw::kSumsBeforeRounding) take_moments_in_f32(args, stream);
     spoil(flaw, args, old);
     if (flaw != Flaw::kSpoilsDx || op_.companion.kind != core::OpKind::kProducts) return;
-    const core::Member products = core::members(op_).back();  // They are those of the wrong dx.
+    const core::Member products =
+        core::member(op_, core::Role::kSecond).value();  // They are those of the wrong dx.
     reference::make_backend()
         ->offer(products.op, false)
         .candidates.at(0)
@@ -170,6 +171,9 @@ class ScriptedPlan final : public core::Plan {
         break;
       case Flaw::kSpoilsDx:
         core::store(args[Port::kDx], op_.dtype, 0, 1000);
+        break;
+      case Flaw::kSpoilsTransient:
+        if (args[Port::kDy] != nullptr) core::store(args[Port::kDy], op_.dtype, 0, 1000);
         break;
       case Flaw::kOnePercentOff:
         for (std::int64_t i = 0; i < y_count(); ++i) set(i, 1.01 * y(args, i));

@@ -30,7 +30,8 @@ enum class Flaw {
   kSwallowsNan,
   kNotRepeatable,
   kSpoilsDx,
-  kPassesAtZero,  // For an op that recomputes its ReLU.
+  kSpoilsTransient,  // That of an attached kBnApply.
+  kPassesAtZero,     // For an op that recomputes its ReLU.
   kBiasedVariance,
   kRoundsPartialSums,   // A weight gradient that adds up its images in dw's own type.
   kSumsBeforeRounding,  // A convolution's moments are those of its f32 results.

@@ -6,6 +6,7 @@
 #include "conformance/backends.hpp"
 #include "conformance/hopper_pins.hpp"
 #include "ops/group.hpp"
+#include "ops/op_name.hpp"
 #include "support/op_catalogue.hpp"
 #include "support/op_run.hpp"
 
@@ -123,7 +124,8 @@ std::vector<std::pair<core::Op, std::string>> admit_each_candidate(const compat:
   compat::TrialMemory memory(platform);
   std::vector<std::pair<core::Op, std::string>> offered;
   for (const core::Op& op : ops_of(specs)) {
-    if (!op.is_convolution() && !op.is_group()) continue;
+    const bool is_norm = op.kind == core::OpKind::kNorm || op.family() == core::Family::kNormGradient;
+    if (!op.is_convolution() && !op.is_group() && !is_norm) continue;
     SCOPED_TRACE(core::describe(op));
     std::string& names = offered.emplace_back(op, "").second;
     compat::Trial trial(platform, memory, op, true);
@@ -151,8 +153,8 @@ TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
   std::vector<std::string> specs = specs_of_narrow_convolutions(dtype());
   specs.push_back(dropping_block(dtype()));
   for (const auto& [op, names] : admit_each_candidate(platform, specs)) {
-    const bool required = has_mma && !op.is_group() && !op.shape.is_pointwise() && !op.half_scale &&
-                          op.gate() != core::Gate::kBits;
+    const bool required = has_mma && op.is_convolution() && !op.is_group() && !op.shape.is_pointwise() &&
+                          !op.half_scale && op.gate() != core::Gate::kBits;
     EXPECT_TRUE(!required || names.find("; halo") != std::string::npos) << core::describe(op);
     const core::Geometry& g = op.shape;
     const bool two_inputs = op.companion.link == core::Link::kDy && op.epilogue.bn_sums;
@@ -164,11 +166,17 @@ TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
 TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
   const auto platform = compat::open_platform(BackendChoice::kAuto, -1);
   std::string all;
-  for (const auto& [op, names] : admit_each_candidate(platform, specs_of_dense_blocks(dtype()))) all += names;
+  for (const auto& [op, names] : admit_each_candidate(platform, specs_of_dense_blocks(dtype())))
+    all += core::short_name(core::describe(op)) + names + "\n";
   if (!std::regex_search(platform.description(), std::regex("sm_90(?!.*MAX_ARCH)"))) return;
-  for (const char* kernel :
-       {"wgmma halo", "in strips", "wgmma stem", "paired convolutions", "paired gradients"})
-    EXPECT_NE(all.find(kernel), std::string::npos) << kernel;
+  for (const char* pin :
+       {"wgmma halo", "in strips", "one-launch norm", R"(>finalize; wgmma stem)",
+        R"(\(bn_apply\)>weight_grad; wgmma stem)", R"(\(max_pool_grad.*; wgmma stem)",
+        R"(pivot\)>conv.*; paired convolutions)", R"(pivot\)>conv.*; tiled convolution)",
+        R"(pivot\)>data_grad.*; tiled convolution)", R"(pivot\)>gram_products; tiled products)",
+        R"(bn_apply>weight_grad; tiled products)", R"(\(bn_apply\)>data_grad.*; paired gradients)",
+        R"(bn_apply>data_grad.*pivot\)>products; paired gradients)"})
+    EXPECT_TRUE(std::regex_search(all, std::regex(pin))) << pin;
 }
 
 TEST_P(NativeOps, WithNarrowConvolutions) {

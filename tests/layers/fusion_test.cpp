@@ -173,10 +173,10 @@ Script with_one_flawed(const std::string& flawed, std::set<std::string>& fused) 
     const bool forward = op.kind == kConv;
     if ((forward || op.kind == core::OpKind::kDataGrad) && core::decompose(op) && flawed.empty())
       fused.insert(core::describe(op));
-    // Each fusion wins, so that the groups that build on it are tried too.
-    return core::describe(op) == flawed
-               ? Ways{{"flawed", 1, forward ? Flaw::kBorderRow : Flaw::kSpoilsDx}}
-               : Ways{{.microseconds = op.kind == core::OpKind::kBnApply ? 5.0 : 10.0}};
+    // Each fusion wins, so that the groups that build on it are tried too. Only the plan that wins for an
+    // op is tried with a finalize attached, so all have one name.
+    return core::describe(op) == flawed ? Ways{{"flawed", 1, forward ? Flaw::kBorderRow : Flaw::kSpoilsDx}}
+                                        : Ways{{"flawed", op.kind == core::OpKind::kBnApply ? 5.0 : 10.0}};
   };
 }
 

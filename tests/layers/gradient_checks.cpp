@@ -105,8 +105,9 @@ std::map<std::string, Values> run_in_f64(const Spec& spec, const layers::Lowered
     op.dtype = DType::kF64;
     op.half_scale = false;
     core::Args args;
-    for (const core::PortInfo& info : core::ports(op))
-      args[info.port] = tensors[step.tensors[info.port]].data();
+    for (const core::PortInfo& info : core::ports(op)) {
+      if (!info.transient) args[info.port] = tensors[step.tensors[info.port]].data();
+    }
     reference::make_backend()->offer(op, false).candidates.at(0).build().plan->run(args, nullptr, nullptr);
   }
   std::map<std::string, Values> results;

@@ -1,4 +1,4 @@
-// Two ops in one kernel, through whole plans.
+// Several ops in one kernel, through whole plans.
 #include <gmock/gmock.h>
 
 #include <set>
@@ -22,7 +22,7 @@ constexpr const char* kGroupedBlocks =
 TEST(Groups, ShareOnlyThePortsOfTheirLink) {
   std::set<core::Link> links;
   for (const Op& op : every_op(8, DType::kF16)) {
-    if (!op.is_group()) continue;
+    if (!op.is_pair() || op.attached != core::Attached{}) continue;
     SCOPED_TRACE(core::describe(op));
     links.insert(op.companion.link);
     std::set<Port> places;
@@ -41,14 +41,15 @@ TEST(Groups, AreFoundByEachRule) {
   Lab lab(everything);
   const Rig rig(lab.context({.tune = false}),
                 core::text(kGroupedBlocks, "; basic; convbn k=8 r=1; convbn k=8 r=1"));
-  for (const char* group :
-       {"relu>conv_forward+stats", "pivot>gram_products", ">products", "&weight_grad", "bn_apply>data_grad"})
+  for (const char* group : {"relu>conv_forward+stats", "pivot)>gram_products", "pivot)>products",
+                            "pivot)>data_grad+correction", "&weight_grad", " bn_apply>data_grad",
+                            "(bn_apply)>data_grad", "stats>finalize", "gram_moments>finalize"})
     EXPECT_THAT(core::text(rig.plan().report()), HasSubstr(group));
 }
 
 TEST(Groups, StayApartWhereThatIsQuicker) {
   Lab lab([](const std::string& /*backend*/, const Op& op) {
-    return Ways{{.microseconds = op.is_group() ? 21.0 : 10.0}};
+    return op.attached.finalize ? Ways{} : Ways{{.microseconds = op.is_group() ? 21.0 : 10.0}};
   });
   for (const OpReport& op : Rig(lab.context(), kGroupedBlocks).plan().report().ops)
     EXPECT_THAT(op.op, ::testing::Not(::testing::ContainsRegex("[>&]")));
@@ -80,7 +81,7 @@ TEST(Groups, NameTheLayerOfTheOpThatIsWrong) {
                                        .fault = {PlantedFault::Kind::kBorderRow, "1.conv1"}});
   const Rig rig(context, kGroupedBlocks);
   ASSERT_THAT(core::text(rig.plan().report()),
-              HasSubstr("0.conv3: conv_forward+scale+bias+add+relu>conv_forward"));
+              HasSubstr("0.conv3: (tail+relu+pivot)>conv_forward+scale+bias+add+relu>conv_forward"));
   rig.forward(true);
   const std::vector<Mismatch> mismatches = context.check_summary().first_mismatches;
   ASSERT_EQ(mismatches.size(), 1);
@@ -155,6 +156,71 @@ TEST(Groups, NeedNoXThatOnlyAWeightGradientWouldRead) {
   args.gradients = {};
   rig.plan().backward(args);
   EXPECT_EQ(rig.get("dx"), dx);
+}
+
+constexpr const char* kPooledStem =
+    "convbn n=2 c=3 h=12 w=10 k=8 r=3 pad=1 act=relu dtype=f64; maxpool r=3 stride=2 pad=1";
+
+TEST(Groups, GiveTheStemsNormItsGradientsWithoutTheImages) {
+  Lab lab(everything);
+  const Rig rig(lab.context({.tune = false}), kPooledStem, {.input_gradient = false}),
+      plain(reference_context(), kPooledStem, {.input_gradient = false});
+  ASSERT_THAT(core::text(rig.plan().report()), HasSubstr("(max_pool_grad+bn_apply)>weight_grad"));
+  rig.forward();
+  BackwardArgs args = rig.backward_args();
+  std::vector<TensorView> gradients(args.gradients.begin(), args.gradients.end());
+  gradients.front() = args.x = {};
+  args.gradients = gradients;
+  rig.plan().backward(args);
+  plain.forward();
+  plain.backward();
+  EXPECT_LT(relative_error(rig.get("grad.0.bn.weight"), plain.get("grad.0.bn.weight")), 1e-8);
+  rig.backward();
+  EXPECT_LT(relative_error(rig.get("grad.0.conv.weight"), plain.get("grad.0.conv.weight")), 1e-8);
+}
+
+TEST(Groups, DoNotSaveATransientResult) {
+  const auto saved_bytes = [](bool transient) {
+    Lab lab([=](const std::string& /*backend*/, const Op& op) {
+      return Ways{
+          {.microseconds = op.attached.tail == core::Made::kTransient ? (transient ? 5.0 : 50.0) : 10.0}};
+    });
+    return Rig(lab.context(), "bottleneck n=4 c=32 h=8 w=8 width=16 dtype=f16").plan().saved_bytes();
+  };
+  constexpr std::size_t kInner = 4 * 8 * 8 * 16 * 2, kScaleAndBias = 2 * core::Device::kAlignment;
+  EXPECT_EQ(saved_bytes(true) + kInner, saved_bytes(false) + kScaleAndBias);
+}
+
+TEST(Groups, HaveTheirTransientResultsChecked) {
+  Lab lab([](const std::string& backend, const Op& op) {
+    const bool flawed = op.attached.bn_apply == core::Made::kTransient;
+    return flawed ? Ways{{.flaw = Flaw::kSpoilsTransient}} : everything(backend, op);
+  });
+  lab.flaws_show = false;
+  const Context context = lab.context({.tune = false,
+                                       .check_every = 1,
+                                       .on_mismatch = OnMismatch::kLog,
+                                       .log = [](LogLevel, const std::string&) {}});
+  const Rig rig(context, kPooledStem, {.input_gradient = false});
+  lab.flaws_show = true;
+  rig.forward(true);
+  rig.backward(true);
+  const std::vector<Mismatch> mismatches = context.check_summary().first_mismatches;
+  ASSERT_FALSE(mismatches.empty());
+  EXPECT_EQ(mismatches.front().layer, "0.bn");
+  EXPECT_THAT(mismatches.front().op, ::testing::StartsWith("max_pool_grad+bn_apply "));
+}
+
+TEST(Groups, PassTheAuditWhereANormIsFinalizedInTheBlockBefore) {
+  Lab lab([](const std::string& backend, const Op& op) {
+    return op.attached.finalize && !op.is_pair() ? Ways{} : everything(backend, op);
+  });
+  const Context context = lab.context({.tune = false, .check_every = 1});
+  const Rig rig(context, kGroupedBlocks);
+  ASSERT_THAT(core::text(rig.plan().report()), HasSubstr("relu>conv_forward+stats>finalize"));
+  rig.forward(true);
+  EXPECT_EQ(context.check_summary().regions, 3);
+  EXPECT_EQ(context.check_summary().mismatches, 0);
 }
 
 }  // namespace

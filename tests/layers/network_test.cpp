@@ -132,7 +132,7 @@ TEST(NetworkFusions, MakeANormWithAnyStagesOnePassEachWay) {
 TEST(NetworkFusions, KeepTheSumsInTheConvolutionsWhateverTheActivation) {
   const auto ops =
       fused_ops("conv name=a k=8 r=1; batchnorm name=b; activation act=hardswish; conv name=c k=8 r=1");
-  EXPECT_THAT(ops, AllOf(Contains("conv_forward+stats"), Contains("data_grad+bn_sums&weight_grad"),
+  EXPECT_THAT(ops, AllOf(Contains("conv_forward+stats>finalize"), Contains("data_grad+bn_sums&weight_grad"),
                          Not(Contains("hardswish_grad"))));
 }
 
@@ -142,7 +142,8 @@ TEST(NetworkFusions, KeepTheGramFormUnderDropPath) {
                            "conv name=wide in=x k=64 r=1; conv name=a k=8 r=1; batchnorm name=b; activation "
                            "act=relu; conv name=c k=64 r=1; "
                            "batchnorm name=d; multiply name=e in=d,m; add in=e,wide; activation act=relu")),
-      AllOf(Contains("gram_moments"), Contains("conv_forward+scale+bias+multiply+add+relu")));
+      AllOf(Contains("gram_moments>finalize"),
+            Contains("(tail+relu+pivot)>conv_forward+scale+bias+multiply+add+relu")));
 }
 
 TEST(NetworkFusions, ConcatenateAndSplitWithoutACopyWhereAligned) {

@@ -143,8 +143,10 @@ class QueuedBackend final : public core::Backend {
                     if (bytes > 0) std::memset(workspace, 0xff, bytes);
                     plan->run(args, workspace, nullptr);
                   }};
-          for (const core::PortInfo& info : core::ports(op))
-            job.accesses.push_back({args.as<std::byte>(info.port), info.bytes(), info.writes()});
+          for (const core::PortInfo& info : core::ports(op)) {
+            if (args[info.port] != nullptr)
+              job.accesses.push_back({args.as<std::byte>(info.port), info.bytes(), info.writes()});
+          }
           device->queue(std::move(job), stream);
         });
   }

@@ -65,9 +65,7 @@ TEST(TrialData, RewritingTheEndsEqualsFillingAgain) {
     for (const core::PortInfo& info : core::ports(op)) {
       const auto fill = [&](std::vector<std::uint8_t>& bytes, bool non_finite, bool ends_only) {
         const auto kind = non_finite ? core::TrialKind::kNonFinite : core::TrialKind::kNoise;
-        const auto [member, port] = core::origin_of(op, info.port);
-        host.inspector->apply(
-            core::TrialData{member, port, bytes.data(), element_count(info.shape), kind, ends_only}, nullptr);
+        host.inspector->apply(core::TrialData::of(op, info, bytes.data(), kind, ends_only), nullptr);
       };
       std::vector<std::uint8_t> patched(info.bytes()), fresh(info.bytes());
       fill(patched, false, false);

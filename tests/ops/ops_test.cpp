@@ -223,6 +223,10 @@ TEST(Describe, TellsApartOpsThatDifferInOneField) {
   with(&Op::companion, core::Companion{core::Link::kDy, core::OpKind::kStats},
        core::Companion{core::Link::kDyAndX, core::OpKind::kStats},
        core::Companion{core::Link::kResult, core::OpKind::kStats});
+  using core::Attached, core::Made;
+  with(&Op::attached, Attached{.bn_apply = Made::kStored}, Attached{.bn_apply = Made::kTransient},
+       Attached{.bn_apply = Made::kTransient, .unpools = true}, Attached{.tail = Made::kStored},
+       Attached{.tail = Made::kTransient}, Attached{.finalize = true});
   with(&Op::prologue, Prologue{.affine = true}, Prologue{.fork = true}, Prologue{.unpool = true},
        Prologue{.excited = true}, Prologue{.shifted = true});
   with(&Op::epilogue, Epilogue{.bn_sums = true}, Epilogue{.corrected = true}, Epilogue{.spread = 2},

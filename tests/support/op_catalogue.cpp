@@ -20,15 +20,16 @@ void add(const core::Program& program, std::map<std::string, core::Op>& ops) {
   }
 }
 
-// As it is, with the fusions within its members, and with all.
+// As it is, with the fusions within its members, with all, and with those that come second to another.
 void add_with_fusions(const layers::Lowered& lowered, std::map<std::string, core::Op>& ops) {
   add(lowered.program, ops);
-  for (const bool across : {false, true}) {
+  for (const auto& [across, declined] : std::vector<std::pair<bool, std::string>>{
+           {false, ""}, {true, ""}, {true, "its gradient applied by the data gradient"}}) {
     layers::Lowered fused = lowered;
-    layers::fuse(fused, across, [&](const layers::Fusion& fusion) {
+    layers::fuse(fused, across, [&, rule = declined](const layers::Fusion& fusion) {
       // It runs as it is where the next fusion loses.
       for (const core::Op& op : fusion.fused) ops.emplace(core::describe(op), op);
-      return true;
+      return fusion.rule != rule;
     });
     add(fused.program, ops);
   }
@@ -58,12 +59,14 @@ std::vector<core::Op> ops_of(const std::vector<std::string>& specs) {
   for (std::size_t i = 0; i < 2 * specs.size(); ++i) {
     const Spec spec = parse_spec(specs[i / 2]);
     const core::Network network = core::partitioned(spec.layer.network());
+    const Shape input = core::input_shape(network, spec.input);
+    const bool mixed = i % 2 == 0, takes_images = input.back() <= 4;
     const layers::Settings settings{.dtype = spec.input.dtype,
                                     .tf32 = spec.tf32 && spec.input.dtype == DType::kF32,
                                     .backward = core::has_backward(network),
-                                    .mixed = i % 2 == 0};
+                                    .input_gradient = !(mixed && takes_images),
+                                    .mixed = mixed};
     std::vector<layers::Forms> forms = layers::plain_forms(network, settings);
-    const Shape input = core::input_shape(network, spec.input);
     for (const auto& each : {forms, gram_forms(network, settings)})
       add_with_fusions(layers::lower(network, input, settings, each), ops);
     if (forms.size() != 1) continue;
@@ -189,7 +192,9 @@ std::vector<std::string> specs_of_dense_blocks(DType dtype) {
       "bottleneck n=5 c=64 h=13 w=15 width=16 k=48" + type + "; bottleneck width=24 k=64 stride=2",
       "basic n=37 c=272 h=7 w=5 k=272" + type + "; basic k=272",
       "convbn n=3 c=3 h=67 w=96 k=72 r=7 stride=2 pad=3" + type,
-      "convbn n=300 c=1 h=28 w=28 k=32 r=3 pad=1" + type};
+      "convbn n=300 c=1 h=28 w=28 k=32 r=3 pad=1" + type,
+      "convbn n=9 c=3 h=133 w=150 k=80 r=7 stride=2 pad=3 act=relu" + type + "; maxpool r=3 stride=2 pad=1",
+      "convbn n=3 c=3 h=32 w=16 k=32 r=3 pad=1 act=relu" + type + "; maxpool r=3 stride=2 pad=1"};
   for (const auto& [input, act, conv] : std::vector<std::array<const char*, 3>>{
            {"n=2 h=37 w=331 c=16", "silu", "k=24 r=3 pad=1"},
            {"n=3 h=20 w=21 c=32", "relu6", "k=32 r=3 pad=2 dilation=2"},

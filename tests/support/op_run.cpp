@@ -12,9 +12,7 @@ OpRun::OpRun(const core::Op& op)
   for (const core::PortInfo& info : core::ports(op)) {
     if (info.reads()) {
       problem_.in[info.port] = allocate(info.bytes());
-      const auto [member, port] = core::origin_of(op, info.port);
-      host_.inspector->apply(core::TrialData{member, port, problem_.in[info.port], element_count(info.shape)},
-                             nullptr);
+      host_.inspector->apply(core::TrialData::of(op, info, problem_.in[info.port]), nullptr);
     }
     for (core::Args* outputs : {&problem_.out, &problem_.other}) {
       (*outputs)[info.port] = info.writes() ? allocate(info.bytes()) : problem_.in[info.port];
@@ -82,7 +80,8 @@ compat::Finding OpRun::compare_with_definition() {
 
 compat::Finding OpRun::judge() {
   const core::Op& op = problem_.op;
-  const bool chained = op.kind == core::OpKind::kGramCorrection || op.companion.link == core::Link::kResult;
+  const bool chained = op.kind == core::OpKind::kGramCorrection || op.companion.link == core::Link::kResult ||
+                       op.attached != core::Attached{};
   return chained ? compare_with_definition() : compare_with_oracle();
 }
 

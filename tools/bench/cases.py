@@ -14,9 +14,10 @@ MAX_STEPS_PER_RUN = 50
 CHECK_EVERY = 100
 
 BACKENDS = ("auto", "legacy", "graph")
-PEERS = ("eager", "compile", "jax")
+USUAL_PEERS = ("eager", "compile", "jax")
+PEERS = (*USUAL_PEERS, "autotuned")  # The last takes most of an hour to compile a ResNet-50.
 # Each with the flag of torch_step.py that runs it.
-IN_PYTORCH = {"compile": [], **{each: [f"--{each}"] for each in ("eager", "plugin", "replayed", "unfused")}}
+IN_PYTORCH = {"compile": [], **{each: [f"--{each}"] for each in ("eager", "autotuned", "plugin", "replayed", "unfused")}}
 # Those that get a ratio. The three in the middle run only if they are asked for.
 RIVALS = (*BACKENDS, "plugin", "replayed", "unfused", *PEERS)
 # In the order in which they run. `warm` and `checked` are `auto` again, on the cache that it filled.
@@ -28,6 +29,7 @@ CONTENDERS = {
     "replayed": "fuse(), replayed",
     "unfused": "PyTorch, in a loop",
     "compile": "torch.compile",
+    "autotuned": "max-autotune",
     "jax": "JAX",
     "eager": "PyTorch eager",
     "legacy": "twinfuse legacy",

@@ -17,9 +17,9 @@ from cases import (
     CONTENDERS,
     IN_PYTORCH,
     MODELS,
-    PEERS,
     RIVALS,
     STUDIES,
+    USUAL_PEERS,
     Measurement,
 )
 from results import Comparison, report, to_json
@@ -29,7 +29,7 @@ Run = tuple[str, str]  # A case and a contender.
 
 def contenders_for(case: str, asked: Sequence[str] | None) -> Sequence[str]:
     if case not in MODELS:
-        return asked or BACKENDS + PEERS
+        return asked or BACKENDS + USUAL_PEERS
     return [each for each in asked or ("plugin", "replayed", "unfused", "compile") if each in IN_PYTORCH]
 
 

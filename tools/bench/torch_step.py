@@ -29,6 +29,8 @@ from cases import (
 from models import build_model
 
 WARM_UP_STEPS = 3
+# The second includes coordinate descent. Neither makes CUDA graphs, since the whole step is captured.
+MODES = {"compile": "default", "autotuned": "max-autotune-no-cudagraphs"}
 
 
 def build_network(case: Case, device: str = "cuda") -> torch.nn.Module:
@@ -47,7 +49,7 @@ def make_step(case: Case, contender: str) -> Callable[[], torch.Tensor]:
         import twinfuse.torch  # The peers run without it.
 
         twinfuse.torch.fuse(network)
-    forward = torch.compile(network) if contender == "compile" else network
+    forward = torch.compile(network, mode=MODES[contender]) if contender in MODES else network
     optimizer = torch.optim.SGD(
         network.parameters(),
         lr=LEARNING_RATE,
@@ -170,6 +172,7 @@ def main() -> None:
     mode = parser.add_mutually_exclusive_group()
     for name, words in (
         ("eager", "without torch.compile"),
+        ("autotuned", "with max-autotune and coordinate descent"),
         ("plugin", "after twinfuse.torch.fuse, without a CUDA graph"),
         ("replayed", "after twinfuse.torch.fuse"),
         ("unfused", "without torch.compile or a CUDA graph"),

@@ -1,5 +1,6 @@
 // Both gradients of a depthwise convolution. A pixel of x meets the same pixels of dy in each, so a thread
 // keeps those in its registers, and reads x and dy once.
+#include "native/common/producers.cuh"
 #include "native/conv/depthwise/strips.cuh"
 
 namespace twinfuse::native::depthwise {
@@ -130,16 +131,70 @@ __device__ __forceinline__ void store_filter_sums(const Columns& columns, const 
 struct Gradients {
   Strips strips;
   Launch data, weights;
+  Producer norm;
   void *x, *dy;  // There may be no x.
   int dy_height, dy_width;
 };
 
-template <class F>
+// The rows of dy that a strip reads. With `kApplies` they come from a kBnApply.
+template <class F, bool kApplies>
+class Gradient {
+  static constexpr int kReach = Window<F>::kReach;
+  using Dy = Rows<F, kReach>;
+
+ public:
+  struct Row {
+    typename Dy::Words dy = {}, x = {};
+  };
+
+  __device__ Gradient(const Gradients& work, unsigned image, int left)
+      : work_(work), rows_(work.strips, image, work.dy_height, work.dy_width, left) {
+#pragma unroll
+    for (int i = 0; i < 3 && kApplies; ++i)
+      constants_[i] = F::Wide::load(work.norm.constants[i], work.strips.pack());
+  }
+
+  __device__ __forceinline__ void load(int row, Row& to) const {
+    if (exists(row)) {
+      rows_.load(work_.dy, row, to.dy);
+      if (kApplies) rows_.load(work_.norm.x, row, to.x);
+    } else if (!kApplies) {
+      to = {};
+    }
+  }
+
+  // Strips that overlap write the same values.
+  __device__ __forceinline__ void advance(Window<F>& window, int row, const Row& loaded) const {
+    typename Dy::Words words;
+#pragma unroll
+    for (int j = 0; j < kReach && kApplies; ++j) {
+      float values[F::kChannels];
+#pragma unroll
+      for (int i = 0; i < F::kChannels; ++i)
+        values[i] =
+            bn_applied(loaded.dy[j][i], loaded.x[j][i], constants_[0][i], constants_[1][i], constants_[2][i]);
+      const typename F::Word word = F::rounded(values);
+      words[j] = exists(row) && rows_.has_column(j) ? word : typename F::Word{};
+    }
+    if (kApplies && work_.norm.result != nullptr && exists(row)) rows_.store(work_.norm.result, row, words);
+    if (kApplies) return window.advance(words);
+    window.advance(loaded.dy);
+  }
+
+ private:
+  __device__ bool exists(int row) const { return row >= 0 && row < work_.dy_height; }
+
+  const Gradients& work_;
+  Dy rows_;
+  typename F::Wide constants_[3];
+};
+
+template <class F, bool kApplies>
 __global__ void __launch_bounds__(kBlockThreads, F::kResident)
     backward_kernel(const __grid_constant__ Gradients work) {
   using W = Window<F>;
   using X = Rows<F, F::kColumns>;
-  using Dy = Rows<F, W::kReach>;
+  using Dy = Gradient<F, kApplies>;
   const Strips& strips = work.strips;
   const Launch &data = work.data, &weights = work.weights;
   const core::Geometry& g = data.op.shape;
@@ -155,28 +210,24 @@ __global__ void __launch_bounds__(kBlockThreads, F::kResident)
     strips.for_each<F::kColumns>([&](unsigned image, int top, int bottom, int left) {
       const auto first_of_dy = [](int place) { return (place - W::kMiddle) / F::kStride + W::kFirst; };
       const X x(strips, image, g.h, g.w, left);
-      const Dy dy(strips, image, work.dy_height, work.dy_width, first_of_dy(left + g.pad_left));
-      const auto load_dy = [&](int row, typename Dy::Words& to) {
-        if (row >= 0 && row < work.dy_height) return dy.load(work.dy, row, to);
-#pragma unroll
-        for (auto& word : to) word = {};
-      };
-      int dy_row = first_of_dy(top + g.pad_top);
+      const Dy dy(work, image, first_of_dy(left + g.pad_left));
+      const int first_row = first_of_dy(top + g.pad_top);
+      int dy_row = first_row + F::kDepth - 1;
       typename X::Words next_x = {};
-      typename Dy::Words next_dy = {}, early[F::kDepth - 1] = {};
+      typename Dy::Row next_dy, early[F::kDepth - 1];
 #pragma unroll
-      for (auto& words : early) load_dy(dy_row++, words);
-      load_dy(dy_row, next_dy);
+      for (int i = 0; i < F::kDepth - 1; ++i) dy.load(first_row + i, early[i]);
+      dy.load(dy_row, next_dy);
       if (work.x != nullptr && top >= 0) x.load(work.x, top, next_x);
       W window;
 #pragma unroll
-      for (const auto& words : early) window.advance(words);
+      for (int i = 0; i < F::kDepth - 1; ++i) dy.advance(window, first_row + i, early[i]);
 #pragma unroll 1
       for (int row = top; row < bottom; ++row) {
         const int phase = (row - top) % F::kStride;
         if (phase == 0) {
-          window.advance(next_dy);
-          if (row + F::kStride < bottom) load_dy(++dy_row, next_dy);
+          dy.advance(window, dy_row, next_dy);
+          if (row + F::kStride < bottom) dy.load(++dy_row, next_dy);
         }
         typename X::Values own;
         X::widen(next_x, own);
@@ -208,16 +259,23 @@ __global__ void __launch_bounds__(kBlockThreads, F::kResident)
 
 }  // namespace
 
-void launch_backward(const Layout& layout, const Launch& data, const Launch& weights) {
+void launch_backward(const Layout& layout, const Launch& data, const Launch& weights, const Producer& norm) {
   const auto either = [&](Port port) {
     return data.args[port] != nullptr ? data.args[port] : weights.args[port];
   };
   const core::Geometry& g = data.op.shape;
-  const Gradients work{
-      Strips(layout),         data, weights, either(Port::kX), either(Port::kDy), static_cast<int>(g.p()),
-      static_cast<int>(g.q())};
-  with_form<true>(data.op,
-                  [&](auto form) { start(data, backward_kernel<decltype(form)>, work.strips.grid(), work); });
+  const Gradients work{Strips(layout),
+                       data,
+                       weights,
+                       norm,
+                       either(Port::kX),
+                       norm.input_or(either(Port::kDy)),
+                       static_cast<int>(g.p()),
+                       static_cast<int>(g.q())};
+  with_form<true>(data.op, [&]<class F>(F /*form*/) {
+    start(data, norm.exists() ? backward_kernel<F, true> : backward_kernel<F, false>, work.strips.grid(),
+          work);
+  });
 }
 
 }  // namespace twinfuse::native::depthwise

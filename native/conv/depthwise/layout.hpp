@@ -3,7 +3,7 @@
 #pragma once
 
 #include "native/common/divisor.hpp"
-#include "native/kernels.hpp"
+#include "native/common/members.hpp"
 
 namespace twinfuse::native::depthwise {
 
@@ -33,6 +33,6 @@ Layout lay_out(const core::Geometry& shape, bool backward, const gpu::Hardware& 
 // Their workspaces are as finish_convolution_sums and add_partial_products take them.
 void launch_forward(const Layout& layout, const Launch& launch);
 // Either gradient is left out if its Launch has no arguments. If both read an x, it is the same one.
-void launch_backward(const Layout& layout, const Launch& data, const Launch& weights);
+void launch_backward(const Layout& layout, const Launch& data, const Launch& weights, const Producer& norm);
 
 }  // namespace twinfuse::native::depthwise

@@ -4,7 +4,6 @@
 
 #include "base/text.hpp"
 #include "device/device.hpp"
-#include "native/candidate.hpp"
 #include "native/conv/depthwise/layout.hpp"
 #include "ops/options.hpp"
 
@@ -39,33 +38,32 @@ bool suits_both_gradients(const Op& op) {
 
 }  // namespace
 
-std::vector<core::Candidate> depthwise_candidates(const Op& op, const gpu::Hardware& hardware) {
-  const std::vector<core::Member> members = core::members(op);
-  if (!std::ranges::all_of(members, suits_depthwise, &core::Member::op) ||
-      (op.is_group() && !suits_both_gradients(op)) || op.shape.n == 0)
+Kernels depthwise_kernels(const Op& op, const gpu::Hardware& hardware) {
+  const Members members(op);
+  if (!suits_depthwise(members.first()) || !suits_depthwise(members.last()) ||
+      (op.is_pair() && !suits_both_gradients(op)) || op.attached.unpools || op.shape.n == 0)
     return {};
   const core::Geometry& g = op.shape;
   const bool backward = op.kind != OpKind::kConvForward, has_dx = op.kind == OpKind::kDataGrad,
-             has_dw = members.back().op.kind == OpKind::kWeightGrad;
+             has_dw = members.last().kind == OpKind::kWeightGrad;
   const depthwise::Layout layout = depthwise::lay_out(g, backward, hardware);
   const std::size_t sum_bytes = core::aligned(convolution_sum_bytes(op, layout.parts)),
                     filter_bytes = has_dw ? sizeof(float) * layout.parts * g.c * g.r * g.s : 0;
   const auto run = [=](const Launch& launch) {
-    Launch first = launch.of(members.front()), weights = launch.of(members.back());
+    Launch first = members.first(launch), weights = members.last(launch);
     weights.workspace = core::advance(launch.workspace, sum_bytes);
     if (backward) {
       if (!has_dx) first.args = {};
       if (!has_dw) weights.args = {};
-      depthwise::launch_backward(layout, first, weights);
+      depthwise::launch_backward(layout, first, weights, members.bn_apply(launch));
     } else {
       depthwise::launch_forward(layout, first);
     }
     finish_convolution_sums(first, layout.parts);
     if (has_dw) add_partial_products(weights, layout.parts, false);
   };
-  return {
-      kernel_candidate(core::text("depthwise kernel, ", layout.strip_rows, " rows, ", layout.lanes, " lanes"),
-                       op, hardware, sum_bytes + filter_bytes, run)};
+  return {{core::text("depthwise kernel, ", layout.strip_rows, " rows, ", layout.lanes, " lanes"),
+           sum_bytes + filter_bytes, run}};
 }
 
 }  // namespace twinfuse::native

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "gpu/hardware.hpp"
-#include "ops/backend.hpp"
+#include "native/candidate.hpp"
 
 namespace twinfuse::native {
 
-// For a convolution, or for a group of its two gradients. None unless each group has one channel.
-std::vector<core::Candidate> depthwise_candidates(const core::Op& op, const gpu::Hardware& hardware);
+// For a convolution, or for a pair of its two gradients. Going back, a kBnApply may be attached. None unless
+// each group has one channel.
+Kernels depthwise_kernels(const core::Op& op, const gpu::Hardware& hardware);
 
 }  // namespace twinfuse::native

@@ -2,7 +2,7 @@
 
 #include "base/numeric.hpp"
 #include "base/text.hpp"
-#include "native/candidate.hpp"
+#include "native/conv/halo/layout.hpp"
 #include "ops/options.hpp"
 
 namespace twinfuse::native {
@@ -39,20 +39,20 @@ void run_halo(const halo::Layout& layout, const Launch& launch) {
 
 }  // namespace
 
-std::vector<core::Candidate> halo_candidates(const Op& op, const gpu::Hardware& hardware) {
-  std::vector<core::Candidate> candidates;
+Kernels halo_kernels(const Op& op, const gpu::Hardware& hardware) {
+  Kernels kernels;
   for (const int stages : {2, 1}) {
     const std::optional<halo::Layout> layout =
         suits_halo(op) ? halo::lay_out(op, stages, hardware) : std::nullopt;
     if (!layout) continue;
-    candidates.push_back(kernel_candidate(
-        core::text("halo kernel, ", stages == 2 ? "two stages, " : "", layout->tile_images.value(), " x ",
-                   layout->tile_rows.value(), " x ", layout->tile_columns.value(), " x ",
-                   layout->slab_bundles * layout->target.bundle_packs * kVector),
-        op, hardware, workspace_bytes(op, *layout),
-        [layout = *layout](const Launch& launch) { run_halo(layout, launch); }));
+    kernels.push_back(
+        {core::text("halo kernel, ", stages == 2 ? "two stages, " : "", layout->tile_images.value(), " x ",
+                    layout->tile_rows.value(), " x ", layout->tile_columns.value(), " x ",
+                    layout->slab_bundles * layout->target.bundle_packs * kVector),
+         workspace_bytes(op, *layout),
+         [layout = *layout](const Launch& launch) { run_halo(layout, launch); }});
   }
-  return candidates;
+  return kernels;
 }
 
 }  // namespace twinfuse::native

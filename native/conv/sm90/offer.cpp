@@ -12,22 +12,22 @@
 
 namespace twinfuse::native {
 
-std::vector<core::Candidate> hopper_candidates(const core::Op& op, const gpu::Hardware& hardware) {
+Kernels hopper_kernels(const core::Op& op, const gpu::Hardware& hardware) {
   const auto fills_packs = [](const core::Op& each) {
     const core::Geometry& g = each.shape;
     return g.c % kVector == 0 && (!each.is_convolution() || (g.k % kVector == 0 && g.groups == 1));
   };
-  std::vector<core::Candidate> all;
-  if (!core::is_16_bit(op.dtype) || op.has_slices() ||
+  Kernels all;
+  if (!core::is_16_bit(op.dtype) || op.has_slices() || op.attached.unpools ||
       !std::ranges::all_of(core::members(op), fills_packs, &core::Member::op))
     return all;
-  const auto add = [&](const auto list) { std::ranges::move(list(op, hardware), std::back_inserter(all)); };
-  if (!op.shape.is_pointwise()) add(hopper_halo_candidates);
-  for (const auto list : {tiled_conv_candidates, tiled_products_candidates, paired_convs_candidates,
-                          paired_gradients_candidates})
+  const auto add = [&](const auto list) { append(all, list(op, hardware)); };
+  if (!op.shape.is_pointwise()) add(hopper_halo_kernels);
+  for (const auto list :
+       {tiled_conv_kernels, tiled_products_kernels, paired_convs_kernels, paired_gradients_kernels})
     add(list);
   // For a 1x1 convolution, all that the halo kernel adds is its prologues.
-  if (op.shape.is_pointwise() && all.empty()) add(hopper_halo_candidates);
+  if (op.shape.is_pointwise() && all.empty()) add(hopper_halo_kernels);
   return all;
 }
 

@@ -7,7 +7,7 @@ namespace twinfuse::native {
 
 // For a convolution, kProducts or a group. Each kernel's own list may count on 16-bit dense tensors, with one
 // group of channels that fill whole Packs.
-std::vector<core::Candidate> hopper_candidates(const core::Op& op, const gpu::Hardware& hardware);
+Kernels hopper_kernels(const core::Op& op, const gpu::Hardware& hardware);
 
 // Whether ChannelGradient can do all of a data gradient's options.
 bool has_channel_row_epilogue(const core::Op& op);

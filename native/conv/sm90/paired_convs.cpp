@@ -26,11 +26,11 @@ bool can_pair_convs(const core::Op& first, const core::Op& next) {
 
 }  // namespace
 
-std::vector<core::Candidate> paired_convs_candidates(const core::Op& op, const gpu::Hardware& hardware) {
+Kernels paired_convs_kernels(const core::Op& op, const gpu::Hardware& hardware) {
   using core::Port;
-  const std::vector<core::Member> members = core::members(op);
-  const core::Op& next = members.back().op;
-  if (op.companion.link != core::Link::kResult || !can_pair_convs(members.front().op, next)) return {};
+  const Members members(op);
+  const core::Op& next = members.last();
+  if (op.companion.link != core::Link::kResult || !can_pair_convs(members.first(), next)) return {};
   PairedConvs layout{};
   layout.rows = static_cast<int>(op.shape.rows());
   layout.tiles = panels_for(layout.rows, PairedConvs::kRows);
@@ -46,11 +46,12 @@ std::vector<core::Candidate> paired_convs_candidates(const core::Op& op, const g
   layout.stages = PairedConvs::kMemory / layout.stage_bytes;
   const auto run = [=](const Launch& launch) {
     PairedConvs pair = layout;
-    pair.first = launch.of(members.front());
-    pair.next = launch.of(members.back());
+    pair.first = members.first(launch);
+    pair.next = members.last(launch);
+    pair.tail = members.tail(launch);
     const core::Args& args = pair.first.args;
     const std::int64_t c = launch.op.shape.c, wide = launch.op.shape.k, k = pair.next.op.shape.k;
-    pair.x = map_matrix(args[Port::kX], pair.rows, c, PairedConvs::kRows);
+    pair.x = map_matrix(pair.tail.input_or(args[Port::kX]), pair.rows, c, PairedConvs::kRows);
     pair.z = map_matrix(args[Port::kZ], pair.rows, wide, PairedConvs::kRows);
     pair.y = map_matrix(args[Port::kY], pair.rows, wide, 16);
     pair.filter = map_matrix(args[Port::kW], wide, c, kPanel);
@@ -59,8 +60,7 @@ std::vector<core::Candidate> paired_convs_candidates(const core::Op& op, const g
     launch_paired_convs(pair);
     finish_convolution_sums(pair.next, 2 * pair.blocks);
   };
-  return {kernel_candidate("paired convolutions kernel", op, hardware,
-                           convolution_sum_bytes(next, 2 * layout.blocks), run)};
+  return {{"paired convolutions kernel", convolution_sum_bytes(next, 2 * layout.blocks), run}};
 }
 
 }  // namespace twinfuse::native

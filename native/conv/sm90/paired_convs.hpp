@@ -4,11 +4,12 @@
 
 #include "native/candidate.hpp"
 #include "native/common/divisor.hpp"
+#include "native/common/members.hpp"
 #include "native/conv/sm90/tensor_map.hpp"
 
 namespace twinfuse::native {
 
-std::vector<core::Candidate> paired_convs_candidates(const core::Op& op, const gpu::Hardware& hardware);
+Kernels paired_convs_kernels(const core::Op& op, const gpu::Hardware& hardware);
 
 // The kernel's argument. A tile takes several stages: one for its x, one for each panel of the wide tensor,
 // and one for the second result. That of a panel has z, and then both filters' parts.
@@ -20,6 +21,7 @@ struct PairedConvs {
   CUtensorMap x, z, y, filter;
   CUtensorMap next_y, next_filter;
   Launch first, next;
+  Producer tail;  // It makes x.
   int rows, tiles, blocks;
   Divisor pixels;  // Of an image.
   int input_panels, wide_panels;

@@ -1,5 +1,6 @@
 // Each of two warpgroups takes 64 pixels of a tile through both convolutions. It makes the wide tensor one
 // panel at a time, and that goes on into the second product from its registers.
+#include "native/common/producers.cuh"
 #include "native/conv/sm90/channel_rows.cuh"
 #include "native/conv/sm90/column_tables.cuh"
 #include "native/conv/sm90/paired_convs.hpp"
@@ -14,9 +15,26 @@ constexpr int kConsumers = 2 * kWarpgroup, kRows = PairedConvs::kRows,
               kRowPanelBytes = PairedConvs::kRowPanelBytes;
 constexpr int kTileDone = 1;  // A hardware barrier for each warpgroup.
 
+// The constants of a pivoted tail, for two neighbouring channels. Zeros for those that do not exist.
+struct TailTable {
+  static constexpr int kChannels = PairedConvs::kMostInputPanels * kPanel;
+  ColumnPair affine[kChannels / 2];
+  float2 pivots[kChannels / 2];
+
+  template <class T>
+  __device__ void fill(const Producer& tail, int c) {
+    const auto constant = [&](int i) { return c < tail.channels ? tail.constants[i][c] : 0; };
+    (&affine[c / 2].scale.x)[c % 2] = constant(0);
+    (&affine[c / 2].bias.x)[c % 2] = constant(1);
+    const float pivot = (&pivots[c / 2].x)[c % 2] = pivot_of<T>(constant(2));
+    if (tail.pivot != nullptr && blockIdx.x == 0 && c < tail.channels) tail.pivot[c] = pivot;
+  }
+};
+
 struct Shared {
   alignas(1024) std::byte tiles[PairedConvs::kMemory];
   ColumnTables<PairedConvs::kMostWide> tables;
+  TailTable tail;
   Pipeline::Barriers pipeline;
 };
 
@@ -57,6 +75,7 @@ class Consumer {
   __device__ Consumer(const PairedConvs& pair, const Shared& shared, const Pipeline& pipeline)
       : pair_(pair),
         tables_(shared.tables),
+        tail_(shared.tail),
         pipeline_(pipeline),
         warp_(__shfl_sync(~0U, threadIdx.x / 32, 0)) {}
 
@@ -74,6 +93,7 @@ class Consumer {
       for (int i = 0; i < 4 * kInputPanels; ++i) x[i].load(block_at(input, i));
       pin(x);
       leave_stage();
+      if (pair_.tail.exists()) apply_tail(row, x);
       float next[kColumns / 2];
 #pragma unroll 1
       for (int panel = 0; panel < pair_.wide_panels; ++panel) take_panel(row, panel, x, factors, next);
@@ -94,6 +114,26 @@ class Consumer {
   __device__ Address block_at(Address panels, int i) const {
     return panels + i / 4 * kRowPanelBytes +
            swizzled(16 * warp_ + threadIdx.x % 16, i % 4 * 2 + threadIdx.x % 32 / 16);
+  }
+
+  // Rows beyond the last change too, but nothing takes their results.
+  __device__ __forceinline__ void apply_tail(int first_row, Block (&x)[4 * kInputPanels]) const {
+    const auto pair_of = [](int i) { return i / 2 * 4 + static_cast<int>(threadIdx.x % 4); };
+#pragma unroll
+    for (int i = 0; i < 16 * kInputPanels; ++i) {
+      const auto [scale, bias] = tail_.affine[pair_of(i)];
+      const float2 pivot = tail_.pivots[pair_of(i)], old = widen<T>(x[i / 4].pairs[i % 4]);
+      x[i / 4].pairs[i % 4] =
+          narrow<T>(pivoted(old.x, scale.x, bias.x, pivot.x), pivoted(old.y, scale.y, bias.y, pivot.y));
+    }
+    if (pair_.tail.result == nullptr) return;
+    const int pairs = pair_.tail.channels / 2;
+#pragma unroll
+    for (int i = 0; i < 16 * kInputPanels; ++i) {
+      const int row = own_row(first_row, i % 2);
+      if (row < pair_.rows && pair_of(i) < pairs)
+        static_cast<std::uint32_t*>(pair_.tail.result)[row * pairs + pair_of(i)] = x[i / 4].pairs[i % 4];
+    }
   }
 
   __device__ void leave_stage() {
@@ -192,6 +232,7 @@ class Consumer {
 
   const PairedConvs& pair_;
   const ColumnTables<PairedConvs::kMostWide>& tables_;
+  const TailTable& tail_;
   Pipeline pipeline_;
   int warp_;
   ChannelStatistics<T> statistics_[kColumns / kPanel];
@@ -211,6 +252,7 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     raise_registers<240>();
     for (int i = threadIdx.x; i < pair.wide_panels * kPanel; i += kConsumers)
       shared.tables.fill(pair.first, static_cast<int>(pair.first.op.shape.k), 0, i, true);
+    if (threadIdx.x < TailTable::kChannels) shared.tail.fill<T>(pair.tail, threadIdx.x);
     barrier_sync(kTileDone + 2, kConsumers);
     Consumer<T, kInputPanels, kColumns>(pair, shared, pipeline).run();
   } else {

@@ -23,7 +23,7 @@ bool can_pair_gradients(const core::Op& data, const core::Op& other, core::Link 
          data.activation().is_relu_or_none() && other.shape.c <= 2 * kPanel;
 }
 
-PairedGradients lay_out_gradients(const core::Op& data, const core::Op& other, core::Link link,
+PairedGradients lay_out_gradients(const core::Op& data, const core::Op& other, core::Link link, bool applies,
                                   int multiprocessors) {
   const core::Geometry& g = data.shape;
   const bool products = link == core::Link::kResult;
@@ -42,7 +42,8 @@ PairedGradients lay_out_gradients(const core::Op& data, const core::Op& other, c
   pair.other_x_panels = products ? panels_for(pair.columns) : (link == core::Link::kDyAndX ? 0 : pair.sides);
 
   const int own = pair.sides * kPanelBytes;
-  pair.dx_at = pair.dy_panels * kPanelBytes;
+  pair.norm_x_at = pair.dy_panels * kPanelBytes;
+  pair.dx_at = (applies ? 2 : 1) * pair.norm_x_at;
   pair.x_at = pair.dx_at + own;
   const int end_of_x = pair.x_at + (data.epilogue.bn_sums ? own : 0);
   pair.other_x_at = pair.other_x_panels > 0 ? end_of_x : pair.x_at;
@@ -62,39 +63,50 @@ PairedGradients lay_out_gradients(const core::Op& data, const core::Op& other, c
 
 }  // namespace
 
-std::vector<core::Candidate> paired_gradients_candidates(const core::Op& op, const gpu::Hardware& hardware) {
+Kernels paired_gradients_kernels(const core::Op& op, const gpu::Hardware& hardware) {
   using core::Port;
-  const std::vector<core::Member> members = core::members(op);
-  const core::Op &data = members.front().op, &other = members.back().op;
-  if (!op.is_group() || !can_pair_gradients(data, other, op.companion.link)) return {};
-  const PairedGradients layout = lay_out_gradients(data, other, op.companion.link, hardware.multiprocessors);
+  const Members members(op);
+  const core::Op &data = members.first(), &other = members.last();
+  if (!op.is_pair() || !can_pair_gradients(data, other, op.companion.link) ||
+      (op.attached.tail != core::Made::kNo && other.kind != core::OpKind::kProducts))
+    return {};
+  const PairedGradients layout = lay_out_gradients(
+      data, other, op.companion.link, op.attached.bn_apply != core::Made::kNo, hardware.multiprocessors);
   if (layout.stages < 2) return {};
   const std::size_t sum_bytes = core::aligned(convolution_sum_bytes(data, layout.summers()));
-  const auto run = [=](const Launch& launch) {
+  const auto run = [=](const Launch& launch, bool releases_late) {
     PairedGradients pair = layout;
-    pair.data = launch.of(members.front());
-    pair.other = launch.of(members.back());
+    pair.releases_late = releases_late;
+    pair.data = members.first(launch);
+    pair.other = members.last(launch);
+    pair.norm = members.bn_apply(launch);
+    pair.tail = members.tail(launch);
     pair.other.workspace = core::advance(launch.workspace, sum_bytes);
     pair.partial = static_cast<float*>(pair.other.workspace);
     const core::Geometry& g = launch.op.shape;
     const auto map = [&](void* tensor, std::int64_t channels) {
       return map_images(tensor, g.rows() / pair.pixels, pair.pixels, channels, kPanel);
     };
-    pair.dy = map(pair.data.args[Port::kDy], g.k);
+    pair.dy = map(pair.norm.input_or(pair.data.args[Port::kDy]), g.k);
+    if (pair.norm.exists()) pair.norm_x = map(pair.norm.x, g.k);
     pair.dx = map(pair.data.args[Port::kDx], g.c);
     if (pair.addend_rows > 0)
       pair.addend =
           map_matrix(pair.data.args[Port::kZ], launch.op.spreading().output_rows(), g.c, pair.addend_rows);
     if (launch.op.epilogue.bn_sums) pair.x = map(pair.data.args[Port::kX], g.c);
-    pair.other_x = map(pair.other.args[Port::kX], pair.other.op.shape.c);
+    pair.other_x = map(pair.tail.input_or(pair.other.args[Port::kX]), pair.other.op.shape.c);
     pair.filter = map_filter(pair.data.args[Port::kW], g.k, 1, g.c, kPanel);
     launch_paired_gradients(pair);
     finish_convolution_sums(pair.data, pair.summers());
     add_partial_products(pair.other, pair.summers(), pair.other.op.kind == core::OpKind::kProducts);
   };
-  return {kernel_candidate("paired gradients kernel", op, hardware,
-                           sum_bytes + sizeof(float) * layout.summers() * data.shape.c * (layout.columns + 1),
-                           run)};
+  const std::size_t bytes =
+      sum_bytes + sizeof(float) * layout.summers() * data.shape.c * (layout.columns + 1);
+  Kernels kernels{{"paired gradients kernel", bytes, [=](const Launch& launch) { run(launch, false); }}};
+  if (layout.stages * layout.sides >= 4)
+    kernels.push_back(
+        {"paired gradients kernel, late release", bytes, [=](const Launch& launch) { run(launch, true); }});
+  return kernels;
 }
 
 }  // namespace twinfuse::native

@@ -4,11 +4,12 @@
 
 #include "native/candidate.hpp"
 #include "native/common/divisor.hpp"
+#include "native/common/members.hpp"
 #include "native/conv/sm90/tensor_map.hpp"
 
 namespace twinfuse::native {
 
-std::vector<core::Candidate> paired_gradients_candidates(const core::Op& op, const gpu::Hardware& hardware);
+Kernels paired_gradients_kernels(const core::Op& op, const gpu::Hardware& hardware);
 
 // The kernel's argument. A block keeps to one slab of dx's channels, and to one of `parts` shares of the
 // steps. Its two warpgroups either take 64 channels each of the same step, or take steps in turn.
@@ -17,17 +18,20 @@ struct PairedGradients {
 
   CUtensorMap dy, filter, dx, addend;
   CUtensorMap x, other_x;  // The first op's and the second's.
+  CUtensorMap norm_x;
   Launch data, other;
-  float* partial;  // For each summer, the second op's matrix; and then its sums, if it has any.
+  Producer norm, tail;  // A kBnApply that makes dy, and a tail that makes the other x.
+  float* partial;       // For each summer, the second op's matrix; and then its sums, if it has any.
   int sides, slabs, parts;
   int steps;  // Of 64 pixels.
   // With a factor for each image, no step has pixels of two. Without, the batch is one image.
   int pixels;
   Divisor image_steps;
-  // A stage has panels of dy, of dx, of x and of the other x, from these bytes on. The last two may be
-  // absent, or the same.
-  int dx_at, x_at, other_x_at, stage_bytes, stages;
+  // A stage has panels of dy, of the norm's x, of dx, of x and of the other x, from these bytes on. The last
+  // two may be absent, or the same.
+  int norm_x_at, dx_at, x_at, other_x_at, stage_bytes, stages;
   int loaded_bytes;
+  bool releases_late;  // A warpgroup keeps a stage into its next step, rather than wait for the store of dx.
   // Of a z that is spread by two: how many of its rows a step may need. They arrive in the panels of dx.
   int addend_rows;
   Divisor width, height;

@@ -1,8 +1,9 @@
 // Both products have a row for each channel of dx, so that the first one's result can be the second one's
 // left factor without leaving its registers. Memory bounds the kernel, and a warpgroup takes one thing at a
-// time.
+// time. Three more warps run the attached ops.
 #include "native/conv/sm90/channel_rows.cuh"
 #include "native/conv/sm90/paired_gradients.hpp"
+#include "native/conv/sm90/panel_rows.cuh"
 #include "native/conv/sm90/pipeline.cuh"
 
 namespace twinfuse::native {
@@ -10,7 +11,7 @@ namespace {
 
 using namespace hopper;
 
-constexpr int kConsumers = 2 * kWarpgroup;
+constexpr int kConsumers = 2 * kWarpgroup, kChangers = 3 * 32, kCopier = kConsumers + kChangers;
 constexpr int kTileDone = 1;  // A hardware barrier for each warpgroup.
 
 struct Shared {
@@ -45,13 +46,14 @@ struct Share {
       : pair(of), shared(memory), slab(blockIdx.x % of.slabs), part(blockIdx.x / of.slabs) {}
 
   __device__ bool has_products() const { return pair.other.op.kind == core::OpKind::kProducts; }
+  __device__ bool has_producers() const { return pair.norm.exists() || pair.tail.exists(); }
   __device__ int first_channel(int side) const { return (slab * pair.sides + side) * kPanel; }
   __device__ Address filter(int side) const {
     return address_of(shared.tiles) + side * pair.dy_panels * kPanelBytes;
   }
   __device__ Mbarrier filter_ready() const { return {address_of(&shared.filter_ready)}; }
   __device__ Pipeline pipeline() const {
-    return {filter(pair.sides), pair.stage_bytes, pair.stages, shared.pipeline};
+    return {filter(pair.sides), pair.stage_bytes, pair.stages, shared.pipeline, has_producers()};
   }
 
   const PairedGradients& pair;
@@ -78,6 +80,7 @@ __device__ __forceinline__ void copy_tiles(const Share& share) {
       };
       const core::Epilogue& epilogue = pair.data.op.epilogue;
       copy(0, pair.dy, 0, pair.dy_panels);
+      if (pair.norm.exists()) copy(pair.norm_x_at, pair.norm_x, 0, pair.dy_panels);
       if (epilogue.accumulate) copy(pair.dx_at, pair.dx, share.first_channel(0), pair.sides);
       for (int i = 0; i < pair.sides && pair.addend_rows > 0; ++i) {
         load(stage + pair.dx_at + i * kPanelBytes, pair.addend, done, share.first_channel(i),
@@ -86,6 +89,26 @@ __device__ __forceinline__ void copy_tiles(const Share& share) {
       if (epilogue.bn_sums) copy(pair.x_at, pair.x, share.first_channel(0), pair.sides);
       copy(pair.other_x_at, pair.other_x, share.has_products() ? 0 : share.first_channel(0),
            pair.other_x_panels);
+    });
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void run_producers(const Share& share) {
+  const PairedGradients& pair = share.pair;
+  const int thread = threadIdx.x - kConsumers;
+  const PanelRows<T> dy(thread, kChangers, pair.dy_panels, 0, pair.norm.channels),
+      x(thread, kChangers, max(pair.other_x_panels, 1), 0, pair.tail.channels);
+  Pipeline pipeline = share.pipeline();
+#pragma unroll 1
+  for (int number = share.part; number < pair.steps; number += pair.parts) {
+    const Step step(pair, number);
+    const typename PanelRows<T>::Rows rows{step.image * pair.pixels + step.pixel,
+                                           min(pair.pixels - step.pixel, kPanel)};
+    const bool writes = number / pair.parts % pair.slabs == share.slab;
+    pipeline.change([&](Address stage) {
+      if (pair.norm.exists()) dy.apply_bn(pair.norm, stage, stage + pair.norm_x_at, rows, writes);
+      if (pair.tail.exists()) x.apply_tail(pair.tail, stage + pair.other_x_at, rows, writes);
     });
   }
 }
@@ -110,6 +133,13 @@ class Consumer {
     share_.filter_ready().wait(0);
     int number = share_.part + first * pair_.parts;
     Gates next = gates_of(number);
+    int held = -1;
+    const auto release = [&] {
+      if (threadIdx.x % kWarpgroup == 0) wait_for_stores();
+      __syncwarp();
+      if (held >= 0) pipeline.release(held);
+      held = -1;
+    };
 #pragma unroll 1
     while (number < pair_.steps) {
       const Step step(pair_, number);
@@ -121,17 +151,19 @@ class Consumer {
 
       const Address stage = pipeline.acquire();
       Block blocks[4];
-      differentiate(stage, step, gates, blocks);
+      differentiate(stage, step, gates, blocks, [&] {
+        if (pair_.releases_late) release();
+      });
       if constexpr (kProducts) {
         add_products(stage, blocks, static_cast<float>(factor));
       } else {
         add_weight_gradient(stage, step, blocks);
       }
-      if (threadIdx.x % kWarpgroup == 0) wait_for_stores();
-      __syncwarp();
-      pipeline.release(pipeline.advance());
+      held = pipeline.advance();
+      if (!pair_.releases_late) release();
       if (turns > 1) pipeline.advance();
     }
+    release();
     const int summer = share_.part * turns + first;
     if constexpr (kSums != GradientSums::kNone)
       gradient_.store(pair_.data.workspace, summer, first_channel_, channels_);
@@ -168,9 +200,10 @@ class Consumer {
     }
   }
 
-  // Starts storing dx, and leaves it in `blocks` too.
+  // Starts storing dx, and leaves it in `blocks` too. It calls `multiplied` halfway.
+  template <class Multiplied>
   __device__ __forceinline__ void differentiate(Address stage, const Step& step, const Gates& gates,
-                                                Block (&blocks)[4]) {
+                                                Block (&blocks)[4], const Multiplied& multiplied) {
     float sums[kPanel / 2];
     pin(sums);
 #pragma unroll 1
@@ -185,6 +218,7 @@ class Consumer {
     load_addends(own + pair_.dx_at, step, blocks);
     await_products();
     pin(sums);
+    multiplied();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const Address at = own_block(own) + i * kBlockBytes;
@@ -280,18 +314,22 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     paired_gradients_kernel(const __grid_constant__ PairedGradients pair) {
   const Share share(pair, shared_memory<Shared>());
   if (threadIdx.x == kConsumers) {
-    share.pipeline().init(pair.sides * kWarpgroup / 32);
+    share.pipeline().init(pair.sides * kWarpgroup / 32, kChangers / 32);
     share.filter_ready().init(1);
     shared_memory<Shared>().zeros = {};
     proxy_fence();
   }
   __syncthreads();
   if (threadIdx.x < kConsumers) {
-    raise_registers<232>();
+    raise_registers<216>();
     Consumer<T, kSums, kProducts>(share).run();
   } else {
-    lower_registers<40>();
-    if (threadIdx.x == kConsumers) copy_tiles(share);
+    lower_registers<72>();
+    if (threadIdx.x == kCopier) {
+      copy_tiles(share);
+    } else if (threadIdx.x < kCopier && share.has_producers()) {
+      run_producers<T>(share);
+    }
   }
 }
 

@@ -28,7 +28,7 @@ Geometry transposed(const Geometry& g) {
 bool suits(const Op& op) {
   const Geometry& g = op.shape;
   const bool forward = op.kind == OpKind::kConvForward;
-  if (op.prologue.affine || op.is_group() || op.epilogue.spread > 0) return false;
+  if (op.prologue.affine || op.epilogue.spread > 0) return false;
   if (op.has_mask() && (op.gate() != core::Gate::kBits || (forward ? g.k : g.c) % 32 != 0)) return false;
   const bool takes_factor = op.factor() == core::Factor::kImage &&
                             (forward || (op.epilogue.corrected && op.activation().is_relu_or_none()));
@@ -74,15 +74,16 @@ TiledConv lay_out(const Op& op, int tile_columns, bool resident, int multiproces
   return conv;
 }
 
-void run(TiledConv conv, const Launch& launch) {
+void run(TiledConv conv, const Launch& launch, const Producer& tail) {
   const Op& op = launch.op;
   const core::Args& args = launch.args;
   const bool forward = op.kind == OpKind::kConvForward;
   conv.launch = launch;
+  conv.tail = tail;
   const auto like_output = [&](core::Port port) {
     return map_matrix(args[port], conv.rows, conv.columns, kTileRows);
   };
-  void* const input = args[forward ? kX : kDy];
+  void* const input = forward ? tail.input_or(args[kX]) : args[kDy];
   conv.input = conv.pointwise ? map_matrix(input, conv.rows, conv.shape.c, kTileRows)
                               : map_windows(input, conv.shape, kTileRows);
   conv.filter = map_filter(args[kW], op.shape.k, op.shape.r * op.shape.s, op.shape.c,
@@ -91,7 +92,7 @@ void run(TiledConv conv, const Launch& launch) {
   if (conv.adds) conv.addend = forward ? like_output(kZ) : conv.output;
   if (op.epilogue.bn_sums) conv.x = like_output(kX);
   if (op.epilogue.corrected) {
-    conv.z = like_output(kZ);
+    conv.z = map_matrix(tail.input_or(args[kZ]), conv.rows, conv.columns, kTileRows);
     conv.correction = map_filter(args[kCorrection], conv.columns, 1, conv.columns, conv.tile_columns);
   }
   launch_tiled_conv(conv);
@@ -100,25 +101,34 @@ void run(TiledConv conv, const Launch& launch) {
 
 }  // namespace
 
-std::vector<core::Candidate> tiled_conv_candidates(const Op& op, const gpu::Hardware& hardware) {
+Kernels tiled_conv_kernels(const Op& whole, const gpu::Hardware& hardware) {
   // With fewer, a filter that stays in shared memory leaves too little of the input in flight.
   constexpr int kFewestStages = 4;
-  std::vector<core::Candidate> candidates;
-  if (!suits(op)) return candidates;
+  Kernels kernels;
+  const Members members(whole);
+  const Op& op = members.first();
+  const bool has_tail = whole.attached.tail != core::Made::kNo, forward = op.kind == OpKind::kConvForward;
+  const bool takes_tail =
+      op.shape.is_pointwise() && (forward ? op.moments() == core::Moments::kNone : op.epilogue.corrected);
+  if (whole.is_pair() || whole.attached.bn_apply != core::Made::kNo || (has_tail && !takes_tail) ||
+      !suits(op))
+    return kernels;
   for (const int tile_columns : {2 * kPanel, kPanel}) {
     for (const bool resident : {true, false}) {
       if (tile_columns > kPanel && needs_narrow_tiles(op)) continue;
       const TiledConv conv = lay_out(op, tile_columns, resident, hardware.multiprocessors);
       if ((tile_columns > kPanel && conv.columns <= kPanel) || (resident && conv.stages < kFewestStages))
         continue;
-      candidates.push_back(
-          kernel_candidate(core::text("tiled convolution kernel, ", resident ? "resident filter, " : "",
-                                      kTileRows, " x ", tile_columns),
-                           op, hardware, convolution_sum_bytes(op, conv.row_shares),
-                           [conv](const Launch& launch) { run(conv, launch); }));
+      // A tail changes all of a tile's panels before the first product.
+      if (has_tail && panels_for(op.shape.c) > conv.stages) continue;
+      kernels.push_back({core::text("tiled convolution kernel, ", resident ? "resident filter, " : "",
+                                    kTileRows, " x ", tile_columns),
+                         convolution_sum_bytes(op, conv.row_shares), [=](const Launch& launch) {
+                           run(conv, members.first(launch), members.tail(launch));
+                         }});
     }
   }
-  return candidates;
+  return kernels;
 }
 
 }  // namespace twinfuse::native

@@ -3,12 +3,13 @@
 
 #include "native/candidate.hpp"
 #include "native/common/divisor.hpp"
+#include "native/common/members.hpp"
 #include "native/conv/sm90/tensor_map.hpp"
 
 namespace twinfuse::native {
 
 // Nothing for an op that the kernel cannot do.
-std::vector<core::Candidate> tiled_conv_candidates(const core::Op& op, const gpu::Hardware& hardware);
+Kernels tiled_conv_kernels(const core::Op& op, const gpu::Hardware& hardware);
 
 inline constexpr int kTileRows = 128;
 inline constexpr int kTileMemory = 224 << 10;  // Shared bytes for the results' tiles and the stages.
@@ -20,6 +21,7 @@ struct TiledConv {
   CUtensorMap x;              // For a batch norm's sums.
   CUtensorMap z, correction;  // The two factors of a corrected data gradient.
   Launch launch;
+  Producer tail;  // It makes the input going forward, and z going back.
   core::Geometry shape;
   int rows, columns, height, width;  // Of the output.
   Divisor pixels;                    // Of one of its images.

@@ -1,5 +1,6 @@
 // One block an SM. A thread copies the factors' tiles into a pipeline; two warpgroups take the output's tiles
 // in turn, so that one multiplies while the other finishes and stores.
+#include "native/conv/sm90/panel_rows.cuh"
 #include "native/conv/sm90/pipeline.cuh"
 #include "native/conv/sm90/tiled_epilogue.cuh"
 
@@ -152,6 +153,18 @@ __device__ __forceinline__ void store_block_sums(const Share<kColumns>& share, E
   static_cast<double2*>(launch.workspace)[share.row_share * share.conv.columns + column] = total;
 }
 
+// To the first stages of a tile, by the warpgroup that takes it.
+template <class T>
+__device__ __forceinline__ void apply_tail(const TiledConv& conv, Pipeline pipeline, int first_row,
+                                           bool writes) {
+#pragma unroll 1
+  for (int first = 0; first < conv.tail.channels; first += kPanel, pipeline.advance()) {
+    const PanelRows<T> own(threadIdx.x % kWarpgroup, kWarpgroup, 1, first, conv.tail.channels);
+    own.apply_tail(conv.tail, pipeline.acquire(), {first_row, min(conv.rows - first_row, kTileRows)}, writes);
+  }
+  proxy_fence();
+}
+
 template <class T, int kColumns, TileKind kKind>
 __device__ __forceinline__ void consume(const Share<kColumns>& share, Pipeline pipeline,
                                         Shared<kColumns>& shared) {
@@ -188,6 +201,12 @@ __device__ __forceinline__ void consume(const Share<kColumns>& share, Pipeline p
     if (tile > 0) barrier_sync(kTurn + own, kConsumers);
     Mbarrier{address_of(&shared.filter_ready)}.wait(0);
     pipeline.seek(tile * (conv.correction_panels + steps));
+    if (kKind != TileKind::kStatistics && conv.tail.exists()) {
+      apply_tail<T>(conv, pipeline, row, share.first_column == 0);
+      barrier_sync(kTileDone + own, kWarpgroup);
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) sums[i % 2][i / 2] = 0;  // This frees their registers above.
+    }
     const bool corrected = !Epilogue::kForward && conv.correction_panels > 0;
     const auto multiply = [&](typename Epilogue::Tile& into, bool add) {
       multiply_steps<T, Epilogue::kForward ? Sum::kAlongRows : Sum::kAcrossRows>(

@@ -4,17 +4,16 @@
 
 namespace twinfuse::native {
 
-std::vector<core::Candidate> tiled_products_candidates(const core::Op& whole, const gpu::Hardware& hardware) {
+Kernels tiled_products_kernels(const core::Op& whole, const gpu::Hardware& hardware) {
   using core::Port;
-  const std::vector<core::Member> members = core::members(whole);
-  const core::Op &first = members.front().op, &op = members.back().op;
+  const Members members(whole);
+  const core::Op& op = members.first();
   const core::Geometry& g = op.shape;
-  const bool after_tail = first.kind == core::OpKind::kTail && op.gram &&
-                          whole.companion.link == core::Link::kResult &&
-                          first.epilogue == core::Epilogue{.activation = core::kRelu, .pivoted = true};
-  if ((op.kind != core::OpKind::kWeightGrad && op.kind != core::OpKind::kProducts) || !g.is_pointwise() ||
-      first.half_scale || (whole.is_group() && !after_tail))
-    return {};
+  const bool applies = whole.attached.bn_apply != core::Made::kNo;
+  const bool fits = op.kind == core::OpKind::kProducts
+                        ? !applies
+                        : op.kind == core::OpKind::kWeightGrad && whole.attached.tail == core::Made::kNo;
+  if (!fits || !g.is_pointwise() || op.half_scale || whole.is_pair()) return {};
   // A part that is any shorter writes more than it reads.
   constexpr int kFewestSteps = 4;
   TiledProducts layout{.k = static_cast<int>(g.k),
@@ -29,21 +28,28 @@ std::vector<core::Candidate> tiled_products_candidates(const core::Op& whole, co
   layout.parts = std::max(std::min(hardware.multiprocessors / (layout.row_tiles * layout.column_tiles),
                                    layout.steps / kFewestSteps),
                           1);
+  layout.norm_x_at = std::min(panels_for(g.k), 2) * kPanelBytes;
+  layout.x_at = (applies ? 2 : 1) * layout.norm_x_at;
+  layout.stage_bytes = layout.x_at + layout.tile_columns * kPanelRowBytes;
+  layout.stages = std::min(TiledProducts::kMemory / layout.stage_bytes, kMostStages);
 
   const auto run = [=](const Launch& launch) {
-    const Launch own = launch.of(members.back());
+    const Launch own = members.first(launch);
     TiledProducts products = layout;
-    products.prologue = launch.of(members.front());
-    void* const x = products.prologue.args[Port::kX];
-    products.dy = map_images(layout.gram ? x : own.args[Port::kDy], images, pixels, layout.k, kPanel);
+    products.launch = own;
+    products.norm = members.bn_apply(launch);
+    products.tail = members.tail(launch);
+    void* const x = products.tail.input_or(own.args[Port::kX]);
+    products.dy = map_images(layout.gram ? x : products.norm.input_or(own.args[Port::kDy]), images, pixels,
+                             layout.k, kPanel);
+    if (applies) products.norm_x = map_images(products.norm.x, images, pixels, layout.k, kPanel);
     products.x = map_images(x, images, pixels, layout.c, kPanel);
     products.factors = own.args[Port::kFactor];
     products.partial = static_cast<float*>(launch.workspace);
     launch_tiled_products(products);
     add_partial_products(own, layout.parts, true);
   };
-  return {kernel_candidate("tiled products kernel", whole, hardware,
-                           sizeof(float) * layout.parts * g.k * (g.c + 1), run)};
+  return {{"tiled products kernel", sizeof(float) * layout.parts * g.k * (g.c + 1), run}};
 }
 
 }  // namespace twinfuse::native

@@ -4,17 +4,20 @@
 
 #include "native/candidate.hpp"
 #include "native/common/divisor.hpp"
+#include "native/common/members.hpp"
 #include "native/conv/sm90/tensor_map.hpp"
 
 namespace twinfuse::native {
 
-// It also takes the group of a pivoted tail and the Gram matrix of its result.
-std::vector<core::Candidate> tiled_products_candidates(const core::Op& whole, const gpu::Hardware& hardware);
+// A kBnApply may be attached to a weight gradient, and a tail to kProducts.
+Kernels tiled_products_kernels(const core::Op& whole, const gpu::Hardware& hardware);
 
 // The kernel's argument. A block takes 128 of the k rows, `tile_columns` of the c columns, and one part of
 // the pixels.
 struct TiledProducts {
-  CUtensorMap dy, x;
+  static constexpr int kMemory = 224 << 10;  // Shared bytes for the stages.
+
+  CUtensorMap dy, x, norm_x;
   float* partial;  // For each part, [k, c] and then k sums of dy.
   int k, c, tile_columns;
   int row_tiles, column_tiles, parts;
@@ -22,9 +25,10 @@ struct TiledProducts {
   // With a factor for each image, no step has pixels of two. Without, the batch is one image.
   const void* factors;
   Divisor image_steps;
-  bool gram;  // Then `dy` is x too.
-  // The op whose scale and bias apply to x first, if it has those: the weight gradient, or the tail.
-  Launch prologue;
+  bool gram;                                 // Then `dy` is x too.
+  int norm_x_at, x_at, stage_bytes, stages;  // A stage starts with the panels of dy.
+  Launch launch;
+  Producer norm, tail;
 };
 
 void launch_tiled_products(const TiledProducts& products);

@@ -1,6 +1,7 @@
 // One block an SM. A thread copies both factors' tiles into a pipeline, and two warpgroups take 64 rows of
-// the result each. A third applies the prologue.
+// the result each. Seven more warps run the prologue and the attached ops.
 #include "native/common/stages.cuh"
+#include "native/conv/sm90/panel_rows.cuh"
 #include "native/conv/sm90/pipeline.cuh"
 #include "native/conv/sm90/tiled_products.hpp"
 
@@ -9,15 +10,13 @@ namespace {
 
 using namespace hopper;
 
-constexpr int kConsumers = 2 * kWarpgroup, kCopier = 3 * kWarpgroup, kThreads = 4 * kWarpgroup;
+constexpr int kConsumers = 2 * kWarpgroup, kChangers = 7 * 32, kCopier = kConsumers + kChangers,
+              kThreads = kCopier + 32;
 // Tensor cores truncate as they add, so their sums go into rounded ones after this many steps.
 constexpr int kRun = 8;
 
-template <int kColumns>
 struct Shared {
-  static constexpr int kStageBytes = (2 + kColumns / kPanel) * kPanelBytes,
-                       kStages = kColumns == kPanel ? 8 : 6;
-  alignas(1024) std::byte tiles[kStages * kStageBytes];
+  alignas(1024) std::byte tiles[TiledProducts::kMemory];
   std::uint32_t ones[8 * kPanelRowBytes / 4];  // As a factor, they give the column sums.
   Pipeline::Barriers pipeline;
 };
@@ -35,68 +34,71 @@ __device__ unsigned number_of(const TiledProducts& products, const Share& share,
 }
 
 template <int kColumns>
-__device__ void produce(const TiledProducts& products, const Share& share, Pipeline pipeline) {
+__device__ void copy_tiles(const TiledProducts& products, const Share& share, Pipeline pipeline) {
+  const int left = share.diagonal ? 0 : share.warpgroups, norm = products.norm.exists() ? left : 0;
   for (int step = 0; step < share.steps; ++step) {
     unsigned image = number_of(products, share, step);
     const int pixel = products.image_steps.take_remainder(image) * kPanel;
-    const int left = share.diagonal ? 0 : share.warpgroups;
-    pipeline.fill((left + kColumns / kPanel) * kPanelBytes, [&](Address stage, Mbarrier done) {
-      for (int i = 0; i < left; ++i)
-        load(stage + i * kPanelBytes, products.dy, done, share.first_row + i * kPanel, pixel, image);
-#pragma unroll
-      for (int i = 0; i < kColumns / kPanel; ++i)
-        load(stage + (2 + i) * kPanelBytes, products.x, done, share.first_column + i * kPanel, pixel, image);
+    pipeline.fill((left + norm + kColumns / kPanel) * kPanelBytes, [&](Address stage, Mbarrier done) {
+      const auto copy = [&](int at, const CUtensorMap& map, int first_channel, int panels) {
+        for (int i = 0; i < panels; ++i)
+          load(stage + at + i * kPanelBytes, map, done, first_channel + i * kPanel, pixel, image);
+      };
+      copy(0, products.dy, share.first_row, left);
+      copy(products.norm_x_at, products.norm_x, share.first_row, norm);
+      copy(products.x_at, products.x, share.first_column, kColumns / kPanel);
     });
   }
 }
 
-// A thread keeps to one Pack of one panel. The blocks on the diagonal also write a tail's results.
-template <class T, int kColumns>
-__device__ __forceinline__ void apply_prologue(const TiledProducts& products, const Share& share,
-                                               Pipeline pipeline) {
-  using P = Pack<T, kVector>;
-  using Wide = Pack<float, kVector>;
-  constexpr int kBatch = 4;
-  const core::Op& op = products.prologue.op;
-  const core::Args& args = products.prologue.args;
-  const bool both = products.gram && !share.diagonal, tail = op.epilogue.pivoted;
-  const int panels = both ? 4 : kColumns / kPanel, lane = threadIdx.x % kWarpgroup / 8;
-  const int panel = lane % panels + (both ? 0 : 2), slot = lane / panels, slots = kWarpgroup / 8 / panels;
-  const int packs = products.c / kVector, rows = static_cast<int>(op.shape.rows());
-  const int pack =
-      ((panel < 2 ? share.first_row : share.first_column) + panel % 2 * kPanel) / kVector + threadIdx.x % 8;
-  const auto constants = [&](Port port) { return Wide::load(args[port], min(pack, packs - 1)); };
-  const Wide scale = constants(Port::kScale), bias = constants(Port::kBias);
-  Wide pivot = {};
-  if (tail) {
-    const Wide beta = constants(Port::kBeta);
-    pivot = Wide::of([&](int i) { return static_cast<float>(static_cast<T>(core::relu(beta[i]))); });
-    if (share.diagonal && share.part == 0 && slot == 0 && pack < packs) pivot.store(args[Port::kPivot], pack);
+// A weight gradient's prologue.
+template <class P>
+class Normalize {
+ public:
+  static constexpr bool kReadsX = false;
+
+  __device__ Normalize(const Launch& launch, int pack)
+      : activation_(launch.op.prologue.activation),
+        scale_(Wide::load(launch.args[Port::kScale], pack)),
+        bias_(Wide::load(launch.args[Port::kBias], pack)) {}
+
+  __device__ __forceinline__ P operator()(const P& x, const P& /*none*/) const {
+    return normalized(x, scale_, bias_, activation_);
   }
-  for (int step = 0; step < share.steps; ++step) {
-    const int first = number_of(products, share, step) * kPanel;
-    pipeline.change([&](Address stage) {
+
+ private:
+  using Wide = Pack<float, kVector>;
+
+  const core::ActivationStage& activation_;
+  Wide scale_, bias_;
+};
+
+template <class T, int kColumns>
+__device__ __forceinline__ void change_tiles(const TiledProducts& products, const Share& share,
+                                             Pipeline pipeline) {
+  const core::Op& op = products.launch.op;
+  const int thread = threadIdx.x - kConsumers;
+  const PanelRows<T> dy(thread, kChangers, share.warpgroups, share.first_row, products.k),
+      x(thread, kChangers, kColumns / kPanel, share.first_column, products.c);
+  const auto pixels =
+      static_cast<int>(products.factors != nullptr ? op.shape.h * op.shape.w : op.shape.rows());
 #pragma unroll 1
-      for (int row = slot; row < kPanel && pack < packs; row += kBatch * slots) {
-        const auto own = [&](int i) {
-          return pointer_to<P>(stage + panel * kPanelBytes + swizzled(row + i * slots, threadIdx.x % 8));
-        };
-        float values[kBatch * kVector];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const P x = P::load(own(i), 0);
-#pragma unroll
-          for (int j = 0; j < kVector; ++j) values[i * kVector + j] = fmaf(x[j], scale[j], bias[j]);
-        }
-        activate_all(tail ? op.epilogue.activation : op.prologue.activation, values);
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const int at = first + row + i * slots;
-          const P y = P::of([&](int j) { return values[i * kVector + j] - pivot[j]; });
-          if (at < rows) y.store(own(i), 0);
-          if (at < rows && tail && share.diagonal) y.store(args[Port::kY], at * packs + pack);
-        }
+  for (int step = 0; step < share.steps; ++step) {
+    unsigned image = number_of(products, share, step);
+    const int pixel = products.image_steps.take_remainder(image) * kPanel;
+    const typename PanelRows<T>::Rows rows{static_cast<int>(image) * pixels + pixel,
+                                           min(pixels - pixel, kPanel)};
+    pipeline.change([&](Address stage) {
+      const Address right = stage + products.x_at;
+      if (products.norm.exists()) {
+        const bool writes = step % products.column_tiles * kColumns == share.first_column;
+        dy.apply_bn(products.norm, stage, stage + products.norm_x_at, rows, writes);
       }
+      if (op.prologue.affine)
+        x.apply(Normalize<Pack<T, kVector>>(products.launch, x.pack()), right, 0, rows, nullptr);
+      if (!products.tail.exists()) return;
+      x.apply_tail(products.tail, right, rows, products.gram ? share.diagonal : share.first_row == 0);
+      if (products.gram && !share.diagonal) dy.apply_tail(products.tail, stage, rows, false);
     });
   }
 }
@@ -106,6 +108,7 @@ __device__ __forceinline__ void consume(const TiledProducts& products, const Sha
                                         Address ones, int own) {
   float run[kColumns / 2] = {}, total[kColumns / 2] = {}, run_sums[4] = {}, total_sums[2] = {};
   const auto* const factors = static_cast<const T*>(products.factors);
+  const int left_at = (share.diagonal ? products.x_at : 0) + own * kPanelBytes;
   const int length = factors != nullptr ? 1 : kRun;
   for (int done = 0; done < share.steps; done += length) {
     const T own_factor =
@@ -117,9 +120,8 @@ __device__ __forceinline__ void consume(const TiledProducts& products, const Sha
         [&](Address stage, int step) {
 #pragma unroll
           for (int slice = 0; slice < kPanel / 16; ++slice) {
-            const WgmmaDescriptor<Sum::kAcrossRows> dy(stage + (share.diagonal ? 2 + own : own) * kPanelBytes,
-                                                       slice),
-                x(stage + 2 * kPanelBytes, slice);
+            const WgmmaDescriptor<Sum::kAcrossRows> dy(stage + left_at, slice),
+                x(stage + products.x_at, slice);
             wgmma<T, kColumns>(run, dy, x, step > 0 || slice > 0);
             wgmma<T, 8>(run_sums, dy, WgmmaDescriptor<Sum::kAlongRows>(ones, 0), step > 0 || slice > 0);
           }
@@ -154,46 +156,46 @@ __device__ __forceinline__ void consume(const TiledProducts& products, const Sha
 template <class T, int kColumns>
 __global__ void __launch_bounds__(kThreads, 1)
     tiled_products_kernel(const __grid_constant__ TiledProducts products) {
-  auto& shared = shared_memory<Shared<kColumns>>();
+  auto& shared = shared_memory<Shared>();
   const int tile = blockIdx.x % (products.row_tiles * products.column_tiles);
   Share share{tile / products.column_tiles * 2 * kPanel, tile % products.column_tiles * kColumns,
               static_cast<int>(blockIdx.x) / (products.row_tiles * products.column_tiles)};
   share.steps = (products.steps - share.part + products.parts - 1) / products.parts;
   share.warpgroups = share.first_row + kPanel < products.k ? 2 : 1;
   share.diagonal = products.gram && share.first_row == share.first_column;
-  const bool has_prologue = products.prologue.args[Port::kScale] != nullptr;
-  const Pipeline pipeline(address_of(shared.tiles), shared.kStageBytes, shared.kStages, shared.pipeline,
-                          has_prologue);
+  const bool changes = products.launch.op.prologue.affine || products.norm.exists() || products.tail.exists();
+  const Pipeline pipeline(address_of(shared.tiles), products.stage_bytes, products.stages, shared.pipeline,
+                          changes);
   if (threadIdx.x < kConsumers) shared.ones[threadIdx.x] = narrow<T>(1, 1);
-  if (threadIdx.x == kConsumers) pipeline.init(share.warpgroups * kWarpgroup / 32, kWarpgroup / 32);
+  if (threadIdx.x == kConsumers) pipeline.init(share.warpgroups * kWarpgroup / 32, kChangers / 32);
   proxy_fence();
   __syncthreads();
   const int own = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0);
   if (threadIdx.x < kConsumers) {
     raise_registers<184>();
     if (own < share.warpgroups) consume<T, kColumns>(products, share, pipeline, address_of(shared.ones), own);
-  } else if (threadIdx.x < kCopier) {
-    lower_registers<112>();
-    if (has_prologue) apply_prologue<T, kColumns>(products, share, pipeline);
   } else {
-    lower_registers<32>();
-    if (threadIdx.x == kCopier) produce<kColumns>(products, share, pipeline);
+    lower_registers<72>();
+    if (threadIdx.x == kCopier) {
+      copy_tiles<kColumns>(products, share, pipeline);
+    } else if (threadIdx.x < kCopier && changes) {
+      change_tiles<T, kColumns>(products, share, pipeline);
+    }
   }
 }
 
 template <class T, int kColumns>
 void launch_as(const TiledProducts& products) {
-  start_large(
-      products.prologue, tiled_products_kernel<T, kColumns>,
-      {products.parts * products.row_tiles * products.column_tiles, kThreads, sizeof(Shared<kColumns>)},
-      products);
+  start_large(products.launch, tiled_products_kernel<T, kColumns>,
+              {products.parts * products.row_tiles * products.column_tiles, kThreads, sizeof(Shared)},
+              products);
 }
 
 }  // namespace
 
 void launch_tiled_products(const TiledProducts& products) {
   const bool narrow = products.tile_columns == kPanel;
-  if (products.prologue.op.dtype == DType::kF16)
+  if (products.launch.op.dtype == DType::kF16)
     return (narrow ? launch_as<__half, kPanel> : launch_as<__half, 2 * kPanel>)(products);
   (narrow ? launch_as<__nv_bfloat16, kPanel> : launch_as<__nv_bfloat16, 2 * kPanel>)(products);
 }

@@ -28,14 +28,6 @@ __device__ __forceinline__ Block filter_block(const Launch& launch, int r, int f
   return block;
 }
 
-// Which of a thread's elements of a Block exist. That has two lines of the tile.
-struct Inside {
-  int lines, columns;
-  __device__ bool operator[](int i) const {
-    return i / 4 < lines && static_cast<int>(threadIdx.x % 4) * 2 + i % 2 < columns;
-  }
-};
-
 template <class T, int kSide>
 __global__ void __launch_bounds__(kWarpgroup, resident_blocks(kSide))
     forward_kernel(const __grid_constant__ Stem stem) {

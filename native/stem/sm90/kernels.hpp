@@ -4,6 +4,7 @@
 
 #include "native/candidate.hpp"
 #include "native/common/divisor.hpp"
+#include "native/common/members.hpp"
 #include "native/conv/sm90/tensor_map.hpp"
 #include "native/stem/kernels.hpp"
 
@@ -13,16 +14,28 @@ inline constexpr int kLines = 16, kColumns = 8, kTileBytes = kLines * kColumns *
 
 // A filter is computed as if it were one of these squares, with zeros for the taps that it lacks.
 inline constexpr int kSmallSide = 3, kLargeSide = kStemFilter;
-TWINFUSE_PORTABLE constexpr int resident_blocks(int side) { return side == kSmallSide ? 3 : 2; }
+
+// Where a weight gradient's dy comes from: memory, an attached kBnApply, or one that unpools.
+enum class Source { kStored, kNorm, kPooledNorm };
+// The windows of a stem_pool that a tile lies in.
+inline constexpr int kPooledLines = kLines / 2 + 1, kPooledColumns = kColumns / 2 + 1;
+
+TWINFUSE_PORTABLE constexpr int resident_blocks(int side, Source source = Source::kStored) {
+  return side == kSmallSide && source == Source::kStored ? 3 : 2;
+}
 
 // For a stem's op, if it is a weight gradient or takes statistics. The zero taps can spread an Inf of the
 // image one pixel further than the filter does, which those two would carry to all results anyway.
-std::vector<core::Candidate> candidates(const core::Op& op, const gpu::Hardware& hardware);
+Kernels kernels(const core::Op& op, const gpu::Hardware& hardware);
 
 // The kernels' argument.
 struct Stem {
   CUtensorMap output;  // y or dy
+  CUtensorMap norm_dy, norm_x, argmax;
   Launch launch;
+  Source source;
+  Producer norm;
+  const float *mean, *invstd, *gamma, *beta;  // For the gate of one that unpools.
   int side, p, q;
   Divisor tiles_down, tiles_across;
   int tiles, parts, slabs;

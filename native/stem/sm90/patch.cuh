@@ -16,6 +16,14 @@ __device__ inline BoxCorner corner_of(const Stem& stem, unsigned tile) {
   return {static_cast<int>(blockIdx.y) * kPanel, across * kColumns, static_cast<int>(tile), down * kLines};
 }
 
+// Which of a thread's elements of a Block exist. That has two lines of the tile.
+struct Inside {
+  int lines, columns;
+  __device__ bool operator[](int i) const {
+    return i / 4 < lines && static_cast<int>(threadIdx.x % 4) * 2 + i % 2 < columns;
+  }
+};
+
 // Pixels of 2 or 6 bytes suit no asynchronous copy, so they wait in registers while the tile before is
 // computed.
 template <int kSide>

@@ -1,5 +1,5 @@
 // dy is the left factor. One product takes two lines of the tile, for two neighbouring columns of the filter.
-#include "native/stem/sm90/patch.cuh"
+#include "native/stem/sm90/gradient_tiles.cuh"
 
 namespace twinfuse::native::hopper_stem {
 namespace {
@@ -8,9 +8,9 @@ constexpr int kStages = 3;
 // Tensor cores truncate as they add, so their sums go to memory after this many tiles.
 constexpr int kTilesInChain = 32;
 
-template <int kSide>
+template <int kSide, int kStageBytes>
 struct Shared {
-  alignas(1024) std::byte dy[kStages][kTileBytes];
+  alignas(1024) std::byte dy[kStages][kStageBytes];
   typename Patch<kSide>::Rows patches[2];
   Pipeline::Barriers pipeline;
 };
@@ -38,19 +38,21 @@ __device__ __forceinline__ void save(const Launch& launch, const float (&sums)[2
   }
 }
 
-template <class T, int kSide>
-__global__ void __launch_bounds__(kWarpgroup, resident_blocks(kSide))
+template <class T, int kSide, Source kSource>
+__global__ void __launch_bounds__(kWarpgroup, resident_blocks(kSide, kSource))
     weight_gradient_kernel(const __grid_constant__ Stem stem) {
   constexpr int kPairs = (kSide + 1) / 2, kSlices = kLines / 2;
   using Factor = WgmmaDescriptor<Sum::kAcrossRows>;
-  auto& shared = shared_memory<Shared<kSide>>();
-  Pipeline filling(address_of(shared.dy), kTileBytes, kStages, shared.pipeline), reading = filling;
+  using Tiles = GradientTiles<T, kSource>;
+  auto& shared = shared_memory<Shared<kSide, Tiles::kStageBytes>>();
+  const Tiles tiles(stem);
+  Pipeline filling(address_of(shared.dy), Tiles::kStageBytes, kStages, shared.pipeline), reading = filling;
   // The tiles go backwards, since the last ones were written last, and are still in the L2 cache.
   const auto reversed = [&](int tile) { return tile < stem.tiles ? stem.tiles - 1 - tile : tile; };
   const auto copy_dy = [&](int tile) {
     if (threadIdx.x != 0 || tile >= stem.tiles) return;
-    filling.fill_now(kTileBytes, [&](Address to, Mbarrier done) {
-      load(to, stem.output, done, corner_of(stem, reversed(tile)));
+    filling.fill_now(Tiles::kLoadedBytes, [&](Address to, Mbarrier done) {
+      tiles.copy(to, done, corner_of(stem, reversed(tile)));
     });
   };
   if (threadIdx.x == 0) filling.init(1);
@@ -68,11 +70,12 @@ __global__ void __launch_bounds__(kWarpgroup, resident_blocks(kSide))
       const Address stage = reading.acquire();
       reading.advance();
       Block dy[kSlices];
-#pragma unroll
-      for (int i = 0; i < kSlices; ++i) dy[i].load_transposed(own_block(stage) + i * kBlockBytes);
+      const BoxCorner corner = corner_of(stem, reversed(tile));
+      tiles.read(stage, corner, dy);
       patch.store(shared.patches[link % 2]);
       proxy_fence();
       __syncthreads();
+      if (threadIdx.x == 0) tiles.write(stage, corner);
       copy_dy(tile + kStages * stem.parts);
       __syncwarp();
       patch.fetch(reversed(tile + stem.parts));
@@ -92,18 +95,30 @@ __global__ void __launch_bounds__(kWarpgroup, resident_blocks(kSide))
   }
 }
 
-template <int kSide>
+template <class T, int kSide, Source kSource>
+void launch_as(const Stem& stem) {
+  start_large(stem.launch, weight_gradient_kernel<T, kSide, kSource>,
+              {dim3(stem.parts, stem.slabs), kWarpgroup,
+               sizeof(Shared<kSide, GradientTiles<T, kSource>::kStageBytes>)},
+              stem);
+}
+
+template <class T, int kSide>
 void launch_with(const Stem& stem) {
-  const bool half = stem.launch.op.dtype == DType::kF16;
-  start_large(stem.launch,
-              half ? weight_gradient_kernel<__half, kSide> : weight_gradient_kernel<__nv_bfloat16, kSide>,
-              {dim3(stem.parts, stem.slabs), kWarpgroup, sizeof(Shared<kSide>)}, stem);
+  if (stem.source == Source::kStored) return launch_as<T, kSide, Source::kStored>(stem);
+  (stem.source == Source::kNorm ? launch_as<T, kSide, Source::kNorm>
+                                : launch_as<T, kSide, Source::kPooledNorm>)(stem);
+}
+
+template <class T>
+void launch_typed(const Stem& stem) {
+  (stem.side == kSmallSide ? launch_with<T, kSmallSide> : launch_with<T, kLargeSide>)(stem);
 }
 
 }  // namespace
 
 void launch_weight_gradient(const Stem& stem) {
-  (stem.side == kSmallSide ? launch_with<kSmallSide> : launch_with<kLargeSide>)(stem);
+  (stem.launch.op.dtype == DType::kF16 ? launch_typed<__half> : launch_typed<__nv_bfloat16>)(stem);
 }
 
 }  // namespace twinfuse::native::hopper_stem

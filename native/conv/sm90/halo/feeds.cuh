@@ -23,7 +23,7 @@ struct Share {
         sides(layout.shares_source ? 2 : 1) {}
 
   __device__ int first_channel(int side) const { return (slab * sides + side) * kPanel; }
-  __device__ bool differentiates() const { return conv.norm[Port::kDx] != nullptr; }
+  __device__ bool differentiates() const { return conv.norm.exists(); }
   __device__ bool has_prologue() const { return conv.launch.op.prologue.affine || differentiates(); }
 
   __device__ Address result(int warpgroup) const {

@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "native/common/divisor.hpp"
+#include "native/common/members.hpp"
 #include "native/conv/sm90/tensor_map.hpp"
-#include "native/kernels.hpp"
 
 namespace twinfuse::native::hopper_halo {
 
@@ -91,8 +91,7 @@ struct Convolution {
   CUtensorMap norm_x;
   Layout layout;
   Launch launch;
-  // Of a kBnApply that is a data gradient's prologue, or all null. `source` is then that op's dy.
-  core::Args norm;
+  Producer norm;  // A kBnApply that makes the source.
 };
 
 // Its workspace has a gradient in f32 for each part.

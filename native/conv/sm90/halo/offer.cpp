@@ -51,17 +51,15 @@ void map_planes(CUtensorMap* maps, void* data, const Layout& layout, const Box& 
         map_plane(data, tensor, plane, {box.pitch.value(), layout.tile_images.value(), 1U * box.lines});
 }
 
-// `norm` has no pointers unless there is such a prologue.
-void convolve(const Layout& layout, const Launch& launch, const core::Args& norm) {
+void convolve(const Layout& layout, const Launch& launch, const Producer& norm) {
   const Op& op = launch.op;
   const core::Args& args = launch.args;
-  const bool forward = op.kind == OpKind::kConvForward, differentiates = norm[Port::kDx] != nullptr;
+  const bool forward = op.kind == OpKind::kConvForward;
   Convolution conv{.layout = layout, .launch = launch, .norm = norm};
-  map_planes(conv.source, differentiates ? norm[Port::kDy] : args[forward ? Port::kX : Port::kDy], layout,
-             layout.source);
+  map_planes(conv.source, norm.input_or(args[forward ? Port::kX : Port::kDy]), layout, layout.source);
   map_planes(conv.target, args[forward ? Port::kY : Port::kDx], layout, layout.target);
   if (op.epilogue.bn_sums) map_planes(conv.x, args[Port::kX], layout, layout.target);
-  if (differentiates) map_planes(&conv.norm_x, norm[Port::kX], layout, layout.source);
+  if (norm.exists()) map_planes(&conv.norm_x, norm.x, layout, layout.source);
   conv.filter = map_filter(args[Port::kW], op.shape.k, op.shape.r * op.shape.s, op.shape.c, kPanel);
   launch_convolution(conv);
   finish_convolution_sums(launch, layout.summers());
@@ -102,16 +100,16 @@ Launcher weight_gradient_launcher(const Layout& layout) {
 }  // namespace
 }  // namespace hopper_halo
 
-std::vector<core::Candidate> hopper_halo_candidates(const core::Op& op, const gpu::Hardware& hardware) {
+Kernels hopper_halo_kernels(const core::Op& op, const gpu::Hardware& hardware) {
   using namespace hopper_halo;
-  const std::vector<core::Member> members = core::members(op);
-  const core::Op& conv = members.back().op;
-  const bool differentiates = members.size() > 1;
-  const bool chained = op.kind == core::OpKind::kBnApply && !op.epilogue.accumulate && !op.has_slices() &&
-                       op.companion.link == core::Link::kResult && conv.kind == core::OpKind::kDataGrad;
-  if ((differentiates && !chained) || !hopper_halo::suits(conv)) return {};
+  const Members members(op);
+  const core::Op& conv = members.first();
+  const bool differentiates = op.attached.bn_apply != core::Made::kNo;
+  if (op.is_pair() || op.attached.tail != core::Made::kNo ||
+      (differentiates && conv.kind != core::OpKind::kDataGrad) || !hopper_halo::suits(conv))
+    return {};
   const core::Geometry& g = conv.shape;
-  std::vector<core::Candidate> candidates;
+  Kernels kernels;
   const Change change =
       differentiates ? Change::kNormGradient : (conv.prologue.affine ? Change::kNorm : Change::kNone);
   for (const Layout& layout : lay_out(conv, change, hardware.multiprocessors)) {
@@ -120,17 +118,15 @@ std::vector<core::Candidate> hopper_halo_candidates(const core::Op& op, const gp
         core::text("wgmma halo kernel, ", layout.tile_images.value(), " x ", layout.tile_rows, " x ",
                    layout.tile_columns, layout.group_rows > 8 ? " in strips" : "");
     if (conv.kind == core::OpKind::kWeightGrad) {
-      candidates.push_back(kernel_candidate(name, op, hardware, sizeof(float) * layout.parts * g.k * 9 * g.c,
-                                            weight_gradient_launcher(layout)));
+      kernels.push_back(
+          {name, sizeof(float) * layout.parts * g.k * 9 * g.c, weight_gradient_launcher(layout)});
       continue;
     }
-    candidates.push_back(kernel_candidate(
-        name, op, hardware, convolution_sum_bytes(conv, layout.summers()), [=](const Launch& launch) {
-          convolve(layout, launch.of(members.back()),
-                   differentiates ? launch.of(members.front()).args : core::Args{});
-        }));
+    kernels.push_back({name, convolution_sum_bytes(conv, layout.summers()), [=](const Launch& launch) {
+                         convolve(layout, members.first(launch), members.bn_apply(launch));
+                       }});
   }
-  return candidates;
+  return kernels;
 }
 
 }  // namespace twinfuse::native

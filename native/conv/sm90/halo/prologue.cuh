@@ -1,6 +1,7 @@
 // What three warps do to a tile before the products read it. The padding stays zero.
 #pragma once
 
+#include "native/common/producers.cuh"
 #include "native/common/stages.cuh"
 #include "native/conv/sm90/halo/tiles.cuh"
 #include "native/conv/sm90/pipeline.cuh"
@@ -117,14 +118,10 @@ class GradientPrologue : PanelWalk<T> {
   using typename Walk::P, Walk::kBatch, Walk::has, Walk::pack_at;
 
  public:
-  __device__ GradientPrologue(const core::Args& args, const Box& box, int panel)
-      : Walk(box, panel),
-        dx_(args[Port::kDx]),
-        of_dy_(this->constants(args[Port::kCoefDy])),
-        of_x_(this->constants(args[Port::kCoefX])),
-        constant_(this->constants(args[Port::kCoefBias])) {}
+  __device__ GradientPrologue(const Producer& norm, const Box& box, int panel)
+      : Walk(box, panel), dx_(norm.result), apply_(norm, min(this->pack_, this->packs_ - 1)) {}
 
-  // With `writes`, the tile's own pixels also go to that op's dx.
+  // With `writes`, the tile's own pixels also go to that op's dx, if it is wanted.
   __device__ __forceinline__ void apply(Address dy, Address x, const Tile& tile, int plane,
                                         bool writes) const {
     this->for_each_batch(tile, plane, [&](int offset, unsigned bits, Tile::Pixel pixel) {
@@ -137,12 +134,10 @@ class GradientPrologue : PanelWalk<T> {
         this->load(inputs, x + offset, bits, first);
 #pragma unroll
         for (int i = 0; i < kFew; ++i)
-          rows[i] = __shfl_sync(~0U, writes && pixel.own ? pixel.row : -1, first + i, 8);
+          rows[i] = __shfl_sync(~0U, writes && dx_ != nullptr && pixel.own ? pixel.row : -1, first + i, 8);
 #pragma unroll
         for (int i = 0; i < kFew; ++i) {
-          const P result = P::of([&](int j) {
-            return fmaf(gradients[i][j], of_dy_[j], fmaf(inputs[i][j], of_x_[j], constant_[j]));
-          });
+          const P result = apply_(gradients[i], inputs[i]);
           store_if(has(bits, first + i), pack_at(dy + offset, first + i), result.values);
           if (has(bits, first + i) && rows[i] >= 0) result.store(dx_, rows[i] * this->packs_ + this->pack_);
         }
@@ -152,7 +147,7 @@ class GradientPrologue : PanelWalk<T> {
 
  private:
   void* dx_;
-  typename Walk::Wide of_dy_, of_x_, constant_;
+  BnApply<P> apply_;
 };
 
 }  // namespace twinfuse::native::hopper_halo

@@ -5,7 +5,7 @@
 
 namespace twinfuse::layers {
 
-// The last part of fuse(). A group stands in the place of its earlier step.
-void fuse_groups(Lowered& lowered, const Accept& accept);
+// A pair stands in the place of its earlier step.
+void fuse_pairs(Lowered& lowered, const Accept& accept);
 
 }  // namespace twinfuse::layers

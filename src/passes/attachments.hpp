@@ -1,0 +1,11 @@
+// The rules that attach a batch norm's ops to the convolutions beside them. See core::Attached.
+#pragma once
+
+#include "passes/fusions.hpp"
+
+namespace twinfuse::layers {
+
+// The last part of fuse(), since a step that has an op attached joins no pair.
+void attach_norm_ops(Lowered& lowered, const Accept& accept);
+
+}  // namespace twinfuse::layers
