@@ -42,7 +42,7 @@ struct RowBlock {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, quad = first / 4 + lane;
     Quad sums[kRows] = {};
     if (4 * quad < columns) {
-      in_flight_masked<kInFlight>(
+      in_flight<kInFlight>(
           warp, kWarps, terms, [&](unsigned j) { return right(j, quad); },
           [&](const auto& values, unsigned j) {
             const Quad factors = Quad::load(left, j);
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kBlock, 2)
   mean = block.sum(mean) * n.per_pixel;
   shift = block.sum(shift);
   for (int first = 0; first < n.c; first += kColumns) {
-    const float product = block.multiply<6>(left, n.c, first, n.c, [&](int j, int quad) {
+    const float product = block.multiply<4>(left, n.c, first, n.c, [&](int j, int quad) {
       return Quad::load(floats(Port::kProducts), j * n.c / 4 + quad);
     });
     const int c = first + block.column();
@@ -153,20 +153,27 @@ __global__ void __launch_bounds__(kBlock, 1) correction_kernel(const __grid_cons
   const core::Args& args = launch.args;
   const auto floats = [&](Port port) { return args.as<float>(port); };
   const int c = blockIdx.x * kRows + block.row();
-  float size = 0, gradient = 0, cancelled = 0;
-#pragma unroll 8
-  for (int k = block.column(); k < n.k; k += kColumns) {
-    const float invstd = floats(Port::kInvStd)[k];
+  Quad gradients = {};
+  // A thread takes all rows of a term, which lie side by side.
+#pragma unroll 2
+  for (int k = threadIdx.x; k < n.k; k += kBlock) {
+    const auto w = Pack<T, kRows>::load(args[Port::kW], k * n.c / kRows + blockIdx.x),
+               scaled_w = Pack<T, kRows>::load(args[Port::kScaledW], k * n.c / kRows + blockIdx.x);
+    const float invstd = floats(Port::kInvStd)[k], dbeta = floats(Port::kDBeta)[k];
     const float slope = -floats(Port::kGamma)[k] * invstd * invstd * floats(Port::kDGamma)[k] * n.per_pixel;
-    size +=
-        fabsf(left[k].values[block.row()] = slope * static_cast<float>(args.as<T>(Port::kW)[k * n.c + c]));
-    gradient =
-        fmaf(floats(Port::kDBeta)[k], static_cast<float>(args.as<T>(Port::kScaledW)[k * n.c + c]), gradient);
+    Quad::of([&](int i) { return slope * w[i]; }).store(left, k);
+    gradients = Quad::of([&](int i) { return fmaf(dbeta, scaled_w[i], gradients[i]); });
   }
+  gradients.store(block.parts, threadIdx.x);
+  __syncthreads();
+  float size = 0, gradient = 0, cancelled = 0;
+  for (int k = block.column(); k < n.k; k += kColumns) size += fabsf(left[k].values[block.row()]);
+  for (int i = block.column(); i < kBlock; i += kColumns)
+    gradient += (&block.parts[0][0][0])[i].values[block.row()];
   const float scale =
       block.sum(size) / sqrtf(static_cast<float>(n.k)) + static_cast<float>(core::smallest(DType::kF32));
   for (int first = 0; first < n.c; first += kColumns) {
-    const float q = block.multiply<32>(left, n.k, first, n.c, [&](int k, int quad) {
+    const float q = block.multiply<16>(left, n.k, first, n.c, [&](int k, int quad) {
       return Pack<T, 4>::load(args[Port::kW], k * n.c / 4 + quad);
     });
     const int j = first + block.column();

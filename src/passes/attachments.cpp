@@ -35,27 +35,29 @@ void tail_in_gram_matrix(Rewriter& steps, std::size_t at, const Accept& accept) 
   }
 }
 
-// Every other reader runs that tail too, so that its result is neither written nor saved.
+// Or every reader runs it, so that its result is neither written nor saved. The first is the Gram matrix.
 void tail_in_every_reader(Rewriter& steps, std::size_t at, const Accept& accept) {
-  if (!steps[at].op.gram || steps[at].op.attached.tail != Made::kStored) return;
+  const bool alone = steps[at].op.epilogue.pivoted;
+  if (!alone && steps[at].op.attached.tail != Made::kStored) return;
   const Step tail = core::member_steps(steps[at]).front();
   const TensorId x = tail.tensors[kX], y = tail.tensors[kY];
   if (steps.is_external(x) || steps.is_external(y) || steps.is_crossing(y)) return;
   Fusion fusion{"applied again by each reader", tail.layer, steps.member_of(at), false, {}, {}};
-  const std::vector<std::size_t> readers = steps.touching(y);
-  std::vector<Step> groups;
-  for (const std::size_t reader : readers) {
+  std::vector<std::pair<std::size_t, Step>> groups;
+  for (const std::size_t reader : steps.touching(y)) {
     Op op = steps[reader].op;
+    fusion.apart.push_back(op);
+    if (alone && reader == at) continue;
     op.attached.tail = Made::kTransient;
     const std::optional<Step> group = reader == at ? core::assemble(op, std::array{steps[at]})
                                                    : core::assemble(op, std::array{tail, steps[reader]});
     if (!group) return;
-    groups.push_back(*group);
-    fusion.apart.push_back(steps[reader].op);
+    groups.emplace_back(reader, *group);
     fusion.fused.push_back(op);
   }
   if (!accept(fusion)) return;
-  for (std::size_t i = 0; i < readers.size(); ++i) steps.replace(readers[i], groups[i]);
+  for (const auto& [reader, group] : groups) steps.replace(reader, group);
+  if (alone) steps.erase(at);
 }
 
 bool can_follow_bn_apply(const Op& op) {

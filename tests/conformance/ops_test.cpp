@@ -175,7 +175,7 @@ TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
         R"(pivot\)>conv.*; paired convolutions)", R"(pivot\)>conv.*; tiled convolution)",
         R"(pivot\)>data_grad.*; tiled convolution)", R"(pivot\)>gram_products; tiled products)",
         R"(bn_apply>weight_grad; tiled products)", R"(\(bn_apply\)>data_grad.*; paired gradients)",
-        R"(bn_apply>data_grad.*pivot\)>products; paired gradients)"})
+        R"(bn_apply>data_grad\S*pivot\)>products; paired gradients)"})
     EXPECT_TRUE(std::regex_search(all, std::regex(pin))) << pin;
 }
 

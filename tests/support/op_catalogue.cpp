@@ -185,11 +185,13 @@ std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
 std::vector<std::string> specs_of_dense_blocks(DType dtype) {
   const std::string type = core::text(" dtype=", to_string(dtype));
   std::vector<std::string> specs{
-      "bottleneck n=5 c=256 h=56 w=56 width=64 k=256" + type +
-          "; bottleneck width=64 k=256; convbn k=200 r=1",
+      "convbn n=5 c=8 h=56 w=56 k=256 r=1" + type +
+          "; bottleneck width=64 k=256; bottleneck width=64 k=256; convbn k=200 r=1",
       "bottleneck n=7 c=160 h=29 w=26 width=72 k=160 stride=2" + type + "; bottleneck width=136 k=160",
       "bottleneck n=5 c=64 h=14 w=18 width=16 k=192" + type + "; bottleneck width=72 k=64 stride=2",
       "bottleneck n=5 c=64 h=13 w=15 width=16 k=48" + type + "; bottleneck width=24 k=64 stride=2",
+      "convbn n=9 c=8 h=21 w=23 k=272 r=1" + type +
+          "; bottleneck width=120 k=272; bottleneck width=104 k=272",
       "basic n=37 c=272 h=7 w=5 k=272" + type + "; basic k=272",
       "convbn n=3 c=3 h=67 w=96 k=72 r=7 stride=2 pad=3" + type,
       "convbn n=300 c=1 h=28 w=28 k=32 r=3 pad=1" + type,

@@ -46,8 +46,11 @@ class Gates {
     for (int i = 0; i < 2; ++i) {
       const int row = row_of(threadIdx.x % 32 * 2 + i);
       halves_[i] = row < 0 ? 0 : 0xffffU;
-      if (row >= 0 && mask != nullptr && first < channels)
-        halves_[i] = static_cast<const std::uint16_t*>(mask)[(1U * row * channels + first) / 16];
+      // In C++ the compiler would merge the two values at once, and so wait for the load.
+      asm volatile("{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %1, 0;\n@wanted ld.global.nc.u16 %0, [%2];\n}"
+                   : "+r"(halves_[i])
+                   : "r"(int{row >= 0 && mask != nullptr && first < channels}),
+                     "l"(static_cast<const std::uint16_t*>(mask) + (1U * row * channels + first) / 16));
     }
   }
 

@@ -138,6 +138,11 @@ __device__ inline void prefetch(const CUtensorMap& map, BoxCorner at) {
                : "memory");
 }
 
+// Both ends are multiples of 16 bytes.
+__device__ inline void prefetch(const void* first, unsigned bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes) : "memory");
+}
+
 // The top left corner of a filter's window.
 struct Corner {
   int w, h, n;

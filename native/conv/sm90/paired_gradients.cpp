@@ -74,9 +74,8 @@ Kernels paired_gradients_kernels(const core::Op& op, const gpu::Hardware& hardwa
       data, other, op.companion.link, op.attached.bn_apply != core::Made::kNo, hardware.multiprocessors);
   if (layout.stages < 2) return {};
   const std::size_t sum_bytes = core::aligned(convolution_sum_bytes(data, layout.summers()));
-  const auto run = [=](const Launch& launch, bool releases_late) {
+  const auto run = [=](const Launch& launch) {
     PairedGradients pair = layout;
-    pair.releases_late = releases_late;
     pair.data = members.first(launch);
     pair.other = members.last(launch);
     pair.norm = members.bn_apply(launch);
@@ -102,11 +101,7 @@ Kernels paired_gradients_kernels(const core::Op& op, const gpu::Hardware& hardwa
   };
   const std::size_t bytes =
       sum_bytes + sizeof(float) * layout.summers() * data.shape.c * (layout.columns + 1);
-  Kernels kernels{{"paired gradients kernel", bytes, [=](const Launch& launch) { run(launch, false); }}};
-  if (layout.stages * layout.sides >= 4)
-    kernels.push_back(
-        {"paired gradients kernel, late release", bytes, [=](const Launch& launch) { run(launch, true); }});
-  return kernels;
+  return {{"paired gradients kernel", bytes, run}};
 }
 
 }  // namespace twinfuse::native

@@ -31,7 +31,6 @@ struct PairedGradients {
   // two may be absent, or the same.
   int norm_x_at, dx_at, x_at, other_x_at, stage_bytes, stages;
   int loaded_bytes;
-  bool releases_late;  // A warpgroup keeps a stage into its next step, rather than wait for the store of dx.
   // Of a z that is spread by two: how many of its rows a step may need. They arrive in the panels of dx.
   int addend_rows;
   Divisor width, height;

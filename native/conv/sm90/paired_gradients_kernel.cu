@@ -61,6 +61,16 @@ struct Share {
   int slab, part;
 };
 
+// The warps that read a step's mask ask for it less than a step ahead.
+__device__ __forceinline__ void prefetch_mask(const PairedGradients& pair, const Step& step) {
+  const auto* const mask = pair.data.args.as<uint4>(Port::kMask);
+  const auto pack_of = [&](int pixel) {
+    return (1U * step.image * pair.pixels + pixel) * static_cast<unsigned>(pair.data.op.shape.c) / 128;
+  };
+  const unsigned first = pack_of(step.pixel), end = pack_of(min(step.pixel + kPanel, pair.pixels));
+  if (mask != nullptr && end > first) prefetch(mask + first, (end - first) * sizeof(uint4));
+}
+
 __device__ __forceinline__ void copy_tiles(const Share& share) {
   const PairedGradients& pair = share.pair;
   share.filter_ready().arrive_expecting(pair.sides * pair.dy_panels * kPanelBytes);
@@ -72,6 +82,7 @@ __device__ __forceinline__ void copy_tiles(const Share& share) {
   Pipeline pipeline = share.pipeline();
   for (int number = share.part; number < pair.steps; number += pair.parts) {
     const Step step(pair, number);
+    prefetch_mask(pair, step);
     pipeline.fill(pair.loaded_bytes, [&](Address stage, Mbarrier done) {
       const auto copy = [&](int at, const CUtensorMap& map, int first_channel, int panels) {
 #pragma unroll 1
@@ -93,24 +104,38 @@ __device__ __forceinline__ void copy_tiles(const Share& share) {
   }
 }
 
-template <class T>
-__device__ __forceinline__ void run_producers(const Share& share) {
+// The slabs take turns to write the result.
+template <class T, class Change>
+__device__ __forceinline__ void run_producer(const Share& share, const PanelRows<T>& own,
+                                             const Change& change, int at, void* result) {
   const PairedGradients& pair = share.pair;
-  const int thread = threadIdx.x - kConsumers;
-  const PanelRows<T> dy(thread, kChangers, pair.dy_panels, 0, pair.norm.channels),
-      x(thread, kChangers, max(pair.other_x_panels, 1), 0, pair.tail.channels);
   Pipeline pipeline = share.pipeline();
 #pragma unroll 1
-  for (int number = share.part; number < pair.steps; number += pair.parts) {
+  for (int number = share.part, writer = 0; number < pair.steps; number += pair.parts) {
     const Step step(pair, number);
-    const typename PanelRows<T>::Rows rows{step.image * pair.pixels + step.pixel,
-                                           min(pair.pixels - step.pixel, kPanel)};
-    const bool writes = number / pair.parts % pair.slabs == share.slab;
     pipeline.change([&](Address stage) {
-      if (pair.norm.exists()) dy.apply_bn(pair.norm, stage, stage + pair.norm_x_at, rows, writes);
-      if (pair.tail.exists()) x.apply_tail(pair.tail, stage + pair.other_x_at, rows, writes);
+      own.apply(change, stage + at, stage + pair.norm_x_at,
+                {step.image * pair.pixels + step.pixel, min(pair.pixels - step.pixel, kPanel)},
+                writer == share.slab ? result : nullptr);
     });
+    if (++writer == pair.slabs) writer = 0;
   }
+}
+
+// With both, the tail gets one warp.
+template <class T>
+__device__ __forceinline__ void run_producers(const Share& share) {
+  using P = Pack<T, kVector>;
+  const PairedGradients& pair = share.pair;
+  const int thread = threadIdx.x - kConsumers;
+  const int appliers = !pair.norm.exists() ? 0 : pair.tail.exists() ? kChangers - 32 : kChangers;
+  if (thread < appliers) {
+    const PanelRows<T> own(thread, appliers, pair.dy_panels, 0, pair.norm.channels);
+    return run_producer(share, own, BnApply<P>(pair.norm, own.pack()), 0, pair.norm.result);
+  }
+  const PanelRows<T> own(thread - appliers, kChangers - appliers, pair.other_x_panels, 0, pair.tail.channels);
+  run_producer(share, own, PivotedTail<P>(pair.tail, own.pack(), blockIdx.x == 0 && own.is_first()),
+               pair.other_x_at, pair.tail.result);
 }
 
 template <class T, GradientSums kSums, bool kProducts>
@@ -132,38 +157,26 @@ class Consumer {
     pipeline.seek(first);
     share_.filter_ready().wait(0);
     int number = share_.part + first * pair_.parts;
-    Gates next = gates_of(number);
-    int held = -1;
-    const auto release = [&] {
-      if (threadIdx.x % kWarpgroup == 0) wait_for_stores();
-      __syncwarp();
-      if (held >= 0) pipeline.release(held);
-      held = -1;
-    };
+    Gates gates = gates_of(number);
 #pragma unroll 1
     while (number < pair_.steps) {
       const Step step(pair_, number);
-      const Gates gates = next;
-      number += turns * pair_.parts;
-      next = gates_of(number);
-      const T* const factors = pair_.other.args.template as<T>(Port::kFactor);
-      const T factor = factors != nullptr ? factors[step.image] : T(1);
-
       const Address stage = pipeline.acquire();
       Block blocks[4];
-      differentiate(stage, step, gates, blocks, [&] {
-        if (pair_.releases_late) release();
-      });
+      differentiate(stage, step, gates, blocks);
+      // Not earlier, as the proxy fence would wait for it.
+      gates = gates_of(number += turns * pair_.parts);
       if constexpr (kProducts) {
-        add_products(stage, blocks, static_cast<float>(factor));
+        const T* const factors = pair_.other.args.template as<T>(Port::kFactor);
+        add_products(stage, blocks, factors != nullptr ? static_cast<float>(factors[step.image]) : 1);
       } else {
         add_weight_gradient(stage, step, blocks);
       }
-      held = pipeline.advance();
-      if (!pair_.releases_late) release();
+      if (threadIdx.x % kWarpgroup == 0) wait_for_stores();
+      __syncwarp();
+      pipeline.release(pipeline.advance());
       if (turns > 1) pipeline.advance();
     }
-    release();
     const int summer = share_.part * turns + first;
     if constexpr (kSums != GradientSums::kNone)
       gradient_.store(pair_.data.workspace, summer, first_channel_, channels_);
@@ -200,10 +213,9 @@ class Consumer {
     }
   }
 
-  // Starts storing dx, and leaves it in `blocks` too. It calls `multiplied` halfway.
-  template <class Multiplied>
+  // Starts storing dx, and leaves it in `blocks` too.
   __device__ __forceinline__ void differentiate(Address stage, const Step& step, const Gates& gates,
-                                                Block (&blocks)[4], const Multiplied& multiplied) {
+                                                Block (&blocks)[4]) {
     float sums[kPanel / 2];
     pin(sums);
 #pragma unroll 1
@@ -218,7 +230,6 @@ class Consumer {
     load_addends(own + pair_.dx_at, step, blocks);
     await_products();
     pin(sums);
-    multiplied();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const Address at = own_block(own) + i * kBlockBytes;

@@ -160,7 +160,10 @@ __device__ __forceinline__ void apply_tail(const TiledConv& conv, Pipeline pipel
 #pragma unroll 1
   for (int first = 0; first < conv.tail.channels; first += kPanel, pipeline.advance()) {
     const PanelRows<T> own(threadIdx.x % kWarpgroup, kWarpgroup, 1, first, conv.tail.channels);
-    own.apply_tail(conv.tail, pipeline.acquire(), {first_row, min(conv.rows - first_row, kTileRows)}, writes);
+    const PivotedTail<Pack<T, kVector>> tail(conv.tail, own.pack(),
+                                             writes && first_row == 0 && own.is_first());
+    own.apply(tail, pipeline.acquire(), 0, {first_row, min(conv.rows - first_row, kTileRows)},
+              writes ? conv.tail.result : nullptr);
   }
   proxy_fence();
 }
@@ -185,7 +188,6 @@ __device__ __forceinline__ void consume(const Share<kColumns>& share, Pipeline p
   };
 
   Epilogue epilogue(conv, shared.tables, share.first_column);
-  typename Epilogue::Tile sums = {};
   for (int tile = own; tile < share.tiles; tile += 2) {
     const int row = share.first_row(tile);
     epilogue.begin(row);
@@ -204,9 +206,8 @@ __device__ __forceinline__ void consume(const Share<kColumns>& share, Pipeline p
     if (kKind != TileKind::kStatistics && conv.tail.exists()) {
       apply_tail<T>(conv, pipeline, row, share.first_column == 0);
       barrier_sync(kTileDone + own, kWarpgroup);
-#pragma unroll
-      for (int i = 0; i < kColumns; ++i) sums[i % 2][i / 2] = 0;  // This frees their registers above.
     }
+    typename Epilogue::Tile sums;  // Not before, since the tail needs their registers.
     const bool corrected = !Epilogue::kForward && conv.correction_panels > 0;
     const auto multiply = [&](typename Epilogue::Tile& into, bool add) {
       multiply_steps<T, Epilogue::kForward ? Sum::kAlongRows : Sum::kAcrossRows>(

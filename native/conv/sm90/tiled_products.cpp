@@ -23,6 +23,7 @@ Kernels tiled_products_kernels(const core::Op& whole, const gpu::Hardware& hardw
   layout.row_tiles = panels_for(g.k, 2 * kPanel);
   layout.column_tiles = panels_for(g.c, layout.tile_columns);
   const std::int64_t images = op.factor() == core::Factor::kNone ? 1 : g.n, pixels = g.rows() / images;
+  layout.pixels = static_cast<int>(pixels);
   layout.image_steps = Divisor(panels_for(pixels));
   layout.steps = static_cast<int>(images * panels_for(pixels));
   layout.parts = std::max(std::min(hardware.multiprocessors / (layout.row_tiles * layout.column_tiles),

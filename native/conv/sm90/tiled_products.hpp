@@ -24,6 +24,7 @@ struct TiledProducts {
   int steps;  // Of 64 pixels.
   // With a factor for each image, no step has pixels of two. Without, the batch is one image.
   const void* factors;
+  int pixels;
   Divisor image_steps;
   bool gram;                                 // Then `dy` is x too.
   int norm_x_at, x_at, stage_bytes, stages;  // A stage starts with the panels of dy.

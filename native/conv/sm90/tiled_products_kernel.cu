@@ -73,33 +73,54 @@ class Normalize {
   Wide scale_, bias_;
 };
 
+// Where a changed factor goes too. The blocks that have the same panels of it may take turns to write them.
+struct Output {
+  void* tensor = nullptr;
+  int writer = 0, writers = 1;
+};
+
+template <class T, class Change>
+__device__ __forceinline__ void change_steps(const TiledProducts& products, const Share& share,
+                                             Pipeline pipeline, const PanelRows<T>& own, const Change& change,
+                                             int at, Output output) {
+#pragma unroll 1
+  for (int step = 0, writer = 0; step < share.steps; ++step) {
+    unsigned image = number_of(products, share, step);
+    const int pixel = products.image_steps.take_remainder(image) * kPanel;
+    pipeline.change([&](Address stage) {
+      own.apply(change, stage + at, stage + products.norm_x_at,
+                {static_cast<int>(image) * products.pixels + pixel, min(products.pixels - pixel, kPanel)},
+                writer == output.writer ? output.tensor : nullptr);
+    });
+    if (++writer == output.writers) writer = 0;
+  }
+}
+
+// Where both factors change, each has warps of its own.
 template <class T, int kColumns>
 __device__ __forceinline__ void change_tiles(const TiledProducts& products, const Share& share,
                                              Pipeline pipeline) {
-  const core::Op& op = products.launch.op;
-  const int thread = threadIdx.x - kConsumers;
-  const PanelRows<T> dy(thread, kChangers, share.warpgroups, share.first_row, products.k),
-      x(thread, kChangers, kColumns / kPanel, share.first_column, products.c);
-  const auto pixels =
-      static_cast<int>(products.factors != nullptr ? op.shape.h * op.shape.w : op.shape.rows());
-#pragma unroll 1
-  for (int step = 0; step < share.steps; ++step) {
-    unsigned image = number_of(products, share, step);
-    const int pixel = products.image_steps.take_remainder(image) * kPanel;
-    const typename PanelRows<T>::Rows rows{static_cast<int>(image) * pixels + pixel,
-                                           min(pixels - pixel, kPanel)};
-    pipeline.change([&](Address stage) {
-      const Address right = stage + products.x_at;
-      if (products.norm.exists()) {
-        const bool writes = step % products.column_tiles * kColumns == share.first_column;
-        dy.apply_bn(products.norm, stage, stage + products.norm_x_at, rows, writes);
-      }
-      if (op.prologue.affine)
-        x.apply(Normalize<Pack<T, kVector>>(products.launch, x.pack()), right, 0, rows, nullptr);
-      if (!products.tail.exists()) return;
-      x.apply_tail(products.tail, right, rows, products.gram ? share.diagonal : share.first_row == 0);
-      if (products.gram && !share.diagonal) dy.apply_tail(products.tail, stage, rows, false);
-    });
+  using P = Pack<T, kVector>;
+  const bool changes_dy = products.norm.exists() || (products.gram && !share.diagonal),
+             changes_x = products.tail.exists() || products.launch.op.prologue.affine;
+  const int thread = threadIdx.x - kConsumers, for_dy = !changes_dy ? 0 : changes_x ? kWarpgroup : kChangers;
+  const bool takes_dy = thread < for_dy;
+  const PanelRows<T> own = takes_dy
+                               ? PanelRows<T>(thread, for_dy, share.warpgroups, share.first_row, products.k)
+                               : PanelRows<T>(thread - for_dy, kChangers - for_dy, kColumns / kPanel,
+                                              share.first_column, products.c);
+  const auto change = [&](const auto& how, Output output) {
+    change_steps(products, share, pipeline, own, how, takes_dy ? 0 : products.x_at, output);
+  };
+  if (products.tail.exists()) {
+    const bool writes = products.gram ? share.diagonal : share.first_row == 0;
+    change(PivotedTail<P>(products.tail, own.pack(), writes && share.part == 0 && own.is_first()),
+           {writes ? products.tail.result : nullptr});
+  } else if (takes_dy) {
+    change(BnApply<P>(products.norm, own.pack()),
+           {products.norm.result, share.first_column / kColumns, products.column_tiles});
+  } else {
+    change(Normalize<P>(products.launch, own.pack()), {});
   }
 }
 

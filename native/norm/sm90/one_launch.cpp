@@ -28,7 +28,7 @@ Kernels one_launch_norm_kernels(const core::Op& op, const gpu::Hardware& hardwar
   constexpr int kMostRows = 64;  // Of a thread. It adds those up in f32.
   Kernels kernels;
   if (!suits_one_launch(op)) return kernels;
-  for (const int lanes : {4, 2}) {
+  for (const int lanes : {4, 8}) {
     const int slabs = ceil_div(op.shape.c, lanes * kVector),
               steps = ceil_div(op.shape.rows(), kThreads / lanes);
     const int wanted =

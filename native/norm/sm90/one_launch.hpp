@@ -11,7 +11,7 @@ namespace twinfuse::native {
 Kernels one_launch_norm_kernels(const core::Op& op, const gpu::Hardware& hardware);
 
 struct NormClusters {
-  int lanes;   // The Packs of a row that one cluster has: 2 or 4.
+  int lanes;   // The Packs of a row that one cluster has: 4 or 8.
   int blocks;  // In a cluster.
 };
 

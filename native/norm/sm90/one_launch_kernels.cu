@@ -10,7 +10,7 @@
 namespace twinfuse::native {
 namespace {
 
-constexpr int kMostChannels = 4 * kVector, kWarps = gpu::kThreads / 32;
+constexpr int kMostChannels = 8 * kVector, kWarps = gpu::kThreads / 32;
 
 // The channel whose totals this thread gets. Negative for most threads.
 __device__ int own_channel(const Sweep& sweep) {
@@ -23,17 +23,23 @@ __device__ int own_channel(const Sweep& sweep) {
 __device__ __forceinline__ double2 cluster_total(const Sweep& sweep, double2 (&sums)[kVector]) {
   __shared__ double2 warps[kWarps][kMostChannels], block[kMostChannels];
   const unsigned lane = threadIdx.x % 32, channels = sweep.lanes.value() * kVector;
-  // Each step halves what a lane holds, until that is channel lane / 4 of its Pack.
-#pragma unroll
-  for (int half = kVector / 2; half > 0; half /= 2) {
+  // Each step halves the channels that a lane holds.
+  const auto halve = [&](int half) {
 #pragma unroll
     for (int i = 0; i < half; ++i)
       sums[i] = {fold(sums[i].x, sums[i + half].x, 4 * half), fold(sums[i].y, sums[i + half].y, 4 * half)};
+  };
+  halve(4);
+  halve(2);
+  double2* const own = warps[threadIdx.x / 32] + sweep.lane() * kVector;
+  if (sweep.lanes.value() == 4) {
+    halve(1);
+    own[lane / 4] = sums[0];
+  } else {
+    own[lane / 8 * 2] = sums[0];
+    own[lane / 8 * 2 + 1] = sums[1];
   }
-  double2 total = sums[0];
-  if (sweep.lanes.value() == 2)
-    total = {total.x + __shfl_xor_sync(~0U, total.x, 2), total.y + __shfl_xor_sync(~0U, total.y, 2)};
-  if (lane % 4 < sweep.lanes.value()) warps[threadIdx.x / 32][lane % 4 * kVector + lane / 4] = total;
+  double2 total;
   __syncthreads();
   const auto add_up = [&](unsigned count, const auto& part_of) {
     total = {0, 0};

@@ -12,13 +12,13 @@ class GradientTiles {
   static constexpr bool kApplies = kSource != Source::kStored, kUnpools = kSource == Source::kPooledNorm;
   static constexpr int kBlocks = kLines / 2, kWindowBytes = kPooledLines * kPooledColumns * kPanelRowBytes;
   // A stage has dy; or else the norm's x, and then its dy and any argmax.
-  static constexpr int kDyAt = kTileBytes, kArgmaxAt = kDyAt + (kWindowBytes + 1023) / 1024 * 1024;
+  static constexpr int kDyAt = kTileBytes, kArgmaxAt = kDyAt + kWindowBytes;
 
  public:
-  static constexpr int kLoadedBytes = kTileBytes + (kUnpools   ? 2 * kWindowBytes
-                                                    : kApplies ? kTileBytes
-                                                               : 0),
-                       kStageBytes = kUnpools ? 2 * kArgmaxAt - kDyAt : kLoadedBytes;
+  static constexpr int kStageBytes = kTileBytes + (kUnpools   ? 2 * kWindowBytes
+                                                   : kApplies ? kTileBytes
+                                                              : 0),
+                       kStages = kUnpools ? 2 : 3;
 
   __device__ explicit GradientTiles(const Stem& stem) : stem_(stem) {
 #pragma unroll
@@ -47,8 +47,6 @@ class GradientTiles {
       Windows above[2];
 #pragma unroll
       for (int c = 0; c < 2 && kUnpools; ++c) above[c] = Windows(stage, 0, c);
-      const int columns = stem_.q - at.w - static_cast<int>(threadIdx.x % 4) * 2;
-      const std::uint32_t existing = columns > 1 ? ~0U : columns > 0 ? 0xffffU : 0;
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
         Block dy;
@@ -65,13 +63,13 @@ class GradientTiles {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           const float2 g = widen<T>(dy.pairs[j]), x = widen<T>(blocks[i].pairs[j]);
-          blocks[i].pairs[j] = narrow<T>(channels_[j % 2].apply(g.x, x.x), channels_[j % 2].apply(g.y, x.y)) &
-                               (at.h + 2 * i + j / 2 < stem_.p ? existing : 0);
+          blocks[i].pairs[j] = narrow<T>(channels_[j % 2].apply(g.x, x.x), channels_[j % 2].apply(g.y, x.y));
         }
       }
+      if (at.h + kLines > stem_.p || at.w + kColumns > stem_.q) clear_overhang(at, blocks);
+      if (stem_.norm.result == nullptr) return;
 #pragma unroll
-      for (int i = 0; i < kBlocks && stem_.norm.result != nullptr; ++i)
-        blocks[i].store_transposed(own_block(stage) + i * kBlockBytes);
+      for (int i = 0; i < kBlocks; ++i) blocks[i].store_transposed(own_block(stage) + i * kBlockBytes);
     }
   }
 
@@ -83,6 +81,13 @@ class GradientTiles {
   }
 
  private:
+  __device__ __forceinline__ void clear_overhang(BoxCorner at, Block (&blocks)[kBlocks]) const {
+    const int columns = stem_.q - at.w - static_cast<int>(threadIdx.x % 4) * 2;
+    const std::uint32_t existing = columns > 1 ? ~0U : columns > 0 ? 0xffffU : 0;
+#pragma unroll
+    for (int i = 0; i < 4 * kBlocks; ++i) blocks[i / 4].pairs[i % 4] &= at.h + i / 2 < stem_.p ? existing : 0;
+  }
+
   struct Channel {
     float of_dy, of_x, constant, mean = 0, scale = 0, beta = 0;
 
@@ -99,9 +104,11 @@ class GradientTiles {
       const int c = own_channel() + 8 * second_channel;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int row = line * kPooledColumns + threadIdx.x % 4 + i;
-        dy_[i] = static_cast<float>(pointer_to<T>(stage + kDyAt + swizzled(row, c / 8))[c % 8]);
-        argmax_[i] = pointer_to<std::uint8_t>(stage + kArgmaxAt + swizzled(row, c / 16))[c % 16];
+        const int column = threadIdx.x % 4 + i, skipped = line * kPooledColumns * kPanelRowBytes;
+        const auto* const dy = pointer_to<T>(stage + swizzled(column, c / 8)) + c % 8;
+        const auto* const argmax = pointer_to<std::uint8_t>(stage + swizzled(column, c / 16)) + c % 16;
+        dy_[i] = static_cast<float>(dy[(kDyAt + skipped) / 2]);
+        argmax_[i] = argmax[kArgmaxAt + skipped];
       }
     }
 

@@ -17,8 +17,9 @@ inline constexpr int kSmallSide = 3, kLargeSide = kStemFilter;
 
 // Where a weight gradient's dy comes from: memory, an attached kBnApply, or one that unpools.
 enum class Source { kStored, kNorm, kPooledNorm };
-// The windows of a stem_pool that a tile lies in.
-inline constexpr int kPooledLines = kLines / 2 + 1, kPooledColumns = kColumns / 2 + 1;
+// The windows of a stem_pool that a tile lies in. Five columns would do, but with eight each line has the
+// same swizzle.
+inline constexpr int kPooledLines = kLines / 2 + 1, kPooledColumns = 8;
 
 TWINFUSE_PORTABLE constexpr int resident_blocks(int side, Source source = Source::kStored) {
   return side == kSmallSide && source == Source::kStored ? 3 : 2;

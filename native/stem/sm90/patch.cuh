@@ -61,9 +61,12 @@ class Patch {
     }
   }
 
-  __device__ __forceinline__ void store(Rows& rows) const {
+  __device__ __forceinline__ void store(Rows& rows) {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
+#pragma unroll
+      for (unsigned& value : values_[i])
+        asm volatile("" : "+r"(value));  // Or it would wait for them earlier.
       const auto pair = [&](int j) { return __byte_perm(values_[i][2 * j], values_[i][2 * j + 1], 0x5410); };
       rows[i * kWarpgroup + threadIdx.x] = {pair(0), pair(1), pair(2), pair(3)};
     }

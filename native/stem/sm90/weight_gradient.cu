@@ -4,36 +4,43 @@
 namespace twinfuse::native::hopper_stem {
 namespace {
 
-constexpr int kStages = 3;
 // Tensor cores truncate as they add, so their sums go to memory after this many tiles.
 constexpr int kTilesInChain = 32;
 
-template <int kSide, int kStageBytes>
+template <int kSide, class Tiles>
 struct Shared {
-  alignas(1024) std::byte dy[kStages][kStageBytes];
+  alignas(1024) std::byte dy[Tiles::kStages][Tiles::kStageBytes];
   typename Patch<kSide>::Rows patches[2];
   Pipeline::Barriers pipeline;
 };
 
 // To this part's gradient in the workspace.
-template <int kSide>
-__device__ __forceinline__ void save(const Launch& launch, const float (&sums)[2 * kSide * (kSide + 1)],
-                                     bool add) {
+template <int kSide, bool kAdds>
+__device__ __forceinline__ void save(const Launch& launch, const float (&sums)[2 * kSide * (kSide + 1)]) {
   const core::Geometry& g = launch.op.shape;
   const auto channels = static_cast<int>(g.c), filters = static_cast<int>(g.k);
-  float* const gradient =
-      static_cast<float*>(launch.workspace) + std::size_t{blockIdx.x} * filters * g.r * g.s * channels;
+  const int k = blockIdx.y * kPanel + own_channel(), s = threadIdx.x % 4 / 2, c = threadIdx.x % 2 * 2;
+  const int row = g.s * channels, filter = g.r * row;
+  float* const first =
+      static_cast<float*>(launch.workspace) + (blockIdx.x * filters + k) * filter + s * channels + c;
 #pragma unroll
-  for (int i = 0; i < 2 * kSide * (kSide + 1); ++i) {
-    const int k = blockIdx.y * kPanel + own_channel() + i / 2 % 2 * 8, r = i / 4 % kSide;
-    const int s = i / 4 / kSide * 2 + threadIdx.x % 4 / 2, c = threadIdx.x % 2 * 2 + i % 2;
-    if (k >= filters || r >= g.r || s >= g.s || c >= channels) continue;
-    // No other thread touches it, so the order is fixed. Unlike a load, an atomic add is not waited for.
-    float* const total = gradient + ((k * g.r + r) * g.s + s) * channels + c;
-    if (add) {
-      atomicAdd(total, sums[i]);
-    } else {
-      *total = sums[i];
+  for (int r = 0; r < kSide; ++r) {
+#pragma unroll
+    for (int j = 0; j < 2 * (kSide + 1); ++j) {
+      const int more_k = j / 2 % 2 * 8, more_s = j / 4 * 2, more_c = j % 2;
+      const bool exists = k + more_k < filters && r < g.r && s + more_s < g.s && c + more_c < channels;
+      float* const total = first + (more_k * filter + r * row + more_s * channels + more_c);
+      const float sum = sums[(j / 4 * kSide + r) * 4 + j % 4];
+      // No other thread touches it, so the order is fixed. Unlike a load, a reduction is not waited for.
+      if (kAdds) {
+        asm volatile(
+            "{\n.reg .pred exists;\nsetp.ne.b32 exists, %0, 0;\n@exists red.global.add.f32 [%1], %2;\n}" ::
+                "r"(int{exists}),
+            "l"(total), "f"(sum)
+            : "memory");
+      } else if (exists) {
+        *total = sum;
+      }
     }
   }
 }
@@ -44,14 +51,15 @@ __global__ void __launch_bounds__(kWarpgroup, resident_blocks(kSide, kSource))
   constexpr int kPairs = (kSide + 1) / 2, kSlices = kLines / 2;
   using Factor = WgmmaDescriptor<Sum::kAcrossRows>;
   using Tiles = GradientTiles<T, kSource>;
-  auto& shared = shared_memory<Shared<kSide, Tiles::kStageBytes>>();
+  constexpr int kStages = Tiles::kStages;
+  auto& shared = shared_memory<Shared<kSide, Tiles>>();
   const Tiles tiles(stem);
   Pipeline filling(address_of(shared.dy), Tiles::kStageBytes, kStages, shared.pipeline), reading = filling;
   // The tiles go backwards, since the last ones were written last, and are still in the L2 cache.
   const auto reversed = [&](int tile) { return tile < stem.tiles ? stem.tiles - 1 - tile : tile; };
   const auto copy_dy = [&](int tile) {
     if (threadIdx.x != 0 || tile >= stem.tiles) return;
-    filling.fill_now(Tiles::kLoadedBytes, [&](Address to, Mbarrier done) {
+    filling.fill_now(Tiles::kStageBytes, [&](Address to, Mbarrier done) {
       tiles.copy(to, done, corner_of(stem, reversed(tile)));
     });
   };
@@ -91,15 +99,18 @@ __global__ void __launch_bounds__(kWarpgroup, resident_blocks(kSide, kSource))
       pin(sums);
       pin(dy);
     }
-    save<kSide>(stem.launch, sums, add);
+    if (add) {
+      save<kSide, true>(stem.launch, sums);
+    } else {
+      save<kSide, false>(stem.launch, sums);
+    }
   }
 }
 
 template <class T, int kSide, Source kSource>
 void launch_as(const Stem& stem) {
   start_large(stem.launch, weight_gradient_kernel<T, kSide, kSource>,
-              {dim3(stem.parts, stem.slabs), kWarpgroup,
-               sizeof(Shared<kSide, GradientTiles<T, kSource>::kStageBytes>)},
+              {dim3(stem.parts, stem.slabs), kWarpgroup, sizeof(Shared<kSide, GradientTiles<T, kSource>>)},
               stem);
 }
 
