@@ -96,7 +96,8 @@ __device__ inline void barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Shows this thread's writes to shared memory to the copy engine and the tensor cores.
+// Shows this thread's writes to shared memory to the copy engine and the tensor cores. It must also stand
+// between a load and a copy that overwrites its source: a barrier alone does not wait for the load.
 __device__ inline void proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Coordinates start with the innermost. What lies outside the tensor loads as zero, and is not stored.

@@ -91,7 +91,7 @@ class Consumer {
       const Address input = pipeline_.acquire();
 #pragma unroll
       for (int i = 0; i < 4 * kInputPanels; ++i) x[i].load(block_at(input, i));
-      pin(x);
+      proxy_fence();
       leave_stage();
       if (pair_.tail.exists()) apply_tail(row, x);
       float next[kColumns / 2];
@@ -227,6 +227,7 @@ class Consumer {
       }
       statistics_[panel].end_tile(pixels);
     }
+    proxy_fence();
     leave_stage();
   }
 

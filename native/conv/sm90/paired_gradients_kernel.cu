@@ -28,17 +28,22 @@ struct Step {
   int pixel, image;
 };
 
-// The first pixel of a spread z at or after a pixel of dx.
-struct AddendRow {
-  __device__ AddendRow(const PairedGradients& pair, unsigned pixel) {
-    const unsigned w = pair.width.take_remainder(pixel), h = pair.height.take_remainder(pixel);
-    const unsigned line = pixel * ((pair.height.value() + 1) / 2) + (h + 1) / 2;
-    row = line * ((pair.width.value() + 1) / 2) + (h % 2 == 0 ? (w + 1) / 2 : 0);
-    is_there = h % 2 == 0 && w % 2 == 0;
+// A pixel of dx, as a spread z sees it.
+class SpreadPixel {
+ public:
+  __device__ SpreadPixel(const PairedGradients& pair, unsigned pixel)
+      : pair_(pair), w_(pair.width.take_remainder(pixel)), h_(pair.height.take_remainder(pixel)), n_(pixel) {}
+
+  __device__ bool has_addend() const { return (h_ | w_) % 2 == 0; }
+  // Of z's first pixel at or after this one.
+  __device__ int addend_row() const {
+    const unsigned line = n_ * ((pair_.height.value() + 1) / 2) + (h_ + 1) / 2;
+    return line * ((pair_.width.value() + 1) / 2) + (h_ % 2 == 0 ? (w_ + 1) / 2 : 0);
   }
 
-  int row;
-  bool is_there;
+ private:
+  const PairedGradients& pair_;
+  unsigned w_, h_, n_;
 };
 
 struct Share {
@@ -95,7 +100,7 @@ __device__ __forceinline__ void copy_tiles(const Share& share) {
       if (epilogue.accumulate) copy(pair.dx_at, pair.dx, share.first_channel(0), pair.sides);
       for (int i = 0; i < pair.sides && pair.addend_rows > 0; ++i) {
         load(stage + pair.dx_at + i * kPanelBytes, pair.addend, done, share.first_channel(i),
-             AddendRow(pair, step.image * pair.pixels + step.pixel).row);
+             SpreadPixel(pair, step.image * pair.pixels + step.pixel).addend_row());
       }
       if (epilogue.bn_sums) copy(pair.x_at, pair.x, share.first_channel(0), pair.sides);
       copy(pair.other_x_at, pair.other_x, share.has_products() ? 0 : share.first_channel(0),
@@ -204,12 +209,17 @@ class Consumer {
       }
       return;
     }
-    const int first = step.image * pair_.pixels + step.pixel, first_row = AddendRow(pair_, first).row;
+    const int first = step.image * pair_.pixels + step.pixel + threadIdx.x % 32;
+    unsigned present[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      present[i] = __ballot_sync(~0U, SpreadPixel(pair_, first + 32 * i).has_addend());
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const AddendRow addend(pair_, first + 16 * i + own_block_pixel());
-      blocks[i].load_transposed(addend.is_there ? panel + swizzled(addend.row - first_row, own_block_pack())
-                                                : address_of(&share_.shared.zeros));
+      const unsigned own = 1U << (i % 2 * 16 + own_block_pixel());
+      const int row = __popc(present[i / 2] & (own - 1)) + (i < 2 ? 0 : __popc(present[0]));
+      blocks[i].load_transposed((present[i / 2] & own) != 0 ? panel + swizzled(row, own_block_pack())
+                                                            : address_of(&share_.shared.zeros));
     }
   }
 

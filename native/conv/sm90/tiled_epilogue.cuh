@@ -166,11 +166,22 @@ class TileEpilogue {
     }
   }
 
-  // A thread sums about its first row, so that a large mean cancels before anything is rounded.
+  // A thread sums about the mean of its warp's first rows, so that a large mean cancels before anything is
+  // rounded. One row would be a poor pivot where it is an outlier, and serves only if the tile is partial.
   __device__ __forceinline__ void count_rows(const Tile& tile, int first_row) {
-    if (count_ == 0) {
+    if (!has_pivots_) {
+      const bool whole = first_row + kTileRows <= conv_.rows;
 #pragma unroll
-      for (int j = 0; j < kColumns / 8; ++j) pivots_[j] = narrow<T>(tile[0][4 * j], tile[0][4 * j + 1]);
+      for (int j = 0; j < kColumns / 8; ++j) {
+        const auto mean = [&](int i) {
+          float sum = (tile[0][i] + tile[0][i + 2]) + (tile[1][i] + tile[1][i + 2]);
+#pragma unroll
+          for (int distance = 4; distance < 32; distance *= 2) sum += __shfl_xor_sync(~0U, sum, distance);
+          return whole ? sum / 32 : tile[0][i];
+        };
+        pivots_[j] = narrow<T>(mean(4 * j), mean(4 * j + 1));
+      }
+      has_pivots_ = true;
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -283,6 +294,7 @@ class TileEpilogue {
   T factors_[4] = {};
   float2 sums_[kColumns / 4] = {};
   std::uint32_t pivots_[kColumns / 8] = {};  // Pairs of T.
+  bool has_pivots_ = false;
   float inside_[4] = {}, count_ = 0;  // 1 for each of this tile's rows that exists; their total so far.
 };
 

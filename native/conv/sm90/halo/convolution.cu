@@ -110,6 +110,7 @@ class Consumer {
     if (adds()) {
       add_tile();
       if constexpr (kReadsX) {
+        proxy_fence();
         barrier_sync(kTileDone + own_, kWarpgroup);
         if (is_leader()) fetch(conv_.x[phase.plane], corner, true);
         __syncwarp();
