@@ -40,6 +40,7 @@ bool is_known(const Op& op) {
 bool takes_slices(const Op& op) {
   using core::Family;
   if (op.epilogue.pivoted || op.epilogue.activation.passes_zero) return false;
+  if (op.is_convolution()) return op.kind != OpKind::kProducts;
   if (op.prologue.excited && op.slices.z.pitch != 0) return false;
   return op.family() == Family::kPointwise || op.family() == Family::kNormGradient ||
          op.family() == Family::kWindow || op.kind == OpKind::kStats || op.kind == OpKind::kBiasGrad ||
@@ -216,7 +217,7 @@ class NativeBackend final : public core::Backend {
   }
 
   Kernels convolution(const Op& op) const {
-    Kernels kernels = depthwise_kernels(op, hardware_);
+    Kernels kernels = op.has_slices() ? Kernels{} : depthwise_kernels(op, hardware_);
     if (hardware_.is_hopper()) append(kernels, hopper_kernels(op, hardware_));
     if (hardware_.has_mma()) append(kernels, halo_kernels(op, hardware_));
     return kernels;

@@ -28,9 +28,9 @@ class Members {
         bn_apply_(core::member(op, core::Role::kBnApply)),
         tail_(core::member(op, core::Role::kTail)) {}
 
-  // Of a pair. They are the same for any other op.
-  const core::Op& first() const { return first_.op; }
-  const core::Op& last() const { return last_.op; }
+  // Of a pair. They are the same for any other op. Only their Launches have their slices.
+  core::Op first() const { return dense(first_.op); }
+  core::Op last() const { return dense(last_.op); }
   Launch first(const Launch& whole) const { return whole.of(first_); }
   Launch last(const Launch& whole) const { return whole.of(last_); }
 
@@ -57,6 +57,11 @@ class Members {
   }
 
  private:
+  static core::Op dense(core::Op op) {
+    op.slices = {};
+    return op;
+  }
+
   core::Member first_, last_;
   std::optional<core::Member> bn_apply_, tail_;
 };

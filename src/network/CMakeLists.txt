@@ -5,4 +5,5 @@ twinfuse_library(network
           primitives/bias.cpp primitives/channels.cpp primitives/conv.cpp primitives/conv_transpose.cpp
           primitives/gram_form.cpp primitives/input.cpp primitives/layer_norm.cpp primitives/pooling.cpp
           primitives/product.cpp
+          primitives/shared_statistics.cpp
   USES base ops)

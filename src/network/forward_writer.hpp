@@ -47,10 +47,14 @@ class ForwardWriter : public Writer {
   // For an op that has to follow one that may still be open.
   void add_at_end_of_block(const OpenOp& op) { at_end_.push_back(op); }
 
+  // The centred moments that were taken so far, by the values whose channels they are of.
+  std::map<std::vector<NodeId>, Binding>& moments() { return moments_; }
+
  private:
   std::vector<TensorId> places_;
   std::map<NodeId, OpenOp> open_;
   std::vector<OpenOp> at_end_;
+  std::map<std::vector<NodeId>, Binding> moments_;
 };
 
 }  // namespace twinfuse::core

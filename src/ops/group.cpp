@@ -8,23 +8,32 @@ namespace {
 using enum Port;
 using Links = std::vector<std::pair<Port, Port>>;  // From a member's own port to the group's.
 
+// A pair has the slices of both its ops.
+Op with_own_slices(Op op) {
+  Slices own;
+  for (const PortInfo& info : op.has_slices() ? ports(op) : std::vector<PortInfo>{}) {
+    if (Slice* const slice = slice_at(own, info.port)) *slice = info.slice;
+  }
+  op.slices = own;
+  return op;
+}
+
 Op first_of(Op op) {
   op = without(op, Role::kFinalize);
-  op.companion = {};
   op.attached = {};
-  return op;
+  return std::exchange(op.companion, {}).link == Link::kNone ? op : with_own_slices(op);
 }
 
 Op second_of(const Op& op) {
   const Companion& own = op.companion;
-  return {.kind = own.kind,
-          .shape = own.shape,
-          .dtype = op.dtype,
-          .tf32 = op.tf32,
-          .gram = own.gram,
-          .prologue = own.prologue,
-          .epilogue = own.epilogue,
-          .slices = op.slices};
+  return with_own_slices({.kind = own.kind,
+                          .shape = own.shape,
+                          .dtype = op.dtype,
+                          .tf32 = op.tf32,
+                          .gram = own.gram,
+                          .prologue = own.prologue,
+                          .epilogue = own.epilogue,
+                          .slices = op.slices});
 }
 
 Op bn_apply_of(const Op& op) {
@@ -137,6 +146,7 @@ bool is_transient(const Op& group, Role role, Port port) {
 
 Op paired(Op first, const Op& second, Link link) {
   first.companion = {link, second.kind, second.shape, second.gram, second.prologue, second.epilogue};
+  if (second.slices.x.pitch != 0) first.slices.x = second.slices.x;
   return first;
 }
 

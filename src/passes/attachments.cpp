@@ -61,7 +61,7 @@ void tail_in_every_reader(Rewriter& steps, std::size_t at, const Accept& accept)
 }
 
 bool can_follow_bn_apply(const Op& op) {
-  return (op.kind == OpKind::kDataGrad || op.kind == OpKind::kWeightGrad) && !op.has_slices() &&
+  return (op.kind == OpKind::kDataGrad || op.kind == OpKind::kWeightGrad) && op.slices.dy.pitch == 0 &&
          op.attached.bn_apply == Made::kNo;
 }
 

@@ -67,9 +67,7 @@ class Pairer {
   }
 
  private:
-  bool is_free(std::size_t step) const {
-    return !steps_.is_erased(step) && !steps_[step].op.is_pair() && !steps_[step].op.has_slices();
-  }
+  bool is_free(std::size_t step) const { return !steps_.is_erased(step) && !steps_[step].op.is_pair(); }
 
   bool fits(const Pattern& pattern, std::size_t first, std::size_t second) const {
     const TensorId shared = steps_[first].tensors[pattern.from];
@@ -80,7 +78,9 @@ class Pairer {
     if (first >= forward_steps_ &&
         !(steps_.may_run_unasked(steps_[second]) && (chained || steps_.may_run_unasked(steps_[first]))))
       return false;
-    if (chained) return steps_.can_move_up(second, first, {shared});
+    if (chained)
+      return !steps_[first].op.has_slices() && !steps_[second].op.has_slices() &&
+             steps_.can_move_up(second, first, {shared});
     return steps_.can_move_up(std::max(first, second), std::min(first, second), {});
   }
 
@@ -121,7 +121,7 @@ void keep_compact(Rewriter& steps, std::size_t at, const Accept& accept) {
   if (users.empty() || steps.member_of(users.front()) != steps.member_of(at)) return;
   const Step sum = steps[users.front()];
   if (sum.op.kind != OpKind::kDataGrad || !sum.op.is_pair() || !sum.op.epilogue.accumulate ||
-      sum.tensors[Port::kDx] != dx)
+      sum.tensors[Port::kDx] != dx || sum.op.has_slices())
     return;
   Op dense = strided.op, spreading = sum.op;
   dense.shape = {.n = g.n, .h = g.p(), .w = g.q(), .c = g.c, .k = g.k};

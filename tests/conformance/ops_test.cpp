@@ -149,6 +149,7 @@ std::string dropping_block(DType dtype) {
 
 TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
   const auto platform = compat::open_platform(BackendChoice::kAuto, -1);
+  const bool is_hopper = std::regex_search(platform.description(), std::regex("sm_90(?!.*MAX_ARCH)"));
   const bool has_mma = !std::regex_search(platform.description(), std::regex("sm_7|MAX_ARCH=7"));
   std::vector<std::string> specs = specs_of_narrow_convolutions(dtype());
   specs.push_back(dropping_block(dtype()));
@@ -157,6 +158,9 @@ TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
                           !op.half_scale && op.gate() != core::Gate::kBits;
     EXPECT_TRUE(!required || names.find("; halo") != std::string::npos) << core::describe(op);
     const core::Geometry& g = op.shape;
+    const bool bundled = required && g.groups > 1 && g.c == g.k && g.c >= 4 * g.groups && g.r == 3;
+    EXPECT_TRUE(!bundled || !is_hopper || names.find("; wgmma halo") != std::string::npos)
+        << core::describe(op);
     const bool two_inputs = op.companion.link == core::Link::kDy && op.epilogue.bn_sums;
     const bool depthwise = g.groups == g.c && g.k == g.c && !op.half_scale && !two_inputs;
     EXPECT_EQ(names.find("; depthwise") != std::string::npos, depthwise) << core::describe(op);
@@ -167,14 +171,16 @@ TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
   const auto platform = compat::open_platform(BackendChoice::kAuto, -1);
   std::string all;
   for (const auto& [op, names] : admit_each_candidate(platform, specs_of_dense_blocks(dtype())))
-    all += core::short_name(core::describe(op)) + names + "\n";
+    all += (op.has_slices() ? "sliced " : "") + core::short_name(core::describe(op)) + names + "\n";
   if (!std::regex_search(platform.description(), std::regex("sm_90(?!.*MAX_ARCH)"))) return;
   for (const char* pin :
-       {"wgmma halo", "in strips", "one-launch norm", R"(>finalize; wgmma stem)",
-        R"(\(bn_apply\)>weight_grad; wgmma stem)", R"(\(max_pool_grad.*; wgmma stem)",
-        R"(pivot\)>conv.*; paired convolutions)", R"(pivot\)>conv.*; tiled convolution)",
-        R"(pivot\)>data_grad.*; tiled convolution)", R"(pivot\)>gram_products; tiled products)",
-        R"(bn_apply>weight_grad; tiled products)", R"(\(bn_apply\)>data_grad.*; paired gradients)",
+       {"wgmma halo", "in strips", "one-launch norm", "sliced conv.*; wgmma halo", "sliced conv.*; tiled",
+        "sliced weight.*; tiled", "sliced weight.*; wgmma halo", "sliced data.*; paired",
+        R"(>finalize; wgmma stem)", R"(\(bn_apply\)>weight_grad; wgmma stem)",
+        R"(\(max_pool_grad.*; wgmma stem)", R"(pivot\)>conv.*; paired convolutions)",
+        R"(pivot\)>conv.*; tiled convolution)", R"(pivot\)>data_grad.*; tiled convolution)",
+        R"(pivot\)>gram_products; tiled products)", R"(bn_apply>weight_grad; tiled products)",
+        R"(\(bn_apply\)>data_grad.*; paired gradients)",
         R"(bn_apply>data_grad\S*pivot\)>products; paired gradients)"})
     EXPECT_TRUE(std::regex_search(all, std::regex(pin))) << pin;
 }

@@ -146,6 +146,19 @@ TEST(NetworkFusions, KeepTheGramFormUnderDropPath) {
             Contains("(tail+relu+pivot)>conv_forward+scale+bias+multiply+add+relu")));
 }
 
+TEST(NetworkFusions, TakeTheStatisticsOfEachChannelOnce) {
+  const Rig rig(
+      reference_context(),
+      "network n=2 c=8 h=5 w=5 dtype=f64; batchnorm name=a; conv name=b k=4 r=1; concat name=c in=x,b; "
+      "batchnorm name=d; conv name=e k=2 r=1; concat name=f in=x,b,e; batchnorm name=g; "
+      "concat name=h in=c,e; batchnorm name=i; add in=g,i");
+  std::vector<std::string> taken;
+  for (const OpReport& op : rig.plan().report().ops) {
+    if (op.op.starts_with("stats ")) taken.push_back(op.op.substr(0, op.op.find(" h=")));
+  }
+  EXPECT_THAT(taken, ElementsAre("stats n=2 c=8", "stats n=2 c=4", "stats n=2 c=2"));
+}
+
 TEST(NetworkFusions, ConcatenateAndSplitWithoutACopyWhereAligned) {
   const auto nodes = [](int first) {
     return core::text(

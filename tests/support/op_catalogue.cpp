@@ -141,6 +141,7 @@ std::vector<std::string> specs_of_every_node(int channels, DType dtype) {
       "batchnorm name=e; slice name=f" +
           k + "; slice in=e" + k + core::text(" first=", channels) + "; batchnorm name=g; add in=f,g",
       "concat name=a in=x,x; slice first=1 k=2",
+      "batchnorm name=a; concat name=b in=x,a; batchnorm name=c; batchnorm name=d in=b; add in=c,d",
       "maxpool r=3 stride=2 pad=1 ceil=1; maxpool r=2 dilation=2; maxpool r=2 stride=2",
       "meanpool r=3 stride=2 pad=1; meanpool r=3 pad=1 count_pad=0",
       "pad pad=1,0,0,0; meanpool r=2 stride=2",
@@ -170,6 +171,7 @@ std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
            {"n=37 h=7 w=7 c=128", "relu", "k=128 r=3 pad=1 groups=32"},
            {"n=3 h=29 w=26 c=72", "relu", "k=72 r=3 pad=1 stride=2 groups=3"},
            {"n=2 h=11 w=10 c=48", "gelu", "k=48 r=3 pad=2 dilation=2 groups=3"},
+           {"n=33 h=14 w=14 c=216", "silu", "k=216 r=3 pad=1 groups=9"},
            {"n=2 h=9 w=10 c=112", "relu", "k=112 r=3 pad=1 groups=2"},
            {"n=2 h=40 w=37 c=32", "relu", "k=64 r=3 pad=1"},
            {"n=1 h=19 w=20 c=64", "leaky_relu", "k=24 r=3 pad=1 stride=2"},
@@ -192,6 +194,11 @@ std::vector<std::string> specs_of_dense_blocks(DType dtype) {
       "bottleneck n=5 c=64 h=13 w=15 width=16 k=48" + type + "; bottleneck width=24 k=64 stride=2",
       "convbn n=9 c=8 h=21 w=23 k=272 r=1" + type +
           "; bottleneck width=120 k=272; bottleneck width=104 k=272",
+      "network n=5 c=8 h=23 w=19" + type +
+          "; conv name=a k=208 r=1; batchnorm name=b; activation name=c act=silu; slice name=d k=72; slice "
+          "name=e in=c "
+          "k=136 first=72; conv name=f in=d k=40 r=1; conv name=g in=e k=80 r=3 pad=1; concat name=h in=f,g; "
+          "batchnorm name=i",
       "basic n=37 c=272 h=7 w=5 k=272" + type + "; basic k=272",
       "convbn n=3 c=3 h=67 w=96 k=72 r=7 stride=2 pad=3" + type,
       "convbn n=300 c=1 h=28 w=28 k=32 r=3 pad=1" + type,

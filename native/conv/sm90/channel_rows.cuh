@@ -91,10 +91,10 @@ class TileSums {
   }
 
   // For the channel that take() gives this thread, into one row of a workspace of [parts, channels].
-  __device__ static void store(double2 total, void* workspace, int part, int first_channel, int channels) {
-    const int channel = first_channel + own_channel() + threadIdx.x % 2 * 8;
-    if (channel < channels && threadIdx.x % 4 < 2)
-      static_cast<double2*>(workspace)[part * channels + channel] = total;
+  __device__ static void store(double2 total, void* workspace, int part, ChannelRange range) {
+    const int channel = range.first + own_channel() + threadIdx.x % 2 * 8;
+    if (channel < range.end && threadIdx.x % 4 < 2)
+      static_cast<double2*>(workspace)[part * range.all + channel] = total;
   }
 
  private:
@@ -146,10 +146,9 @@ class ChannelStatistics {
   }
 
   // As sums of y and y^2.
-  __device__ void store(void* workspace, int part, int first_channel, int channels) const {
+  __device__ void store(void* workspace, int part, ChannelRange range) const {
     const double mean = double{base_} + mean_;
-    TileSums::store({count_ * mean, count_ * mean * mean + squares_}, workspace, part, first_channel,
-                    channels);
+    TileSums::store({count_ * mean, count_ * mean * mean + squares_}, workspace, part, range);
   }
 
  private:
@@ -211,8 +210,8 @@ class ChannelGradient {
     totals_ = {totals_.x + sums.x, totals_.y + sums.y};
   }
 
-  __device__ void store(void* workspace, int part, int first_channel, int channels) const {
-    TileSums::store({totals_.x, totals_.y}, workspace, part, first_channel, channels);
+  __device__ void store(void* workspace, int part, ChannelRange range) const {
+    TileSums::store({totals_.x, totals_.y}, workspace, part, range);
   }
 
  private:

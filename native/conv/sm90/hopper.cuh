@@ -33,6 +33,11 @@ __device__ Layout& shared_memory() {
   return *reinterpret_cast<Layout*>(memory);
 }
 
+// The channels that a panel starts with, among `all` of a tensor. It has none from `end` on.
+struct ChannelRange {
+  int first, all, end = all;
+};
+
 // Of the 16 bytes at that place of a panel.
 __device__ inline int swizzled(int row, int pack) { return row * kPanelRowBytes + (pack ^ row % 8) * 16; }
 

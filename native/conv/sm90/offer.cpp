@@ -15,14 +15,15 @@ namespace twinfuse::native {
 Kernels hopper_kernels(const core::Op& op, const gpu::Hardware& hardware) {
   const auto fills_packs = [](const core::Op& each) {
     const core::Geometry& g = each.shape;
-    return g.c % kVector == 0 && (!each.is_convolution() || (g.k % kVector == 0 && g.groups == 1));
+    return g.c % kVector == 0 && (!each.is_convolution() || g.k % kVector == 0);
   };
   Kernels all;
-  if (!core::is_16_bit(op.dtype) || op.has_slices() || op.attached.unpools ||
+  if (!core::is_16_bit(op.dtype) || !op.slices.is_aligned() || op.attached.unpools ||
       !std::ranges::all_of(core::members(op), fills_packs, &core::Member::op))
     return all;
   const auto add = [&](const auto list) { append(all, list(op, hardware)); };
   if (!op.shape.is_pointwise()) add(hopper_halo_kernels);
+  if (op.shape.groups > 1 || op.companion.shape.groups > 1) return all;
   for (const auto list :
        {tiled_conv_kernels, tiled_products_kernels, paired_convs_kernels, paired_gradients_kernels})
     add(list);

@@ -5,8 +5,8 @@
 
 namespace twinfuse::native {
 
-// For a convolution, kProducts or a group. Each kernel's own list may count on 16-bit dense tensors, with one
-// group of channels that fill whole Packs.
+// For a convolution, kProducts or a group. Each kernel's own list may count on 16-bit tensors whose channels
+// and slices fill whole Packs. Only the halo kernels are asked about grouped convolutions.
 Kernels hopper_kernels(const core::Op& op, const gpu::Hardware& hardware);
 
 // Whether ChannelGradient can do all of a data gradient's options.

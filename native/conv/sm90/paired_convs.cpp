@@ -29,8 +29,9 @@ bool can_pair_convs(const core::Op& first, const core::Op& next) {
 Kernels paired_convs_kernels(const core::Op& op, const gpu::Hardware& hardware) {
   using core::Port;
   const Members members(op);
-  const core::Op& next = members.last();
-  if (op.companion.link != core::Link::kResult || !can_pair_convs(members.first(), next)) return {};
+  const core::Op next = members.last();
+  if (op.companion.link != core::Link::kResult || op.has_slices() || !can_pair_convs(members.first(), next))
+    return {};
   PairedConvs layout{};
   layout.rows = static_cast<int>(op.shape.rows());
   layout.tiles = panels_for(layout.rows, PairedConvs::kRows);

@@ -101,8 +101,8 @@ class Consumer {
     }
 #pragma unroll
     for (int i = 0; i < kColumns / kPanel; ++i) {
-      statistics_[i].store(pair_.next.workspace, 2 * blockIdx.x + warp_ / 4, i * kPanel,
-                           static_cast<int>(pair_.next.op.shape.k));
+      statistics_[i].store(pair_.next.workspace, 2 * blockIdx.x + warp_ / 4,
+                           {i * kPanel, static_cast<int>(pair_.next.op.shape.k)});
     }
   }
 

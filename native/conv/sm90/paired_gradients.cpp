@@ -66,7 +66,7 @@ PairedGradients lay_out_gradients(const core::Op& data, const core::Op& other, c
 Kernels paired_gradients_kernels(const core::Op& op, const gpu::Hardware& hardware) {
   using core::Port;
   const Members members(op);
-  const core::Op &data = members.first(), &other = members.last();
+  const core::Op data = members.first(), other = members.last();
   if (!op.is_pair() || !can_pair_gradients(data, other, op.companion.link) ||
       (op.attached.tail != core::Made::kNo && other.kind != core::OpKind::kProducts))
     return {};
@@ -83,17 +83,17 @@ Kernels paired_gradients_kernels(const core::Op& op, const gpu::Hardware& hardwa
     pair.other.workspace = core::advance(launch.workspace, sum_bytes);
     pair.partial = static_cast<float*>(pair.other.workspace);
     const core::Geometry& g = launch.op.shape;
-    const auto map = [&](void* tensor, std::int64_t channels) {
+    const auto map = [&](const Pitched& tensor, std::int64_t channels) {
       return map_images(tensor, g.rows() / pair.pixels, pair.pixels, channels, kPanel);
     };
-    pair.dy = map(pair.norm.input_or(pair.data.args[Port::kDy]), g.k);
+    pair.dy = map({pair.data, Port::kDy, pair.norm}, g.k);
     if (pair.norm.exists()) pair.norm_x = map(pair.norm.x, g.k);
-    pair.dx = map(pair.data.args[Port::kDx], g.c);
+    pair.dx = map({pair.data, Port::kDx}, g.c);
     if (pair.addend_rows > 0)
       pair.addend =
-          map_matrix(pair.data.args[Port::kZ], launch.op.spreading().output_rows(), g.c, pair.addend_rows);
-    if (launch.op.epilogue.bn_sums) pair.x = map(pair.data.args[Port::kX], g.c);
-    pair.other_x = map(pair.tail.input_or(pair.other.args[Port::kX]), pair.other.op.shape.c);
+          map_matrix({pair.data, Port::kZ}, launch.op.spreading().output_rows(), g.c, pair.addend_rows);
+    if (launch.op.epilogue.bn_sums) pair.x = map({pair.data, Port::kX}, g.c);
+    pair.other_x = map({pair.other, Port::kX, pair.tail}, pair.other.op.shape.c);
     pair.filter = map_filter(pair.data.args[Port::kW], g.k, 1, g.c, kPanel);
     launch_paired_gradients(pair);
     finish_convolution_sums(pair.data, pair.summers());

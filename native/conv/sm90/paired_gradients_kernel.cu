@@ -184,7 +184,7 @@ class Consumer {
     }
     const int summer = share_.part * turns + first;
     if constexpr (kSums != GradientSums::kNone)
-      gradient_.store(pair_.data.workspace, summer, first_channel_, channels_);
+      gradient_.store(pair_.data.workspace, summer, {first_channel_, channels_});
     store_partial(summer);
   }
 

@@ -6,8 +6,8 @@
 
 #include <array>
 
+#include "native/common/members.hpp"
 #include "native/conv/axis.hpp"
-#include "ops/op.hpp"
 
 namespace twinfuse::native {
 
@@ -17,16 +17,29 @@ inline constexpr int kMostStages = 8;                        // Of a pipeline of
 
 inline int panels_for(std::int64_t count, int size = kPanel) { return ceil_div(count, size); }
 
-CUtensorMap map_matrix(void* data, std::int64_t rows, std::int64_t columns, int panel_rows);
+// Where a tensor starts, and how many channels lead from one row to the next. That is zero if it is dense.
+struct Pitched {
+  Pitched(void* dense) : data(dense) {}  // NOLINT(google-explicit-constructor)
+  // What is to be loaded for the port: the producer's input, if there is one.
+  Pitched(const Launch& launch, core::Port port, const Producer& producer = {});
+
+  void* data;
+  std::int64_t pitch = 0;
+};
+
+CUtensorMap map_matrix(const Pitched& tensor, std::int64_t rows, std::int64_t columns, int panel_rows);
 // A panel ends with its image.
-CUtensorMap map_images(void* data, std::int64_t images, std::int64_t pixels, std::int64_t c, int panel_rows);
+CUtensorMap map_images(const Pitched& tensor, std::int64_t images, std::int64_t pixels, std::int64_t c,
+                       int panel_rows);
 // KRSC. A panel has a row for each filter, at one tap.
 CUtensorMap map_filter(void* data, std::int64_t k, int taps, std::int64_t c, int panel_rows);
 // Every stride-th pixel of the input of `shape`, from (plane / stride_w, plane % stride_w) on. A panel is
 // [lines, images, pixels], and `box` has those three numbers from the last to the first.
-CUtensorMap map_plane(void* data, const core::Geometry& shape, int plane, const std::array<unsigned, 3>& box);
+// With fewer `channels`, a row still takes the room of a whole one.
+CUtensorMap map_plane(const Pitched& tensor, const core::Geometry& shape, int plane,
+                      const std::array<unsigned, 3>& box, unsigned channels = kPanel);
 // The input of `shape`. A panel has a row for each output pixel, at one tap.
-CUtensorMap map_windows(void* data, const core::Geometry& shape, int panel_rows);
+CUtensorMap map_windows(const Pitched& tensor, const core::Geometry& shape, int panel_rows);
 bool can_map_windows(const core::Geometry& shape);
 
 }  // namespace twinfuse::native

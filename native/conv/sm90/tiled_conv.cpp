@@ -81,9 +81,9 @@ void run(TiledConv conv, const Launch& launch, const Producer& tail) {
   conv.launch = launch;
   conv.tail = tail;
   const auto like_output = [&](core::Port port) {
-    return map_matrix(args[port], conv.rows, conv.columns, kTileRows);
+    return map_matrix({launch, port}, conv.rows, conv.columns, kTileRows);
   };
-  void* const input = forward ? tail.input_or(args[kX]) : args[kDy];
+  const Pitched input = forward ? Pitched(launch, kX, tail) : Pitched(launch, kDy);
   conv.input = conv.pointwise ? map_matrix(input, conv.rows, conv.shape.c, kTileRows)
                               : map_windows(input, conv.shape, kTileRows);
   conv.filter = map_filter(args[kW], op.shape.k, op.shape.r * op.shape.s, op.shape.c,
@@ -92,7 +92,7 @@ void run(TiledConv conv, const Launch& launch, const Producer& tail) {
   if (conv.adds) conv.addend = forward ? like_output(kZ) : conv.output;
   if (op.epilogue.bn_sums) conv.x = like_output(kX);
   if (op.epilogue.corrected) {
-    conv.z = map_matrix(tail.input_or(args[kZ]), conv.rows, conv.columns, kTileRows);
+    conv.z = map_matrix({launch, kZ, tail}, conv.rows, conv.columns, kTileRows);
     conv.correction = map_filter(args[kCorrection], conv.columns, 1, conv.columns, conv.tile_columns);
   }
   launch_tiled_conv(conv);
@@ -106,7 +106,7 @@ Kernels tiled_conv_kernels(const Op& whole, const gpu::Hardware& hardware) {
   constexpr int kFewestStages = 4;
   Kernels kernels;
   const Members members(whole);
-  const Op& op = members.first();
+  const Op op = members.first();
   const bool has_tail = whole.attached.tail != core::Made::kNo, forward = op.kind == OpKind::kConvForward;
   const bool takes_tail =
       op.shape.is_pointwise() && (forward ? op.moments() == core::Moments::kNone : op.epilogue.corrected);

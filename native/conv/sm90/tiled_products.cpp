@@ -7,7 +7,7 @@ namespace twinfuse::native {
 Kernels tiled_products_kernels(const core::Op& whole, const gpu::Hardware& hardware) {
   using core::Port;
   const Members members(whole);
-  const core::Op& op = members.first();
+  const core::Op op = members.first();
   const core::Geometry& g = op.shape;
   const bool applies = whole.attached.bn_apply != core::Made::kNo;
   const bool fits = op.kind == core::OpKind::kProducts
@@ -40,8 +40,8 @@ Kernels tiled_products_kernels(const core::Op& whole, const gpu::Hardware& hardw
     products.launch = own;
     products.norm = members.bn_apply(launch);
     products.tail = members.tail(launch);
-    void* const x = products.tail.input_or(own.args[Port::kX]);
-    products.dy = map_images(layout.gram ? x : products.norm.input_or(own.args[Port::kDy]), images, pixels,
+    const Pitched x(own, Port::kX, products.tail);
+    products.dy = map_images(layout.gram ? x : Pitched(own, Port::kDy, products.norm), images, pixels,
                              layout.k, kPanel);
     if (applies) products.norm_x = map_images(products.norm.x, images, pixels, layout.k, kPanel);
     products.x = map_images(x, images, pixels, layout.c, kPanel);

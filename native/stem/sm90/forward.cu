@@ -76,8 +76,8 @@ __global__ void __launch_bounds__(kWarpgroup, resident_blocks(kSide))
     statistics.end_tile(lines * columns);
   }
   if (threadIdx.x == 0) wait_for_stores();
-  statistics.store(stem.launch.workspace, blockIdx.x, blockIdx.y * kPanel,
-                   static_cast<int>(stem.launch.op.shape.k));
+  statistics.store(stem.launch.workspace, blockIdx.x,
+                   {static_cast<int>(blockIdx.y) * kPanel, static_cast<int>(stem.launch.op.shape.k)});
 }
 
 template <int kSide>

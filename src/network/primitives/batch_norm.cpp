@@ -4,6 +4,7 @@
 #include "base/text.hpp"
 #include "network/primitives/absorbed_bias.hpp"
 #include "network/primitives/gram_form.hpp"
+#include "network/primitives/shared_statistics.hpp"
 #include "network/shapes.hpp"
 
 namespace twinfuse::core {
@@ -30,7 +31,12 @@ Binding write_input(ForwardWriter& out, NodeId norm, const Binding& tensors) {
   }
   const Binding with_x = tensors.with({{kX, out.tensor(x)}});
   if (moments == Moments::kNone) return with_x;
-  return out.add(norm, out.on(norm, {.kind = OpKind::kStats, .epilogue = {.moments = moments}}), with_x);
+  // A guard may change raw sums in place, so no two norms share those.
+  const Binding taken =
+      moments == Moments::kCentred
+          ? write_shared_moments(out, norm)
+          : out.add(norm, out.on(norm, {.kind = OpKind::kStats, .epilogue = {.moments = moments}}), with_x);
+  return with_x.with({{kMoment1, taken[kMoment1]}, {kMoment2, taken[kMoment2]}});
 }
 
 // Its own, or constants in the place of those that it lacks.

@@ -26,7 +26,7 @@ class Consumer {
         layout_(share.layout),
         own_(__shfl_sync(~0U, threadIdx.x / kWarpgroup, 0)),
         side_(layout_.shares_source ? own_ : 0),
-        first_channel_(share.first_channel(side_)),
+        first_channel_(share.target_panel(side_).first),
         items_((layout_.tiles - share.part + layout_.parts - 1) / layout_.parts * layout_.phase_count),
         sources_(share.sources()),
         filters_(share.filters(side_)),
@@ -38,8 +38,7 @@ class Consumer {
     for (int number = own_ - side_; number < items_; number += turns()) take(number);
     if (is_leader()) wait_for_stores();
     const auto store_sums = [&](const auto& sums) {
-      sums.store(conv_.launch.workspace, share_.part * turns() + own_ - side_, first_channel_,
-                 layout_.target.channels);
+      sums.store(conv_.launch.workspace, share_.part * turns() + own_ - side_, share_.target_panel(side_));
     };
     if (kForward && conv_.launch.op.moments() != core::Moments::kNone) store_sums(statistics_);
     if (kReadsX) store_sums(gradient_);
@@ -53,7 +52,7 @@ class Consumer {
   __device__ bool masks() const { return !kForward && conv_.launch.args[Port::kMask] != nullptr; }
 
   __device__ void fetch(const CUtensorMap& map, BoxCorner corner, bool wanted) const {
-    share_.result_ready(own_).arrive_expecting(wanted ? layout_.target.pixels * kPanelRowBytes : 0);
+    share_.result_ready(own_).arrive_expecting(wanted ? copied_bytes(layout_, layout_.target) : 0);
     if (wanted) load(share_.result(own_), map, share_.result_ready(own_), corner);
   }
   __device__ void await_fetch() {
@@ -251,7 +250,7 @@ __global__ void __launch_bounds__(kThreads, 1) convolution_kernel(const __grid_c
   const Share share(conv, shared_memory<ConvolutionMemory>());
   if (threadIdx.x == kCopier) share.init();
   for (int i = 0; i < conv.layout.stages; ++i)
-    clear_end(pointer_to<std::byte>(share.source(i)), conv.layout.source);
+    clear_rest(pointer_to<std::byte>(share.source(i)), conv.layout, conv.layout.source);
   proxy_fence();
   __syncthreads();
   if (threadIdx.x < kConsumers) {
@@ -276,7 +275,35 @@ auto kernel_for(const core::Op& op) {
                                        : convolution_kernel<T, false, kGeneral>;
 }
 
+// An item is a row of a block, at one tap, in one Pack.
+struct FilterBlocks {
+  const std::uint16_t* filter;
+  void* blocks;
+  int channels, group, bundle, slabs, taps;
+
+  __host__ __device__ std::int64_t count() const { return slabs * kPanel * taps * kPanel / kVector; }
+
+  __device__ void apply(std::int64_t item) const {
+    const auto i = static_cast<int>(item);
+    const int tap = i / 8 % taps, row = i / 8 / taps % kPanel, k = i / 8 / taps / kPanel * bundle + row;
+    Pairs pack = {};
+#pragma unroll
+    for (int j = 0; j < kVector; ++j) {
+      const int c = i % 8 * kVector + j - row / group * group;
+      if (row < bundle && k < channels && c >= 0 && c < group)
+        pack.values[j / 2] |= unsigned{filter[(k * taps + tap) * group + c]} << j % 2 * 16;
+    }
+    pack.store(blocks, i);
+  }
+};
+
 }  // namespace
+
+void launch_filter_blocks(const Layout& layout, const Launch& launch, void* blocks) {
+  const core::Geometry& g = launch.op.shape;
+  start_each(launch, FilterBlocks{launch.args.as<std::uint16_t>(Port::kW), blocks, static_cast<int>(g.k),
+                                  static_cast<int>(g.c / g.groups), layout.bundle, layout.slabs, g.r * g.s});
+}
 
 void launch_convolution(const Convolution& conv) {
   const core::Op& op = conv.launch.op;

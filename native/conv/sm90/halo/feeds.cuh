@@ -22,7 +22,12 @@ struct Share {
         part(blockIdx.x / layout.slabs),
         sides(layout.shares_source ? 2 : 1) {}
 
-  __device__ int first_channel(int side) const { return (slab * sides + side) * kPanel; }
+  __device__ ChannelRange target_panel(int side) const {
+    return panel_of(layout, layout.target, slab * sides + side);
+  }
+  __device__ ChannelRange source_panel(int panel) const {
+    return panel_of(layout, layout.source, layout.grouped ? slab : panel);
+  }
   __device__ bool differentiates() const { return conv.norm.exists(); }
   __device__ bool has_prologue() const { return conv.launch.op.prologue.affine || differentiates(); }
 
@@ -112,7 +117,7 @@ class SourceFeed {
     if (both) share_.norm_x_free().wait(parity_);
     parity_ ^= 1;
     const BoxCorner own = corner();
-    pipeline_.fill((both ? 2 : 1) * conv.layout.source.pixels * kPanelRowBytes,
+    pipeline_.fill((both ? 2 : 1) * copied_bytes(conv.layout, conv.layout.source),
                    [&](Address to, Mbarrier done) {
                      load(to, conv.source[step_.tap().plane], done, own);
                      if (both) load(share_.norm_x(), conv.norm_x, done, own);
@@ -127,7 +132,7 @@ class SourceFeed {
 
  private:
   __device__ BoxCorner corner() const {
-    return step_.tile().corner(share_.layout.source, step_.panel() * kPanel);
+    return step_.tile().corner(share_.layout.source, share_.source_panel(step_.panel()).first);
   }
 
   const Share& share_;
@@ -139,9 +144,9 @@ class SourceFeed {
 template <bool kForward>
 __device__ __forceinline__ void load_filter(const Share& share, int side, Address to, Mbarrier done,
                                             int panel, const Tap& tap) {
-  const int own = share.first_channel(side);
-  load(to, share.conv.filter, done, kForward ? panel * kPanel : own, tap.index,
-       kForward ? own : panel * kPanel);
+  const int own = (share.slab * share.sides + side) * kPanel, summed = panel * kPanel;
+  const bool row_is_own = kForward || share.layout.grouped;
+  load(to, share.conv.filter, done, row_is_own ? summed : own, tap.index, row_is_own ? own : summed);
 }
 
 // By one thread.
@@ -185,11 +190,12 @@ __device__ __forceinline__ void apply_prologue(const Share& share) {
   for (Cursor<true> step(share); step.exists(); step.advance()) {
     const Tile tile = step.tile();
     if constexpr (kForward) {
-      const NormPrologue<T> prologue(share.conv.launch, layout.source, step.panel());
+      const NormPrologue<T> prologue(share.conv.launch, layout.source, share.source_panel(step.panel()));
       sources.change([&](Address stage) { prologue.apply(stage, tile, step.tap().plane); });
     } else {  // Each slab makes all of it, once for each phase.
-      const GradientPrologue<T> prologue(share.conv.norm, layout.source, step.panel());
-      const bool writes = step.in_first_phase() && step.panel() % layout.slabs == share.slab;
+      const GradientPrologue<T> prologue(share.conv.norm, layout.source, share.source_panel(step.panel()));
+      const bool writes =
+          step.in_first_phase() && (layout.grouped || step.panel() % layout.slabs == share.slab);
       sources.change([&](Address stage) { prologue.apply(stage, share.norm_x(), tile, 0, writes); });
       if (threadIdx.x % 32 == 0) share.norm_x_free().arrive();
     }

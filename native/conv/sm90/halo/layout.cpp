@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "native/conv/axis.hpp"
 #include "ops/options.hpp"
@@ -38,6 +39,13 @@ Geometry straightened(Geometry g) {
   g.w = g.rows();
   g.n = g.h = 1;
   return g;
+}
+
+// Zero if no whole groups fill whole Packs within a panel.
+int bundle_of(const Geometry& g) {
+  if (g.groups == 1) return kPanel;
+  const auto step = static_cast<int>(std::lcm<std::int64_t>(g.c / g.groups, kVector));
+  return kPanel / step * step;
 }
 
 class Planner {
@@ -125,7 +133,9 @@ class Planner {
                      tile_bytes(std::max(
                          rows * images * target_pitch,
                          weights_ ? layout.width : ceil_div(layout.width, kEpilogueBatch) * kEpilogueBatch))};
-    layout.panels = panels_for(layout.source.channels);
+    layout.grouped = g_.groups > 1;
+    layout.bundle = bundle_of(g_);
+    layout.panels = layout.grouped ? 1 : panels_for(layout.source.channels);
     return layout;
   }
 
@@ -160,9 +170,9 @@ class Planner {
 
   // Returns whether it fits.
   bool share_out(Layout& layout) const {
-    layout.shares_source = layout.target.channels > kPanel;
+    layout.shares_source = layout.target.channels > kPanel && !layout.grouped;
     const int sides = layout.shares_source ? 2 : 1, whole = layout.panels * layout.tap_count * kPanelBytes;
-    layout.slabs = panels_for(layout.target.channels, sides * kPanel);
+    layout.slabs = panels_for(layout.target.channels, sides * layout.bundle);
     layout.parts = std::clamp(multiprocessors_ / layout.slabs, 1, layout.tiles);
     const bool resident = sides * whole <= kMostResidentBytes;
     const int room =
@@ -179,7 +189,7 @@ class Planner {
 
   // A block takes 64 channels of x and 64 of dy. Each stage has a tile of dy, and one of each plane of x.
   bool share_out_gradient(Layout& layout) const {
-    layout.slabs = panels_for(layout.target.channels) * layout.panels;
+    layout.slabs = panels_for(layout.target.channels, layout.bundle) * layout.panels;
     layout.parts = std::clamp(multiprocessors_ / layout.slabs, 1, layout.tiles);
     layout.stage_bytes = layout.source.bytes + layout.phase_count * layout.target.bytes;
     layout.stages = std::min(kMemory / layout.stage_bytes, kMostStages);
@@ -199,7 +209,8 @@ class Planner {
   double cycles(const Layout& layout) const {
     const int sides = layout.shares_source ? 2 : 1;
     const int loads = layout.load_count * layout.panels;
-    const double products = 1.0 * sides * layout.tap_count * ceil_div(layout.source.channels, 16) *
+    const double products = 1.0 * sides * layout.tap_count *
+                            ceil_div(std::min(layout.source.channels, layout.panels * kPanel), 16) *
                             std::max(layout.width / 2.0, 24 + layout.width / 3.0);
     const double load = layout.source.pixels * kPanelRowBytes / kBytesPerCycle;
     const int filter = layout.filter_stages > 0 ? layout.panels * layout.tap_count * kPanelBytes : 0;
@@ -242,6 +253,11 @@ std::vector<Layout> lay_out(const core::Op& op, Change change, int multiprocesso
   const bool has_empty_planes = g.h < g.stride_h || g.w < g.stride_w || g.n == 0;
   if (std::max(g.stride_h, g.stride_w) > 2 || g.r * g.s > kMostTaps || has_empty_planes ||
       std::max((g.r - 1) * g.dilation_h, (g.s - 1) * g.dilation_w) > kFarthest)
+    return {};
+  // Depthwise and narrower groups would leave too much of each product idle.
+  constexpr int kNarrowestGroup = 4;
+  if (g.groups > 1 && (g.c != g.k || g.c / g.groups < kNarrowestGroup || bundle_of(g) == 0 ||
+                       (op.has_mask() && bundle_of(g) % 16 != 0)))
     return {};
   return Planner(op, change, multiprocessors).best();
 }

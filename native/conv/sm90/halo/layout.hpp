@@ -7,6 +7,7 @@
 // - A flat tile has whole lines, and the groups follow one another. The border's column then gives results
 //   that nobody wants, and serves as the left border of one line and the right border of the one before.
 // - A strip is eight cells wide, and each line of each image is one group.
+// A grouped convolution runs as bundles of whole groups, each like a dense one with a block-diagonal filter.
 // With a stride, the larger tensor is split into planes: one for each phase down and across.
 #pragma once
 
@@ -69,6 +70,8 @@ struct Layout {
   // A block keeps to one slab of channels, and to one of `parts` shares of the tiles. In a convolution, the
   // two warpgroups either take 64 channels each of the same tile, or take tiles in turn.
   int panels, slabs, parts;
+  bool grouped;  // Then a slab is a bundle, and reads the same channels of the source.
+  int bundle;    // The channels that a copy moves: kPanel, unless groups do not fill that.
   bool shares_source;
   int stages, stage_bytes;
   int filter_stages;  // Zero if the filter stays in shared memory.
@@ -106,6 +109,8 @@ struct WeightGradient {
   } rows[3];
 };
 
+// Writes a grouped convolution's filter as [slabs, kPanel, taps, kPanel].
+void launch_filter_blocks(const Layout& layout, const Launch& launch, void* blocks);
 void launch_convolution(const Convolution& conv);  // Also the data gradient.
 void launch_weight_gradient(const WeightGradient& gradient);
 

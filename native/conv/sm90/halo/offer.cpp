@@ -5,6 +5,7 @@
 
 #include "base/numeric.hpp"
 #include "base/text.hpp"
+#include "device/device.hpp"
 #include "native/conv/sm90/halo/layout.hpp"
 #include "native/conv/sm90/offer.hpp"
 #include "ops/options.hpp"
@@ -39,7 +40,7 @@ bool covers_source(const Layout& layout) {
          static_cast<int>(layout.tiles_across.value()) * layout.tile_columns >= source.width;
 }
 
-void map_planes(CUtensorMap* maps, void* data, const Layout& layout, const Box& box) {
+void map_planes(CUtensorMap* maps, const Pitched& data, const Layout& layout, const Box& box) {
   const Geometry tensor{.n = layout.images,
                         .h = box.height,
                         .w = box.width,
@@ -47,20 +48,29 @@ void map_planes(CUtensorMap* maps, void* data, const Layout& layout, const Box& 
                         .stride_h = box.stride_h,
                         .stride_w = box.stride_w};
   for (int plane = 0; plane < box.stride_h * box.stride_w; ++plane)
-    maps[plane] =
-        map_plane(data, tensor, plane, {box.pitch.value(), layout.tile_images.value(), 1U * box.lines});
+    maps[plane] = map_plane(data, tensor, plane,
+                            {box.pitch.value(), layout.tile_images.value(), 1U * box.lines}, layout.bundle);
 }
 
-void convolve(const Layout& layout, const Launch& launch, const Producer& norm) {
+// They come first in the workspace.
+std::size_t filter_block_bytes(const Layout& layout) {
+  return layout.grouped ? std::size_t{1} * layout.slabs * layout.tap_count * kPanelBytes : 0;
+}
+
+void convolve(const Layout& layout, Launch launch, const Producer& norm) {
+  void* const blocks =
+      std::exchange(launch.workspace, core::advance(launch.workspace, filter_block_bytes(layout)));
   const Op& op = launch.op;
-  const core::Args& args = launch.args;
   const bool forward = op.kind == OpKind::kConvForward;
   Convolution conv{.layout = layout, .launch = launch, .norm = norm};
-  map_planes(conv.source, norm.input_or(args[forward ? Port::kX : Port::kDy]), layout, layout.source);
-  map_planes(conv.target, args[forward ? Port::kY : Port::kDx], layout, layout.target);
-  if (op.epilogue.bn_sums) map_planes(conv.x, args[Port::kX], layout, layout.target);
+  map_planes(conv.source, {launch, forward ? Port::kX : Port::kDy, norm}, layout, layout.source);
+  map_planes(conv.target, {launch, forward ? Port::kY : Port::kDx}, layout, layout.target);
+  if (op.epilogue.bn_sums) map_planes(conv.x, {launch, Port::kX}, layout, layout.target);
   if (norm.exists()) map_planes(&conv.norm_x, norm.x, layout, layout.source);
-  conv.filter = map_filter(args[Port::kW], op.shape.k, op.shape.r * op.shape.s, op.shape.c, kPanel);
+  const int taps = op.shape.r * op.shape.s;
+  if (layout.grouped) launch_filter_blocks(layout, launch, blocks);
+  conv.filter = layout.grouped ? map_filter(blocks, std::int64_t{layout.slabs} * kPanel, taps, kPanel, kPanel)
+                               : map_filter(launch.args[Port::kW], op.shape.k, taps, op.shape.c, kPanel);
   launch_convolution(conv);
   finish_convolution_sums(launch, layout.summers());
 }
@@ -90,8 +100,8 @@ Launcher weight_gradient_launcher(const Layout& layout) {
              const Launch& launch) {
     WeightGradient work = bare;
     work.launch = launch;
-    map_planes(&work.source, launch.args[Port::kDy], work.layout, work.layout.source);
-    map_planes(work.target, launch.args[Port::kX], work.layout, work.layout.target);
+    map_planes(&work.source, {launch, Port::kDy}, work.layout, work.layout.source);
+    map_planes(work.target, {launch, Port::kX}, work.layout, work.layout.target);
     launch_weight_gradient(work);
     add_partial_products(launch, work.layout.parts, false);
   };
@@ -103,7 +113,7 @@ Launcher weight_gradient_launcher(const Layout& layout) {
 Kernels hopper_halo_kernels(const core::Op& op, const gpu::Hardware& hardware) {
   using namespace hopper_halo;
   const Members members(op);
-  const core::Op& conv = members.first();
+  const core::Op conv = members.first();
   const bool differentiates = op.attached.bn_apply != core::Made::kNo;
   if (op.is_pair() || op.attached.tail != core::Made::kNo ||
       (differentiates && conv.kind != core::OpKind::kDataGrad) || !hopper_halo::suits(conv))
@@ -118,13 +128,13 @@ Kernels hopper_halo_kernels(const core::Op& op, const gpu::Hardware& hardware) {
         core::text("wgmma halo kernel, ", layout.tile_images.value(), " x ", layout.tile_rows, " x ",
                    layout.tile_columns, layout.group_rows > 8 ? " in strips" : "");
     if (conv.kind == core::OpKind::kWeightGrad) {
-      kernels.push_back(
-          {name, sizeof(float) * layout.parts * g.k * 9 * g.c, weight_gradient_launcher(layout)});
+      kernels.push_back({name, sizeof(float) * layout.parts * g.k * 9 * (g.c / g.groups),
+                         weight_gradient_launcher(layout)});
       continue;
     }
-    kernels.push_back({name, convolution_sum_bytes(conv, layout.summers()), [=](const Launch& launch) {
-                         convolve(layout, members.first(launch), members.bn_apply(launch));
-                       }});
+    kernels.push_back(
+        {name, filter_block_bytes(layout) + convolution_sum_bytes(conv, layout.summers()),
+         [=](const Launch& launch) { convolve(layout, members.first(launch), members.bn_apply(launch)); }});
   }
   return kernels;
 }

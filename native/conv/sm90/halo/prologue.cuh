@@ -17,8 +17,11 @@ class PanelWalk {
   using Wide = Pack<float, kVector>;
   static constexpr int kBatch = 8, kSlots = kPrologueBatch / kBatch;
 
-  __device__ PanelWalk(const Box& box, int panel)
-      : box_(box), pack_(panel * kPanel / kVector + threadIdx.x % 8), packs_(box.channels / kVector) {}
+  __device__ PanelWalk(const Box& box, ChannelRange panel)
+      : box_(box),
+        pack_(panel.first / kVector + threadIdx.x % 8),
+        packs_(box.channels / kVector),
+        exists_(pack_ < panel.end / kVector) {}
 
   __device__ Wide constants(const void* values) const { return Wide::load(values, min(pack_, packs_ - 1)); }
 
@@ -30,7 +33,7 @@ class PanelWalk {
     for (int first = 0; first < box_.pixels; first += kPrologueBatch) {
       const Tile::Pixel pixel = tile.pixel(box_, plane, first + threadIdx.x % 8 * kSlots + slot());
       const unsigned bits = __ballot_sync(~0U, pixel.row >= 0) >> (threadIdx.x & 24);
-      body(first * kPanelRowBytes, pack_ < packs_ ? bits : 0, pixel);
+      body(first * kPanelRowBytes, exists_ ? bits : 0, pixel);
     }
   }
 
@@ -47,6 +50,7 @@ class PanelWalk {
 
   const Box& box_;
   int pack_, packs_;
+  bool exists_;
 
  private:
   __device__ static int slot() { return threadIdx.x % kWarpgroup / 8; }
@@ -59,7 +63,7 @@ class NormPrologue : PanelWalk<T> {
   using typename Walk::P, Walk::kBatch, Walk::has, Walk::pack_at;
 
  public:
-  __device__ NormPrologue(const Launch& launch, const Box& box, int panel)
+  __device__ NormPrologue(const Launch& launch, const Box& box, ChannelRange panel)
       : Walk(box, panel),
         activation_(launch.op.prologue.activation),
         scale_(this->constants(launch.args[Port::kScale])),
@@ -75,7 +79,7 @@ class NormPrologue : PanelWalk<T> {
   }
 
  private:
-  static constexpr int kFew = 4;
+  static constexpr int kFew = 2;  // With more, the loops around it spill, also for a ReLU.
 
   __device__ __forceinline__ void rectify(Address batch, unsigned bits) const {
     P x[kBatch];
@@ -118,7 +122,7 @@ class GradientPrologue : PanelWalk<T> {
   using typename Walk::P, Walk::kBatch, Walk::has, Walk::pack_at;
 
  public:
-  __device__ GradientPrologue(const Producer& norm, const Box& box, int panel)
+  __device__ GradientPrologue(const Producer& norm, const Box& box, ChannelRange panel)
       : Walk(box, panel), dx_(norm.result), apply_(norm, min(this->pack_, this->packs_ - 1)) {}
 
   // With `writes`, the tile's own pixels also go to that op's dx, if it is wanted.

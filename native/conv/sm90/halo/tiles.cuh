@@ -8,6 +8,15 @@ namespace twinfuse::native::hopper_halo {
 
 using namespace hopper;
 
+__device__ inline ChannelRange panel_of(const Layout& layout, const Box& box, int index) {
+  return {index * layout.bundle, box.channels, min((index + 1) * layout.bundle, box.channels)};
+}
+
+// Of one copy.
+__device__ inline int copied_bytes(const Layout& layout, const Box& box) {
+  return box.pixels * 2 * layout.bundle;
+}
+
 class Tile {
  public:
   __device__ Tile(const Layout& layout, unsigned index)
@@ -92,10 +101,10 @@ class Existence {
 };
 
 // Products read a little beyond what the copies write, and need zeros there.
-__device__ inline void clear_end(std::byte* tile, const Box& box) {
+__device__ inline void clear_rest(std::byte* tile, const Layout& layout, const Box& box) {
   auto* const packs = reinterpret_cast<uint4*>(tile);
-  for (int i = box.pixels * kPanelRowBytes / 16 + threadIdx.x; i < box.bytes / 16; i += blockDim.x)
-    packs[i] = {};
+  const int copied = layout.bundle == kPanel ? box.pixels * kPanelRowBytes / 16 : 0;
+  for (int i = copied + threadIdx.x; i < box.bytes / 16; i += blockDim.x) packs[i] = {};
 }
 
 }  // namespace twinfuse::native::hopper_halo

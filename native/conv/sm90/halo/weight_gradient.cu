@@ -16,11 +16,12 @@ struct Shared {
 
 struct Share {
   __device__ explicit Share(const Layout& layout)
-      : first_k(blockIdx.x % layout.panels * kPanel),
-        first_c(blockIdx.x % layout.slabs / layout.panels * kPanel),
+      : k(panel_of(layout, layout.source, blockIdx.x % (layout.grouped ? layout.slabs : layout.panels))),
+        c(panel_of(layout, layout.target, blockIdx.x % layout.slabs / layout.panels)),
         part(blockIdx.x / layout.slabs) {}
 
-  int first_k, first_c, part;
+  ChannelRange k, c;
+  int part;
 };
 
 // A stage starts with dy.
@@ -39,12 +40,13 @@ __device__ __forceinline__ void for_each_tile(const Layout& layout, const Share&
 __device__ __forceinline__ void copy_tiles(const WeightGradient& work, const Share& share,
                                            Pipeline pipeline) {
   const Layout& layout = work.layout;
-  const int bytes = (layout.source.pixels + layout.phase_count * layout.target.pixels) * kPanelRowBytes;
+  const int bytes =
+      copied_bytes(layout, layout.source) + layout.phase_count * copied_bytes(layout, layout.target);
   for_each_tile(layout, share, [&](const Tile& tile) {
     pipeline.fill(bytes, [&](Address stage, Mbarrier done) {
-      load(stage, work.source, done, tile.corner(layout.source, share.first_k));
+      load(stage, work.source, done, tile.corner(layout.source, share.k.first));
       for (int i = 0; i < layout.phase_count; ++i) {
-        load(x_at(layout, stage, i), work.target[i], done, tile.corner(layout.target, share.first_c));
+        load(x_at(layout, stage, i), work.target[i], done, tile.corner(layout.target, share.c.first));
       }
     });
   });
@@ -54,7 +56,7 @@ template <class T>
 __device__ __forceinline__ void apply_prologue(const WeightGradient& work, const Share& share,
                                                Pipeline pipeline) {
   const Layout& layout = work.layout;
-  const NormPrologue<T> prologue(work.launch, layout.target, share.first_c / kPanel);
+  const NormPrologue<T> prologue(work.launch, layout.target, share.c);
   for_each_tile(layout, share, [&](const Tile& tile) {
     pipeline.change([&](Address stage) {
 #pragma unroll 1
@@ -99,13 +101,20 @@ __device__ __forceinline__ void multiply(const WeightGradient& work, const Share
     pipeline.release(pipeline.advance());
   });
 
-  const auto k = static_cast<int>(g.k), c = static_cast<int>(g.c);
-  float* const gradient = static_cast<float*>(work.launch.workspace) + std::size_t{9} * share.part * k * c;
+  const auto group_c = static_cast<int>(g.c / g.groups), group_k = static_cast<int>(g.k / g.groups);
+  float* const gradient =
+      static_cast<float*>(work.launch.workspace) + std::size_t{9} * share.part * g.k * group_c;
 #pragma unroll
-  for (int i = 0; i < 3 * kPanel / 2; ++i) {
-    const int own_k = share.first_k + i % 32 / 4 * 8 + threadIdx.x % 4 * 2 + i % 2,
-              own_c = share.first_c + own_channel() + i / 2 % 2 * 8;
-    if (own_k < k && own_c < c) gradient[(own_k * 9 + row.taps[i / 32]) * c + own_c] = sums[i];
+  for (int half = 0; half < 2; ++half) {
+    const int c = share.c.first + own_channel() + 8 * half, group = c / group_c;
+    if (c >= share.c.end) continue;
+#pragma unroll
+    for (int j = 0; j < 3 * kPanel / 4; ++j) {
+      const int k = share.k.first + j % 16 / 2 * 8 + threadIdx.x % 4 * 2 + j % 2;
+      if (static_cast<unsigned>(k - group * group_k) < group_k)
+        gradient[(k * 9 + row.taps[j / 16]) * group_c + c - group * group_c] =
+            sums[j / 2 * 4 + 2 * half + j % 2];
+    }
   }
 }
 
@@ -119,9 +128,9 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
   if (threadIdx.x == kCopier) pipeline.init(kConsumers / 32, kPrologueWarps);
   for (int i = 0; i < layout.stages; ++i) {
     std::byte* const stage = shared.tiles + i * layout.stage_bytes;
-    clear_end(stage, layout.source);
+    clear_rest(stage, layout, layout.source);
     for (int j = 0; j < layout.phase_count; ++j)
-      clear_end(stage + layout.source.bytes + j * layout.target.bytes, layout.target);
+      clear_rest(stage + layout.source.bytes + j * layout.target.bytes, layout, layout.target);
   }
   proxy_fence();
   __syncthreads();
