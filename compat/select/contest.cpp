@@ -3,6 +3,7 @@
 
 #include "base/text.hpp"
 #include "compat/select/selector.hpp"
+#include "ops/group.hpp"
 #include "ops/op_name.hpp"
 
 namespace twinfuse::compat {
@@ -29,8 +30,9 @@ Scrutiny scrutiny_of(const Entry& entry, const Kernel* precedent) {
 
 // An engine that has crashed is ruled out with all its settings, and at every shape.
 std::string fatal_key(const Kernel& kernel) {
-  return core::text("fatal: ", core::short_name(core::describe(kernel.op)), " on ", kernel.backend, " ",
-                    engine_of(kernel.name));
+  return core::text(
+      "fatal: ", core::short_name(core::describe(core::without(kernel.op, core::Role::kFinalize))), " on ",
+      kernel.backend, " ", engine_of(kernel.name));
 }
 
 bool known_bad(const Entry& entry) {

@@ -13,7 +13,7 @@ using core::Op;
 void pair_kernels(const Op& op, const Choice& precedent, std::vector<std::pair<Op, const Kernel*>>& pairs) {
   if (precedent.kernel) {
     pairs.emplace_back(op, precedent.kernel.get());
-  } else if (const auto program = core::decompose(op)) {
+  } else if (const auto program = precedent.found() ? core::decompose(op) : std::nullopt) {
     for (std::size_t i = 0; i < program->steps.size(); ++i)
       pair_kernels(program->steps[i].op, *precedent.parts[i], pairs);
   }
@@ -73,7 +73,7 @@ ChoicePtr Selector::Session::follow(const Op& op, const Choice& precedent, const
   Choice choice{op};
   if (precedent.kernel) {
     contend(choice, successors(op, *precedent.kernel), false, precedent.kernel.get());
-  } else if (auto program = core::decompose(op)) {
+  } else if (auto program = precedent.found() ? core::decompose(op) : std::nullopt) {
     choice.decomposition = std::move(*program);
     for (const core::Step& step : choice.decomposition.steps) {
       choice.parts.push_back(follow(step.op, *precedent.parts[choice.parts.size()], policy));

@@ -4,6 +4,7 @@
 
 #include "base/text.hpp"
 #include "ops/decompose.hpp"
+#include "ops/group.hpp"
 
 namespace twinfuse::compat {
 namespace {
@@ -30,8 +31,10 @@ std::string Selector::cache_key(const std::string& subject, const Policy& policy
          (policy.compile ? ": " : " precompiled: ") + subject;
 }
 
+// It is the same kernel with a finalize attached.
 std::string Selector::kernel_key(const Kernel& kernel) {
-  return core::describe(kernel.op) + " on " + kernel.backend + " " + kernel.name;
+  return core::describe(core::without(kernel.op, core::Role::kFinalize)) + " on " + kernel.backend + " " +
+         kernel.name;
 }
 
 void Selector::warn_once(const std::string& message) {

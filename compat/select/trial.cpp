@@ -28,13 +28,13 @@ Trial::Trial(const Platform& platform, TrialMemory& memory, const core::Op& op, 
       stream_(platform.device->own_stream()),
       ports_(core::ports(op)),
       problem_{op},
-      repeatable_(repeatable) {
+      twice_(repeatable || std::ranges::any_of(ports_, &core::PortInfo::transient)) {
   std::vector<std::size_t> sizes;
   std::vector<void**> slots;
   for (const core::PortInfo& info : ports_) {
     if (info.reads()) slots.push_back(&problem_.in[info.port]);
     if (info.writes()) slots.push_back(&problem_.out[info.port]);
-    if (info.writes() && repeatable && !info.transient) slots.push_back(&problem_.other[info.port]);
+    if (info.writes() && twice_ && !info.transient) slots.push_back(&problem_.other[info.port]);
     sizes.resize(slots.size(), info.bytes());
   }
   const std::vector<void*> pieces = memory.tensors.carve(sizes);
@@ -95,7 +95,7 @@ std::string Trial::admit(const core::Plan& plan, bool exact, Scrutiny scrutiny) 
     if (std::string found = fault(Against::kItself); !found.empty())
       return "it leaves a NaN or Inf: " + found;
   }
-  if (repeatable_) {
+  if (twice_) {
     run(plan, without_transients(problem_.other));
     if (std::string found = fault(Against::kSameBits); !found.empty()) return "two runs differ: " + found;
   }

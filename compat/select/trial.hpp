@@ -29,8 +29,8 @@ bool minds_flat_data(const core::Op& op);
 // ErrorCode::kOutOfMemory.
 class Trial {
  public:
-  // With `repeatable`, a plan must also give the same bits twice; the second time without its transient
-  // results.
+  // With `repeatable`, a plan must also give the same bits twice. So must one that has transient results,
+  // which it leaves out the second time.
   Trial(const Platform& platform, TrialMemory& memory, const core::Op& op, bool repeatable);
 
   // Empty if the plan is right; otherwise what is wrong. `exact` is what its candidate claims.
@@ -48,7 +48,7 @@ class Trial {
   Stream stream_;
   std::vector<core::PortInfo> ports_;
   core::Problem problem_;
-  bool repeatable_;
+  bool twice_;
   std::optional<core::TrialKind> inputs_;  // Unset until there are inputs.
 };
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "native/common/members.hpp"
-#include "native/common/pack.cuh"
+#include "native/common/stages.cuh"
 
 namespace twinfuse::native {
 
@@ -61,6 +61,28 @@ class PivotedTail {
 
  private:
   Wide scale_, bias_, pivot_;
+};
+
+// An op's own prologue, in the same form.
+template <class P>
+class Normalize {
+ public:
+  static constexpr bool kReadsX = false;
+
+  __device__ Normalize(const Launch& launch, int pack)
+      : activation_(launch.op.prologue.activation),
+        scale_(Wide::load(launch.args[Port::kScale], pack)),
+        bias_(Wide::load(launch.args[Port::kBias], pack)) {}
+
+  __device__ __forceinline__ P operator()(const P& x, const P& /*none*/) const {
+    return normalized(x, scale_, bias_, activation_);
+  }
+
+ private:
+  using Wide = Pack<float, P::kSize>;
+
+  const core::ActivationStage& activation_;
+  Wide scale_, bias_;
 };
 
 }  // namespace twinfuse::native

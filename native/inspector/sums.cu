@@ -87,9 +87,9 @@ void launch_channel_sums(const core::Problem& problem, ChannelSums* sums, Stream
   if (op.kind == OpKind::kDataGrad) typed = launch_typed<GradientTerms, OpKind::kDataGrad>;
   if (op.kind == OpKind::kActivationGrad) typed = launch_typed<GradientTerms, OpKind::kActivationGrad>;
   if (op.kind == OpKind::kTailGrad) typed = launch_typed<GradientTerms, OpKind::kTailGrad>;
+  if (op.kind == OpKind::kBnSums) typed = launch_typed<GradientTerms, OpKind::kBnSums>;
   // kBnSums has the same terms.
   if (has_usual_pool(op)) typed = launch_typed<GradientTerms, OpKind::kTailGrad, true>;
-  if (op.kind == OpKind::kBnSums) typed = launch_typed<GradientTerms, OpKind::kBnSums>;
   // A data gradient's sums are of what it wrote, whatever its stages.
   if (typed == nullptr || (op.family() == core::Family::kNormGradient && op.has_general_stages()))
     return launch<core::GradientTerms>(problem, rows, channels, sums, stream);

@@ -98,6 +98,7 @@ struct PlanRequest {
   const Settings& settings;
   std::string family;
   const Shape& input;
+  bool spoils_moments;  // A planted fault does that after their kernel, and so before their finalize.
 };
 
 Chosen follow(const Precedent& precedent, const PlanRequest& request) {
@@ -118,7 +119,8 @@ Planned apply(const Chosen& chosen, const PlanRequest& request, bool across_memb
     const std::size_t i = asked++;
     if (i < chosen.rejected_fusions.size())
       compat::add_once(rejected[fusion.member], chosen.rejected_fusions[i]);
-    const bool fused = i < chosen.fusions.size() && chosen.fusions[i];
+    const bool fused = i < chosen.fusions.size() && chosen.fusions[i] &&
+                       !(request.spoils_moments && fusion.saves_only_a_launch);
     if (fused) notes[fusion.layer] += core::text(", ", fusion.rule);
     return fused;
   });
@@ -132,24 +134,34 @@ Planned apply(const Chosen& chosen, const PlanRequest& request, bool across_memb
   return planned;
 }
 
+// A choice for each op, which is empty where the precedent has none. A rule may fit at one size only, as
+// where a pool's padding depends on that.
+std::vector<ChoicePtr> aligned(const std::vector<core::Op>& ops, const std::vector<ChoicePtr>& choices) {
+  constexpr std::ptrdiff_t kFarthest = 4;
+  const auto kind_of = [](const core::Op& op) { return core::short_name(core::describe(op)); };
+  std::vector<ChoicePtr> result;
+  for (auto next = choices.begin(); const core::Op& op : ops) {
+    const auto end = next + std::min(kFarthest, choices.end() - next);
+    const auto found =
+        std::ranges::find(next, end, kind_of(op), [&](const ChoicePtr& each) { return kind_of(each->op); });
+    result.push_back(found != end ? *found : std::make_shared<compat::Choice>(compat::Choice{op}));
+    if (found != end) next = found + 1;
+  }
+  return result;
+}
+
 // Follows the precedent if there is one.
 Planned plan_once(compat::Engine& engine, Session& session, const PlanRequest& request,
                   const Precedent* precedent) {
-  const auto& [network, settings, family, input] = request;
+  const auto& [network, settings, family, input, spoils_moments] = request;
   const compat::Policy policy = engine.policy();
   // A replay holds one member's x and dy, and has to run what went wrong.
   const bool across_members = settings.mixed && engine.options.replay_directory.empty();
   if (precedent != nullptr) {
     Planned planned = apply(follow(*precedent, request), request, across_members);
     const std::vector<core::Op> ops = backend_ops(planned.lowered.program);
-    const auto alike = [](const core::Op& op, const ChoicePtr& choice) {
-      return core::short_name(core::describe(op)) == core::short_name(core::describe(choice->op));
-    };
-    // A rule may fit at one size only, as where a pool's padding depends on it.
-    if (std::ranges::equal(ops, precedent->choices, alike)) {
-      add_instructions(planned, session.follow(ops, precedent->choices, policy), engine.platform);
-      return planned;
-    }
+    add_instructions(planned, session.follow(ops, aligned(ops, precedent->choices), policy), engine.platform);
+    return planned;
   }
   // The CPU keeps the plain schedule: fusing gains it nothing, and other backends are measured against it.
   const Chosen chosen = engine.platform.choice == BackendChoice::kReference
@@ -186,7 +198,8 @@ Planned plan_layer(compat::Engine& engine, const Layer& layer, const core::Netwo
                    const Shape& input, const Settings& settings, bool retune) {
   if (input[0] == 0 || settings.plain) return plan_plainly(engine, network, input, settings);
   Session session(engine.selector);
-  const PlanRequest request{network, settings, family_of(layer, input, settings), input};
+  const PlanRequest request{network, settings, family_of(layer, input, settings), input,
+                            engine.options.fault.kind == PlantedFault::Kind::kUnroundedStatistics};
   try {
     return plan_once(engine, session, request,
                      retune ? nullptr : nearest(engine.precedents, request.family, input));

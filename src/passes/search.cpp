@@ -4,6 +4,7 @@
 #include <set>
 #include <tuple>
 
+#include "base/text.hpp"
 #include "network/partition.hpp"
 #include "passes/exchange.hpp"
 
@@ -155,7 +156,9 @@ class Search {
   }
 
   void choose_fusions(Lowered& lowered, bool across_members, Chosen& chosen) {
-    const auto key = [](const Fusion& fusion) { return key_of("fusion", fusion.apart); };
+    const auto key = [](const Fusion& fusion) {
+      return key_of(core::text("fusion, ", fusion.rule), fusion.apart);
+    };
     const auto recall = [&](const Fusion& fusion) {
       return known(key(fusion), [](const Record& each) { return each.schedule.size() == 1; });
     };

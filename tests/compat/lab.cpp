@@ -175,6 +175,9 @@ class ScriptedPlan final : public core::Plan {
       case Flaw::kSpoilsTransient:
         if (args[Port::kDy] != nullptr) core::store(args[Port::kDy], op_.dtype, 0, 1000);
         break;
+      case Flaw::kNeedsTransient:
+        if (args[Port::kDy] == nullptr) core::store(args[Port::kDw], op_.dtype, 0, 1000);
+        break;
       case Flaw::kOnePercentOff:
         for (std::int64_t i = 0; i < y_count(); ++i) set(i, 1.01 * y(args, i));
         break;

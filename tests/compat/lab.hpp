@@ -30,6 +30,7 @@ enum class Flaw {
   kSwallowsNan,
   kNotRepeatable,
   kSpoilsDx,
+  kNeedsTransient,   // Its dw is wrong unless it writes its transient dy.
   kSpoilsTransient,  // That of an attached kBnApply.
   kPassesAtZero,     // For an op that recomputes its ReLU.
   kBiasedVariance,

@@ -174,13 +174,13 @@ TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
     all += (op.has_slices() ? "sliced " : "") + core::short_name(core::describe(op)) + names + "\n";
   if (!std::regex_search(platform.description(), std::regex("sm_90(?!.*MAX_ARCH)"))) return;
   for (const char* pin :
-       {"wgmma halo", "in strips", "one-launch norm", "sliced conv.*; wgmma halo", "sliced conv.*; tiled",
-        "sliced weight.*; tiled", "sliced weight.*; wgmma halo", "sliced data.*; paired",
-        R"(>finalize; wgmma stem)", R"(\(bn_apply\)>weight_grad; wgmma stem)",
-        R"(\(max_pool_grad.*; wgmma stem)", R"(pivot\)>conv.*; paired convolutions)",
-        R"(pivot\)>conv.*; tiled convolution)", R"(pivot\)>data_grad.*; tiled convolution)",
-        R"(pivot\)>gram_products; tiled products)", R"(bn_apply>weight_grad; tiled products)",
-        R"(\(bn_apply\)>data_grad.*; paired gradients)",
+       {"wgmma halo", "in strips", "one-launch norm", R"(prologue\+conv_forward\+stats; tiled)",
+        "sliced conv.*; wgmma halo", "sliced conv.*; tiled", "sliced weight.*; tiled",
+        "sliced weight.*; wgmma halo", "sliced data.*; paired", R"(>finalize; wgmma stem)",
+        R"(\(bn_apply\)>weight_grad; wgmma stem)", R"(\(max_pool_grad.*; wgmma stem)",
+        R"(pivot\)>conv.*; paired convolutions)", R"(pivot\)>conv.*; tiled convolution)",
+        R"(pivot\)>data_grad.*; tiled convolution)", R"(pivot\)>gram_products; tiled products)",
+        R"(bn_apply>weight_grad; tiled products)", R"(\(bn_apply\)>data_grad.*; paired gradients)",
         R"(bn_apply>data_grad\S*pivot\)>products; paired gradients)"})
     EXPECT_TRUE(std::regex_search(all, std::regex(pin))) << pin;
 }

@@ -182,12 +182,17 @@ TEST(Groups, GiveTheStemsNormItsGradientsWithoutTheImages) {
 TEST(Groups, DoNotSaveATransientResult) {
   const auto saved_bytes = [](bool transient) {
     Lab lab([=](const std::string& /*backend*/, const Op& op) {
-      return Ways{
-          {.microseconds = op.attached.tail == core::Made::kTransient ? (transient ? 5.0 : 50.0) : 10.0}};
+      if (op.attached.tail == core::Made::kTransient) return Ways{{.microseconds = transient ? 0.5 : 50.0}};
+      const bool saved_by_gram = op.kind == core::OpKind::kTailGrad || op.kind == core::OpKind::kNorm ||
+                                 op.kind == core::OpKind::kBnApply || op.attached.bn_apply != core::Made::kNo;
+      return Ways{{.microseconds = saved_by_gram ? 100.0 : 1.0}};
     });
-    return Rig(lab.context(), "bottleneck n=4 c=32 h=8 w=8 width=16 dtype=f16").plan().saved_bytes();
+    const Rig rig(lab.context(), "bottleneck n=4 c=32 h=8 w=8 width=16 dtype=f16");
+    EXPECT_THAT(core::text(rig.plan().report()), HasSubstr("from the Gram matrix"));
+    return rig.plan().saved_bytes();
   };
-  constexpr std::size_t kInner = 4 * 8 * 8 * 16 * 2, kScaleAndBias = 2 * core::Device::kAlignment;
+  constexpr std::size_t kInner = std::size_t{4} * 8 * 8 * 16 * 2,
+                        kScaleAndBias = 2 * core::Device::kAlignment;
   EXPECT_EQ(saved_bytes(true) + kInner, saved_bytes(false) + kScaleAndBias);
 }
 
@@ -209,6 +214,56 @@ TEST(Groups, HaveTheirTransientResultsChecked) {
   ASSERT_FALSE(mismatches.empty());
   EXPECT_EQ(mismatches.front().layer, "0.bn");
   EXPECT_THAT(mismatches.front().op, ::testing::StartsWith("max_pool_grad+bn_apply "));
+}
+
+TEST(Groups, AreAdmittedOnlyIfTheyAreTheSameWithoutTheirTransientResults) {
+  Lab lab([](const std::string& backend, const Op& op) {
+    const bool flawed = op.attached.bn_apply == core::Made::kTransient;
+    return flawed ? Ways{{.flaw = Flaw::kNeedsTransient}} : everything(backend, op);
+  });
+  const Rig rig(lab.context({.log = [](LogLevel, const std::string&) {}}), kPooledStem,
+                {.input_gradient = false});
+  EXPECT_THAT(core::text(rig.plan().report()), HasSubstr("two runs differ: dw"));
+}
+
+TEST(Groups, LoseABannedKernelWithOrWithoutItsFinalize) {
+  Lab lab([](const std::string& backend, const Op& op) {
+    const bool flawed =
+        backend == "native" && op.kind == core::OpKind::kConvForward && op.convolves_and_sums();
+    return flawed ? Ways{{"fast", 1, Flaw::kBorderRow}} : everything(backend, op);
+  });
+  lab.flaws_show = false;
+  const Context context = lab.context(
+      {.check_every = 1, .on_mismatch = OnMismatch::kBan, .log = [](LogLevel, const std::string&) {}});
+  const std::string spec = "convbn n=2 c=8 h=6 w=6 k=8 r=1";
+  const Rig rig(context, spec);
+  ASSERT_THAT(rig.plan().report().ops.front().op, HasSubstr(">finalize"));
+  lab.flaws_show = true;
+  rig.forward(true);
+  lab.flaws_show = false;
+  const Rig again(context, spec);
+  for (const OpReport& op : again.plan().report().ops) EXPECT_NE(op.runs.front().plan, "fast");
+}
+
+TEST(Groups, AreFollowedWithoutTimingWhereARuleFitsAtOneSizeOnly) {
+  Lab lab([](const std::string& /*backend*/, const Op& op) {
+    return Ways{{.microseconds = op.is_group() ? 1.0 : 10.0}};
+  });
+  const Context context = lab.context();
+  for (const int side : {13, 12, 15}) {
+    const std::string spec = core::text("network n=2 c=3 dtype=f64 h=", side, " w=", side,
+                                        "; conv name=a k=8 r=3 pad=1; batchnorm name=b; activation act=relu; "
+                                        "maxpool r=3 stride=2 pad=1 ceil=1");
+    const int timings = lab.timings;
+    const Rig rig(context, spec, {.input_gradient = false}),
+        plain(reference_context(), spec, {.input_gradient = false});
+    EXPECT_EQ(lab.timings > timings, side == 13);
+    for (const Rig* each : {&rig, &plain}) {
+      each->forward();
+      each->backward();
+    }
+    EXPECT_LT(relative_error(rig.get("grad.a.weight"), plain.get("grad.a.weight")), 1e-8);
+  }
 }
 
 TEST(Groups, PassTheAuditWhereANormIsFinalizedInTheBlockBefore) {

@@ -28,7 +28,7 @@ Kernels hopper_kernels(const core::Op& op, const gpu::Hardware& hardware) {
        {tiled_conv_kernels, tiled_products_kernels, paired_convs_kernels, paired_gradients_kernels})
     add(list);
   // For a 1x1 convolution, all that the halo kernel adds is its prologues.
-  if (op.shape.is_pointwise() && all.empty()) add(hopper_halo_kernels);
+  if (op.shape.is_pointwise() && (all.empty() || op.prologue.affine)) add(hopper_halo_kernels);
   return all;
 }
 

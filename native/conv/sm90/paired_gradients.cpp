@@ -18,7 +18,8 @@ bool can_pair_gradients(const core::Op& data, const core::Op& other, core::Link 
       !has_channel_row_epilogue(rest) || data.shape.k > 4 * kPanel)
     return false;
   if (link != core::Link::kResult)
-    return other.kind == core::OpKind::kWeightGrad && core::has_only<&P::affine, &P::activation>(other);
+    return other.kind == core::OpKind::kWeightGrad && other.shape == data.shape &&
+           core::has_only<&P::affine, &P::activation>(other);
   return other.kind == core::OpKind::kProducts && core::has_only<&P::factor>(other) &&
          data.activation().is_relu_or_none() && other.shape.c <= 2 * kPanel;
 }

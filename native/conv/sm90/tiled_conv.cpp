@@ -28,7 +28,9 @@ Geometry transposed(const Geometry& g) {
 bool suits(const Op& op) {
   const Geometry& g = op.shape;
   const bool forward = op.kind == OpKind::kConvForward;
-  if (op.prologue.affine || op.epilogue.spread > 0) return false;
+  const bool takes_prologue =
+      forward && g.is_pointwise() && op.moments() != core::Moments::kNone && !op.half_scale;
+  if ((op.prologue.affine && !takes_prologue) || op.epilogue.spread > 0) return false;
   if (op.has_mask() && (op.gate() != core::Gate::kBits || (forward ? g.k : g.c) % 32 != 0)) return false;
   const bool takes_factor = op.factor() == core::Factor::kImage &&
                             (forward || (op.epilogue.corrected && op.activation().is_relu_or_none()));
@@ -119,8 +121,8 @@ Kernels tiled_conv_kernels(const Op& whole, const gpu::Hardware& hardware) {
       const TiledConv conv = lay_out(op, tile_columns, resident, hardware.multiprocessors);
       if ((tile_columns > kPanel && conv.columns <= kPanel) || (resident && conv.stages < kFewestStages))
         continue;
-      // A tail changes all of a tile's panels before the first product.
-      if (has_tail && panels_for(op.shape.c) > conv.stages) continue;
+      // All of a tile's panels change before its first product.
+      if ((has_tail || op.prologue.affine) && panels_for(op.shape.c) > conv.stages) continue;
       kernels.push_back({core::text("tiled convolution kernel, ", resident ? "resident filter, " : "",
                                     kTileRows, " x ", tile_columns),
                          convolution_sum_bytes(op, conv.row_shares), [=](const Launch& launch) {

@@ -153,17 +153,24 @@ __device__ __forceinline__ void store_block_sums(const Share<kColumns>& share, E
   static_cast<double2*>(launch.workspace)[share.row_share * share.conv.columns + column] = total;
 }
 
-// To the first stages of a tile, by the warpgroup that takes it.
-template <class T>
-__device__ __forceinline__ void apply_tail(const TiledConv& conv, Pipeline pipeline, int first_row,
-                                           bool writes) {
+// The warpgroup that takes a tile changes its first stages: with the prologue if the op takes statistics, or
+// else with the tail.
+template <class T, bool kNormalizes>
+__device__ __forceinline__ void change_input(const TiledConv& conv, Pipeline pipeline, int first_row,
+                                             bool writes) {
+  using P = Pack<T, kVector>;
+  const auto channels = static_cast<int>(conv.launch.op.shape.c);
+  const typename PanelRows<T>::Rows rows{first_row, min(conv.rows - first_row, kTileRows)};
 #pragma unroll 1
-  for (int first = 0; first < conv.tail.channels; first += kPanel, pipeline.advance()) {
-    const PanelRows<T> own(threadIdx.x % kWarpgroup, kWarpgroup, 1, first, conv.tail.channels);
-    const PivotedTail<Pack<T, kVector>> tail(conv.tail, own.pack(),
-                                             writes && first_row == 0 && own.is_first());
-    own.apply(tail, pipeline.acquire(), 0, {first_row, min(conv.rows - first_row, kTileRows)},
-              writes ? conv.tail.result : nullptr);
+  for (int first = 0; first < channels; first += kPanel, pipeline.advance()) {
+    const PanelRows<T> own(threadIdx.x % kWarpgroup, kWarpgroup, 1, first, channels);
+    if constexpr (kNormalizes) {
+      const Normalize<P> prologue(conv.launch, own.pack());
+      own.apply(prologue, pipeline.acquire(), 0, rows, nullptr);
+    } else {
+      const PivotedTail<P> tail(conv.tail, own.pack(), writes && first_row == 0 && own.is_first());
+      own.apply(tail, pipeline.acquire(), 0, rows, writes ? conv.tail.result : nullptr);
+    }
   }
   proxy_fence();
 }
@@ -203,11 +210,11 @@ __device__ __forceinline__ void consume(const Share<kColumns>& share, Pipeline p
     if (tile > 0) barrier_sync(kTurn + own, kConsumers);
     Mbarrier{address_of(&shared.filter_ready)}.wait(0);
     pipeline.seek(tile * (conv.correction_panels + steps));
-    if (kKind != TileKind::kStatistics && conv.tail.exists()) {
-      apply_tail<T>(conv, pipeline, row, share.first_column == 0);
+    if (kKind == TileKind::kStatistics ? conv.launch.op.prologue.affine : conv.tail.exists()) {
+      change_input<T, kKind == TileKind::kStatistics>(conv, pipeline, row, share.first_column == 0);
       barrier_sync(kTileDone + own, kWarpgroup);
     }
-    typename Epilogue::Tile sums;  // Not before, since the tail needs their registers.
+    typename Epilogue::Tile sums;  // Not before, since that change needs their registers.
     const bool corrected = !Epilogue::kForward && conv.correction_panels > 0;
     const auto multiply = [&](typename Epilogue::Tile& into, bool add) {
       multiply_steps<T, Epilogue::kForward ? Sum::kAlongRows : Sum::kAcrossRows>(
@@ -276,7 +283,7 @@ void launch_as(const TiledConv& conv) {
                                 : tiled_conv_kernel<T, kColumns, TileKind::kAffine>)
                         : (sums ? tiled_conv_kernel<T, kColumns, TileKind::kGradientSums>
                                 : tiled_conv_kernel<T, kColumns, TileKind::kGradient>);
-  if (op.has_general_stages() && forward) {
+  if (op.has_general_stages() && forward && !sums) {
     kernel = op.activation().is_relu_or_none() ? tiled_conv_kernel<T, kColumns, TileKind::kMultipliedAffine>
                                                : tiled_conv_kernel<T, kColumns, TileKind::kGeneralAffine>;
   }

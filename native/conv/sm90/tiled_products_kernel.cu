@@ -1,6 +1,5 @@
 // One block an SM. A thread copies both factors' tiles into a pipeline, and two warpgroups take 64 rows of
 // the result each. Seven more warps run the prologue and the attached ops.
-#include "native/common/stages.cuh"
 #include "native/conv/sm90/panel_rows.cuh"
 #include "native/conv/sm90/pipeline.cuh"
 #include "native/conv/sm90/tiled_products.hpp"
@@ -50,28 +49,6 @@ __device__ void copy_tiles(const TiledProducts& products, const Share& share, Pi
     });
   }
 }
-
-// A weight gradient's prologue.
-template <class P>
-class Normalize {
- public:
-  static constexpr bool kReadsX = false;
-
-  __device__ Normalize(const Launch& launch, int pack)
-      : activation_(launch.op.prologue.activation),
-        scale_(Wide::load(launch.args[Port::kScale], pack)),
-        bias_(Wide::load(launch.args[Port::kBias], pack)) {}
-
-  __device__ __forceinline__ P operator()(const P& x, const P& /*none*/) const {
-    return normalized(x, scale_, bias_, activation_);
-  }
-
- private:
-  using Wide = Pack<float, kVector>;
-
-  const core::ActivationStage& activation_;
-  Wide scale_, bias_;
-};
 
 // Where a changed factor goes too. The blocks that have the same panels of it may take turns to write them.
 struct Output {
