@@ -153,8 +153,7 @@ __device__ __forceinline__ void store_block_sums(const Share<kColumns>& share, E
   static_cast<double2*>(launch.workspace)[share.row_share * share.conv.columns + column] = total;
 }
 
-// The warpgroup that takes a tile changes its first stages: with the prologue if the op takes statistics, or
-// else with the tail.
+// The warpgroup that takes a tile changes its first stages, with the op's prologue or else with its tail.
 template <class T, bool kNormalizes>
 __device__ __forceinline__ void change_input(const TiledConv& conv, Pipeline pipeline, int first_row,
                                              bool writes) {
@@ -175,7 +174,7 @@ __device__ __forceinline__ void change_input(const TiledConv& conv, Pipeline pip
   proxy_fence();
 }
 
-template <class T, int kColumns, TileKind kKind>
+template <class T, int kColumns, TileKind kKind, bool kNormalizes>
 __device__ __forceinline__ void consume(const Share<kColumns>& share, Pipeline pipeline,
                                         Shared<kColumns>& shared) {
   using Epilogue = TileEpilogue<T, kColumns, kKind>;
@@ -210,8 +209,8 @@ __device__ __forceinline__ void consume(const Share<kColumns>& share, Pipeline p
     if (tile > 0) barrier_sync(kTurn + own, kConsumers);
     Mbarrier{address_of(&shared.filter_ready)}.wait(0);
     pipeline.seek(tile * (conv.correction_panels + steps));
-    if (kKind == TileKind::kStatistics ? conv.launch.op.prologue.affine : conv.tail.exists()) {
-      change_input<T, kKind == TileKind::kStatistics>(conv, pipeline, row, share.first_column == 0);
+    if (kNormalizes || (kKind != TileKind::kStatistics && conv.tail.exists())) {
+      change_input<T, kNormalizes>(conv, pipeline, row, share.first_column == 0);
       barrier_sync(kTileDone + own, kWarpgroup);
     }
     typename Epilogue::Tile sums;  // Not before, since that change needs their registers.
@@ -248,7 +247,7 @@ __device__ __forceinline__ void consume(const Share<kColumns>& share, Pipeline p
   if constexpr (Epilogue::kSums) store_block_sums(share, epilogue, reinterpret_cast<double2*>(shared.tiles));
 }
 
-template <class T, int kColumns, TileKind kKind>
+template <class T, int kColumns, TileKind kKind, bool kNormalizes = false>
 __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     tiled_conv_kernel(const __grid_constant__ TiledConv conv) {
   auto& shared = shared_memory<Shared<kColumns>>();
@@ -271,7 +270,7 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
       produce<kColumns, TileEpilogue<T, kColumns, kKind>::kForward>(share, pipeline, shared);
   } else {
     raise_registers<240>();
-    consume<T, kColumns, kKind>(share, pipeline, shared);
+    consume<T, kColumns, kKind, kNormalizes>(share, pipeline, shared);
   }
 }
 
@@ -283,7 +282,9 @@ void launch_as(const TiledConv& conv) {
                                 : tiled_conv_kernel<T, kColumns, TileKind::kAffine>)
                         : (sums ? tiled_conv_kernel<T, kColumns, TileKind::kGradientSums>
                                 : tiled_conv_kernel<T, kColumns, TileKind::kGradient>);
-  if (op.has_general_stages() && forward && !sums) {
+  if (op.prologue.affine) {
+    kernel = tiled_conv_kernel<T, kColumns, TileKind::kStatistics, true>;
+  } else if (op.has_general_stages() && forward) {
     kernel = op.activation().is_relu_or_none() ? tiled_conv_kernel<T, kColumns, TileKind::kMultipliedAffine>
                                                : tiled_conv_kernel<T, kColumns, TileKind::kGeneralAffine>;
   }
