@@ -14,11 +14,12 @@ using core::OpKind;
 using core::Port;
 using core::Step;
 
-// Strides are the same at every size, as a rule's places have to be.
 bool is_one_by_one(const Op& op, OpKind kind) {
   const core::Geometry& g = op.shape;
   return op.kind == kind && g.r * g.s == 1 && g.groups == 1 && g.stride_h * g.stride_w == 1;
 }
+
+bool is_linear(const Op& op, OpKind kind) { return is_one_by_one(op, kind) && op.shape.h * op.shape.w == 1; }
 
 bool is_depthwise(const Op& op, OpKind kind) { return op.kind == kind && op.shape.is_depthwise(); }
 
@@ -30,8 +31,18 @@ struct Pattern {
   bool (*second)(const Op&);
 };
 
-// Those that save the most come first, since a step joins one pair only.
+// A step joins one pair only, so those that save it the most come first.
 constexpr std::array kPatterns{
+    Pattern{"one kernel with its activation", Port::kY, Port::kX,
+            [](const Op& op) { return is_linear(op, OpKind::kConvForward); },
+            [](const Op& op) { return op.kind == OpKind::kCopy && op.activation().present(); }},
+    Pattern{
+        "the activation's gradient in its data gradient", Port::kDx, Port::kDy,
+        [](const Op& op) { return is_linear(op, OpKind::kDataGrad); },
+        [](const Op& op) { return op.kind == OpKind::kActivationGrad && op.gate() == core::Gate::kInput; }},
+    Pattern{"its bias gradient in its weight gradient", Port::kDy, Port::kDy,
+            [](const Op& op) { return is_linear(op, OpKind::kWeightGrad); },
+            [](const Op& op) { return op.kind == OpKind::kBiasGrad; }},
     Pattern{"one kernel with the next convolution", Port::kY, Port::kX,
             [](const Op& op) {
               return is_one_by_one(op, OpKind::kConvForward) && op.epilogue.residual != core::Residual::kNone;

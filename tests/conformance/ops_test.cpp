@@ -161,6 +161,8 @@ TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
     const bool bundled = required && g.groups > 1 && g.c == g.k && g.c >= 4 * g.groups && g.r == 3;
     EXPECT_TRUE(!bundled || !is_hopper || names.find("; wgmma halo") != std::string::npos)
         << core::describe(op);
+    const bool linear = g.h * g.w == 1 && op.is_convolution();
+    EXPECT_EQ(names.find("; linear") != std::string::npos, linear && has_mma) << core::describe(op);
     const bool two_inputs = op.companion.link == core::Link::kDy && op.epilogue.bn_sums;
     const bool depthwise = g.groups == g.c && g.k == g.c && !op.half_scale && !two_inputs;
     EXPECT_EQ(names.find("; depthwise") != std::string::npos, depthwise) << core::describe(op);

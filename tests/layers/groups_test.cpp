@@ -47,6 +47,16 @@ TEST(Groups, AreFoundByEachRule) {
     EXPECT_THAT(core::text(rig.plan().report()), HasSubstr(group));
 }
 
+TEST(Groups, JoinALinearLayerToItsSmallOps) {
+  Lab lab(everything);
+  const Rig rig(lab.context({.tune = false}),
+                "network n=4 c=8 h=3 w=3; avgpool; conv name=a k=2 r=1 bias=1; activation act=silu; "
+                "conv name=b k=8 r=1 bias=1; activation name=c act=sigmoid; multiply in=x,c");
+  for (const char* group :
+       {"bias>copy+silu", "bias>copy+sigmoid", "data_grad>silu_grad", "weight_grad&bias_grad"})
+    EXPECT_THAT(core::text(rig.plan().report()), HasSubstr(group));
+}
+
 TEST(Groups, StayApartWhereThatIsQuicker) {
   Lab lab([](const std::string& /*backend*/, const Op& op) {
     return op.attached.finalize ? Ways{} : Ways{{.microseconds = op.is_group() ? 21.0 : 10.0}};

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # architectures.sh BUILD: proves that the kernels compile for compute capabilities 7.5 and 8.0.
-# BUILD, old_toolkit and wheel.sh compile them all for three others. Only the stem and halo kernels differ.
+# BUILD, old_toolkit and wheel.sh compile them all for three others. Only the stem, halo and linear kernels differ.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(cd "$1" && pwd)/architectures
@@ -12,7 +12,7 @@ fi
 cmake -S "$root" -B "$work" -G Ninja -DTWINFUSE_TESTS=OFF -DTWINFUSE_PROGRAMS=OFF -DTWINFUSE_WERROR=ON \
   -DCMAKE_CUDA_ARCHITECTURES='75-real;80-real'
 objects=()
-for file in "$root"/native/stem/*.cu "$root"/native/conv/halo/*.cu; do
+for file in "$root"/native/stem/*.cu "$root"/native/conv/{halo,linear}/*.cu; do
   objects+=("native/CMakeFiles/twinfuse_native.dir/${file#"$root"/native/}.o")
 done
 ninja -C "$work" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" "${objects[@]}"

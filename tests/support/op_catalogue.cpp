@@ -133,6 +133,8 @@ std::vector<std::string> specs_of_every_node(int channels, DType dtype) {
       "avgpool name=a; multiply name=b in=x,a; add in=b,x; activation act=relu",
       "batchnorm name=a; avgpool; multiply in=a,@2; add in=@3,x; activation act=relu",
       "batchnorm name=a; activation name=b act=silu; avgpool name=c; multiply in=b,c",
+      "avgpool; conv name=a k=6 r=1 bias=1; activation act=silu; conv name=b r=1 bias=1" + k +
+          "; activation name=c act=sigmoid; multiply in=x,c",
       "batchnorm name=a mode=frozen; activation name=b act=relu; avgpool name=c; multiply in=b,c",
       "batchnorm name=a; activation act=relu; conv name=b r=1" + k + "; add in=b,x",
       "input name=a c=1 size=1; multiply name=b in=x,a; multiply in=b,x; scale name=c",
@@ -181,6 +183,10 @@ std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
   }
   specs.push_back(core::text("network n=2 h=9 w=8 c=16 dtype=", to_string(dtype),
                              "; conv name=a k=16 r=3 pad=1 groups=4; add in=a,x"));
+  specs.push_back(core::text(
+      "network n=273 h=2 w=2 c=672 dtype=", to_string(dtype),
+      "; avgpool; conv name=a k=28 r=1 bias=1; activation act=relu; conv name=b k=35 r=1 bias=1; "
+      "activation act=hardswish; conv name=c k=528 r=1 bias=1; activation act=gelu; conv name=d k=16 r=1"));
   return specs;
 }
 
