@@ -240,6 +240,14 @@ class ChartTest(BenchTest):
         self.assertIn("1.50x, 20.00 ms", list(svg.itertext()))
         self.assertIn("ResNet-50, f16, batch 256, 224 px", list(svg.itertext()))
 
+    def test_a_model_that_only_the_plugin_runs_is_drawn(self) -> None:
+        run = Comparison("it", CASES["regnet_y-b256"], {"replayed": OURS, "compile": THEIRS})
+        svg = self.draw(to_json([run]))
+        bold = [text.text for text in svg.iter(f"{SVG}text") if text.get("font-weight") == "bold"]
+        self.assertEqual(
+            bold[1:], ["RegNetY-3.2GF, bf16, batch 256, 224 px", "fuse(), replayed", "1.50x, 20.00 ms"]
+        )
+
     def test_text_stays_text(self) -> None:
         svg = self.draw({"auto": replace(OURS, device='</text><a b="&">\x01!'), "jax": THEIRS})
         self.assertIn('</text><a b="&"> !', list(svg.itertext()))

@@ -15,9 +15,12 @@ CHECK_EVERY = 100
 
 BACKENDS = ("auto", "legacy", "graph")
 USUAL_PEERS = ("eager", "compile", "jax")
-PEERS = (*USUAL_PEERS, "autotuned")  # The last takes most of an hour to compile a ResNet-50.
+PEERS = (*USUAL_PEERS, "autotuned")
 # Each with the flag of torch_step.py that runs it.
-IN_PYTORCH = {"compile": [], **{each: [f"--{each}"] for each in ("eager", "autotuned", "plugin", "replayed", "unfused")}}
+IN_PYTORCH = {
+    "compile": [],
+    **{each: [f"--{each}"] for each in ("eager", "autotuned", "plugin", "replayed", "unfused")},
+}
 # Those that get a ratio. The three in the middle run only if they are asked for.
 RIVALS = (*BACKENDS, "plugin", "replayed", "unfused", *PEERS)
 # In the order in which they run. `warm` and `checked` are `auto` again, on the cache that it filled.
@@ -84,23 +87,28 @@ SCALING = {
     "resnet50-f16" if batch == 256 else f"resnet50-b{batch}-f16": resnet50("f16", batch)
     for batch in (32, 64, 128, 256, 512, 1024)
 }
-# For the plugin; models.py builds them. Each has its usual batch and image size.
+# For the plugin; models.py builds them. Each has its title, and its usual batch and image size.
 _MODELS = {
-    "resnet50": (256, 224),
-    "resnet18": (256, 224),
-    "resnet50d": (256, 224),
-    "seresnet50": (256, 224),
-    "resnetv2_50": (256, 224),
-    "resnext50": (256, 224),
-    "regnet_y": (256, 224),
-    "mobilenet_v2": (256, 224),
-    "efficientnet_b0": (256, 224),
-    "cspdarknet53": (128, 256),
-    "unet": (32, 256),
+    "resnet50": ("ResNet-50", 256, 224),
+    "resnet18": ("ResNet-18", 256, 224),
+    "resnet50d": ("ResNet-50-D", 256, 224),
+    "seresnet50": ("SE-ResNet-50", 256, 224),
+    "resnetv2_50": ("ResNetV2-50", 256, 224),
+    "resnext50": ("ResNeXt-50", 256, 224),
+    "regnet_y": ("RegNetY-3.2GF", 256, 224),
+    "mobilenet_v2": ("MobileNetV2", 256, 224),
+    "efficientnet_b0": ("EfficientNet-B0", 256, 224),
+    "cspdarknet53": ("CSPDarknet-53", 128, 256),
+    "unet": ("U-Net", 32, 256),
+    # No kernel is tuned for these, so they show what any other model gets.
+    "regnetx_040": ("RegNetX-4GF", 256, 224),
+    "mobilenetv3_large_100": ("MobileNetV3-Large", 256, 224),
+    "dla34": ("DLA-34", 256, 224),
 }
+TITLES = {model: title for model, (title, _, _) in _MODELS.items()}
 MODELS = {
     f"{model}-b{batch}": Case(model, "bf16", batch, side, classes=8 if model == "unet" else 1000)
-    for model, (usual, side) in _MODELS.items()
+    for model, (_, usual, side) in _MODELS.items()
     for batch in sorted({32, 128, usual})
 }
 CASES = AGAINST_PEERS | SCALING | MODELS

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from cases import BACKENDS, CONTENDERS
+from cases import CONTENDERS, TITLES
 from programs import write_results
 from results import Comparison, from_json
 
@@ -17,8 +17,8 @@ FOOTNOTE_COLUMNS = 105
 # The background is the page's, which an image cannot know. This grey has a contrast above 4 on white and
 # on GitHub's dark theme.
 INK = "#757d87"
-FILLS = {"auto": "#2f81f7", **dict.fromkeys(("plugin", "replayed", "legacy", "graph"), "#6f9fd8")}
-PEER_FILL = "#949ca6"
+BEST_FILL, OWN_FILL, PEER_FILL = "#2f81f7", "#6f9fd8", "#949ca6"
+OURS = ("auto", "replayed", "plugin", "graph", "legacy")  # The first that a case has stands out.
 
 
 def add_text(svg: ElementTree.Element, x: float, y: int, text: str, **style: str) -> None:
@@ -31,12 +31,11 @@ def add_text(svg: ElementTree.Element, x: float, y: int, text: str, **style: str
 
 def title(comparison: Comparison) -> str:
     case = comparison.case
-    model = str(case.model).replace("resnet", "ResNet-")
-    return f"{model}, {case.dtype}, batch {case.batch}, {case.image_size} px"
+    return f"{TITLES.get(case.model, case.model)}, {case.dtype}, batch {case.batch}, {case.image_size} px"
 
 
 def draw(comparisons: Sequence[Comparison]) -> str:
-    """Each needs a peer. A bar's length is its speed over the fastest peer's, on one scale for all."""
+    """Each needs twinfuse and a peer. Bars show speed over the fastest peer's, on one scale for all."""
     svg = ElementTree.Element(
         "svg", {"font-family": "sans-serif", "font-size": "12"}, xmlns="http://www.w3.org/2000/svg", fill=INK
     )
@@ -48,13 +47,15 @@ def draw(comparisons: Sequence[Comparison]) -> str:
     for each in comparisons:
         y += GAP + ROW
         add_text(svg, 0, y, title(each), font_weight="bold")
+        best = next(contender for contender in OURS if contender in each.measurements)
         for contender, ratio in sorted(each.ratios().items(), key=lambda item: -item[1]):
             y += ROW
-            weight = "bold" if contender == "auto" else "normal"
+            weight = "bold" if contender == best else "normal"
+            fill = BEST_FILL if contender == best else OWN_FILL if contender in OURS else PEER_FILL
             add_text(svg, LABEL_WIDTH - 8, y, CONTENDERS[contender], text_anchor="end", font_weight=weight)
             box = {"x": LABEL_WIDTH, "y": y - BAR + 2, "width": round(ratio * unit, 1), "height": BAR}
             sizes = {name: str(value) for name, value in box.items()}
-            ElementTree.SubElement(svg, "rect", sizes, fill=FILLS.get(contender, PEER_FILL))
+            ElementTree.SubElement(svg, "rect", sizes, fill=fill)
             figures = f"{ratio:.2f}x, {each.measurements[contender].ms_per_step:.2f} ms"
             add_text(svg, LABEL_WIDTH + ratio * unit + 6, y, figures, font_weight=weight)
     y += GAP
@@ -81,7 +82,7 @@ def main(arguments: Sequence[str]) -> int:
             comparisons = from_json(file.read_text(encoding="utf-8-sig"))
         except (OSError, ValueError) as error:
             parser.error(f"'{file}' cannot be read: {error}.")
-        drawn |= {each.name: each for each in comparisons if each.ratios().keys() & set(BACKENDS)}
+        drawn |= {each.name: each for each in comparisons if each.ratios().keys() & set(OURS)}
     if not drawn:
         parser.error("No case in the results has both twinfuse and a peer.")
     return 0 if write_results(options.out, draw(list(drawn.values()))) else 1

@@ -13,6 +13,10 @@ _TIMM_OPTIONS: dict[str, dict[str, Any]] = {
     "seresnet50": {},
     "resnetv2_50": {},
     "cspdarknet53": {"act_layer": "silu"},
+    "regnetx_040": {},
+    "mobilenetv3_large_100": {},
+    "dla34": {},
+    "seresnet18": {},
 }
 
 
@@ -44,6 +48,19 @@ class UNet(nn.Module):  # type: ignore[misc, unused-ignore]
         for enlarge, level in zip(self.enlarge, self.decoder, strict=True):
             x = level(torch.cat([features.pop(), enlarge(x)], 1))
         return self.classifier(x)
+
+
+def fit_to_small_images(network: nn.Module) -> None:
+    """Takes out the first two strides of a ResNet or a MobileNetV2."""
+    if isinstance(network, torchvision.models.MobileNetV2):
+        strided = [
+            each for each in network.modules() if isinstance(each, nn.Conv2d) and each.stride != (1, 1)
+        ]
+        for each in strided[:2]:
+            each.stride = (1, 1)
+    else:
+        network.conv1 = nn.Conv2d(3, 64, kernel_size=3, padding=1, bias=False)
+        network.maxpool = nn.Identity()
 
 
 def build_model(name: str, classes: int) -> nn.Module:

@@ -1,7 +1,7 @@
-"""Trains torchvision's ResNet-18 on Fashion-MNIST with and without twinfuse.torch.fuse, and compares.
+"""Trains a PyTorch model on Fashion-MNIST with and without twinfuse.torch.fuse, and compares.
 
 Both runs of a seed have the same initial weights and batches. Prints one JSON object, and exits with 1 if the
-mean accuracies are more than 0.4 points apart.
+mean accuracies are more than 0.4 points apart, or if a check finds a mismatch.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import gzip
 import json
 import statistics
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -53,10 +54,10 @@ def logits_of(network: torch.nn.Module, images: torch.Tensor, dtype: torch.dtype
         return network(pixels).float()
 
 
-def new_network(seed: int) -> torch.nn.Module:
+def new_network(model: str, seed: int) -> torch.nn.Module:
     """With twinfuse-train's initialization. From others the loss may explode, unfused too."""
     torch.manual_seed(seed)
-    network = build_network(CASES["resnet18-f16"], DEVICE)
+    network = build_network(replace(CASES["resnet18-f16"], model=model), DEVICE)
     for module in network.modules():
         if isinstance(module, torch.nn.Conv2d):
             module.reset_parameters()
@@ -106,6 +107,8 @@ def positive(text: str) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"), metavar="DIR")
+    parser.add_argument("--model", choices=("resnet18", "seresnet18", "mobilenet_v2"), default="resnet18")
+    parser.add_argument("--check-every", type=positive, default=0, metavar="N", help="check the fused runs")
     parser.add_argument("--dtype", choices=DTYPES, default="f16" if DEVICE == "cuda" else "f32")
     parser.add_argument("--epochs", type=positive, default=15)
     parser.add_argument("--batch", type=positive, default=512)
@@ -122,9 +125,9 @@ def main() -> int:
     results: dict[str, list[float]] = {"fused": [], "unfused": []}
     for seed in range(options.seeds):
         for kind, accuracies in results.items():
-            network = new_network(seed)
+            network = new_network(options.model, seed)
             if kind == "fused":
-                twinfuse.torch.fuse(network)
+                twinfuse.torch.fuse(network, check_every=options.check_every)
             peak = train(network, training, options)
             accuracies.append(accuracy(network, test, options))
             print(f"Seed {seed}, {kind}: {accuracies[-1]:.2%}, peak loss {peak:.2f}", file=sys.stderr)

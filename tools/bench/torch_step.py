@@ -26,7 +26,7 @@ from cases import (
     Measurement,
     steps_per_run,
 )
-from models import build_model
+from models import build_model, fit_to_small_images
 
 WARM_UP_STEPS = 3
 # The second includes coordinate descent. Neither makes CUDA graphs, since the whole step is captured.
@@ -36,8 +36,7 @@ MODES = {"compile": "default", "autotuned": "max-autotune-no-cudagraphs"}
 def build_network(case: Case, device: str = "cuda") -> torch.nn.Module:
     network = build_model(case.model, case.classes)
     if case.image_size <= LARGEST_SMALL_IMAGE:
-        network.conv1 = torch.nn.Conv2d(3, 64, kernel_size=3, padding=1, bias=False)
-        network.maxpool = torch.nn.Identity()
+        fit_to_small_images(network)
     return network.to(device, memory_format=torch.channels_last)
 
 
