@@ -49,6 +49,14 @@ class Executable::Audit {
 
   using Pieces = std::vector<std::pair<void**, std::size_t>>;  // Where an address goes, and how many bytes.
 
+  static std::size_t bytes_of(const TensorView& dense) {
+    return element_count(dense.shape) * size_of(dense.dtype);
+  }
+  static TensorView placed_at(TensorView dense, void* data) {
+    dense.data = data;
+    return dense;
+  }
+
   bool in_region(std::size_t instruction) const;
   // Among the instructions of the members `first` to `end`. Nothing if that one does not run.
   std::optional<std::size_t> last_writer(TensorId tensor, std::size_t first, std::size_t end) const;
@@ -66,6 +74,8 @@ class Executable::Audit {
   Result* add_result(const std::string& name, const TensorView& dense, const Held& held);
   void allocate(const Pieces& pieces);
   void take_taps(std::size_t instruction);
+
+  // In audit_verdict.cpp.
   Pieces places_for(void* Result::*version);
   void make_room_for_plain_runs();
   void make_room_for_jittered_runs();
