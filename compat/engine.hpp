@@ -10,7 +10,7 @@ struct Precedent {
   std::string family;  // All of the layer and its options but the size.
   Shape input;
   std::vector<std::vector<int>> forms;  // Of each block.
-  std::vector<bool> fusions;            // Whether each was accepted.
+  std::set<std::string> fusions;        // The names of the accepted ones.
   std::vector<ChoicePtr> choices;       // One for each op.
 };
 

@@ -9,11 +9,17 @@ namespace {
 
 using core::Op;
 
+// Nothing unless the precedent has a choice for each part. Its op may differ in slices or gates.
+std::optional<core::Program> decomposed_like(const Op& op, const Choice& precedent) {
+  std::optional<core::Program> program = core::decompose(op);
+  return program && program->steps.size() == precedent.parts.size() ? program : std::nullopt;
+}
+
 // Pairs each kernel of `precedent` with its op at the new size.
 void pair_kernels(const Op& op, const Choice& precedent, std::vector<std::pair<Op, const Kernel*>>& pairs) {
   if (precedent.kernel) {
     pairs.emplace_back(op, precedent.kernel.get());
-  } else if (const auto program = precedent.found() ? core::decompose(op) : std::nullopt) {
+  } else if (const auto program = decomposed_like(op, precedent)) {
     for (std::size_t i = 0; i < program->steps.size(); ++i)
       pair_kernels(program->steps[i].op, *precedent.parts[i], pairs);
   }
@@ -73,7 +79,7 @@ ChoicePtr Selector::Session::follow(const Op& op, const Choice& precedent, const
   Choice choice{op};
   if (precedent.kernel) {
     contend(choice, successors(op, *precedent.kernel), false, precedent.kernel.get());
-  } else if (auto program = precedent.found() ? core::decompose(op) : std::nullopt) {
+  } else if (auto program = decomposed_like(op, precedent)) {
     choice.decomposition = std::move(*program);
     for (const core::Step& step : choice.decomposition.steps) {
       choice.parts.push_back(follow(step.op, *precedent.parts[choice.parts.size()], policy));

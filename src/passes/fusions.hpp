@@ -19,8 +19,8 @@ struct Fusion {
 
 using Accept = std::function<bool(const Fusion&)>;
 
-// Asks `accept` about each place, in an order that depends on the layer and the earlier answers but not on
-// sizes. It notes in each Member and Crossing what became of it.
+// Asks `accept` about each place, of which a few depend on the size. It notes in each Member and Crossing
+// what became of it.
 void fuse(Lowered& lowered, bool across_members, const Accept& accept);
 
 }  // namespace twinfuse::layers

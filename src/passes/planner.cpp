@@ -115,11 +115,12 @@ Planned apply(const Chosen& chosen, const PlanRequest& request, bool across_memb
   rejected.resize(chosen.forms.size());
   std::map<std::string, std::string> notes;
   std::size_t asked = 0;
+  FusionNames names;
   fuse(planned.lowered, across_members, [&](const Fusion& fusion) {
     const std::size_t i = asked++;
     if (i < chosen.rejected_fusions.size())
       compat::add_once(rejected[fusion.member], chosen.rejected_fusions[i]);
-    const bool fused = i < chosen.fusions.size() && chosen.fusions[i] &&
+    const bool fused = chosen.fusions.contains(names.next(fusion)) &&
                        !(request.spoils_moments && fusion.saves_only_a_launch);
     if (fused) notes[fusion.layer] += core::text(", ", fusion.rule);
     return fused;

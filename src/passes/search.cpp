@@ -171,6 +171,7 @@ class Search {
       return true;
     });
     session_.prepare(likely, trying());
+    FusionNames names;
     fuse(lowered, across_members, [&](const Fusion& fusion) {
       const Record* record = recall(fusion);
       if (record == nullptr) {
@@ -181,7 +182,7 @@ class Search {
         record =
             &(decided_[key(fusion)] = record_of({wins ? 1 : 0}, wins ? fusion.fused : fusion.apart, seen));
       }
-      chosen.fusions.push_back(record->schedule[0] != 0);
+      if (const std::string name = names.next(fusion); record->schedule[0] != 0) chosen.fusions.insert(name);
       chosen.rejected_fusions.push_back(record->rejected);
       return record->schedule[0] != 0;
     });
@@ -240,6 +241,11 @@ class Search {
 };
 
 }  // namespace
+
+std::string FusionNames::next(const Fusion& fusion) {
+  const std::string place = core::text(fusion.rule, " at ", fusion.member, " ", fusion.layer);
+  return core::text(counts_[place]++, " ", place);
+}
 
 Chosen search(Session& session, const Policy& policy, const core::Network& network, const Shape& input,
               const Settings& settings, bool across_members) {

@@ -276,6 +276,21 @@ TEST(Groups, AreFollowedWithoutTimingWhereARuleFitsAtOneSizeOnly) {
   }
 }
 
+TEST(Groups, KeepTheirDecisionsWhereOnlyTheTunedSizeHasALinearLayer) {
+  Lab lab([](const std::string& /*backend*/, const Op& op) {
+    return op.companion.kind == core::OpKind::kWeightGrad
+               ? Ways{}
+               : Ways{{.microseconds = op.is_group() ? 1.0 : 10.0}};
+  });
+  const Context context = lab.context();
+  for (const int side : {1, 4}) {
+    const Rig rig(context, core::text("network n=4 c=8 h=", side, " w=", side,
+                                      "; batchnorm name=a; activation act=relu; conv name=b k=8 r=1 bias=1; "
+                                      "activation act=silu; conv name=c k=8 r=1; batchnorm name=d"));
+    for (const OpReport& op : rig.plan().report().ops) EXPECT_EQ(op.runs.size(), 1U) << op.op;
+  }
+}
+
 TEST(Groups, PassTheAuditWhereANormIsFinalizedInTheBlockBefore) {
   Lab lab([](const std::string& backend, const Op& op) {
     return op.attached.finalize && !op.is_pair() ? Ways{} : everything(backend, op);

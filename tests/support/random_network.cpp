@@ -167,7 +167,7 @@ class RandomNetwork {
       const Value scaled = sometimes_product(branch);
       return sum(scaled, like(x));
     };
-    switch (below(10)) {
+    switch (below(11)) {
       case 0:
         return pool(relu(norm(x)));
       case 1:
@@ -184,7 +184,8 @@ class RandomNetwork {
       }
       case 6: {  // Squeeze-excite.
         const Value normed = one_in(2) ? norm(x) : activation(norm(x));
-        const Value means = net_.global_avg_pool(one_in(4) ? x : normed);
+        Value means = net_.global_avg_pool(one_in(4) ? x : normed);
+        if (one_in(2)) means = activation(net_.linear(name(), means, 2));
         const Value excited = net_.multiply(normed, activation(net_.linear(name(), means, net_.channels(x))));
         return one_in(2) ? excited : activation(sum(excited, like(x)));
       }
@@ -193,6 +194,10 @@ class RandomNetwork {
         const std::vector<Value> halves = net_.split(wide, {channels_, channels_});
         const Value changed = activation(norm(halves[1]));
         return net_.concat({halves[0], changed});
+      }
+      case 8: {  // A dense block, whose norms share statistics.
+        const Value grown = conv(relu(norm(x)), channels_);
+        return conv(norm(net_.concat({x, grown})), channels_);
       }
       default: {
         const Value joined = residual(norm(conv(relu(norm(conv(x))))));
