@@ -32,6 +32,21 @@ TEST(MemoryCache, PlanningAgainAsksNoBackend) {
   EXPECT_EQ(lab.count(Event::kOffer) + lab.count(Event::kBuild) + lab.count(Event::kRun), 0);
 }
 
+TEST(MemoryCache, FollowsNoPrecedentThatHasOtherParts) {
+  Lab lab([](const std::string& /*backend*/, const core::Op& op) {
+    return op.has_slices() && op.kind != core::OpKind::kCopy ? Ways{} : Ways{{}};
+  });
+  const compat::Platform platform = lab.platform(BackendChoice::kAuto);
+  const ContextOptions options{.cache_directory = ""};
+  compat::Selector selector(platform, options);
+  compat::Selector::Session session(selector);
+  core::Op op{.kind = core::OpKind::kAdd, .shape = {.c = 8}, .slices = {.x = {0, 24}}};
+  const compat::ChoicePtr precedent = session.resolve(op, {});
+  ASSERT_EQ(precedent->parts.size(), 2U);
+  op.slices.y = {16, 32};
+  EXPECT_EQ(session.follow({op}, {precedent}, {}).front()->parts.size(), 4U);
+}
+
 TEST(MemoryCache, DropsTheLeastRecentChoiceButNoPlanInUse) {
   constexpr int kCapacity = 4;
   Lab lab(basic_ops);
