@@ -8,7 +8,6 @@ namespace {
 
 using core::Op;
 using core::OpKind;
-using E = core::Epilogue;
 
 // The kernel loads single values, so that channel counts are free. That is too slow for larger layers.
 bool is_small_linear(const Op& op) {
@@ -19,7 +18,8 @@ bool is_small_linear(const Op& op) {
     return false;
   if (op.kind == OpKind::kDataGrad || op.kind == OpKind::kWeightGrad) return op == op.bare();
   return op.kind == OpKind::kConvForward && op.epilogue.affine != core::Affine::kScaleBias &&
-         op.gate() == core::Gate::kNone && core::has_only<&E::affine, &E::activation>(op);
+         op.gate() == core::Gate::kNone &&
+         core::has_only<&core::Epilogue::affine, &core::Epilogue::activation>(op);
 }
 
 bool can_follow_linear(const Op& second, OpKind first) {
@@ -27,7 +27,7 @@ bool can_follow_linear(const Op& second, OpKind first) {
   const bool forward = first == OpKind::kConvForward;
   return second.kind == (forward ? OpKind::kCopy : OpKind::kActivationGrad) &&
          second.gate() == (forward ? core::Gate::kNone : core::Gate::kInput) &&
-         core::has_only<&E::activation>(second);
+         core::has_only<&core::Epilogue::activation>(second);
 }
 
 }  // namespace
