@@ -29,20 +29,22 @@ struct Pattern {
   Port from, to;
   bool (*first)(const Op&);
   bool (*second)(const Op&);
+  bool saves_only_a_launch = false;
 };
 
 // A step joins one pair only, so those that save it the most come first.
 constexpr std::array kPatterns{
     Pattern{"one kernel with its activation", Port::kY, Port::kX,
             [](const Op& op) { return is_linear(op, OpKind::kConvForward); },
-            [](const Op& op) { return op.kind == OpKind::kCopy && op.activation().present(); }},
+            [](const Op& op) { return op.kind == OpKind::kCopy && op.activation().present(); }, true},
     Pattern{
         "the activation's gradient in its data gradient", Port::kDx, Port::kDy,
         [](const Op& op) { return is_linear(op, OpKind::kDataGrad); },
-        [](const Op& op) { return op.kind == OpKind::kActivationGrad && op.gate() == core::Gate::kInput; }},
+        [](const Op& op) { return op.kind == OpKind::kActivationGrad && op.gate() == core::Gate::kInput; },
+        true},
     Pattern{"its bias gradient in its weight gradient", Port::kDy, Port::kDy,
             [](const Op& op) { return is_linear(op, OpKind::kWeightGrad); },
-            [](const Op& op) { return op.kind == OpKind::kBiasGrad; }},
+            [](const Op& op) { return op.kind == OpKind::kBiasGrad; }, true},
     Pattern{"one kernel with the next convolution", Port::kY, Port::kX,
             [](const Op& op) {
               return is_one_by_one(op, OpKind::kConvForward) && op.epilogue.residual != core::Residual::kNone;
@@ -104,8 +106,13 @@ class Pairer {
         core::assemble(core::paired(one.op, other.op, link), std::array{one, other});
     const auto [early, late] = std::minmax(first, second);
     const std::size_t member = steps_.member_of(early);
-    if (!group ||
-        !accept_({pattern.rule, steps_[early].layer, member, false, {one.op, other.op}, {group->op}}))
+    if (!group || !accept_({pattern.rule,
+                            steps_[early].layer,
+                            member,
+                            false,
+                            {one.op, other.op},
+                            {group->op},
+                            pattern.saves_only_a_launch}))
       return false;
     steps_.replace(early, *group);
     steps_.erase(late);

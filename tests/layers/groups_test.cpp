@@ -47,9 +47,11 @@ TEST(Groups, AreFoundByEachRule) {
     EXPECT_THAT(core::text(rig.plan().report()), HasSubstr(group));
 }
 
-TEST(Groups, JoinALinearLayerToItsSmallOps) {
-  Lab lab(everything);
-  const Rig rig(lab.context({.tune = false}),
+TEST(Groups, JoinALinearLayerToItsSmallOpsToSaveAMicrosecond) {
+  Lab lab([](const std::string& /*backend*/, const Op& op) {
+    return Ways{{.microseconds = op.is_group() ? 3.0 : 2.0}};
+  });
+  const Rig rig(lab.context(),
                 "network n=4 c=8 h=3 w=3; avgpool; conv name=a k=2 r=1 bias=1; activation act=silu; "
                 "conv name=b k=8 r=1 bias=1; activation name=c act=sigmoid; multiply in=x,c");
   for (const char* group :
