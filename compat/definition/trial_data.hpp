@@ -109,7 +109,9 @@ struct TrialData {
   // shows.
   TWINFUSE_PORTABLE double swing(std::int64_t i) const {
     if (!is_16_bit(op.dtype)) return 0;
-    const std::int64_t rows = op.shape.output_rows(), runs = 2 << 2 * (i % op.shape.k % 4);
+    // A channel of a narrow group meets few of x, so those that meet a shifted one get each count in turn.
+    const std::int64_t k = i % op.shape.k, turn = op.shape.groups > 1 ? k + k / 4 : k;
+    const std::int64_t rows = op.shape.output_rows(), runs = 2 << 2 * (turn % 4);
     const double height = fmin(1.0, 8 * sqrt(static_cast<double>(runs) / static_cast<double>(rows)));
     return i / op.shape.k * runs / rows % 2 == 0 ? height : -height;
   }

@@ -69,6 +69,14 @@ TEST(Admission, DropsAWeightGradientThatRoundsItsPartialSums) {
   }
 }
 
+// There a channel of dy meets one channel of x, and not all of them.
+TEST(Admission, DropsADepthwiseWeightGradientThatRoundsItsPartialSums) {
+  Lab lab(
+      with_ways(OpKind::kWeightGrad, {{"graph", {{"rounds", 1, Flaw::kRoundsPartialSums}, {"right", 9}}}}));
+  const Spec spec = parse_spec("convbias n=4 c=288 h=48 w=48 k=288 r=3 pad=1 groups=288 dtype=f16");
+  EXPECT_EQ(runner(lab.context().plan(spec.layer, spec.input), OpKind::kWeightGrad), "graph/right");
+}
+
 TEST(Admission, DemandsTheSameBitsOnlyWhenDeterministic) {
   Lab lab(with_ways(kConv, {{"graph", {{"varies", 1, Flaw::kNotRepeatable}, {"steady", 9}}}}));
   EXPECT_EQ(runner(plan_on(lab.context()), kConv), "graph/varies");

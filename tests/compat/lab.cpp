@@ -147,7 +147,7 @@ class ScriptedPlan final : public core::Plan {
     one.shape.n = 1;
     const auto plan = reference::make_backend()->offer(one, false).candidates.at(0).build().plan;
     const core::Geometry& g = one.shape;
-    const std::int64_t weights = g.k * g.r * g.s * g.c;
+    const std::int64_t weights = g.k * g.r * g.s * g.c / g.groups;
     std::vector<double> part(weights);  // Room for any type.
     Args image = args;
     image[Port::kDw] = part.data();
