@@ -1,7 +1,6 @@
 #include "compat/check/checker.hpp"
 
 #include <algorithm>
-#include <ranges>
 
 #include "base/text.hpp"
 #include "compat/check/fault.hpp"
@@ -100,8 +99,10 @@ std::vector<Checker::Pass::SecondRun> Checker::Pass::prepare(const Kernel& live,
                                                              const std::vector<Twin>& twins) {
   core::Device& device = *checker_.platform_.device;
   const std::vector<void*> pieces = scratch_.carve(tensor_bytes_of(live, twins));
-  for (auto last = pieces.rbegin(); const core::PortInfo& info : core::ports(live.op) | std::views::reverse) {
-    if (info.transient) all[info.port] = *last++;
+  const std::vector<core::PortInfo> ports = core::ports(live.op);
+  for (auto room = pieces.end() - std::ranges::count_if(ports, &core::PortInfo::transient);
+       const core::PortInfo& info : ports) {
+    if (info.transient) all[info.port] = *room++;
   }
   std::vector<SecondRun> runs;
   for (auto next = pieces.begin(); const Twin& twin : twins) {

@@ -105,8 +105,8 @@ bool apply_in_sole_reader(Rewriter& steps, std::size_t at, std::size_t reader, c
 void apply_in_one_reader(Rewriter& steps, std::size_t at, std::vector<std::size_t> readers,
                          const Accept& accept) {
   const Step apply = steps[at];
-  std::ranges::stable_partition(readers,
-                                [&](std::size_t i) { return steps[i].op.kind == OpKind::kDataGrad; });
+  std::stable_partition(readers.begin(), readers.end(),
+                        [&](std::size_t i) { return steps[i].op.kind == OpKind::kDataGrad; });
   for (const std::size_t reader : readers) {
     Op op = steps[reader].op;
     if (!can_follow_bn_apply(op) || !steps.may_run_unasked(steps[reader]) ||
