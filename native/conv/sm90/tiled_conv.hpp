@@ -9,7 +9,7 @@
 namespace twinfuse::native {
 
 // Nothing for an op that the kernel cannot do.
-Kernels tiled_conv_kernels(const core::Op& op, const gpu::Hardware& hardware);
+Kernels tiled_conv_kernels(const core::Op& whole, const gpu::Hardware& hardware);
 
 inline constexpr int kTileRows = 128;
 inline constexpr int kTileMemory = 224 << 10;  // Shared bytes for the results' tiles and the stages.
