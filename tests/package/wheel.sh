@@ -19,4 +19,5 @@ if readelf --dynamic "$library" | grep -E 'libstdc\+\+|libgcc|RPATH|RUNPATH'; th
   exit 1
 fi
 readelf --section-headers --wide "$library" | grep nv_fatbin >/dev/null
-env -u TWINFUSE_LIBRARY PYTHONPATH="$work/site" "$python" "$root/examples/fuse_resnet.py"
+env -u TWINFUSE_LIBRARY PYTHONPATH="$work/site" PYTHONPYCACHEPREFIX="$build/python-tests/bytecode" \
+  "$python" "$root/examples/fuse_resnet.py"
