@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,14 @@ from twinfuse.torch import _race
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "timed_choice: lets a region that is slower than PyTorch stay unfused")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk all that PyTorch has imported.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton reports what outlives it as leaks.
 
 
 @pytest.fixture

@@ -122,12 +122,9 @@ def assert_really_fused(model):
 def error(tensors, exact):
     """Relative, in the norm over all floating-point tensors."""
     assert tensors.keys() == exact.keys()
-    pairs = [(tensors[name].double(), each) for name, each in exact.items() if each.is_floating_point()]
-    return (
-        (sum((a - b).square().sum() for a, b in pairs) / sum(b.square().sum() for _, b in pairs))
-        .sqrt()
-        .item()
-    )
+    pairs = [(tensors[name], each) for name, each in exact.items() if each.is_floating_point()]
+    squares = sum((a.double() - b).norm().square() for a, b in pairs)
+    return (squares / sum(b.norm().square() for _, b in pairs)).sqrt().item()
 
 
 def errors_against_f64(model, batches, autocast=None):
