@@ -11,7 +11,7 @@ if grep -El '__CUDA_ARCH__ *[<>=]' "$root"/{compat,native,src,train_demo} -r | g
 fi
 cmake -S "$root" -B "$work" -G Ninja -DTWINFUSE_TESTS=OFF -DTWINFUSE_PROGRAMS=OFF -DTWINFUSE_WERROR=ON \
   -DCMAKE_CUDA_ARCHITECTURES='75-real;80-real'
-objects=()
+objects=(native/CMakeFiles/twinfuse_hopper.dir/conv/sm90/halo/convolution.cu.o) # No other build optimizes it.
 for file in "$root"/native/stem/*.cu "$root"/native/conv/{halo,linear}/*.cu; do
   objects+=("native/CMakeFiles/twinfuse_native.dir/${file#"$root"/native/}.o")
 done
