@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/device.hpp"
-#include "ops/op.hpp"
+#include "ops/ports.hpp"
 
 namespace twinfuse::compat {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "compat/definition/raw.hpp"
-#include "ops/op.hpp"
+#include "ops/ports.hpp"
 
 namespace twinfuse::core {
 

@@ -7,6 +7,10 @@
 
 namespace twinfuse::native {
 
+inline int ceil_div(std::int64_t count, std::int64_t size) {
+  return static_cast<int>((count + size - 1) / size);
+}
+
 // Divides numbers below 2^31 with one multiplication, where a GPU's division takes twenty instructions.
 class Divisor {
  public:

@@ -6,13 +6,10 @@
 #include <algorithm>
 #include <vector>
 
+#include "native/common/divisor.hpp"
 #include "ops/geometry.hpp"
 
 namespace twinfuse::native {
-
-inline int ceil_div(std::int64_t count, std::int64_t size) {
-  return static_cast<int>((count + size - 1) / size);
-}
 
 // The sizes that cut `count` into equal pieces, up to `most`.
 inline std::vector<int> even_cuts(int count, int most) {

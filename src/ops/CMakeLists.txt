@@ -1,1 +1,1 @@
-twinfuse_library(ops SOURCES backend.cpp decompose.cpp describe.cpp group.cpp op.cpp options.cpp program.cpp report.cpp USES base)
+twinfuse_library(ops SOURCES backend.cpp decompose.cpp describe.cpp group.cpp options.cpp ports.cpp program.cpp report.cpp USES base)

@@ -33,6 +33,7 @@ struct Geometry {
   bool is_pointwise() const {
     return r == 1 && s == 1 && stride_h == 1 && stride_w == 1 && groups == 1 && p() == h && q() == w;
   }
+  bool is_linear() const { return is_pointwise() && h * w == 1; }
   bool is_depthwise() const { return groups > 1 && groups == c; }
   bool pads_unequally() const { return pad_top != pad_bottom || pad_left != pad_right; }
   bool operator==(const Geometry&) const = default;

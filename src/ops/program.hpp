@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "ops/op.hpp"
+#include "ops/ports.hpp"
 
 namespace twinfuse::core {
 

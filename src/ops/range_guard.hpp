@@ -2,7 +2,7 @@
 // keeps them finite beyond that, and leaves a note where the host finds it without waiting for the device.
 #pragma once
 
-#include "ops/op.hpp"
+#include "ops/ports.hpp"
 
 namespace twinfuse::core {
 

@@ -19,7 +19,7 @@ bool is_one_by_one(const Op& op, OpKind kind) {
   return op.kind == kind && g.r * g.s == 1 && g.groups == 1 && g.stride_h * g.stride_w == 1;
 }
 
-bool is_linear(const Op& op, OpKind kind) { return is_one_by_one(op, kind) && op.shape.h * op.shape.w == 1; }
+bool is_linear(const Op& op, OpKind kind) { return op.kind == kind && op.shape.is_linear(); }
 
 bool is_depthwise(const Op& op, OpKind kind) { return op.kind == kind && op.shape.is_depthwise(); }
 

@@ -114,14 +114,14 @@ Planned apply(const Chosen& chosen, const PlanRequest& request, bool across_memb
   std::vector<std::vector<CandidateReport>> rejected = chosen.rejected_forms;
   rejected.resize(chosen.forms.size());
   std::map<std::string, std::string> notes;
-  std::size_t asked = 0;
   FusionNames names;
   fuse(planned.lowered, across_members, [&](const Fusion& fusion) {
-    const std::size_t i = asked++;
-    if (i < chosen.rejected_fusions.size())
-      compat::add_once(rejected[fusion.member], chosen.rejected_fusions[i]);
-    const bool fused = chosen.fusions.contains(names.next(fusion)) &&
-                       !(request.spoils_moments && fusion.saves_only_a_launch);
+    const std::string name = names.next(fusion);
+    if (const auto lost = chosen.rejected_fusions.find(name); lost != chosen.rejected_fusions.end())
+      compat::add_once(rejected[fusion.member], lost->second);
+    const auto finalizes = [](const core::Op& op) { return op.attached.finalize; };
+    const bool fused = chosen.fusions.contains(name) &&
+                       !(request.spoils_moments && std::ranges::any_of(fusion.fused, finalizes));
     if (fused) notes[fusion.layer] += core::text(", ", fusion.rule);
     return fused;
   });

@@ -182,8 +182,9 @@ class Search {
         record =
             &(decided_[key(fusion)] = record_of({wins ? 1 : 0}, wins ? fusion.fused : fusion.apart, seen));
       }
-      if (const std::string name = names.next(fusion); record->schedule[0] != 0) chosen.fusions.insert(name);
-      chosen.rejected_fusions.push_back(record->rejected);
+      const std::string name = names.next(fusion);
+      if (record->schedule[0] != 0) chosen.fusions.insert(name);
+      chosen.rejected_fusions[name] = record->rejected;
       return record->schedule[0] != 0;
     });
   }

@@ -22,7 +22,8 @@ struct Chosen {
   std::vector<Forms> forms;            // For each block.
   std::set<std::string> fusions = {};  // The accepted ones, as FusionNames has them.
   // The fused ops that are not to be had, of the alternatives that lost. Both are empty without a search.
-  std::vector<std::vector<CandidateReport>> rejected_forms = {}, rejected_fusions = {};
+  std::vector<std::vector<CandidateReport>> rejected_forms = {};
+  std::map<std::string, std::vector<CandidateReport>> rejected_fusions = {};
 };
 
 Chosen search(compat::Selector::Session& session, const compat::Policy& policy, const core::Network& network,

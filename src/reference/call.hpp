@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "ops/op.hpp"
+#include "ops/ports.hpp"
 
 namespace twinfuse::reference {
 

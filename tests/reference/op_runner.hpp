@@ -6,7 +6,7 @@
 #include <map>
 #include <vector>
 
-#include "ops/op.hpp"
+#include "ops/ports.hpp"
 
 namespace twinfuse::reference {
 

@@ -7,7 +7,7 @@
 #include <optional>
 #include <set>
 
-#include "ops/op.hpp"
+#include "ops/ports.hpp"
 
 namespace twinfuse::test {
 

@@ -9,7 +9,7 @@
 #include <string>
 
 #include "base/text.hpp"
-#include "ops/op.hpp"
+#include "ops/ports.hpp"
 
 namespace twinfuse::stand_in {
 

@@ -6,7 +6,7 @@
 #include <span>
 #include <string_view>
 
-#include "ops/op.hpp"
+#include "ops/ports.hpp"
 
 namespace twinfuse::shim {
 

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "native/conv/axis.hpp"
-
 namespace twinfuse::native::depthwise {
 namespace {
 

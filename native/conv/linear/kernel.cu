@@ -1,7 +1,7 @@
 // A block makes 16 x 16 results, and its warps share out the terms of their sums.
+#include "native/common/divisor.hpp"
 #include "native/common/mma.cuh"
 #include "native/common/stages.cuh"
-#include "native/conv/axis.hpp"
 #include "native/conv/linear/offer.hpp"
 
 namespace twinfuse::native {

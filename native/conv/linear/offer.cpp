@@ -13,8 +13,8 @@ using core::OpKind;
 bool is_small_linear(const Op& op) {
   constexpr std::int64_t kLongestSum = 4096, kMostWeights = 1 << 18;
   const core::Geometry& g = op.shape;
-  if (!core::is_16_bit(op.dtype) || !g.is_pointwise() || g.h * g.w != 1 || g.n == 0 ||
-      std::max({g.n, g.c, g.k}) > kLongestSum || g.c * g.k > kMostWeights)
+  if (!core::is_16_bit(op.dtype) || !g.is_linear() || g.n == 0 || std::max({g.n, g.c, g.k}) > kLongestSum ||
+      g.c * g.k > kMostWeights)
     return false;
   if (op.kind == OpKind::kDataGrad || op.kind == OpKind::kWeightGrad) return op == op.bare();
   return op.kind == OpKind::kConvForward && op.epilogue.affine != core::Affine::kScaleBias &&

@@ -6,8 +6,8 @@
 
 #include <array>
 
+#include "native/common/divisor.hpp"
 #include "native/common/members.hpp"
-#include "native/conv/axis.hpp"
 
 namespace twinfuse::native {
 

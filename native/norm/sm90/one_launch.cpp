@@ -4,7 +4,7 @@
 
 #include "base/numeric.hpp"
 #include "base/text.hpp"
-#include "native/conv/axis.hpp"
+#include "native/common/divisor.hpp"
 #include "ops/options.hpp"
 
 namespace twinfuse::native {

@@ -1,4 +1,4 @@
-#include "ops/op.hpp"
+#include "ops/ports.hpp"
 
 #include <algorithm>
 
