@@ -9,8 +9,8 @@ twinfuse_library(native
           conv/sm90/tensor_map.cpp conv/sm90/tiled_conv.cpp conv/sm90/tiled_products.cpp
           inspector/columns.cu inspector/inspector.cpp inspector/kernels.cu inspector/pairs.cu inspector/sums.cu
           inspector/tasks.cu
-          norm/gradient.cu norm/gram.cu norm/layer_norm.cu norm/legacy_tail.cu norm/sm90/one_launch.cpp
-          norm/statistics.cu norm/tail.cu
+          norm/excitation.cu norm/gradient.cu norm/gram.cu norm/layer_norm.cu norm/legacy_tail.cu
+          norm/sm90/one_launch.cpp norm/statistics.cu norm/tail.cu
           pooling/image_sums.cu pooling/pooling.cu pooling/resampling.cu
           stem/forward.cu stem/offer.cpp stem/pooling.cu stem/sm90/offer.cpp stem/weight_gradient.cu
   USES base ops device definition gpu)

@@ -34,8 +34,8 @@ bool is_known(const Op& op) {
                         &Op::slices, &Op::companion, &Op::attached, &P::affine, &P::unpool, &P::excited,
                         &P::activation, &P::fork, &P::factor, &P::moments, &P::shifted, &E::corrected,
                         &E::affine, &E::alpha, &E::factor, &E::residual, &E::residual_alpha, &E::accumulate,
-                        &E::spread, &E::activation, &E::activates_first, &E::pivoted, &E::moments,
-                        &E::bn_sums>(op);
+                        &E::spread, &E::activation, &E::activates_first, &E::pivoted, &E::relative,
+                        &E::moments, &E::bn_sums>(op);
 }
 
 bool takes_slices(const Op& op) {
@@ -163,7 +163,13 @@ class NativeBackend final : public core::Backend {
         if (op.epilogue.accumulate || op.epilogue.bn_sums) return kernel(op, launch_gradient_epilogue, true);
         [[fallthrough]];
       case OpKind::kBnApply:
-        return op.prologue.unpool ? Kernels{} : kernel(op, launch_gradient_apply);
+        if (op.prologue.unpool || (op.prologue.excited && !can_excite(op))) return {};
+        return kernel(op, launch_gradient_apply);
+      case OpKind::kPlaneSums:
+        if (!can_excite(op)) return {};
+        return {{"plane sums kernel", plane_sum_bytes(op, hardware_.multiprocessors), launch_plane_sums}};
+      case OpKind::kExcitedSums:
+        return can_excite(op) ? kernel(op, launch_excited_sums) : Kernels{};
       case OpKind::kBnSums:
       case OpKind::kBiasGrad:
         return op.prologue.unpool ? Kernels{} : kernel(op, launch_gradient_sums, true);
@@ -212,7 +218,8 @@ class NativeBackend final : public core::Backend {
   // One thread for all pixels of a channel is too few for a large image.
   Kernels global_pool(const Op& op) const {
     constexpr std::int64_t kFewPixels = 128;
-    if (op.prologue.affine) return op.half_scale || op.slices.y.pitch != 0 ? Kernels{} : image_sums(op);
+    if (op.prologue.affine || op.epilogue.relative)
+      return op.half_scale || op.slices.y.pitch != 0 ? Kernels{} : image_sums(op);
     return op.shape.h * op.shape.w > kFewPixels && op.slices.y.pitch == 0 ? image_sums(op)
                                                                           : kernel(op, launch_pooling);
   }

@@ -44,6 +44,9 @@ void launch_resampling(const Launch& launch);         // kResample, kResampleGra
 // kFactorGrad, alone or as the companion of the product's other gradient; and kAvgPool of large images.
 void launch_image_sums(const Launch& launch);
 std::size_t image_sum_bytes(const core::Op& op);
+void launch_plane_sums(const Launch& launch);
+std::size_t plane_sum_bytes(const core::Op& op, int multiprocessors);
+void launch_excited_sums(const Launch& launch);
 void launch_layer_norm(const Launch& launch);  // Both directions.
 void launch_direct_convolution(const Launch& launch);
 

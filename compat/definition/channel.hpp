@@ -72,6 +72,8 @@ TWINFUSE_PORTABLE Sources sources_of(const Problem& problem) {
     case OpKind::kFinalize:
     case OpKind::kFill:
     case OpKind::kFactorGrad:
+    case OpKind::kPlaneSums:
+    case OpKind::kExcitedSums:
     case OpKind::kMaxPool:
     case OpKind::kPoolArgmax:
     case OpKind::kMaxPoolGrad:

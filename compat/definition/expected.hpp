@@ -1,6 +1,7 @@
 // The expected value of any output element but a convolution's own.
 #pragma once
 
+#include "compat/definition/excitation.hpp"
 #include "compat/definition/gram.hpp"
 #include "compat/definition/layer_norm.hpp"
 #include "compat/definition/pooling.hpp"
@@ -69,7 +70,9 @@ TWINFUSE_PORTABLE Expected channel_output(const Problem& problem, Port port, std
   if (port == Port::kDGamma || port == Port::kDBeta || port == Port::kSums)
     return gradient_sum(problem, port, c);
   const bool coefficient = port == Port::kCoefDy || port == Port::kCoefX || port == Port::kCoefBias;
-  return coefficient ? gradient_coefficient(problem, port, c) : finalized(problem, port, c);
+  if (!coefficient) return finalized(problem, port, c);
+  return gradient_coefficient(problem, port, c, gradient_sum(problem, Port::kDBeta, c),
+                              gradient_sum(problem, Port::kDGamma, c));
 }
 
 // Whether an output is defined through a Channel, by expected_in_channel or convolution_result.
@@ -90,7 +93,8 @@ TWINFUSE_PORTABLE Expected expected_in_channel(const auto& channel, Port port, c
   if (kind == kConvForward || kind == kActivationMask)  // A mask.
     return {(channel.general ? channel.op.activation().kinks().inside(at.x) : !(at.x <= 0)) ? 1.0 : 0.0};
   if (kind == kActivationGrad || kind == kTailGrad || kind == kBnApply) {
-    const bool as_given = kind == kBnApply && channel.op.gate() == Gate::kNone;
+    const bool as_given =
+        kind == kBnApply && channel.op.gate() == Gate::kNone && !channel.op.prologue.excited;
     const Expected g = as_given ? Expected{at.dy} : gated(channel, port, at);
     if (kind == kBnApply) return applied_coefficients(channel, at, g);
     return kind == kTailGrad && port != Port::kDz ? batch_norm_gradient(channel, at, g, means) : g;
@@ -112,6 +116,8 @@ TWINFUSE_PORTABLE Expected expected(const Problem& problem, Port port, std::int6
   if (kind == kResample || kind == kResampleGrad) return resampled(problem, static_cast<std::uint32_t>(i));
   if (kind == kShuffle) return shuffled(problem, static_cast<std::uint32_t>(i));
   if (kind == kFactorGrad) return factor_gradient(problem, i);
+  if (kind == kPlaneSums) return plane_sum(problem, port, i);
+  if (kind == kExcitedSums) return excited_sum(problem, port, i);
   if (kind == kFill) return {rounded(problem.op.dtype, problem.op.epilogue.alpha)};
   return channel_output(problem, port, i);
 }

@@ -33,10 +33,16 @@ TWINFUSE_PORTABLE Expected arriving(const Channel& channel, const Element& at) {
   return {rounded(op.dtype, sum.value), is_16_bit(op.dtype) ? 0 : sum.tolerance};
 }
 
+TWINFUSE_PORTABLE bool is_unrounded(const Op& op) {
+  return op.kind == OpKind::kBnApply && op.prologue.excited;
+}
+
 // With general stages: that gradient after the gate, and unless it is for dz after the factor too.
 TWINFUSE_PORTABLE Expected after_stages(const Channel& channel, Port port, const Element& at) {
   const Expected given = channel.op.prologue.excited ? excited(channel, at) : arriving(channel, at);
-  const Expected gated = as_stored(channel.op.dtype, times_derivative(channel, at, given));
+  const Expected computed = times_derivative(channel, at, given);
+  if (is_unrounded(channel.op)) return computed;
+  const Expected gated = as_stored(channel.op.dtype, computed);
   return port == Port::kDz ? gated : times_factor(channel, at.row, gated);
 }
 
@@ -118,15 +124,14 @@ TWINFUSE_PORTABLE Expected gradient_sum(const Problem& problem, Port port, std::
   return {sum, tolerance};
 }
 
-TWINFUSE_PORTABLE Expected gradient_coefficient(const Problem& problem, Port port, std::int64_t c) {
+TWINFUSE_PORTABLE Expected gradient_coefficient(const Problem& problem, Port port, std::int64_t c,
+                                                Expected dbeta, Expected dgamma) {
   const double math = 16 * problem.math_unit(), invstd = problem.input(Port::kInvStd, c);
   const double scale = problem.input(Port::kGamma, c) * invstd, floor = smallest(DType::kF32);
   if (port == Port::kCoefDy) return {scale, math * fabs(scale) + floor};
   const double per_row = -scale / static_cast<double>(problem.op.shape.rows());
-  const Expected dgamma = gradient_sum(problem, Port::kDGamma, c);
   const Expected slope{per_row * invstd * dgamma.value, fabs(per_row * invstd) * dgamma.tolerance + floor};
   if (port == Port::kCoefX) return slope;
-  const Expected dbeta = gradient_sum(problem, Port::kDBeta, c);
   const double mean = problem.input(Port::kMean, c);
   return {per_row * dbeta.value - slope.value * mean,
           fabs(per_row) * dbeta.tolerance + slope.tolerance * fabs(mean) + floor};
@@ -136,7 +141,7 @@ TWINFUSE_PORTABLE Expected gradient_coefficient(const Problem& problem, Port por
 TWINFUSE_PORTABLE Expected gated(const auto& channel, Port port, const Element& at) {
   if (channel.general) {
     const auto [value, slack] = after_stages(channel, port, at);
-    return {value, channel.problem.storage(value) + 4 * slack};
+    return {value, (is_unrounded(channel.op) ? 0 : channel.problem.storage(value)) + 4 * slack};
   }
   const Decision gate = channel.gate(at);
   const Op& op = channel.op;

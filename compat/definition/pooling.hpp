@@ -103,7 +103,8 @@ TWINFUSE_PORTABLE Expected max_pool_gradient(const Channel& channel, std::uint32
   return {sum, problem.storage(sum) + 16 * problem.math_unit() * size};
 }
 
-TWINFUSE_PORTABLE Expected average_pooled(const Problem& problem, std::int64_t i) {
+// Before it is rounded.
+TWINFUSE_PORTABLE Expected image_mean(const Problem& problem, std::int64_t i) {
   const Geometry& g = problem.op.shape;
   const std::int64_t pixels = g.h * g.w;
   double sum = 0, slack = 0;
@@ -112,8 +113,16 @@ TWINFUSE_PORTABLE Expected average_pooled(const Problem& problem, std::int64_t i
     sum += x.value;
     slack += 4 * x.tolerance + 128 * problem.math_unit() * fabs(x.value);
   }
-  const double mean = sum / static_cast<double>(pixels);
-  return {mean, problem.storage(mean) + slack / static_cast<double>(pixels)};
+  return {sum / static_cast<double>(pixels), slack / static_cast<double>(pixels)};
+}
+
+TWINFUSE_PORTABLE Expected average_pooled(const Problem& problem, std::int64_t i) {
+  Expected mean = image_mean(problem, i);
+  if (problem.op.epilogue.relative) {
+    const Expected first = image_mean(problem, i % problem.op.shape.c);
+    mean = {first.value - mean.value, first.tolerance + mean.tolerance};
+  }
+  return {mean.value, problem.storage(mean.value) + mean.tolerance};
 }
 
 TWINFUSE_PORTABLE Expected average_pool_gradient(const Problem& problem, std::int64_t i) {

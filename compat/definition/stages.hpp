@@ -73,7 +73,8 @@ TWINFUSE_PORTABLE Expected excited(const Channel& channel, const Element& at) {
   const auto pixels = static_cast<std::uint32_t>(problem.op.shape.h * problem.op.shape.w);
   const std::uint32_t i = channel.index(at.row / pixels);
   const auto stored = [&](double value, double roundings, double slack = 0) {
-    return as_stored(dtype, {value, slack + roundings * problem.math_unit() * fabs(value)});
+    const Expected computed{value, slack + roundings * problem.math_unit() * fabs(value)};
+    return problem.op.kind == OpKind::kBnApply ? computed : as_stored(dtype, computed);
   };
   const Expected product = stored(at.dy * problem.input(Port::kFactor, i), 2),
                  share = stored(problem.input(Port::kZ, i) / pixels, 4);

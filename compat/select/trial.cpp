@@ -18,8 +18,9 @@ bool convolves(const core::Op& op) {
 bool minds_flat_data(const core::Op& op) {
   if (op.is_group()) return std::ranges::any_of(core::members(op), minds_flat_data, &core::Member::op);
   if (op.kind == core::OpKind::kFinalize) return op.moments() == core::Moments::kCentred;
-  return !op.is_layer_norm() && (core::takes_statistics(op) || core::takes_gradient_sums(op) ||
-                                 core::sums_over_rows(op) || op.kind == core::OpKind::kFactorGrad);
+  return !op.is_layer_norm() &&
+         (core::takes_statistics(op) || core::takes_gradient_sums(op) || core::sums_over_rows(op) ||
+          op.kind == core::OpKind::kFactorGrad || op.kind == core::OpKind::kPlaneSums);
 }
 
 Trial::Trial(const Platform& platform, TrialMemory& memory, const core::Op& op, bool repeatable)

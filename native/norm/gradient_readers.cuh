@@ -99,14 +99,18 @@ class RecomputingReader : public GatedReader<P, core::Gate::kRecompute> {
 
   __device__ __forceinline__ P gradient(const typename Base::Loaded& loaded, unsigned /*row*/,
                                         float (&g)[P::kSize]) const {
+#pragma unroll
+    for (int i = 0; i < P::kSize; ++i) g[i] = loaded.dy[i];
+    gate(loaded, g);
+    return round_all<P>(g);
+  }
+
+ protected:
+  __device__ __forceinline__ void gate(const typename Base::Loaded& loaded, float (&g)[P::kSize]) const {
     float u[P::kSize];
 #pragma unroll
-    for (int i = 0; i < P::kSize; ++i) {
-      g[i] = loaded.dy[i];
-      u[i] = this->recomputed(loaded, i);
-    }
+    for (int i = 0; i < P::kSize; ++i) u[i] = this->recomputed(loaded, i);
     chain_all(this->launch_.op.activation().with(core::Gate::kRecompute), u, 0, g);
-    return round_all<P>(g);
   }
 };
 
@@ -130,11 +134,20 @@ class ExcitedReader : public RecomputingReader<P> {
             P::load(this->launch_.args[Port::kZ], this->sweep_.template at<P>(image))};
   }
 
-  __device__ __forceinline__ P gradient(Loaded loaded, unsigned row, float (&g)[P::kSize]) const {
-    const P product = P::of([&](int i) { return loaded.dy[i] * loaded.factor[i]; }),
-            share = P::of([&](int i) { return loaded.pooled[i] * per_pixel_; });
-    loaded.dy = P::of([&](int i) { return product[i] + share[i]; });
-    return Base::gradient(loaded, row, g);
+  __device__ __forceinline__ P gradient(const Loaded& loaded, unsigned /*row*/, float (&g)[P::kSize]) const {
+    if (this->launch_.op.kind == core::OpKind::kBnApply) {
+#pragma unroll
+      for (int i = 0; i < P::kSize; ++i)
+        g[i] = fmaf(loaded.dy[i], loaded.factor[i], loaded.pooled[i] * per_pixel_);
+    } else {
+      const P product = P::of([&](int i) { return loaded.dy[i] * loaded.factor[i]; }),
+              share = P::of([&](int i) { return loaded.pooled[i] * per_pixel_; });
+#pragma unroll
+      for (int i = 0; i < P::kSize; ++i) g[i] = product[i] + share[i];
+      round_all<P>(g);
+    }
+    this->gate(loaded, g);
+    return this->launch_.op.kind == core::OpKind::kBnApply ? P{} : round_all<P>(g);
   }
 
  private:

@@ -74,6 +74,7 @@ struct AddChunks {
   DType dtype;
   unsigned channels, together;  // How many there are, and how many of them go into one value.
   double share;
+  bool relative;
 
   __host__ __device__ unsigned team() const { return chunks.per_image * together > 16 ? 32 : 1; }
   __host__ __device__ std::int64_t count() const {
@@ -83,11 +84,13 @@ struct AddChunks {
   __device__ void apply(std::int64_t item) const {
     const unsigned index = static_cast<unsigned>(team() > 1 ? item / 32 : item), lane = item & (team() - 1),
                    values = channels / together;
-    const double2* const own =
-        parts + std::size_t{index / values} * chunks.per_image * channels + index % values;
+    const double2 *const first = parts + index % values, *const own = first + std::size_t{index / values} *
+                                                                                  chunks.per_image * channels;
     double total = 0;
-    for (unsigned i = lane; i < chunks.per_image * together; i += team())
-      total += own[i / together * channels + i % together].x;
+    for (unsigned i = lane; i < chunks.per_image * together; i += team()) {
+      const unsigned at = i / together * channels + i % together;
+      total += relative ? first[at].x - own[at].x : own[at].x;
+    }
     for (unsigned distance = 1; distance < team(); distance *= 2)
       total += __shfl_xor_sync(~0U, total, distance);
     if (lane == 0) core::store(result, dtype, index, total * share);
@@ -112,10 +115,10 @@ void launch_image_sums(const Launch& launch) {
   });
   const Port result = pools ? Port::kY : Port::kDFactor;
   const auto channels = static_cast<unsigned>(op.shape.c);
-  start_each(launch,
-             AddChunks{chunks, static_cast<const double2*>(launch.workspace), launch.args[result],
-                       core::port_dtype(op, result), channels,
-                       op.factor() == core::Factor::kImage ? channels : 1, pools ? 1.0 / chunks.pixels : 1});
+  start_each(launch, AddChunks{chunks, static_cast<const double2*>(launch.workspace), launch.args[result],
+                               core::port_dtype(op, result), channels,
+                               op.factor() == core::Factor::kImage ? channels : 1,
+                               pools ? 1.0 / chunks.pixels : 1, op.epilogue.relative});
 }
 
 }  // namespace twinfuse::native

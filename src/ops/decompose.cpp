@@ -14,6 +14,7 @@ class Peeler {
 
   // From the outside in: the epilogue's stages backwards, then the prologue's, then a core that has parts.
   bool peel() {
+    if (op_.kind == OpKind::kBnApply && op_.prologue.excited) return slices();  // Its parts would round.
     return group() || slices() || moments() || saved_for_backward() || convolution_epilogue() ||
            activation() || factor_of_data_gradient() || correction() || spread_addend() ||
            gradient_epilogue() || gradient_sums() || norm_prologue() || unpool() || excitation() ||

@@ -31,7 +31,7 @@ std::string stages_text(const Op& op) {
   const Epilogue& after = op.epilogue;
   const ActivationStage activation = op.activation();
   const bool is_activation = op.kind == OpKind::kActivationMask || op.kind == OpKind::kActivationGrad;
-  const bool forward = !is_activation && op.kind != OpKind::kDataGrad;
+  const bool forward = !is_activation && op.kind != OpKind::kDataGrad && op.kind != OpKind::kPlaneSums;
   const std::string applied =
       forward && after.activation.present() ? text("+", name(after.activation.function)) : "";
   return text(before.affine ? "prologue+" : "", before.unpool ? "max_pool_grad+" : "",
@@ -39,12 +39,12 @@ std::string stages_text(const Op& op) {
               is_activation ? text(activation.present() ? name(activation.function) : "copy", "_") : "",
               name(op.kind), after.corrected ? "+correction" : "",
               after.accumulate || after.spread > 0 || (before.shifted && op.is_exchange()) ? "+add" : "",
-              op.kind == OpKind::kConvForward && after.moments != Moments::kNone ? "+stats" : "",
               after.bn_sums ? "+bn_sums" : "", pick(after.affine, {"", "+bias", "+scale+bias"}),
               after.activates_first ? applied : "",
               op.factor() != Factor::kNone && op.kind != OpKind::kFactorGrad ? "+multiply" : "",
               pick(after.residual, {"", "+add", "+scaled_add"}), after.activates_first ? "" : applied,
-              before.fork ? "+fork" : "",
+              op.kind == OpKind::kConvForward && after.moments != Moments::kNone ? "+stats" : "",
+              before.fork ? "+fork" : "", after.relative ? "+relative" : "",
               after.pivoted || (before.shifted && !op.is_exchange()) ? "+pivot" : "");
 }
 
@@ -134,6 +134,10 @@ std::string_view name(OpKind kind) {
       return "bias_grad";
     case OpKind::kFactorGrad:
       return "factor_grad";
+    case OpKind::kPlaneSums:
+      return "plane_sums";
+    case OpKind::kExcitedSums:
+      return "excited_sums";
     case OpKind::kMaxPool:
       return "max_pool";
     case OpKind::kPoolArgmax:

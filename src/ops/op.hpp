@@ -32,6 +32,10 @@ enum class OpKind {
   kBnApply,         // dx = coef_dy * g + coef_x * x + coef_bias; its only gate is kRecompute
   kBiasGrad,        // dbeta = sum(dy)
   kFactorGrad,      // dfactor = sum(dy * x) over all that shares a value of the prologue's factor
+  // The sums of a training norm that a squeeze-excite follows, in one pass. With u = xhat * gamma + beta, and
+  // f the epilogue's activation, each image gets dfactor = sum(dy * f(u)) and four products:
+  kPlaneSums,    // the sums of dy f'(u), of dy f'(u) (x - mean), of f'(u), and of f'(u) (x - mean)
+  kExcitedSums,  // From those: what kBnSums gives for Prologue::excited, with no rounding of g.
   kMaxPool,     // y, and argmax = row * s + column in the window: the first maximum, or the last NaN. After a
                 // prologue, any that is the maximum within rounding.
   kPoolArgmax,  // That argmax alone.
@@ -107,6 +111,8 @@ TWINFUSE_PORTABLE constexpr Family family_of(OpKind kind) {
     case OpKind::kActivationMask:
     case OpKind::kBiasGrad:
     case OpKind::kFactorGrad:
+    case OpKind::kPlaneSums:
+    case OpKind::kExcitedSums:
     case OpKind::kAvgPool:
     case OpKind::kAvgPoolGrad:
       break;
@@ -231,6 +237,9 @@ struct Op {
 
   bool operator==(const Op&) const = default;
 };
+
+// kPlaneSums' products are [n, kPlaneSumCount, 1, c].
+inline constexpr int kPlaneSumCount = 4;
 
 // Of the factor for channel c of a row. An image has `pixels` rows.
 TWINFUSE_PORTABLE std::uint32_t factor_index(Factor factor, std::uint32_t row, std::uint32_t c,

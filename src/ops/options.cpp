@@ -74,6 +74,8 @@ bool is_known_to_cudnn(const Op& op) {
     case kFill:
     case kBiasGrad:
     case kFactorGrad:
+    case kPlaneSums:
+    case kExcitedSums:
     case kPoolArgmax:
     case kMaxPoolGrad:
     case kSyncFinalize:

@@ -233,6 +233,7 @@ std::vector<PortInfo> own_ports(const Op& op) {
       list.read(op.prologue.unpool ? pooled() : all, {kDy});
       list.read(all, {kX});
       if (op.prologue.unpool) list.read(pooled(), {kArgmax});
+      if (op.prologue.excited) list.read({g.n, 1, 1, g.c}, {kFactor, kZ});
       if (op.gate() == Gate::kRecompute) list.read(each, {kMean, kInvStd, kGamma, kBeta});
       list.read(each, {kCoefDy, kCoefX, kCoefBias});
       list.add(op.epilogue.accumulate ? Access::kUpdate : Access::kWrite, all, {kDx});
@@ -252,6 +253,18 @@ std::vector<PortInfo> own_ports(const Op& op) {
       list.read(all, {kDy, kX});
       if (op.prologue.affine) list.read(each, {kScale, kBias});
       list.factor(Access::kWrite, kDFactor);
+      break;
+    case OpKind::kPlaneSums:
+      list.read(all, {kDy, kX});
+      list.read(each, {kMean, kInvStd, kGamma, kBeta});
+      list.write({g.n, 1, 1, g.c}, {kDFactor});
+      list.write({g.n, kPlaneSumCount, 1, g.c}, {kProducts});
+      break;
+    case OpKind::kExcitedSums:
+      list.read({g.n, kPlaneSumCount, 1, g.c}, {kProducts});
+      list.read({g.n, 1, 1, g.c}, {kFactor, kZ});
+      list.read(each, {kMean, kInvStd, kGamma});
+      list.write(each, {kDGamma, kDBeta, kCoefDy, kCoefX, kCoefBias});
       break;
     case OpKind::kResample:
       list.read(all, {kX});

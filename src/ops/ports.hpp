@@ -65,7 +65,7 @@ enum class PortClass {
   kFactor,     // See Factor.
   kScale,      // One value a channel, in Op::scale_dtype.
   kStatistic,  // One value a channel; a layer norm's mean and invstd have one a row.
-  kMatrix,     // [k, 1, 1, c], as wide as statistics.
+  kMatrix,     // As wide as statistics.
   kBytes,
 };
 

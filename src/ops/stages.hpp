@@ -70,7 +70,8 @@ enum class Affine { kNone, kBias, kScaleBias };
 struct Prologue {
   bool affine = false;  // x * scale + bias, which rounds together with the activation.
   bool unpool = false;  // dy is that of a max pool, whose shape the op has. Never with `fork`.
-  // kTailGrad behind a squeeze-excite: dy * factor + z / (h * w), where both of those are [n, 1, 1, c].
+  // Behind a squeeze-excite: dy * factor + z / (h * w), where both of those are [n, 1, 1, c]. In kTailGrad
+  // each step rounds. In kBnApply none does, nor does the gate, so that g is what kExcitedSums summed.
   bool excited = false;
   ActivationStage activation = {};
   bool fork = false;              // The gradient so far is also written, as dz.
@@ -100,7 +101,9 @@ struct Epilogue {
   ActivationStage activation = {};
   bool activates_first = false;  // kTail applies it before the factor and the residual. It has no gate then.
   bool pivoted = false;          // kTail writes each channel's pivot, and takes it off y.
-  // Sums of the result as it is stored. A convolution's moments exclude all of the above.
+  bool relative = false;         // kAvgPool gives the first image's means less each image's own.
+  // Sums of the result as it is stored. A convolution's moments exclude all of the above but a plain
+  // residual.
   Moments moments = Moments::kNone;
   bool bn_sums = false;  // Those of kBnSums. They come with a gate, and without a factor.
 

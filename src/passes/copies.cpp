@@ -5,6 +5,16 @@
 namespace twinfuse::layers {
 namespace {
 
+// Whether the step uses any of these channels of the tensor. A dense slice stands for all.
+bool touches(const core::Step& step, TensorId tensor, const core::Slice& slice, std::int64_t channels,
+             bool only_writes) {
+  return std::ranges::any_of(core::ports(step.op), [&](const core::PortInfo& info) {
+    const bool overlaps = slice.pitch == 0 || (info.slice.first < slice.first + channels &&
+                                               slice.first < info.slice.first + info.shape.back());
+    return step.tensors[info.port] == tensor && overlaps && (info.writes() || !only_writes);
+  });
+}
+
 // One copy into a slice, or out of one.
 class SliceCopy {
  public:
@@ -58,12 +68,9 @@ class SliceCopy {
   // channels count.
   bool is_used(TensorId tensor, bool after, bool only_writes) const {
     return std::ranges::any_of(steps_.touching(tensor), [&](std::size_t i) {
-      if (i == at_ || (i > at_) != after) return false;
-      return std::ranges::any_of(core::ports(steps_[i].op), [&](const core::PortInfo& info) {
-        const bool overlaps = tensor == narrow_ || (info.slice.first < wide_.slice.first + copy_.op.shape.c &&
-                                                    wide_.slice.first < info.slice.first + info.shape.back());
-        return steps_[i].tensors[info.port] == tensor && overlaps && (info.writes() || !only_writes);
-      });
+      return i != at_ && (i > at_) == after &&
+             touches(steps_[i], tensor, tensor == narrow_ ? core::Slice{} : wide_.slice, copy_.op.shape.c,
+                     only_writes);
     });
   }
 
@@ -83,6 +90,30 @@ class SliceCopy {
   Held wide_;
 };
 
+// A part that goes from a split straight into a concatenation has its gradient in the same channels of both.
+// Their gradients can be one tensor, if nothing else touches the second until the first is dead.
+void share_wide_tensor(Rewriter& steps, std::size_t at, const Accept& accept) {
+  const core::Step copy = steps[at];
+  const TensorId from = copy.tensors[core::Port::kX], to = copy.tensors[core::Port::kY];
+  const core::Slices& slices = copy.op.slices;
+  if (copy.op.kind != core::OpKind::kCopy || copy.op.epilogue != core::Epilogue{} || slices.x.pitch == 0 ||
+      slices.x != slices.y || from == to)
+    return;
+  const auto is_free = [&](TensorId each) { return !steps.is_external(each) && !steps.is_merged(each); };
+  std::vector<std::size_t> before = steps.touching(from), after = steps.touching(to);
+  std::erase(before, at);
+  std::erase(after, at);
+  if (!is_free(from) || !is_free(to) || before.empty() || after.empty() || before.back() >= after.front() ||
+      !steps.is_unchanged(from, at, before.back() + 1))
+    return;
+  for (const std::size_t i : after) {
+    if (i < at && touches(steps[i], to, slices.y, copy.op.shape.c, false)) return;
+  }
+  if (!accept({"passed on in place", copy.layer, steps.member_of(at), false, {copy.op}, {}})) return;
+  steps.erase(at);
+  steps.merge(from, to);
+}
+
 }  // namespace
 
 void fuse_copies(Lowered& lowered, bool across_members, const Accept& accept) {
@@ -92,6 +123,7 @@ void fuse_copies(Lowered& lowered, bool across_members, const Accept& accept) {
     if (SliceCopy::fits(steps[at].op)) SliceCopy(steps, at).offer(across_members, accept);
   }
   steps.finish();
+  apply_rule(lowered, share_wide_tensor, accept);
 }
 
 }  // namespace twinfuse::layers

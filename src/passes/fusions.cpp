@@ -212,10 +212,11 @@ void fuse(Lowered& lowered, bool across_members, const Accept& accept) {
     }
   }
   steps.finish();
-  fuse_squeeze_excite(lowered, accept);
+  fuse_squeeze_excite(lowered, across_members, accept);
   fuse_sums(lowered, accept);
   fuse_copies(lowered, across_members, accept);
   if (!across_members) return;
+  fuse_statistics_of_sums(lowered, accept);
   fuse_pairs(lowered, accept);
   attach_norm_ops(lowered, accept);
 }

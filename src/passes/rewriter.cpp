@@ -117,6 +117,14 @@ core::Binding Rewriter::rewrite(std::size_t step, const core::Op& op, const core
   return made;
 }
 
+core::Binding Rewriter::insert(std::size_t step, const core::Op& op, const core::Binding& tensors) {
+  std::vector<core::Step>& steps = lowered_.program.steps;
+  const core::Binding made = lowered_.program.add(op, tensors, steps[step].layer);
+  inserted_[step].push_back(std::move(steps.back()));
+  steps.pop_back();
+  return made;
+}
+
 void Rewriter::finish() {
   std::vector<TensorId> target(lowered_.program.tensor_bytes.size());
   std::iota(target.begin(), target.end(), 0);
@@ -139,11 +147,13 @@ void Rewriter::finish() {
   std::vector<std::size_t> members;
   std::size_t forward_steps = 0;
   for (std::size_t i = 0; i < size(); ++i) {
-    if (erased_[i]) continue;
-    std::ranges::for_each(steps.emplace_back((*this)[i]).tensors, rename);
-    members.push_back(member_of(i));
-    if (i < lowered_.forward_steps) ++forward_steps;
+    if (const auto before = inserted_.find(i); before != inserted_.end())
+      steps.insert(steps.end(), before->second.begin(), before->second.end());
+    if (!erased_[i]) steps.push_back((*this)[i]);
+    members.resize(steps.size(), member_of(i));
+    if (i < lowered_.forward_steps) forward_steps = steps.size();
   }
+  for (core::Step& step : steps) std::ranges::for_each(step.tensors, rename);
   lowered_.program.steps = std::move(steps);
   lowered_.member_of_step = std::move(members);
   lowered_.forward_steps = forward_steps;

@@ -46,6 +46,8 @@ class Rewriter {
 
   // As Program::add, in the place of a step, and under its name.
   core::Binding rewrite(std::size_t step, const core::Op& op, const core::Binding& tensors);
+  // Likewise in front of a step. It takes no number, and shows only after finish().
+  core::Binding insert(std::size_t step, const core::Op& op, const core::Binding& tensors);
   void rename(std::size_t step, const std::string& layer) { lowered_.program.steps[step].layer = layer; }
   void replace(std::size_t step, core::Step group) { lowered_.program.steps[step] = std::move(group); }
   void erase(std::size_t step) { erased_[step] = true; }
@@ -67,6 +69,7 @@ class Rewriter {
   Lowered& lowered_;
   bool synchronized_;
   std::vector<bool> erased_;
+  std::map<std::size_t, std::vector<core::Step>> inserted_;
   std::vector<std::vector<std::size_t>> steps_of_;  // For each tensor, as the program came.
   std::vector<std::pair<TensorId, TensorId>> merged_;
   std::set<TensorId> is_merged_;

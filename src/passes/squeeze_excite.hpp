@@ -6,6 +6,6 @@ namespace twinfuse::layers {
 
 // A squeeze-excite pools a batch norm's result, and multiplies it by a factor for each image and channel.
 // These rules do without that result and its gradient.
-void fuse_squeeze_excite(Lowered& lowered, const Accept& accept);
+void fuse_squeeze_excite(Lowered& lowered, bool across_members, const Accept& accept);
 
 }  // namespace twinfuse::layers

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/options.hpp"
 #include "passes/rewriter.hpp"
 
 namespace twinfuse::layers {
@@ -41,6 +42,63 @@ void sum_in_convolution(Rewriter& steps, std::size_t at, const Accept& accept) {
   steps.rewrite(*next, fused, conv.tensors.with({{kZ, other}, {kY, sum.tensors[kY]}}));
   steps.rename(*next, conv.layer);
   steps.erase(at);
+}
+
+// A norm with a factor, and the shortcut's norm that adds it, are one pass.
+void sum_of_two_norms(Rewriter& steps, std::size_t at, const Accept& accept) {
+  using E = core::Epilogue;
+  const Step first = steps[at];
+  if (first.op.kind != OpKind::kTail || first.op.factor() == core::Factor::kNone ||
+      !core::has_only<&E::factor>(first.op))
+    return;
+  const auto next = reader_to_join(steps, at, kY);
+  if (!next) return;
+  const Step sum = steps[*next];
+  Op fused = sum.op;
+  fused.epilogue.factor = first.op.factor();
+  fused.epilogue.residual = core::Residual::kScaled;
+  if (sum.op.kind != OpKind::kTail || sum.tensors[kZ] != first.tensors[kY] ||
+      sum.op.epilogue.residual != core::Residual::kPlain ||
+      !core::has_only<&E::residual, &E::activation>(sum.op) ||
+      !accept(
+          {"with the shortcut's norm", first.layer, steps.member_of(at), false, {first.op, sum.op}, {fused}}))
+    return;
+  steps.rewrite(*next, fused,
+                sum.tensors.with({{kX, first.tensors[kX]},
+                                  {kScale, first.tensors[kScale]},
+                                  {kBias, first.tensors[kBias]},
+                                  {kFactor, first.tensors[kFactor]},
+                                  {kZ, sum.tensors[kX]},
+                                  {kZScale, sum.tensors[kScale]},
+                                  {kZBias, sum.tensors[kBias]}}));
+  steps.erase(at);
+}
+
+// A pre-activation block starts with a norm of the last block's sum.
+void statistics_of_sum(Rewriter& steps, std::size_t at, const Accept& accept) {
+  const Step conv = steps[at];
+  if (conv.op.kind != OpKind::kConvForward || conv.op.has_slices() ||
+      conv.op.epilogue != core::Epilogue{.residual = core::Residual::kPlain})
+    return;
+  for (const std::size_t user : steps.touching(conv.tensors[kY])) {
+    const Step statistics = steps[user];
+    if (statistics.op.kind != OpKind::kStats || statistics.op.moments() != core::Moments::kCentred ||
+        statistics.op.has_slices() || !steps.can_move_up(user, at, {conv.tensors[kY]}))
+      continue;
+    Op fused = conv.op;
+    fused.epilogue.moments = core::Moments::kCentred;
+    if (!accept({"its statistics with the sum before it",
+                 statistics.layer,
+                 steps.member_of(user),
+                 true,
+                 {conv.op, statistics.op},
+                 {fused}}))
+      return;
+    steps.rewrite(at, fused,
+                  conv.tensors.with(
+                      {{kMoment1, statistics.tensors[kMoment1]}, {kMoment2, statistics.tensors[kMoment2]}}));
+    return steps.erase(user);
+  }
 }
 
 void sum_in_norm_gradient(Rewriter& steps, std::size_t at, const Accept& accept) {
@@ -86,8 +144,12 @@ void add_to_original(Rewriter& steps, std::size_t at, const Accept& accept) {
 }  // namespace
 
 void fuse_sums(Lowered& lowered, const Accept& accept) {
-  for (const auto rule : {sum_in_convolution, sum_in_norm_gradient, add_to_original})
+  for (const auto rule : {sum_in_convolution, sum_of_two_norms, sum_in_norm_gradient, add_to_original})
     apply_rule(lowered, rule, accept);
+}
+
+void fuse_statistics_of_sums(Lowered& lowered, const Accept& accept) {
+  apply_rule(lowered, statistics_of_sum, accept);
 }
 
 }  // namespace twinfuse::layers

@@ -1,6 +1,6 @@
 twinfuse_library(reference USES base ops device definition SOURCES
-  activation.cpp backend.cpp batch_norm.cpp batch_norm_grad.cpp call.cpp convolution.cpp gate.cpp gemm.cpp gram.cpp host_device.cpp
-  inspector.cpp layer_norm.cpp parallel.cpp pointwise.cpp pooling.cpp resampling.cpp)
+  activation.cpp backend.cpp batch_norm.cpp batch_norm_grad.cpp call.cpp convolution.cpp excitation.cpp gate.cpp gemm.cpp
+  gram.cpp host_device.cpp inspector.cpp layer_norm.cpp parallel.cpp pointwise.cpp pooling.cpp resampling.cpp)
 target_link_libraries(twinfuse_reference PRIVATE Eigen3::Eigen Threads::Threads)
 
 # Without contraction, x * scale + bias rounds alike in forward and backward. Eigen's products still use FMA.

@@ -38,7 +38,11 @@ void dispatch(const Call<T>& call) {
     case kBnSums:
       return bn_sums(call);
     case kBnApply:
-      return bn_apply(call);
+      return call.op().prologue.excited ? excited_apply(call) : bn_apply(call);
+    case kPlaneSums:
+      return plane_sums(call);
+    case kExcitedSums:
+      return excited_sums(call);
     case kAdd:
       return add(call);
     case kFill:

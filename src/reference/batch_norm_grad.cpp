@@ -57,6 +57,14 @@ void write_bn_sums(const Call<T>& call, const T* gated) {
       sum_by_channel(op.shape, [=](std::int64_t i, std::int64_t) { return double{gated[i]}; });
   const std::vector<double> products = sum_by_channel(
       op.shape, [=](std::int64_t i, std::int64_t c) { return gated[i] * (double{x[i]} - mean[c]); });
+  finish_bn_sums(call, dbeta, products);
+}
+
+template <class T>
+void finish_bn_sums(const Call<T>& call, const std::vector<double>& dbeta,
+                    const std::vector<double>& products) {
+  const core::Op& op = call.op();
+  const T* const mean = call[kMean];
   const auto count = static_cast<double>(op.shape.rows());
   for (std::int64_t c = 0; c < op.shape.c; ++c) {
     const double invstd = call[kInvStd][c], dgamma = products[c] * invstd;
@@ -112,6 +120,8 @@ void bn_apply(const Call<T>& call) {
 
 template void write_bn_sums(const Call<float>&, const float*);
 template void write_bn_sums(const Call<double>&, const double*);
+template void finish_bn_sums(const Call<float>&, const std::vector<double>&, const std::vector<double>&);
+template void finish_bn_sums(const Call<double>&, const std::vector<double>&, const std::vector<double>&);
 TWINFUSE_INSTANTIATE(tail_grad);
 TWINFUSE_INSTANTIATE(bn_sums);
 TWINFUSE_INSTANTIATE(bn_apply);

@@ -33,6 +33,11 @@ template <class T> void tail_grad(const Call<T>& call);
 template <class T> void bn_sums(const Call<T>& call);
 template <class T> void bn_apply(const Call<T>& call);
 
+// excitation.cpp
+template <class T> void plane_sums(const Call<T>& call);
+template <class T> void excited_sums(const Call<T>& call);
+template <class T> void excited_apply(const Call<T>& call);
+
 // pointwise.cpp
 template <class T> void add(const Call<T>& call);
 template <class T> void add_bias(const Call<T>& call);
@@ -93,5 +98,10 @@ void unpool(const Call<T>& call, T* dx);
 // Writes dgamma and dbeta from the gated gradient, and kBnApply's coefficients if the op has those ports.
 template <class T>
 void write_bn_sums(const Call<T>& call, const T* gated);
+
+// The same from the sums of that gradient, and of its products with x - mean.
+template <class T>
+void finish_bn_sums(const Call<T>& call, const std::vector<double>& dbeta,
+                    const std::vector<double>& products);
 
 }  // namespace twinfuse::reference

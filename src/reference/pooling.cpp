@@ -98,11 +98,16 @@ void avg_pool(const Call<T>& call) {
   const auto pixels = static_cast<double>(g.h * g.w);
   Scratch<T> storage;
   const T* const input = activated_input(call, storage);
-  parallel_for(g.n, [&](std::int64_t n) {
+  const auto sums_of = [&](std::int64_t n) {
     const T* const image = input + n * g.h * g.w * g.c;
-    const std::vector<double> sums =
-        sum_by_channel(one_image, [=](std::int64_t i, std::int64_t) { return double{image[i]}; });
-    for (std::int64_t c = 0; c < g.c; ++c) call[kY][n * g.c + c] = static_cast<T>(sums[c] / pixels);
+    return sum_by_channel(one_image, [=](std::int64_t i, std::int64_t) { return double{image[i]}; });
+  };
+  const bool relative = call.op().epilogue.relative && g.n > 0;
+  const std::vector<double> first = relative ? sums_of(0) : std::vector<double>();
+  parallel_for(g.n, [&](std::int64_t n) {
+    const std::vector<double> sums = sums_of(n);
+    for (std::int64_t c = 0; c < g.c; ++c)
+      call[kY][n * g.c + c] = static_cast<T>((relative ? first[c] - sums[c] : sums[c]) / pixels);
   });
 }
 

@@ -82,7 +82,8 @@ TEST_P(Calls, ASingleBackwardNeedsLessAndGivesTheSame) {
 
 TEST_P(Calls, TheLastBackwardNeedsLessWorkspace) {
   const Context shared = repeatable();
-  const std::string network = std::string(kBlock) + "; basic; basic";
+  // On small tensors, one op's scratch can be all of the workspace.
+  const std::string network = "basic n=16 c=16 h=32 w=32 dtype=f16; basic; basic";
   const Rig plain(shared, network), frugal(shared, network);
   const std::size_t saving = frugal.plan().single_backward_saving();
   ASSERT_GT(saving, 0);

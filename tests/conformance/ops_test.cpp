@@ -49,11 +49,14 @@ class Ops : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
       const bool excused = pinned ? is_known_to_be_wrong(backend(), op) : wrong_plans_are_known && !ours;
       for (const CandidateReport& each : choice->rejected)
         EXPECT_TRUE(each.verdict != Verdict::kWrong || excused) << each.plan << ": " << each.reason;
-      // The Gram form has no fallback but another schedule.
+      // The Gram form and a squeeze-excite's sums have no fallback but another schedule.
       const auto is_optional = [&](const core::Member& member) {
         const core::Op& part = member.op;
         const bool needs_hopper = !tiled && part.factor() != core::Factor::kNone;
-        return (part.is_gram() || part.kind == core::OpKind::kProducts) &&
+        const bool excites = part.kind == core::OpKind::kPlaneSums ||
+                             part.kind == core::OpKind::kExcitedSums ||
+                             (part.kind == core::OpKind::kBnApply && part.prologue.excited);
+        return (excites || part.is_gram() || part.kind == core::OpKind::kProducts) &&
                (part.shape.c % 8 != 0 || needs_hopper);
       };
       if (!choice->found() && std::ranges::any_of(core::members(op), is_optional)) continue;
@@ -113,6 +116,20 @@ TEST_P(NativeOps, WithManyTiles) {
            "activation act=relu",
        "batchnorm n=7 c=136 h=53 w=51 act=silu" + type + "; convbias k=160 r=1 act=gelu"},
       false);
+}
+
+// Planes that many threads share, and more planes than there are threads.
+TEST_P(NativeOps, WithSqueezeExcites) {
+  std::vector<std::string> specs;
+  for (const auto& [input, act] : {std::pair{"n=2 c=24 h=190 w=181", "silu"},
+                                   {"n=67 c=72 h=14 w=13", "relu"},
+                                   {"n=530 c=1032 h=2 w=3", "hardswish"}}) {
+    const std::string start = core::text("network ", input, " dtype=", to_string(dtype()), "; ");
+    specs.push_back(start + "batchnorm name=a; activation name=b act=" + act +
+                    "; avgpool name=c; multiply in=b,c");
+    specs.push_back(start + "conv name=a k=40 r=1; batchnorm name=b; avgpool name=c; multiply in=b,c");
+  }
+  expect_conformance(specs, false);
 }
 
 // Tuning may choose any of our candidates, and so each has to pass admission. Returns their names for each
@@ -175,15 +192,27 @@ TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
   for (const auto& [op, names] : admit_each_candidate(platform, specs_of_dense_blocks(dtype())))
     all += (op.has_slices() ? "sliced " : "") + core::short_name(core::describe(op)) + names + "\n";
   if (!std::regex_search(platform.description(), std::regex("sm_90(?!.*MAX_ARCH)"))) return;
-  for (const char* pin :
-       {"wgmma halo", "in strips", "one-launch norm", R"(prologue\+conv_forward\+stats; tiled)",
-        "sliced conv.*; wgmma halo", "sliced conv.*; tiled", "sliced weight.*; tiled",
-        "sliced weight.*; wgmma halo", "sliced data.*; paired", R"(>finalize; wgmma stem)",
-        R"(\(bn_apply\)>weight_grad; wgmma stem)", R"(\(max_pool_grad.*; wgmma stem)",
-        R"(pivot\)>conv.*; paired convolutions)", R"(pivot\)>conv.*; tiled convolution)",
-        R"(pivot\)>data_grad.*; tiled convolution)", R"(pivot\)>gram_products; tiled products)",
-        R"(bn_apply>weight_grad; tiled products)", R"(\(bn_apply\)>data_grad.*; paired gradients)",
-        R"(bn_apply>data_grad\S*pivot\)>products; paired gradients)"})
+  for (const char* pin : {"wgmma halo",
+                          "in strips",
+                          "one-launch norm",
+                          R"(prologue\+conv_forward\+stats; tiled)",
+                          R"(conv_forward\+add\+stats; tiled)",
+                          R"(conv_forward; wgmma stem)",
+                          "sliced conv.*; wgmma halo",
+                          "sliced conv.*; tiled",
+                          "sliced weight.*; tiled",
+                          "sliced weight.*; wgmma halo",
+                          "sliced data.*; paired",
+                          R"(>finalize; wgmma stem)",
+                          R"(\(bn_apply\)>weight_grad; wgmma stem)",
+                          R"(\(max_pool_grad.*; wgmma stem)",
+                          R"(pivot\)>conv.*; paired convolutions)",
+                          R"(pivot\)>conv.*; tiled convolution)",
+                          R"(pivot\)>data_grad.*; tiled convolution)",
+                          R"(pivot\)>gram_products; tiled products)",
+                          R"(bn_apply>weight_grad; tiled products)",
+                          R"(\(bn_apply\)>data_grad.*; paired gradients)",
+                          R"(bn_apply>data_grad\S*pivot\)>products; paired gradients)"})
     EXPECT_TRUE(std::regex_search(all, std::regex(pin))) << pin;
 }
 

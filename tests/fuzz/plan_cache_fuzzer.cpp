@@ -22,7 +22,7 @@ std::string record_file(const compat::PlanStore& store) {
 bool is_time(double microseconds) { return microseconds >= 0 && std::isfinite(microseconds); }
 
 void expect_holds(const json& stored, const compat::Record& record) {
-  expect(stored.at("format") == 5 && stored.at("environment") == "device" && stored.at("key") == "key",
+  expect(stored.at("format") == 6 && stored.at("environment") == "device" && stored.at("key") == "key",
          "a record is for this format, environment and key");
   const json& fields = stored.at("record");
   expect(fields.at("backend") == record.backend && fields.at("plan") == record.plan &&

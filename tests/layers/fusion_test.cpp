@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <array>
+#include <regex>
 #include <set>
 
 #include "base/numeric.hpp"
@@ -75,15 +76,16 @@ TEST(Fusion, ChangesNoResultOfAnyPairOfMembers) {
   }
 }
 
-// The report of a checked step in which each fusion wins, and which gives the plain results.
-std::string report_of_fused(const std::string& nodes) {
+// The report of a checked step in which each fusion wins, and which gives the plain results. Without `tune`,
+// the fewest bytes win.
+std::string report_of_fused(const std::string& nodes, bool tune = true) {
   const std::string spec = "network n=2 c=16 h=5 w=5 dtype=f64; " + nodes;
   SCOPED_TRACE(spec);
   Lab lab([](const std::string& /*backend*/, const core::Op& op) {
     const bool is_whole_norm = op.kind == core::OpKind::kNorm;
     return Ways{{.microseconds = is_whole_norm ? 100 : op.kind == core::OpKind::kBnApply ? 5.0 : 10.0}};
   });
-  const Rig rig(lab.context({.check_every = 1}), spec);
+  const Rig rig(lab.context({.tune = tune, .check_every = 1}), spec);
   rig.forward(true);
   rig.backward(true);
   expect_plain_results(rig, spec);
@@ -98,6 +100,45 @@ TEST(Fusion, WritesNeitherTheInputOfASqueezeExciteNorItsGradient) {
         ::testing::AllOf(HasSubstr("prologue+avg_pool "), HasSubstr("prologue+factor_grad "),
                          HasSubstr("excite_grad+tail_grad "), Not(HasSubstr("avg_pool_grad"))));
   }
+}
+
+TEST(Fusion, TakesANormsGradientSumsInThePassForItsSqueezeExcite) {
+  for (const char* act : {"relu", "silu", "hardswish"}) {
+    EXPECT_THAT(
+        report_of_fused(
+            core::text("batchnorm name=n; activation name=a act=", act, "; avgpool; linear name=l k=16; ",
+                       "activation name=s act=sigmoid; multiply in=a,s; conv name=c k=8 r=1"),
+            false),
+        ::testing::AllOf(HasSubstr(": plane_sums "), HasSubstr(": excited_sums "),
+                         HasSubstr(": excite_grad+bn_apply "), Not(HasSubstr("tail_grad"))));
+  }
+}
+
+TEST(Fusion, GivesASqueezeExcitedBottleneckOnePassOverItsResult) {
+  const std::string report = report_of_fused(
+      "conv name=a k=8 r=1; batchnorm name=b; activation act=relu; conv name=c k=24 r=1 bias=1; batchnorm "
+      "name=d; avgpool; "
+      "linear name=l k=24; activation name=s act=sigmoid; multiply name=e in=d,s; conv name=f in=x k=24 r=1; "
+      "batchnorm name=g; add in=e,g; activation act=relu",
+      false);
+  EXPECT_THAT(report,
+              ::testing::AllOf(HasSubstr("avg_pool+relative n=2 c=8 "), Not(HasSubstr("avg_pool n=2 c=24")),
+                               HasSubstr("tail+multiply+scaled_add+relu "), HasSubstr(": plane_sums ")));
+}
+
+TEST(Fusion, TakesTheStatisticsOfASumInItsConvolution) {
+  EXPECT_THAT(report_of_fused("conv name=a k=16 r=1; add name=b in=a,x; batchnorm name=c; activation "
+                              "act=relu; conv name=d k=16 r=1; add in=d,b"),
+              HasSubstr("conv_forward+add+stats"));
+}
+
+TEST(Fusion, CopiesNoGradientOfAPartThatBypassesAStage) {
+  const std::string report = report_of_fused(
+      "conv name=a k=16 r=1; batchnorm name=b; activation name=c act=silu; slice name=d k=8; slice name=e "
+      "in=c first=8 k=8; "
+      "conv name=f k=8 r=1; batchnorm name=g; concat name=h in=d,g; conv name=i k=8 r=1");
+  const std::regex copy(": copy ");
+  EXPECT_EQ(std::distance(std::sregex_iterator(report.begin(), report.end(), copy), {}), 1) << report;
 }
 
 TEST(Fusion, LeavesAPreActivationBlockNoPassForItsSums) {

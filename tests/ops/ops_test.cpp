@@ -230,9 +230,10 @@ TEST(Describe, TellsApartOpsThatDifferInOneField) {
   with(&Op::prologue, Prologue{.affine = true}, Prologue{.fork = true}, Prologue{.unpool = true},
        Prologue{.excited = true}, Prologue{.shifted = true});
   with(&Op::epilogue, Epilogue{.bn_sums = true}, Epilogue{.corrected = true}, Epilogue{.spread = 2},
-       Epilogue{.moments = core::Moments::kCentred}, Epilogue{.moments = core::Moments::kRaw},
-       Epilogue{.residual = core::Residual::kPlain}, Epilogue{.residual = core::Residual::kScaled},
-       Epilogue{.affine = core::Affine::kBias}, Epilogue{.affine = core::Affine::kScaleBias},
+       Epilogue{.relative = true}, Epilogue{.moments = core::Moments::kCentred},
+       Epilogue{.moments = core::Moments::kRaw}, Epilogue{.residual = core::Residual::kPlain},
+       Epilogue{.residual = core::Residual::kScaled}, Epilogue{.affine = core::Affine::kBias},
+       Epilogue{.affine = core::Affine::kScaleBias},
        Epilogue{.factor = Factor::kImage, .activation = core::kRelu},
        Epilogue{.factor = Factor::kImage, .activation = core::kRelu, .activates_first = true});
   for (const double near : {0.0, std::nextafter(1.0, 2.0)})

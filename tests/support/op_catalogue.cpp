@@ -133,6 +133,11 @@ std::vector<std::string> specs_of_every_node(int channels, DType dtype) {
       "avgpool name=a; multiply name=b in=x,a; add in=b,x; activation act=relu",
       "batchnorm name=a; avgpool; multiply in=a,@2; add in=@3,x; activation act=relu",
       "batchnorm name=a; activation name=b act=silu; avgpool name=c; multiply in=b,c",
+      "batchnorm name=a; activation name=b act=relu; avgpool name=c; multiply in=b,c",
+      "batchnorm name=a; activation act=relu; conv name=b r=1" + k +
+          "; batchnorm name=c; avgpool name=d; multiply name=e in=c,d; batchnorm name=f in=x; add in=f,e; "
+          "activation act=relu",
+      "conv name=a r=1" + k + "; add in=a,x; batchnorm name=b",
       "avgpool; conv name=a k=6 r=1 bias=1; activation act=silu; conv name=b r=1 bias=1" + k +
           "; activation name=c act=sigmoid; multiply in=x,c",
       "batchnorm name=a mode=frozen; activation name=b act=relu; avgpool name=c; multiply in=b,c",
@@ -205,6 +210,8 @@ std::vector<std::string> specs_of_dense_blocks(DType dtype) {
           "name=e in=c "
           "k=136 first=72; conv name=f in=d k=40 r=1; conv name=g in=e k=80 r=3 pad=1; concat name=h in=f,g; "
           "batchnorm name=i",
+      "network n=7 c=72 h=53 w=51" + type +
+          "; conv name=a k=200 r=1; conv name=b in=x k=200 r=3 pad=1; add in=a,b; batchnorm name=c",
       "basic n=37 c=272 h=7 w=5 k=272" + type + "; basic k=272",
       "convbn n=3 c=3 h=67 w=96 k=72 r=7 stride=2 pad=3" + type,
       "convbn n=300 c=1 h=28 w=28 k=32 r=3 pad=1" + type,

@@ -183,11 +183,12 @@ class RandomNetwork {
         return activation(sum(sometimes_product(branch), shortcut));
       }
       case 6: {  // Squeeze-excite.
-        const Value normed = one_in(2) ? norm(x) : activation(norm(x));
+        const Value normed =
+            one_in(2) ? norm(one_in(2) ? conv(x, net_.channels(x)) : x) : activation(norm(x));
         Value means = net_.global_avg_pool(one_in(4) ? x : normed);
         if (one_in(2)) means = activation(net_.linear(name(), means, 2));
         const Value excited = net_.multiply(normed, activation(net_.linear(name(), means, net_.channels(x))));
-        return one_in(2) ? excited : activation(sum(excited, like(x)));
+        return one_in(2) ? excited : activation(sum(excited, one_in(2) ? like(x) : norm(x)));
       }
       case 7: {
         const Value wide = relu(norm(conv(x, 2 * channels_)));

@@ -81,19 +81,19 @@ class TileEpilogue {
   }
 
   // `result` holds the addend if there is one.
-  __device__ __forceinline__ void finish(const Tile& tile, hopper::Address result, hopper::Address x,
+  __device__ __forceinline__ void finish(Tile& tile, hopper::Address result, hopper::Address x,
                                          int first_row) {
 #pragma unroll
     for (std::uint32_t& bits : bits_) bits = kForward ? 0 : exchange(bits);
-    if constexpr (kKind == TileKind::kStatistics) count_rows(tile, first_row);
-    const int lane = threadIdx.x % 32;
-    const int row_offset = (threadIdx.x % hopper::kWarpgroup / 32 * 16 + lane % 16) * kPanelRowBytes;
+    if constexpr (kKind == TileKind::kStatistics) {
+      if (conv_.adds) add_tile(tile, result);  // The pivots need it.
+      count_rows(tile, first_row);
+    }
 #pragma unroll
     for (int block = 0; block < kColumns / 16; ++block) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int offset = row_offset + (block / 4 * kTileRows + half * 64) * kPanelRowBytes +
-                           ((block % 4 * 2 + lane / 16) ^ (lane % 8)) * 16;
+        const int offset = offset_of(block, half);
         hopper::Block values, inputs;
         if (kKind != TileKind::kStatistics && conv_.adds) values.load(result + offset);
         if (kReadsX) inputs.load(x + offset);
@@ -137,6 +137,23 @@ class TileEpilogue {
   // A thread has four rows of the tile.
   __device__ static int own_row(int i) {
     return i / 2 * 64 + threadIdx.x % hopper::kWarpgroup / 32 * 16 + i % 2 * 8 + threadIdx.x % 32 / 4;
+  }
+
+  // Of this thread's part of a block of 16 x 16, in a tile in shared memory.
+  __device__ static int offset_of(int block, int half) {
+    const int lane = threadIdx.x % 32, row = threadIdx.x % hopper::kWarpgroup / 32 * 16 + lane % 16;
+    return (block / 4 * kTileRows + half * 64 + row) * kPanelRowBytes +
+           ((block % 4 * 2 + lane / 16) ^ (lane % 8)) * 16;
+  }
+
+  __device__ __forceinline__ static void add_tile(Tile& tile, hopper::Address addend) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; ++i) {
+      hopper::Block values;
+      values.load(addend + offset_of(i / 2, i % 2));
+#pragma unroll
+      for (int j = 0; j < 8; ++j) tile[i % 2][i / 2 * 8 + j] += values.template element<T>(j);
+    }
   }
 
   // The four threads of a row each move one word of its mask. Null if there is no such word.

@@ -31,7 +31,7 @@ void attach_norm(Stem& stem, const core::Op& op, const core::Args& args) {
 Kernels kernels(const core::Op& op, const gpu::Hardware& hardware) {
   const core::Geometry& g = op.shape;
   const bool forward = op.kind == core::OpKind::kConvForward;
-  if (g.stride_h != g.stride_w || g.n == 0 || (forward && op.moments() == core::Moments::kNone)) return {};
+  if (g.stride_h != g.stride_w || g.n == 0 || (forward && op.epilogue.changes_values())) return {};
   if (op.attached.unpools && g.k % 16 != 0) return {};
   const Members members(op);
   const std::optional<core::Member> norm = core::member(op, core::Role::kBnApply);
@@ -64,7 +64,8 @@ Kernels kernels(const core::Op& op, const gpu::Hardware& hardware) {
       add_partial_products(launch, stem.parts, false);
     }
   };
-  const std::size_t bytes = forward ? convolution_sum_bytes(op, layout.parts)
+  // The forward kernel takes its sums whether or not the op wants them.
+  const std::size_t bytes = forward ? 2 * sizeof(double) * layout.parts * g.k
                                     : sizeof(float) * layout.parts * g.k * g.r * g.s * g.c;
   return {{"wgmma stem kernel", bytes, run}};
 }
