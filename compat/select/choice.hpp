@@ -19,6 +19,9 @@ struct Policy {
   bool compile = true;  // False passes over the candidates that compile.
   bool forecast =
       false;  // True builds nothing, and takes a candidate to be right unless it is known not to be.
+
+  // Whether time decides between a fused op and its parts. `legacy` is there to run cudnnFusedOps.
+  bool times_parts() const { return tune && (own.empty() || own == "graph"); }
 };
 
 // Appends those of `more` that the list does not yet name with that verdict and reason. Ops share parts, so

@@ -17,6 +17,19 @@ Choice with_rejected(Choice choice, const std::vector<CandidateReport>& earlier)
   return choice;
 }
 
+// Of an op's own kernel and its decomposition, which may not have been found.
+Choice faster(Choice whole, Choice split) {
+  if (split.found() && split.microseconds() < whole.microseconds()) {
+    whole.rejected.push_back(whole.kernel->report(Verdict::kSlower));
+    return with_rejected(std::move(split), whole.rejected);
+  }
+  if (split.found()) {
+    whole.rejected.push_back(
+        {core::describe(whole.op), "", "its decomposition", Verdict::kSlower, "", split.microseconds()});
+  }
+  return with_rejected(std::move(whole), split.failures());
+}
+
 }  // namespace
 
 Selector::Selector(const Platform& platform, const ContextOptions& options, std::size_t capacity)
@@ -106,13 +119,12 @@ void Selector::Session::prepare(const std::vector<Op>& ops, const Policy& policy
   std::vector<Offers::Question> questions;
   std::vector<std::optional<Record>> records;
   std::set<std::string> seen;
-  const bool exhaustive = policy.tune && policy.own.empty();
   std::vector<Op> parts;
   for (const Op& op : ops) {
     const std::string subject = core::describe(op);
     if (!seen.insert(subject).second || selector_.cached(cache_key(subject, policy))) continue;
     const std::optional<Record> record = load(subject, policy);
-    const bool splits = record ? record->backend.empty() : exhaustive;
+    const bool splits = record ? record->backend.empty() : policy.times_parts();
     if (const auto program = core::decompose(op); program && splits) {
       for (const core::Step& step : program->steps) parts.push_back(step.op);
     }
@@ -213,15 +225,8 @@ Choice Selector::Session::mix(const Op& op, const Policy& policy) {
   }
   if (whole.found() && !policy.tune) return whole;
   Choice split = decomposed(op, policy);
-  if (split.found() && (!whole.found() || split.microseconds() < whole.microseconds())) {
-    if (whole.found()) whole.rejected.push_back(whole.kernel->report(Verdict::kSlower));
-    return with_rejected(std::move(split), whole.rejected);
-  }
-  if (split.found()) {
-    whole.rejected.push_back(
-        {core::describe(op), "", "its decomposition", Verdict::kSlower, "", split.microseconds()});
-  }
-  if (whole.found() || compete(whole, backends(""), {Tier::kLastResort}, policy))
+  if (whole.found()) return faster(std::move(whole), std::move(split));
+  if (!split.found() && compete(whole, backends(""), {Tier::kLastResort}, policy))
     return with_rejected(std::move(whole), split.failures());
   return with_rejected(std::move(split), whole.rejected);
 }
@@ -229,8 +234,10 @@ Choice Selector::Session::mix(const Op& op, const Policy& policy) {
 Choice Selector::Session::prefer_own(const Op& op, const Policy& policy) {
   const Backends own = backends(policy.own);
   Choice whole{op};
-  if (compete(whole, own, {Tier::kFused}, policy) || compete(whole, own, {Tier::kUnfused}, policy))
-    return whole;
+  if (compete(whole, own, {Tier::kFused}, policy) || compete(whole, own, {Tier::kUnfused}, policy)) {
+    Choice split = policy.times_parts() ? decomposed(op, policy) : Choice{op};
+    return split.kernel_of(policy.own) ? faster(std::move(whole), std::move(split)) : whole;
+  }
   Choice split = decomposed(op, policy);
   if (!split.kernel_of(policy.own) && (compete(whole, own, {Tier::kLastResort}, policy) ||
                                        compete(whole, backends(kHelper), {Tier::kFused}, policy) ||

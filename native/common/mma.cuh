@@ -34,6 +34,15 @@ __device__ inline void start_copy(void* to, const void* from, bool wanted = true
 // Waits for this thread's copies.
 __device__ inline void await_copies() { TWINFUSE_SM80_ASM("cp.async.wait_all;" ::: "memory"); }
 
+// Makes one group of this thread's copies since the last.
+__device__ inline void commit_copies() { TWINFUSE_SM80_ASM("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but its latest groups.
+template <int kPending>
+__device__ void await_copies() {
+  TWINFUSE_SM80_ASM("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // 8x8 matrices. Lane l points at row l % 8 of matrix l / 8.
 __device__ inline uint4 load_four(const void* row) {
   uint4 m{};

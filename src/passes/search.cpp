@@ -22,7 +22,7 @@ using Session = compat::Selector::Session;
 struct Cost {
   int unsolved = 0;
   int foreign = 0;    // The kernels of ops in which that API has no part.
-  int unfused = 0;    // Its calls that are not its fused ones.
+  int unfused = 0;    // Its calls that are not its fused ones. This and the next count only without timing.
   int borrowed = 0;   // The helper's kernels.
   double amount = 0;  // Microseconds if timed, else bytes moved.
   int kernels = 0;
@@ -69,13 +69,13 @@ std::vector<Region> find_regions(const core::Network& network, const Shape& inpu
   return regions;
 }
 
-// With timing among all backends, every alternative's ops are built and timed. Otherwise the cost follows
+// Where time decides, every alternative's ops are built and timed. Otherwise the cost follows
 // from what is admitted, so the search runs on forecasts, resolves only the ops of its winners, and goes
 // again until no forecast is left among them.
 class Search {
  public:
   Search(Session& session, const Policy& policy)
-      : session_(session), policy_(policy), timed_(policy.tune && policy.own.empty()) {}
+      : session_(session), policy_(policy), timed_(policy.times_parts()) {}
 
   Chosen run(const core::Network& network, const Shape& input, const Settings& settings,
              bool across_members) {
@@ -225,8 +225,8 @@ class Search {
       for (const compat::KernelPtr& kernel : choice->kernels()) {
         ++total.kernels;
         total.foreign += foreign ? 1 : 0;
-        total.unfused += one_api && kernel->tier != core::Tier::kFused ? 1 : 0;
-        total.borrowed += one_api && kernel->backend != policy_.own ? 1 : 0;
+        total.unfused += one_api && !timed_ && kernel->tier != core::Tier::kFused ? 1 : 0;
+        total.borrowed += one_api && !timed_ && kernel->backend != policy_.own ? 1 : 0;
         total.amount += timed_ ? kernel->microseconds : static_cast<double>(core::traffic(kernel->op));
       }
     }

@@ -119,11 +119,11 @@ TEST(Timing, TheOrderIsFixedWithoutTuningAndWhenDeterministic) {
   EXPECT_EQ(lab.timings, 0);
 }
 
-// Graph has the convolution, and the convolution with statistics. Apart, the two take 20 microseconds.
-Script fused_statistics(double microseconds) {
+// One API has the convolution, and the convolution with statistics. Apart, the two take 20 microseconds.
+Script fused_statistics(double microseconds, const std::string& api = "graph") {
   return [=](const std::string& backend, const Op& op) {
     if (op.kind != kConv) return basic_ops(backend, op);
-    if (backend != "graph") return Ways{};
+    if (backend != api) return Ways{};
     return op.moments() == core::Moments::kNone ? Ways{{"plain", 10}} : Ways{{"fused", microseconds}};
   };
 }
@@ -146,9 +146,17 @@ TEST(Timing, ALastResortIsNotBuiltWhileAnotherPlanIsRight) {
   }
 }
 
-TEST(OneApi, KeepsItsFusedFormHoweverSlow) {
-  Lab lab(fused_statistics(500));
-  EXPECT_EQ(runner(plan_on(lab.context({.backend = BackendChoice::kGraph})), kConv), "graph/fused");
+TEST(OneApi, LegacyKeepsItsFusedFormHoweverSlow) {
+  Lab lab(fused_statistics(500, "legacy"));
+  EXPECT_EQ(runner(plan_on(lab.context({.backend = BackendChoice::kLegacy})), kConv), "legacy/fused");
+}
+
+TEST(OneApi, GraphTakesAFusedPatternOnlyWhereItWinsOrNothingIsTimed) {
+  Lab quick(fused_statistics(15)), slow(fused_statistics(25));
+  EXPECT_EQ(runner(plan_on(quick.context({.backend = BackendChoice::kGraph})), kConv), "graph/fused");
+  EXPECT_EQ(runner(plan_on(slow.context({.backend = BackendChoice::kGraph})), kConv), "graph/plain");
+  EXPECT_EQ(runner(plan_on(slow.context({.backend = BackendChoice::kGraph, .tune = false})), kConv),
+            "graph/fused");
 }
 
 TEST(OneApi, TakesItsFusedFormThenItsOtherCallsThenNative) {

@@ -12,7 +12,9 @@ using ::testing::StartsWith;
 
 PlanReport explain(BackendChoice backend, std::int64_t width) {
   const Bottleneck block({.in_channels = 256, .width = width, .out_channels = 256});
-  return Context({.backend = backend, .cache_directory = ""}).plan(block, {8, 28, 28, DType::kF16}).report();
+  return Context({.backend = backend, .tune = backend != BackendChoice::kGraph, .cache_directory = ""})
+      .plan(block, {8, 28, 28, DType::kF16})
+      .report();
 }
 
 // The plan that runs first for the layer's op of that kind.

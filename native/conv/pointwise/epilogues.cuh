@@ -1,0 +1,239 @@
+// What a thread does with its part of a finished tile: one Pack of channels, in every eighth row.
+#pragma once
+
+#include "native/common/pivoted_sums.cuh"
+#include "native/common/stages.cuh"
+#include "native/conv/pointwise/layout.hpp"
+
+namespace twinfuse::native::pointwise {
+
+inline constexpr int kOwnRows = Convolution::kWarpRows / 8;
+using Values = float[kOwnRows][kVector];
+
+template <int kFirst = 0, class Body>
+__device__ __forceinline__ void with_epilogue_activation(Activation function, const Body& body) {
+  constexpr Activation kOwn = kEpilogueActivations[kFirst];
+  if (function == kOwn) return body(std::integral_constant<Activation, kOwn>{});
+  if constexpr (kFirst + 1 < sizeof(kEpilogueActivations) / sizeof(Activation))
+    with_epilogue_activation<kFirst + 1>(function, body);
+}
+
+// begin() asks for a tile's operands ahead of its products, and finish() stores it.
+template <class T>
+class Epilogue {
+ public:
+  using P = Pack<T, kVector>;
+  using Wide = Pack<float, kVector>;
+
+  __device__ Epilogue(const Convolution& conv, const Launch& launch, int pack)
+      : conv_(conv), launch_(launch), pack_(min(pack, conv.result.packs - 1)), has_pack_(pack == pack_) {}
+
+  __device__ Wide constants(Port port, double absent = 0) const {
+    const void* const data = launch_.args[port];
+    return data != nullptr ? Wide::load(data, pack_)
+                           : Wide::of([&](int) { return static_cast<float>(absent); });
+  }
+
+ protected:
+  __device__ bool exists(int i) const { return has_pack_ && first_row_ + 8 * i < conv_.rows; }
+  __device__ int row(int i) const { return min(first_row_ + 8 * i, conv_.rows - 1); }
+  __device__ std::uint8_t& mask(int i) const {
+    return launch_.args.template as<std::uint8_t>(Port::kMask)[1U * row(i) * conv_.result.packs + pack_];
+  }
+
+  // Leaves `to` as it is if the op has no such tensor.
+  __device__ __forceinline__ void load(const Matrix& from, P (&to)[kOwnRows]) const {
+    if (from.data == nullptr) return;
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) to[i] = P::load(from.data, from.at(row(i), pack_));
+  }
+
+  __device__ __forceinline__ void begin(int first_row) {
+    first_row_ = first_row;
+    load(conv_.addend, addends_);
+  }
+
+  __device__ __forceinline__ void store(int i, const P& values) const {
+    values.store(conv_.result.data, conv_.result.at(row(i), pack_));
+  }
+
+  // A warp's sums, as row `summer` of the workspace.
+  template <class Sums>
+  __device__ __forceinline__ void store_sums(const Sums (&sums)[kVector], int summer) const {
+    if (!launch_.op.epilogue.bn_sums && launch_.op.epilogue.moments == core::Moments::kNone) return;
+#pragma unroll
+    for (int c = 0; c < kVector; ++c) {
+      double2 total{sums[c].x, sums[c].y};
+#pragma unroll
+      for (int distance = 4; distance < 32; distance *= 2)
+        total = {total.x + __shfl_xor_sync(~0U, total.x, distance),
+                 total.y + __shfl_xor_sync(~0U, total.y, distance)};
+      if (has_pack_ && threadIdx.x % 32 < 4)
+        static_cast<double2*>(launch_.workspace)[summer * conv_.columns + pack_ * kVector + c] = total;
+    }
+  }
+
+  const Convolution& conv_;
+  const Launch& launch_;
+  int pack_;
+  bool has_pack_;
+  int first_row_ = 0;
+  P addends_[kOwnRows] = {};
+};
+
+// [add +] statistics. It also serves a prologue without them.
+template <class T>
+class StatisticsEpilogue : public Epilogue<T> {
+  using Base = Epilogue<T>;
+  using typename Base::P;
+
+ public:
+  static constexpr bool kHasPrologue = true, kHasCorrection = false;
+
+  using Base::Base;
+  using Base::begin;
+
+  __device__ __forceinline__ void finish(Values& values) {
+    PivotedSums<P> sums;
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      if (!this->exists(i)) break;
+      const P stored = P::of([&](int c) { return values[i][c] + this->addends_[i][c]; });
+      this->store(i, stored);
+      sums.add(stored);
+    }
+    double2 raw[kVector];
+    sums.total(raw);
+#pragma unroll
+    for (int c = 0; c < kVector; ++c) totals_[c] = {totals_[c].x + raw[c].x, totals_[c].y + raw[c].y};
+  }
+
+  __device__ __forceinline__ void end(int summer) const { this->store_sums(totals_, summer); }
+
+ private:
+  double2 totals_[kVector] = {};
+};
+
+// Scale, bias, a factor for each image, a residual, an activation and its mask.
+template <class T>
+class AffineEpilogue : public Epilogue<T> {
+  using Base = Epilogue<T>;
+  using typename Base::P;
+  using typename Base::Wide;
+
+ public:
+  static constexpr bool kHasPrologue = false, kHasCorrection = false;
+
+  using Base::Base;
+
+  __device__ __forceinline__ void begin(int first_row) {
+    Base::begin(first_row);
+    const T* const factors = this->launch_.args.template as<T>(Port::kFactor);
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i)
+      factors_[i] = factors != nullptr ? factors[this->row(i) / this->conv_.pixels] : T(1);
+  }
+
+  __device__ __forceinline__ void finish(Values& values) {
+    const core::Op& op = this->launch_.op;
+    with_epilogue_activation(op.epilogue.activation.function, [&](auto function) {
+#pragma unroll
+      for (int i = 0; i < kOwnRows * kVector; ++i) {
+        const int row = i / kVector, c = i % kVector;
+        const float sum = fmaf(fmaf(values[row][c], scale_[c], bias_[c]), static_cast<float>(factors_[row]),
+                               fmaf(this->addends_[row][c], z_scale_[c], z_bias_[c]));
+        values[row][c] = core::activate(decltype(function)::value, 0.0F, sum, true).value;
+      }
+    });
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      if (!this->exists(i)) break;
+      const P stored = P::of(values[i]);
+      this->store(i, stored);
+      if (!op.has_mask()) continue;
+      unsigned bits = 0;
+#pragma unroll
+      for (int c = 0; c < kVector; ++c) bits |= (stored[c] <= 0 ? 0U : 1U) << c;
+      this->mask(i) = static_cast<std::uint8_t>(bits);
+    }
+  }
+
+  __device__ void end(int /*summer*/) const {}
+
+ private:
+  Wide scale_ = this->constants(Port::kScale, this->launch_.op.epilogue.alpha),
+       bias_ = this->constants(this->launch_.args[Port::kBias] != nullptr ? Port::kBias : Port::kBeta),
+       z_scale_ = this->constants(Port::kZScale, this->launch_.op.epilogue.residual_alpha),
+       z_bias_ = this->constants(Port::kZBias);
+  T factors_[kOwnRows];
+};
+
+// Adding to dx, a gate, and a norm's sums.
+template <class T>
+class GradientEpilogue : public Epilogue<T> {
+  using Base = Epilogue<T>;
+  using typename Base::P;
+  using typename Base::Wide;
+
+ public:
+  static constexpr bool kHasPrologue = false, kHasCorrection = true;
+
+  using Base::Base;
+
+  __device__ __forceinline__ void begin(int first_row) {
+    Base::begin(first_row);
+    this->load(this->conv_.x, x_);
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) bits_[i] = this->launch_.op.has_mask() ? this->mask(i) : ~0U;
+  }
+
+  __device__ __forceinline__ void finish(Values& values) {
+    const core::Op& op = this->launch_.op;
+    const bool recomputes = op.gate() == core::Gate::kRecompute;
+    with_epilogue_activation(
+        recomputes ? op.epilogue.activation.function : Activation::kNone, [&](auto function) {
+          constexpr Activation kFunction = decltype(function)::value;
+#pragma unroll
+          for (int i = 0; i < kOwnRows * kVector; ++i) {
+            const int row = i / kVector, c = i % kVector;
+            const float sum = values[row][c] + this->addends_[row][c],
+                        u = fmaf(x_[row][c] - mean_[c], scale_[c], beta_[c]);
+            if constexpr (kFunction == Activation::kNone) {
+              values[row][c] = (bits_[row] >> c & 1U) != 0 ? sum : 0;
+            } else {
+              const bool inside = core::kinks_of(kFunction, 0).inside(u);
+              values[row][c] =
+                  core::chain(sum, core::activate(kFunction, 0.0F, u, inside).derivative, inside);
+            }
+          }
+        });
+    float2 own[kVector] = {};  // A tile is summed first, which keeps the f32 chains short.
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      if (!this->exists(i)) break;
+      const P stored = P::of(values[i]);
+      this->store(i, stored);
+      if (!op.epilogue.bn_sums) continue;
+#pragma unroll
+      for (int c = 0; c < kVector; ++c)
+        own[c] = {own[c].x + stored[c], fmaf(stored[c], x_[i][c] - mean_[c], own[c].y)};
+    }
+#pragma unroll
+    for (int c = 0; c < kVector; ++c) totals_[c] = {totals_[c].x + own[c].x, totals_[c].y + own[c].y};
+  }
+
+  __device__ __forceinline__ void end(int summer) const { this->store_sums(totals_, summer); }
+
+ private:
+  __device__ Wide scale() const {
+    const Wide gamma = this->constants(Port::kGamma), invstd = this->constants(Port::kInvStd);
+    return Wide::of([&](int c) { return gamma[c] * invstd[c]; });
+  }
+
+  Wide mean_ = this->constants(Port::kMean), beta_ = this->constants(Port::kBeta), scale_ = scale();
+  P x_[kOwnRows] = {};
+  unsigned bits_[kOwnRows];
+  float2 totals_[kVector] = {};
+};
+
+}  // namespace twinfuse::native::pointwise

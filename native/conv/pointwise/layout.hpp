@@ -1,0 +1,66 @@
+// 1x1 convolutions on mma.sync and cp.async, from compute capability 8.0 on. Memory bounds them, so a block
+// is small, and two share a multiprocessor: one stores while the other multiplies.
+#pragma once
+
+#include "native/kernels.hpp"
+
+namespace twinfuse::native::pointwise {
+
+inline constexpr int kBlockThreads = 128, kWarps = kBlockThreads / 32, kResident = 2;
+inline constexpr int kStages = 4;
+inline constexpr int kStepLength = 32;  // The terms of each sum that a stage holds.
+
+// A 16-bit [rows, channels] tensor, which may be a slice. Channels count in Packs of kVector.
+struct Matrix {
+  Matrix() = default;
+  Matrix(void* values, std::int64_t channels, const core::Slice& slice = {})
+      : data(values),
+        packs(static_cast<int>(channels / kVector)),
+        first(slice.first / kVector),
+        pitch(slice.pitch == 0 ? packs : slice.pitch / kVector) {}
+
+  TWINFUSE_PORTABLE unsigned at(int row, int pack) const { return 1U * row * pitch + first + pack; }
+
+  void* data = nullptr;
+  int packs = 0, first = 0, pitch = 0;
+};
+
+// The activations that an epilogue can apply or recompute. Each costs compile time in 64 places.
+inline constexpr Activation kEpilogueActivations[] = {
+    Activation::kNone, Activation::kRelu, Activation::kRelu6, Activation::kSilu, Activation::kHardswish};
+
+// result = [z correction^T +] input filter^T. A data gradient gets its filter transposed first.
+struct Convolution {
+  static constexpr int kWarpRows = 64, kWarpColumns = 32;
+
+  TWINFUSE_PORTABLE int tile_rows() const { return kWarps / warps_across * kWarpRows; }
+  TWINFUSE_PORTABLE int tile_columns() const { return warps_across * kWarpColumns; }
+  TWINFUSE_PORTABLE int stage_bytes() const { return (tile_rows() + tile_columns()) * kStepLength * 2; }
+  int summers() const { return row_shares * kWarps / warps_across; }
+
+  int rows, columns, pixels;
+  int warps_across;  // 1, 2 or 4.
+  int row_tiles, column_tiles;
+  int row_shares;  // Each block keeps to one tile of columns, and to one share of the tiles of rows.
+  int correction_steps, steps;  // The second includes the first.
+  bool reversed;                // It starts at the last rows, which are still in the L2 cache.
+  Matrix input, filter, z, correction;
+  Matrix result, addend, x;
+};
+
+// left^T right, where one is dy and the other x. The workspace is as add_partial_products takes it.
+struct Products {
+  static constexpr int kLeft = 128, kRight = 64;  // A block's channels.
+  static constexpr int kStageBytes = (kLeft + kRight) * kStepLength * 2;
+
+  int rows, steps, parts;
+  int left_tiles, right_tiles;
+  bool x_is_left;
+  Matrix left, right;
+};
+
+void launch_transpose(const Launch& launch, void* filter);
+void launch_convolution(const Convolution& conv, const Launch& launch);
+void launch_products(const Products& products, const Launch& launch);
+
+}  // namespace twinfuse::native::pointwise

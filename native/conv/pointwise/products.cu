@@ -1,0 +1,146 @@
+// A 1x1 convolution's weight gradient, and kProducts. A warp has 32 channels of the left tensor, and all the
+// block's channels of the right one.
+#include "native/conv/pointwise/ring.cuh"
+
+namespace twinfuse::native::pointwise {
+namespace {
+
+// One tensor's rows in a stage. A thread copies the same Pack of several.
+template <int kChannels>
+struct Panel {
+  static constexpr int kPacks = kChannels / kVector, kSize = kStepLength * kPacks,
+                       kCopiedRows = kBlockThreads / kPacks;
+
+  __device__ static int swizzled(int row, int pack) { return row * kPacks + (pack ^ (row % 8)); }
+  __device__ static int own() { return swizzled(threadIdx.x / kPacks, threadIdx.x % kPacks); }
+  __device__ int pack() const { return tile * kPacks + threadIdx.x % kPacks; }
+
+  __device__ __forceinline__ void copy(uint4* to, int first_row, int rows) const {
+#pragma unroll
+    for (int i = 0; i < kStepLength / kCopiedRows; ++i)
+      start_copy(to + own() + i * kBlockThreads, matrix, first_row + threadIdx.x / kPacks + i * kCopiedRows,
+                 rows, pack());
+  }
+
+  const Matrix& matrix;
+  int tile;
+};
+
+using Left = Panel<Products::kLeft>;
+using Right = Panel<Products::kRight>;
+
+constexpr int kColumnBlocks = Products::kRight / 8;
+using Sums = float[2][kColumnBlocks + 1][4];  // The last block multiplies by ones.
+
+template <class T>
+__device__ __forceinline__ void multiply(const uint4* stage, Sums& sums) {
+  const int lane = threadIdx.x % 32;
+  const unsigned ones = narrow<T>(1, 1);
+#pragma unroll
+  for (int row = 0; row < kStepLength; row += 16) {
+    uint4 left[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      left[i] = load_four_transposed(stage + Left::swizzled(row + lane / 16 * 8 + lane % 8,
+                                                            threadIdx.x / 32 * 4 + 2 * i + lane / 8 % 2));
+      multiply_add<T>(sums[i][kColumnBlocks], left[i], {ones, ones});
+    }
+#pragma unroll
+    for (int j = 0; j < kColumnBlocks; j += 2) {
+      const uint4 right =
+          load_four_transposed(stage + Left::kSize + Right::swizzled(row + lane % 16, j + lane / 16));
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        multiply_add<T>(sums[i][j], left[i], {right.x, right.y});
+        multiply_add<T>(sums[i][j + 1], left[i], {right.z, right.w});
+      }
+    }
+  }
+}
+
+__device__ __forceinline__ void store_part(const Products& products, const Launch& launch, int first_left,
+                                           int first_right, int part, const Sums& totals) {
+  const int lefts = products.left.packs * kVector, rights = products.right.packs * kVector,
+            lane = threadIdx.x % 32;
+  const bool has_sums = launch.op.kind == core::OpKind::kProducts;
+  float* const matrix =
+      static_cast<float*>(launch.workspace) + std::size_t{1} * part * lefts * (rights + int{has_sums});
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int left = first_left + 8 * i + lane / 4;
+    if (left >= lefts) break;
+#pragma unroll
+    for (int j = 0; j < 2 * kColumnBlocks; ++j) {
+      const int right = first_right + j / 2 * 8 + lane % 4 * 2 + j % 2;
+      if (right < rights)
+        matrix[products.x_is_left ? right * lefts + left : left * rights + right] =
+            totals[i / 2][j / 2][i % 2 * 2 + j % 2];
+    }
+    if (has_sums && first_right == 0 && lane % 4 == 0)
+      matrix[lefts * rights + left] = totals[i / 2][kColumnBlocks][i % 2 * 2];
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads, kResident)
+    products_kernel(const __grid_constant__ Products products, const __grid_constant__ Launch launch) {
+  using P = Pack<T, kVector>;
+  using Wide = Pack<float, kVector>;
+  constexpr int kRun =
+      8;  // Tensor cores truncate as they add, so the sums of this many steps go into rounded ones.
+  const int tiles = products.left_tiles * products.right_tiles, tile = blockIdx.x % tiles,
+            part = blockIdx.x / tiles;
+  const Left left{products.left, tile % products.left_tiles};
+  const Right right{products.right, tile / products.left_tiles};
+  int copied = part;
+  const auto copy = [&](uint4* stage) {
+    if (copied >= products.steps) return;
+    left.copy(stage, copied * kStepLength, products.rows);
+    right.copy(stage + Left::kSize, copied * kStepLength, products.rows);
+    copied += products.parts;
+  };
+  Ring<decltype(copy)> ring(Products::kStageBytes, copy);
+
+  // Rows beyond the last may get any finite values, since dy is zero there.
+  const int x_pack = products.x_is_left ? left.pack() : right.pack();
+  const bool normalizes = launch.op.prologue.affine && x_pack * kVector < launch.op.shape.c;
+  const Wide scale = normalizes ? Wide::load(launch.args[Port::kScale], x_pack) : Wide{},
+             bias = normalizes ? Wide::load(launch.args[Port::kBias], x_pack) : Wide{};
+  const auto normalize = [&](uint4* stage) {
+    if (!normalizes) return;
+    const int end = Left::kSize + (products.x_is_left ? 0 : Right::kSize);
+#pragma unroll 1
+    for (int at = products.x_is_left ? Left::own() : Left::kSize + Right::own(); at < end;
+         at += 2 * kBlockThreads)
+      normalize_two<P>(stage, at, scale, bias, launch.op.prologue.activation);
+  };
+
+  const int first_left = left.tile * Products::kLeft + threadIdx.x / 32 * 32;
+  const bool has_channels = first_left < products.left.packs * kVector;
+  Sums totals = {};
+#pragma unroll 1
+  for (int step = part; step < products.steps;) {
+    Sums sums = {};
+#pragma unroll 1
+    for (int i = 0; i < kRun && step < products.steps; ++i, step += products.parts) {
+      const uint4* const stage = ring.next(normalize);
+      if (has_channels) multiply<T>(stage, sums);
+    }
+#pragma unroll
+    for (int i = 0; i < 8 * (kColumnBlocks + 1); ++i)
+      totals[i / 4 % 2][i / 8][i % 4] += sums[i / 4 % 2][i / 8][i % 4];
+  }
+  store_part(products, launch, first_left, right.tile * Products::kRight, part, totals);
+}
+
+}  // namespace
+
+void launch_products(const Products& products, const Launch& launch) {
+  start_large(launch,
+              launch.op.dtype == DType::kF16 ? products_kernel<__half> : products_kernel<__nv_bfloat16>,
+              {products.parts * products.left_tiles * products.right_tiles, kBlockThreads,
+               kStages * Products::kStageBytes},
+              products, launch);
+}
+
+}  // namespace twinfuse::native::pointwise
