@@ -9,40 +9,63 @@ namespace {
 constexpr int kRowPacks = kStepLength / kVector, kCopiedRows = kBlockThreads / kRowPacks;
 
 // Of a Pack in a stage, which has the input's rows and then the filter's.
-__device__ int swizzled(int row, int pack) { return row * kRowPacks + (pack ^ (row / 2 % kRowPacks)); }
-
-__device__ int first_column(const Convolution& conv) {
-  return blockIdx.x % conv.column_tiles * conv.tile_columns();
+__device__ unsigned swizzled(unsigned row, unsigned pack) {
+  return row * kRowPacks + (pack ^ (row / 2 % kRowPacks));
 }
-__device__ int row_share(const Convolution& conv) { return blockIdx.x / conv.column_tiles; }
+
+__device__ int first_column(const Convolution& conv) { return blockIdx.x * conv.tile_columns; }
 __device__ int first_row(const Convolution& conv, int tile) {
-  return (conv.reversed ? conv.row_tiles - 1 - tile : tile) * conv.tile_rows();
+  return (conv.reversed ? conv.row_tiles - 1 - tile : tile) * conv.tile_rows;
 }
 
-// Goes through all steps of all the block's tiles. A thread has one Pack of every 32nd row.
-struct Copier {
+// A thread's Pack of every 32nd row. The last row stands in for those beyond it, whose results are dropped.
+template <int kFewest>
+__device__ __forceinline__ void copy_rows(uint4* to, const Matrix& from, int count, int row, int rows,
+                                          int pack) {
+  const bool exists = pack < from.packs;
+  const uint4* const first = static_cast<const uint4*>(from.data) + from.first + (exists ? pack : 0);
+  const auto copy = [&](int begin, int end) {
+#pragma unroll
+    for (int i = begin; i < end; i += kCopiedRows)
+      start_copy(to + i * kRowPacks, first + 1U * min(row + i, rows - 1) * from.pitch, exists);
+  };
+  copy(0, kFewest);
+  if (count > kFewest) copy(kFewest, 2 * kFewest);
+  if (count > 2 * kFewest) copy(2 * kFewest, 4 * kFewest);
+}
+
+// Goes through all steps of all the block's tiles.
+template <bool kMayCorrect>
+class Copier {
+ public:
+  __device__ explicit Copier(const Convolution& conv) : conv_(conv) {}
+
   __device__ __forceinline__ void operator()(uint4* stage) {
-    if (tile >= conv.row_tiles) return;
-    const bool corrects = step < conv.correction_steps;
-    const Matrix &input = corrects ? conv.z : conv.input, &filter = corrects ? conv.correction : conv.filter;
-    const int own = threadIdx.x / kRowPacks,
-              pack = (corrects ? step : step - conv.correction_steps) * kRowPacks + threadIdx.x % kRowPacks;
-    const int row = first_row(conv, tile) + own,
-              column = first_column(conv) + own % 8 / 2 * 8 + own / 8 * 2 + own % 2;
-    uint4* to = stage + swizzled(own, threadIdx.x % kRowPacks);
-#pragma unroll 2
-    for (int i = 0; i < tile_rows; i += kCopiedRows, to += kBlockThreads)
-      start_copy(to, input, row + i, conv.rows, pack);
-#pragma unroll 1
-    for (int i = 0; i < conv.tile_columns(); i += kCopiedRows, to += kBlockThreads)
-      start_copy(to, filter, column + i, conv.columns, pack);
-    if (++step < conv.steps) return;
-    step = 0;
-    tile += conv.row_shares;
+    if (tile_ >= conv_.row_tiles) return;
+    if (kMayCorrect && step_ < conv_.correction_steps) {
+      copy(stage, conv_.z, conv_.correction, step_);
+    } else {
+      copy(stage, conv_.input, conv_.filter, kMayCorrect ? step_ - conv_.correction_steps : step_);
+    }
+    if (++step_ < conv_.steps) return;
+    step_ = 0;
+    tile_ += conv_.row_shares;
   }
 
-  const Convolution& conv;
-  int tile = row_share(conv), step = 0, tile_rows = conv.tile_rows();
+ private:
+  __device__ __forceinline__ void copy(uint4* stage, const Matrix& input, const Matrix& filter,
+                                       int step) const {
+    const unsigned own = threadIdx.x / kRowPacks, pack = step * kRowPacks + threadIdx.x % kRowPacks;
+    uint4* const to = stage + swizzled(own, threadIdx.x % kRowPacks);
+    copy_rows<Convolution::kWarpRows>(to, input, conv_.tile_rows, first_row(conv_, tile_) + own, conv_.rows,
+                                      pack);
+    copy_rows<Convolution::kWarpColumns>(to + conv_.tile_rows * kRowPacks, filter, conv_.tile_columns,
+                                         first_column(conv_) + own % 8 / 2 * 8 + own / 8 * 2 + own % 2,
+                                         conv_.columns, pack);
+  }
+
+  const Convolution& conv_;
+  int tile_ = blockIdx.y, step_ = 0;
 };
 
 template <class T>
@@ -54,7 +77,7 @@ __device__ __forceinline__ void apply_prologue(const Convolution& conv, const La
   using Wide = Pack<float, kVector>;
   const Wide scale = Wide::load(launch.args[Port::kScale], pack),
              bias = Wide::load(launch.args[Port::kBias], pack);
-  const int end = conv.tile_rows() * kRowPacks;
+  const int end = conv.tile_rows * kRowPacks;
 #pragma unroll 1
   for (int at = swizzled(threadIdx.x / kRowPacks, threadIdx.x % kRowPacks); at < end; at += 2 * kBlockThreads)
     normalize_two<P>(stage, at, scale, bias, launch.op.prologue.activation);
@@ -68,7 +91,7 @@ __device__ __forceinline__ float& element(Sums& sums, int row, int channel) {
 
 template <class T>
 __device__ __forceinline__ void multiply(const uint4* input, const uint4* filter, Sums& sums) {
-  const int lane = threadIdx.x % 32;
+  const unsigned lane = threadIdx.x % 32;
 #pragma unroll
   for (int pack = 0; pack < kRowPacks; pack += 2) {
     uint4 columns[2];
@@ -90,15 +113,17 @@ __device__ __forceinline__ void multiply(const uint4* input, const uint4* filter
 template <class T, template <class> class Kind>
 __global__ void __launch_bounds__(kBlockThreads, kResident)
     convolution_kernel(const __grid_constant__ Convolution conv, const __grid_constant__ Launch launch) {
-  Ring<Copier> ring(conv.stage_bytes(), Copier{conv});
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, down = warp / conv.warps_across;
-  const int own_row = down * Convolution::kWarpRows,
-            own_column = warp % conv.warps_across * Convolution::kWarpColumns;
-  const int filter_row = conv.tile_rows() + own_column, column = first_column(conv) + own_column;
+  using Copy = Copier<Kind<T>::kHasCorrection>;
+  Ring<Copy> ring(conv.stage_bytes(), Copy(conv));
+  const int across = conv.tile_columns / Convolution::kWarpColumns, warp = threadIdx.x / 32,
+            lane = threadIdx.x % 32;
+  const int own_row = warp / across * Convolution::kWarpRows,
+            own_column = warp % across * Convolution::kWarpColumns;
+  const int filter_row = conv.tile_rows + own_column, column = first_column(conv) + own_column;
   const bool has_columns = column < conv.columns;
   Kind<T> epilogue(conv, launch, column / kVector + lane % 4);
 #pragma unroll 1
-  for (int tile = row_share(conv); tile < conv.row_tiles; tile += conv.row_shares) {
+  for (int tile = blockIdx.y; tile < conv.row_tiles; tile += conv.row_shares) {
     if (has_columns) epilogue.begin(first_row(conv, tile) + own_row + lane / 4);
     Sums sums = {};
 #pragma unroll 1
@@ -121,7 +146,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResident)
       values[i / kVector][i % kVector] = element(sums, i / kVector, i % kVector);
     if (has_columns) epilogue.finish(values);
   }
-  epilogue.end(row_share(conv) * (kWarps / conv.warps_across) + down);
+  epilogue.end((blockIdx.y * conv.tile_rows + own_row) / Convolution::kWarpRows);
 }
 
 struct Transpose {
@@ -155,7 +180,7 @@ void launch_convolution(const Convolution& conv, const Launch& launch) {
   start_large(
       launch,
       launch.op.dtype == DType::kF16 ? kernel_for<__half>(launch.op) : kernel_for<__nv_bfloat16>(launch.op),
-      {conv.row_shares * conv.column_tiles, kBlockThreads, kStages * conv.stage_bytes()}, conv, launch);
+      {dim3(conv.column_tiles, conv.row_shares), kBlockThreads, kStages * conv.stage_bytes()}, conv, launch);
 }
 
 }  // namespace twinfuse::native::pointwise

@@ -53,8 +53,15 @@ class Epilogue {
     load(conv_.addend, addends_);
   }
 
+  __device__ __forceinline__ void add_to(Values& values) const {
+    if (conv_.addend.data == nullptr) return;
+#pragma unroll
+    for (int i = 0; i < kOwnRows * kVector; ++i)
+      values[i / kVector][i % kVector] += addends_[i / kVector][i % kVector];
+  }
+
   __device__ __forceinline__ void store(int i, const P& values) const {
-    values.store(conv_.result.data, conv_.result.at(row(i), pack_));
+    if (exists(i)) values.store(conv_.result.data, conv_.result.at(first_row_ + 8 * i, pack_));
   }
 
   // A warp's sums, as row `summer` of the workspace.
@@ -94,18 +101,27 @@ class StatisticsEpilogue : public Epilogue<T> {
   using Base::begin;
 
   __device__ __forceinline__ void finish(Values& values) {
-    PivotedSums<P> sums;
+    this->add_to(values);
+    const P pivot = P::of(values[0]);
+    float2 own[kVector] = {};
+    int count = 0;
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
-      if (!this->exists(i)) break;
-      const P stored = P::of([&](int c) { return values[i][c] + this->addends_[i][c]; });
+      const P stored = this->exists(i) ? P::of(values[i]) : pivot;
       this->store(i, stored);
-      sums.add(stored);
-    }
-    double2 raw[kVector];
-    sums.total(raw);
+      count += int{this->exists(i)};
 #pragma unroll
-    for (int c = 0; c < kVector; ++c) totals_[c] = {totals_[c].x + raw[c].x, totals_[c].y + raw[c].y};
+      for (int c = 0; c < kVector; ++c) {
+        const float offset = stored[c] - pivot[c];
+        own[c] = {own[c].x + offset, fmaf(offset, offset, own[c].y)};
+      }
+    }
+    if (count == 0) return;
+#pragma unroll
+    for (int c = 0; c < kVector; ++c) {
+      const double2 raw = raw_sums(own[c], pivot[c], count);
+      totals_[c] = {totals_[c].x + raw.x, totals_[c].y + raw.y};
+    }
   }
 
   __device__ __forceinline__ void end(int summer) const { this->store_sums(totals_, summer); }
@@ -129,43 +145,55 @@ class AffineEpilogue : public Epilogue<T> {
   __device__ __forceinline__ void begin(int first_row) {
     Base::begin(first_row);
     const T* const factors = this->launch_.args.template as<T>(Port::kFactor);
+    if (factors == nullptr) return;
 #pragma unroll
-    for (int i = 0; i < kOwnRows; ++i)
-      factors_[i] = factors != nullptr ? factors[this->row(i) / this->conv_.pixels] : T(1);
+    for (int i = 0; i < kOwnRows; ++i) factors_[i] = factors[this->conv_.pixels.quotient(this->row(i))];
   }
 
   __device__ __forceinline__ void finish(Values& values) {
     const core::Op& op = this->launch_.op;
+    const bool multiplies = op.epilogue.factor != core::Factor::kNone;
+#pragma unroll
+    for (int i = 0; i < kOwnRows * kVector; ++i) {
+      const int row = i / kVector, c = i % kVector;
+      values[row][c] =
+          fmaf(fmaf(values[row][c], scale_[c], bias_[c]), multiplies ? static_cast<float>(factors_[row]) : 1,
+               fmaf(this->addends_[row][c], z_scale_[c], z_bias_[c]));
+    }
+    P stored[kOwnRows];
     with_epilogue_activation(op.epilogue.activation.function, [&](auto function) {
 #pragma unroll
-      for (int i = 0; i < kOwnRows * kVector; ++i) {
-        const int row = i / kVector, c = i % kVector;
-        const float sum = fmaf(fmaf(values[row][c], scale_[c], bias_[c]), static_cast<float>(factors_[row]),
-                               fmaf(this->addends_[row][c], z_scale_[c], z_bias_[c]));
-        values[row][c] = core::activate(decltype(function)::value, 0.0F, sum, true).value;
-      }
+      for (int i = 0; i < kOwnRows; ++i)
+        stored[i] = P::of(
+            [&](int c) { return core::activate(decltype(function)::value, 0.0F, values[i][c], true).value; });
     });
 #pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      if (!this->exists(i)) break;
-      const P stored = P::of(values[i]);
-      this->store(i, stored);
-      if (!op.has_mask()) continue;
-      unsigned bits = 0;
+    for (int i = 0; i < kOwnRows; ++i) this->store(i, stored[i]);
+    if (!op.has_mask()) return;
 #pragma unroll
-      for (int c = 0; c < kVector; ++c) bits |= (stored[c] <= 0 ? 0U : 1U) << c;
-      this->mask(i) = static_cast<std::uint8_t>(bits);
+    for (int i = 0; i < kOwnRows; ++i) {
+      const std::uint8_t bits = nonzero_bits(stored[i]);
+      if (this->exists(i)) this->mask(i) = bits;
     }
   }
 
   __device__ void end(int /*summer*/) const {}
 
  private:
+  // Adding 0x7fff to a magnitude carries into its sign, unless it is zero.
+  __device__ static std::uint8_t nonzero_bits(const P& pack) {
+    unsigned bits = 0;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i)
+      bits |= (((pack.values[i] & 0x7fff7fffU) + 0x7fff7fffU) & 0x80008000U) >> (15 - 2 * i);
+    return static_cast<std::uint8_t>(bits | bits >> 15);
+  }
+
   Wide scale_ = this->constants(Port::kScale, this->launch_.op.epilogue.alpha),
        bias_ = this->constants(this->launch_.args[Port::kBias] != nullptr ? Port::kBias : Port::kBeta),
        z_scale_ = this->constants(Port::kZScale, this->launch_.op.epilogue.residual_alpha),
        z_bias_ = this->constants(Port::kZBias);
-  T factors_[kOwnRows];
+  T factors_[kOwnRows] = {};
 };
 
 // Adding to dx, a gate, and a norm's sums.
@@ -183,48 +211,55 @@ class GradientEpilogue : public Epilogue<T> {
   __device__ __forceinline__ void begin(int first_row) {
     Base::begin(first_row);
     this->load(this->conv_.x, x_);
+    if (!this->launch_.op.has_mask()) return;
 #pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) bits_[i] = this->launch_.op.has_mask() ? this->mask(i) : ~0U;
+    for (int i = 0; i < kOwnRows; ++i) bits_[i] = this->mask(i);
   }
 
   __device__ __forceinline__ void finish(Values& values) {
     const core::Op& op = this->launch_.op;
-    const bool recomputes = op.gate() == core::Gate::kRecompute;
-    with_epilogue_activation(
-        recomputes ? op.epilogue.activation.function : Activation::kNone, [&](auto function) {
-          constexpr Activation kFunction = decltype(function)::value;
+    this->add_to(values);
+    if (op.has_mask()) {
 #pragma unroll
-          for (int i = 0; i < kOwnRows * kVector; ++i) {
-            const int row = i / kVector, c = i % kVector;
-            const float sum = values[row][c] + this->addends_[row][c],
-                        u = fmaf(x_[row][c] - mean_[c], scale_[c], beta_[c]);
-            if constexpr (kFunction == Activation::kNone) {
-              values[row][c] = (bits_[row] >> c & 1U) != 0 ? sum : 0;
-            } else {
-              const bool inside = core::kinks_of(kFunction, 0).inside(u);
-              values[row][c] =
-                  core::chain(sum, core::activate(kFunction, 0.0F, u, inside).derivative, inside);
-            }
-          }
-        });
-    float2 own[kVector] = {};  // A tile is summed first, which keeps the f32 chains short.
+      for (int i = 0; i < kOwnRows * kVector; ++i) {
+        if ((bits_[i / kVector] >> i % kVector & 1U) == 0) values[i / kVector][i % kVector] = 0;
+      }
+    } else {
+      with_epilogue_activation(op.epilogue.activation.function,
+                               [&](auto function) { gate<decltype(function)::value>(values); });
+    }
+    P stored[kOwnRows];
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
-      if (!this->exists(i)) break;
-      const P stored = P::of(values[i]);
-      this->store(i, stored);
-      if (!op.epilogue.bn_sums) continue;
-#pragma unroll
-      for (int c = 0; c < kVector; ++c)
-        own[c] = {own[c].x + stored[c], fmaf(stored[c], x_[i][c] - mean_[c], own[c].y)};
+      stored[i] = this->exists(i) ? P::of(values[i]) : P{};
+      this->store(i, stored[i]);
     }
+    if (!op.epilogue.bn_sums) return;
 #pragma unroll
-    for (int c = 0; c < kVector; ++c) totals_[c] = {totals_[c].x + own[c].x, totals_[c].y + own[c].y};
+    for (int c = 0; c < kVector; ++c) {
+      float2 own{};  // A tile is summed first, which keeps the f32 chains short.
+#pragma unroll
+      for (int i = 0; i < kOwnRows; ++i)
+        own = {own.x + stored[i][c], fmaf(stored[i][c], x_[i][c] - mean_[c], own.y)};
+      totals_[c] = {totals_[c].x + own.x, totals_[c].y + own.y};
+    }
   }
 
   __device__ __forceinline__ void end(int summer) const { this->store_sums(totals_, summer); }
 
  private:
+  template <Activation kFunction>
+  __device__ __forceinline__ void gate(Values& values) const {
+#pragma unroll
+    for (int i = 0; i < kOwnRows * kVector; ++i) {
+      const int row = i / kVector, c = i % kVector;
+      const float u = fmaf(x_[row][c] - mean_[c], scale_[c], beta_[c]);
+      const bool inside = core::kinks_of(kFunction, 0).inside(u);
+      values[row][c] =
+          core::chain(values[row][c], core::activate(kFunction, 0.0F, u, inside).derivative, inside);
+    }
+  }
+
   __device__ Wide scale() const {
     const Wide gamma = this->constants(Port::kGamma), invstd = this->constants(Port::kInvStd);
     return Wide::of([&](int c) { return gamma[c] * invstd[c]; });
@@ -232,7 +267,7 @@ class GradientEpilogue : public Epilogue<T> {
 
   Wide mean_ = this->constants(Port::kMean), beta_ = this->constants(Port::kBeta), scale_ = scale();
   P x_[kOwnRows] = {};
-  unsigned bits_[kOwnRows];
+  unsigned bits_[kOwnRows] = {};
   float2 totals_[kVector] = {};
 };
 

@@ -2,6 +2,7 @@
 // is small, and two share a multiprocessor: one stores while the other multiplies.
 #pragma once
 
+#include "native/common/divisor.hpp"
 #include "native/kernels.hpp"
 
 namespace twinfuse::native::pointwise {
@@ -33,13 +34,12 @@ inline constexpr Activation kEpilogueActivations[] = {
 struct Convolution {
   static constexpr int kWarpRows = 64, kWarpColumns = 32;
 
-  TWINFUSE_PORTABLE int tile_rows() const { return kWarps / warps_across * kWarpRows; }
-  TWINFUSE_PORTABLE int tile_columns() const { return warps_across * kWarpColumns; }
-  TWINFUSE_PORTABLE int stage_bytes() const { return (tile_rows() + tile_columns()) * kStepLength * 2; }
-  int summers() const { return row_shares * kWarps / warps_across; }
+  TWINFUSE_PORTABLE int stage_bytes() const { return (tile_rows + tile_columns) * kStepLength * 2; }
+  int summers() const { return row_shares * tile_rows / kWarpRows; }
 
-  int rows, columns, pixels;
-  int warps_across;  // 1, 2 or 4.
+  int rows, columns;
+  Divisor pixels;               // Of an image.
+  int tile_rows, tile_columns;  // With 1, 2 or 4 warps across.
   int row_tiles, column_tiles;
   int row_shares;  // Each block keeps to one tile of columns, and to one share of the tiles of rows.
   int correction_steps, steps;  // The second includes the first.

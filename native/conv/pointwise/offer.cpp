@@ -4,7 +4,6 @@
 
 #include "base/text.hpp"
 #include "device/device.hpp"
-#include "native/common/divisor.hpp"
 #include "native/conv/pointwise/layout.hpp"
 #include "ops/options.hpp"
 
@@ -45,11 +44,12 @@ Convolution lay_out_convolution(const Op& op, int warps_across, const gpu::Hardw
   const bool forward = op.kind == OpKind::kConvForward;
   Convolution conv{.rows = static_cast<int>(g.rows()),
                    .columns = static_cast<int>(forward ? g.k : g.c),
-                   .pixels = static_cast<int>(g.h * g.w),
-                   .warps_across = warps_across,
+                   .pixels = Divisor(g.h * g.w),
+                   .tile_rows = kWarps / warps_across * Convolution::kWarpRows,
+                   .tile_columns = warps_across * Convolution::kWarpColumns,
                    .reversed = forward && g.c > g.k};
-  conv.row_tiles = ceil_div(conv.rows, conv.tile_rows());
-  conv.column_tiles = ceil_div(conv.columns, conv.tile_columns());
+  conv.row_tiles = ceil_div(conv.rows, conv.tile_rows);
+  conv.column_tiles = ceil_div(conv.columns, conv.tile_columns);
   conv.row_shares =
       std::clamp(room_for_blocks(conv.stage_bytes(), hardware) / conv.column_tiles, 1, conv.row_tiles);
   conv.correction_steps = op.epilogue.corrected ? ceil_div(g.c, kStepLength) : 0;
@@ -83,7 +83,7 @@ Kernel convolution_kernel(const Op& op, const Convolution& layout) {
     launch_convolution(conv, launch);
     finish_convolution_sums(launch, conv.summers());
   };
-  return {core::text("pointwise kernel, ", layout.tile_rows(), " x ", layout.tile_columns()),
+  return {core::text("pointwise kernel, ", layout.tile_rows, " x ", layout.tile_columns),
           sum_bytes + (forward ? 0 : size_of(op.dtype) * g.c * g.k), run};
 }
 
@@ -127,7 +127,7 @@ Kernels pointwise_kernels(const core::Op& op, const gpu::Hardware& hardware) {
   Kernels kernels;
   for (const int warps_across : {4, 2, 1}) {
     const pointwise::Convolution conv = pointwise::lay_out_convolution(op, warps_across, hardware);
-    const bool too_wide = warps_across > 1 && 2 * conv.columns <= conv.tile_columns();
+    const bool too_wide = warps_across > 1 && 2 * conv.columns <= conv.tile_columns;
     if (!too_wide && (warps_across == 4 || conv.column_tiles <= 5))
       kernels.push_back(pointwise::convolution_kernel(op, conv));
   }

@@ -17,9 +17,12 @@ struct Panel {
 
   __device__ __forceinline__ void copy(uint4* to, int first_row, int rows) const {
 #pragma unroll
-    for (int i = 0; i < kStepLength / kCopiedRows; ++i)
-      start_copy(to + own() + i * kBlockThreads, matrix, first_row + threadIdx.x / kPacks + i * kCopiedRows,
-                 rows, pack());
+    for (int i = 0; i < kStepLength / kCopiedRows; ++i) {
+      const int row = first_row + threadIdx.x / kPacks + i * kCopiedRows;
+      const bool exists = row < rows && pack() < matrix.packs;
+      start_copy(to + own() + i * kBlockThreads,
+                 static_cast<const uint4*>(matrix.data) + (exists ? matrix.at(row, pack()) : 0), exists);
+    }
   }
 
   const Matrix& matrix;

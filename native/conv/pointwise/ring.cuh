@@ -7,12 +7,6 @@
 
 namespace twinfuse::native::pointwise {
 
-// One Pack, or zeros if the matrix has no such row or Pack.
-__device__ __forceinline__ void start_copy(uint4* to, const Matrix& from, int row, int rows, int pack) {
-  const bool exists = row < rows && pack < from.packs;
-  native::start_copy(to, static_cast<const uint4*>(from.data) + (exists ? from.at(row, pack) : 0), exists);
-}
-
 // A prologue, on this thread's Pack at that place and on its next one.
 template <class P>
 __device__ __forceinline__ void normalize_two(uint4* stage, int at, const Pack<float, kVector>& scale,
