@@ -100,14 +100,16 @@ _MODELS = {
     "efficientnet_b0": ("EfficientNet-B0", 256, 224),
     "cspdarknet53": ("CSPDarknet-53", 128, 256),
     "unet": ("U-Net", 32, 256),
+    "yolov8n": ("YOLOv8n", 16, 640),
     # No kernel is tuned for these, so they show what any other model gets.
     "regnetx_040": ("RegNetX-4GF", 256, 224),
     "mobilenetv3_large_100": ("MobileNetV3-Large", 256, 224),
     "dla34": ("DLA-34", 256, 224),
 }
 TITLES = {model: title for model, (title, _, _) in _MODELS.items()}
+_CLASSES = {"unet": 8, "yolov8n": 80}
 MODELS = {
-    f"{model}-b{batch}": Case(model, "bf16", batch, side, classes=8 if model == "unet" else 1000)
+    f"{model}-b{batch}": Case(model, "bf16", batch, side, _CLASSES.get(model, 1000))
     for model, (_, usual, side) in _MODELS.items()
     for batch in sorted({32, 128, usual})
 }

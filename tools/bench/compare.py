@@ -30,7 +30,9 @@ Run = tuple[str, str]  # A case and a contender.
 def contenders_for(case: str, asked: Sequence[str] | None) -> Sequence[str]:
     if case not in MODELS:
         return asked or BACKENDS + USUAL_PEERS
-    return [each for each in asked or ("plugin", "replayed", "unfused", "compile") if each in IN_PYTORCH]
+    # YOLO's loss waits for the GPU, so its step cannot be captured.
+    replayed = () if CASES[case].model == "yolov8n" else ("replayed", "compile")
+    return [each for each in asked or ("plugin", "unfused", *replayed) if each in IN_PYTORCH]
 
 
 def chosen_runs(names: Sequence[str], contenders: Sequence[str] | None) -> list[Run]:

@@ -1,12 +1,15 @@
-"""The PyTorch models of the cases, with random weights."""
+"""The PyTorch models of the cases, with random weights, and their losses on random labels."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torchvision
+from cases import Case
 from torch import Tensor, nn
 
+_BOXES_IN_AN_IMAGE = 8
 _TORCHVISION_NAMES = {"resnext50": "resnext50_32x4d", "regnet_y": "regnet_y_3_2gf"}
 _TIMM_OPTIONS: dict[str, dict[str, Any]] = {
     "resnet50d": {"drop_path_rate": 0.05},
@@ -66,8 +69,30 @@ def fit_to_small_images(network: nn.Module) -> None:
 def build_model(name: str, classes: int) -> nn.Module:
     if name == "unet":
         return UNet(classes)
+    if name == "yolov8n":
+        from ultralytics.cfg import get_cfg  # The other cases run without it.
+        from ultralytics.nn.tasks import DetectionModel
+
+        detector: nn.Module = DetectionModel("yolov8n.yaml", nc=classes, verbose=False)
+        detector.args = get_cfg()
+        return detector
     if name in _TIMM_OPTIONS:
         import timm  # The other cases run without it.
 
         return timm.create_model(name, num_classes=classes, **_TIMM_OPTIONS[name])
     return torchvision.models.get_model(_TORCHVISION_NAMES.get(name, name), num_classes=classes)
+
+
+def build_loss(case: Case, network: Any, device: str) -> Callable[[Any], Any]:
+    """Returns a function from the network's result to the loss."""
+    if case.model == "yolov8n":
+        boxes = _BOXES_IN_AN_IMAGE * case.batch
+        targets = {
+            "batch_idx": torch.arange(boxes, device=device) // _BOXES_IN_AN_IMAGE,
+            "cls": torch.randint(case.classes, (boxes, 1), device=device),
+            "bboxes": torch.empty(boxes, 4, device=device).uniform_(0.2, 0.6),
+        }
+        return lambda result: network.loss(targets, result)[0].sum()
+    pixels = (case.image_size, case.image_size) if case.model == "unet" else ()
+    labels = torch.randint(case.classes, (case.batch, *pixels), device=device)
+    return lambda result: nn.functional.cross_entropy(result, labels)

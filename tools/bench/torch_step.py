@@ -26,7 +26,7 @@ from cases import (
     Measurement,
     steps_per_run,
 )
-from models import build_model, fit_to_small_images
+from models import build_loss, build_model, fit_to_small_images
 
 WARM_UP_STEPS = 3
 # The second includes coordinate descent. Neither makes CUDA graphs, since the whole step is captured.
@@ -61,14 +61,13 @@ def make_step(case: Case, contender: str) -> Callable[[], torch.Tensor]:
     images = torch.empty(shape, dtype=dtype, device="cuda", memory_format=torch.channels_last).uniform_(
         -math.sqrt(3), math.sqrt(3)
     )
-    pixels = shape[2:] if case.model == "unet" else ()
-    labels = torch.randint(case.classes, (case.batch, *pixels), device="cuda")
+    loss_of = build_loss(case, network, "cuda")
 
     def step() -> torch.Tensor:
         optimizer.zero_grad()
         # Autocast's cache of weights does not survive a capture.
         with torch.autocast("cuda", dtype=dtype, cache_enabled=False):
-            loss = torch.nn.functional.cross_entropy(forward(images), labels)
+            loss = loss_of(forward(images))
         loss.backward()
         optimizer.step()
         # Detached, so that no autograd node ties the next step to this one's stream.
