@@ -226,6 +226,7 @@ class NativeBackend final : public core::Backend {
   }
 
   Kernels convolution(const Op& op) const {
+    if (op.attached.excited) return hardware_.is_hopper() ? hopper_kernels(op, hardware_) : Kernels{};
     Kernels kernels = op.has_slices() ? Kernels{} : depthwise_kernels(op, hardware_);
     if (hardware_.has_mma()) append(kernels, linear_kernels(op));
     if (hardware_.is_hopper()) append(kernels, hopper_kernels(op, hardware_));

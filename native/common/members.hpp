@@ -14,6 +14,7 @@ struct Producer {
   float* pivot = nullptr;  // Likewise.
   // A kBnApply's three coefficients, or a tail's scale, bias and beta.
   const float* constants[3] = {};
+  const void *factor = nullptr, *pooled = nullptr;  // An excited kBnApply's.
   int channels = 0;
 
   TWINFUSE_PORTABLE bool exists() const { return input != nullptr; }
@@ -42,6 +43,8 @@ class Members {
             .x = args[kX],
             .result = args[kDx],
             .constants = {args.as<float>(kCoefDy), args.as<float>(kCoefX), args.as<float>(kCoefBias)},
+            .factor = args[kFactor],
+            .pooled = args[kZ],
             .channels = static_cast<int>(bn_apply_->op.shape.c)};
   }
 

@@ -32,6 +32,15 @@ class BnApply {
         of_x_(Wide::load(producer.constants[1], pack)),
         constant_(Wide::load(producer.constants[2], pack)) {}
 
+  // An excited one is a plain one within an image, with that image's own coefficients.
+  __device__ BnApply(const Producer& producer, int pack, int image, float per_pixel)
+      : BnApply(producer, pack) {
+    const unsigned place = image * (producer.channels / P::kSize) + pack;
+    const P factor = P::load(producer.factor, place), pooled = P::load(producer.pooled, place);
+    constant_ = Wide::of([&](int i) { return fmaf(of_dy_[i], pooled[i] * per_pixel, constant_[i]); });
+    of_dy_ = Wide::of([&](int i) { return of_dy_[i] * factor[i]; });
+  }
+
   __device__ __forceinline__ P operator()(const P& dy, const P& x) const {
     return P::of([&](int i) { return bn_applied(dy[i], x[i], of_dy_[i], of_x_[i], constant_[i]); });
   }

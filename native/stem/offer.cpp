@@ -45,7 +45,7 @@ Kernels stem_kernels(const Op& op, const gpu::Hardware& hardware) {
   const int multiprocessors = hardware.multiprocessors;
   Kernels kernels;
   if (!core::is_16_bit(op.dtype) || op.has_general_stages() || op.has_slices() || op.is_pair() ||
-      op.attached.tail != core::Made::kNo)
+      op.attached.tail != core::Made::kNo || op.attached.excited)
     return kernels;
   const bool convolves =
       (op.kind == OpKind::kConvForward || op.kind == OpKind::kWeightGrad) && is_stem_convolution(op);

@@ -38,6 +38,7 @@ Op second_of(const Op& op) {
 
 Op bn_apply_of(const Op& op) {
   Op apply{OpKind::kBnApply, op.shape.output(), op.dtype};
+  apply.prologue.excited = op.attached.excited;
   if (!op.attached.unpools) return apply;
   apply.shape = stem_pool(apply.shape);
   apply.prologue = {.unpool = true, .activation = gated_relu(Gate::kRecompute)};

@@ -148,6 +148,7 @@ enum class Made { kNo, kStored, kTransient };
 struct Attached {
   Made bn_apply = Made::kNo;  // It makes dy.
   bool unpools = false;       // That kBnApply starts from the gradient of a stem_pool, which follows a ReLU.
+  bool excited = false;       // Or it has Prologue::excited, without a gate.
   Made tail = Made::kNo;      // A pivoted one makes the Gram form's input.
   bool finalize = false;  // It takes the last op's centred moments, and has the first one's eps and momentum.
 

@@ -60,11 +60,6 @@ void tail_in_every_reader(Rewriter& steps, std::size_t at, const Accept& accept)
   if (alone) steps.erase(at);
 }
 
-bool can_follow_bn_apply(const Op& op) {
-  return (op.kind == OpKind::kDataGrad || op.kind == OpKind::kWeightGrad) && op.slices.dy.pitch == 0 &&
-         op.attached.bn_apply == Made::kNo;
-}
-
 // A training kTailGrad as kBnSums and kBnApply. The coefficients have no tensors yet.
 std::array<Step, 2> halves_of(const Step& gradient) {
   std::array halves{gradient, gradient};
@@ -84,6 +79,7 @@ bool apply_in_sole_reader(Rewriter& steps, std::size_t at, std::size_t reader, c
     return false;
   op.attached.bn_apply = Made::kTransient;
   op.attached.unpools = norm.op.prologue.unpool;
+  op.attached.excited = norm.op.prologue.excited && !whole;  // A kTailGrad's halves would round differently.
   if (!core::assemble(op, std::array{apply, steps[reader]})) return false;
   if (!accept({"its gradient applied by the convolution's",
                norm.layer,
@@ -158,6 +154,11 @@ void finalize_with_sums(Rewriter& steps, std::size_t at, const Accept& accept) {
 }
 
 }  // namespace
+
+bool can_follow_bn_apply(const Op& op) {
+  return (op.kind == OpKind::kDataGrad || op.kind == OpKind::kWeightGrad) && op.slices.dy.pitch == 0 &&
+         op.attached.bn_apply == Made::kNo;
+}
 
 void attach_norm_ops(Lowered& lowered, const Accept& accept) {
   for (const auto rule :

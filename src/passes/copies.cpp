@@ -103,8 +103,8 @@ void share_wide_tensor(Rewriter& steps, std::size_t at, const Accept& accept) {
   std::vector<std::size_t> before = steps.touching(from), after = steps.touching(to);
   std::erase(before, at);
   std::erase(after, at);
-  if (!is_free(from) || !is_free(to) || before.empty() || after.empty() || before.back() >= after.front() ||
-      !steps.is_unchanged(from, at, before.back() + 1))
+  if (!is_free(from) || !is_free(to) || steps.has_merged(to) || before.empty() || after.empty() ||
+      before.back() >= after.front() || !steps.is_unchanged(from, at, before.back() + 1))
     return;
   for (const std::size_t i : after) {
     if (i < at && touches(steps[i], to, slices.y, copy.op.shape.c, false)) return;
@@ -123,7 +123,7 @@ void fuse_copies(Lowered& lowered, bool across_members, const Accept& accept) {
     if (SliceCopy::fits(steps[at].op)) SliceCopy(steps, at).offer(across_members, accept);
   }
   steps.finish();
-  apply_rule(lowered, share_wide_tensor, accept);
+  if (across_members) apply_rule(lowered, share_wide_tensor, accept);
 }
 
 }  // namespace twinfuse::layers

@@ -179,6 +179,18 @@ class Rules {
     return !crosses(at, *reader) || steps_.relu_with_gradient(dx) != nullptr ? reader : std::nullopt;
   }
 
+  // The sums may pay only because the one reader of the norm's gradient can then apply it, as in a stem.
+  bool offer_with_reader(std::size_t at, std::size_t from, const Op& fused) const {
+    const auto reader = across_members_ ? sole_reader(from, kDx) : std::nullopt;
+    if (!reader || !can_follow_bn_apply(steps_[*reader].op) ||
+        steps_[*reader].tensors[kDy] != steps_[from].tensors[kDx])
+      return false;
+    Op applying = steps_[*reader].op;
+    applying.attached.bn_apply = core::Made::kTransient;
+    return offer("its gradient sums in the data gradient, which leaves it no pass", from, at,
+                 {steps_[at].op, steps_[from].op, steps_[*reader].op}, {fused, applying});
+  }
+
   // What is left of the batch norm's gradient is kBnApply.
   void take_sums(std::size_t at, std::size_t from) {
     const Step conv = steps_[at], tail = steps_[from];
@@ -186,7 +198,9 @@ class Rules {
     fused.epilogue.bn_sums = true;
     if (fused.gate() == Gate::kNone) fused.epilogue.activation = tail.op.activation();
     const Op apply{OpKind::kBnApply, tail.op.shape, tail.op.dtype};
-    if (!offer(kSumsRule, from, at, {conv.op, tail.op}, {fused, apply})) return;
+    if (!offer(kSumsRule, from, at, {conv.op, tail.op}, {fused, apply}) &&
+        !offer_with_reader(at, from, fused))
+      return;
     note_gate(at, from);
     const TensorId gated = tail.op.prologue.fork ? tail.tensors[kDz] : conv.tensors[kDx];
     const Binding made = steps_.rewrite(at, fused, joined(conv.tensors.with({{kDx, gated}}), tail.tensors));

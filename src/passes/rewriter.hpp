@@ -55,8 +55,11 @@ class Rewriter {
   void merge(TensorId from, TensorId to) {
     merged_.emplace_back(from, to);
     is_merged_.insert(from);
+    has_merged_.insert(to);
   }
   bool is_merged(TensorId from) const { return is_merged_.contains(from); }
+  // If so, touching() misses some of its steps.
+  bool has_merged(TensorId to) const { return has_merged_.contains(to); }
   // `from` has become a slice of another tensor. The caller has rewritten all steps that used it.
   void note_alias(TensorId from, const Held& to);
 
@@ -72,7 +75,7 @@ class Rewriter {
   std::map<std::size_t, std::vector<core::Step>> inserted_;
   std::vector<std::vector<std::size_t>> steps_of_;  // For each tensor, as the program came.
   std::vector<std::pair<TensorId, TensorId>> merged_;
-  std::set<TensorId> is_merged_;
+  std::set<TensorId> is_merged_, has_merged_;
   std::map<TensorId, Held> aliases_;
   std::map<TensorId, Crossing*> crossing_;
 };

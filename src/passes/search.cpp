@@ -157,7 +157,7 @@ class Search {
 
   void choose_fusions(Lowered& lowered, bool across_members, Chosen& chosen) {
     const auto key = [](const Fusion& fusion) {
-      return key_of(core::text("fusion, ", fusion.rule), fusion.apart);
+      return key_of(key_of(core::text("fusion, ", fusion.rule), fusion.apart) + "; as", fusion.fused);
     };
     const auto recall = [&](const Fusion& fusion) {
       return known(key(fusion), [](const Record& each) { return each.schedule.size() == 1; });

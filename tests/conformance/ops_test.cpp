@@ -217,6 +217,7 @@ TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
                           R"(pivot\)>conv.*; tiled convolution)",
                           R"(pivot\)>data_grad.*; tiled convolution)",
                           R"(pivot\)>gram_products; tiled products)",
+                          R"(\(excite_grad\+bn_apply\)>data_grad\+bn_sums.*; paired gradients)",
                           R"(bn_apply>weight_grad; tiled products)",
                           R"(\(bn_apply\)>data_grad.*; paired gradients)",
                           R"(bn_apply>data_grad\S*pivot\)>products; paired gradients)"})

@@ -123,7 +123,8 @@ TEST(Fusion, GivesASqueezeExcitedBottleneckOnePassOverItsResult) {
       false);
   EXPECT_THAT(report,
               ::testing::AllOf(HasSubstr("avg_pool+relative n=2 c=8 "), Not(HasSubstr("avg_pool n=2 c=24")),
-                               HasSubstr("tail+multiply+scaled_add+relu "), HasSubstr(": plane_sums ")));
+                               HasSubstr("tail+multiply+scaled_add+relu "), HasSubstr(": plane_sums "),
+                               HasSubstr("(excite_grad+bn_apply)>data_grad")));
 }
 
 TEST(Fusion, TakesTheStatisticsOfASumInItsConvolution) {
@@ -139,6 +140,17 @@ TEST(Fusion, CopiesNoGradientOfAPartThatBypassesAStage) {
       "conv name=f k=8 r=1; batchnorm name=g; concat name=h in=d,g; conv name=i k=8 r=1");
   const std::regex copy(": copy ");
   EXPECT_EQ(std::distance(std::sregex_iterator(report.begin(), report.end(), copy), {}), 1) << report;
+}
+
+TEST(Fusion, KeepsApartTwoTensorsThatExchangeChannels) {
+  const std::string two =
+      "conv name=a k=16 r=1; conv name=b in=x k=16 r=1; slice name=c in=a k=8; slice name=d in=b first=8 "
+      "k=8; concat name=e in=c,d; ";
+  for (const std::string& nodes :
+       {two + "conv name=f k=8 r=1",
+        two + "slice name=f in=b k=8; slice name=g in=a first=8 k=8; concat name=h in=f,g; conv name=i k=8 "
+              "r=1; conv name=j in=e k=8 r=1; add in=i,j"})
+    EXPECT_THAT(report_of_fused(nodes), HasSubstr(": copy "));
 }
 
 TEST(Fusion, LeavesAPreActivationBlockNoPassForItsSums) {
@@ -194,6 +206,22 @@ TEST(Fusion, WithinABlockHasToWinByMoreThanNoise) {
   };
   EXPECT_THAT(schedule(9), Not(HasSubstr("gradient sums")));
   EXPECT_THAT(schedule(7), HasSubstr("gradient sums"));
+}
+
+TEST(Fusion, TakesSumsThatPayOnlyWithTheReaderOfTheirGradient) {
+  const auto report = [](double applying) {
+    Lab lab([=](const std::string& /*backend*/, const core::Op& op) {
+      const bool slow = op.kind == core::OpKind::kBnApply || op.kind == core::OpKind::kNorm;
+      return Ways{{.microseconds = op.attached.bn_apply != core::Made::kNo ? applying : slow ? 30.0 : 10.0}};
+    });
+    return report_of(Rig(lab.context(),
+                         "network n=2 c=3 h=6 w=6; conv name=a k=8 r=3; batchnorm name=b; activation "
+                         "act=silu; conv name=c k=8 r=3",
+                         {.input_gradient = false}));
+  };
+  EXPECT_THAT(report(12),
+              ::testing::AllOf(HasSubstr("data_grad+bn_sums"), HasSubstr("(bn_apply)>weight_grad")));
+  EXPECT_THAT(report(25), Not(HasSubstr("data_grad+bn_sums")));
 }
 
 TEST(Fusion, LeavesMembersApartForReplays) {

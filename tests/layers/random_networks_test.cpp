@@ -74,7 +74,7 @@ TEST(RandomNetworks, GiveThePlainResultsInAnyFormsAndFusions) {
     expect_near(run_in_f64(spec, lowered), run_in_f64(spec, layers::lower(network, input, settings, plain)));
   }
   EXPECT_EQ(forms_seen.size(), 7U);
-  EXPECT_EQ(rules_seen.size(), 29U) << ::testing::PrintToString(rules_seen);
+  EXPECT_EQ(rules_seen.size(), 30U) << ::testing::PrintToString(rules_seen);
 }
 
 TEST(RandomNetworks, ReadBackFromTheirText) {

@@ -225,7 +225,8 @@ TEST(Describe, TellsApartOpsThatDifferInOneField) {
        core::Companion{core::Link::kResult, core::OpKind::kStats});
   using core::Attached, core::Made;
   with(&Op::attached, Attached{.bn_apply = Made::kStored}, Attached{.bn_apply = Made::kTransient},
-       Attached{.bn_apply = Made::kTransient, .unpools = true}, Attached{.tail = Made::kStored},
+       Attached{.bn_apply = Made::kTransient, .unpools = true},
+       Attached{.bn_apply = Made::kTransient, .excited = true}, Attached{.tail = Made::kStored},
        Attached{.tail = Made::kTransient}, Attached{.finalize = true});
   with(&Op::prologue, Prologue{.affine = true}, Prologue{.fork = true}, Prologue{.unpool = true},
        Prologue{.excited = true}, Prologue{.shifted = true});

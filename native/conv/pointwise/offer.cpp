@@ -28,7 +28,8 @@ bool has_known_stages(const Op& op) {
            core::has_only<&E::corrected, &E::accumulate, &E::activation, &E::bn_sums, &Op::slices>(op);
   }
   if (op.prologue.affine || op.moments() != core::Moments::kNone)
-    return core::has_only<&P::affine, &P::activation, &E::residual, &E::moments, &Op::slices>(op);
+    return op.epilogue.residual != core::Residual::kScaled &&
+           core::has_only<&P::affine, &P::activation, &E::residual, &E::moments, &Op::slices>(op);
   return (bits || op.gate() == Gate::kNone) &&
          (op.factor() == core::Factor::kNone || op.factor() == core::Factor::kImage) &&
          core::has_only<&E::affine, &E::alpha, &E::factor, &E::residual, &E::residual_alpha, &E::activation,

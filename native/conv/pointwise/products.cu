@@ -19,14 +19,18 @@ struct Panel {
 #pragma unroll
     for (int i = 0; i < kStepLength / kCopiedRows; ++i) {
       const int row = first_row + threadIdx.x / kPacks + i * kCopiedRows;
-      const bool exists = row < rows && pack() < matrix.packs;
-      start_copy(to + own() + i * kBlockThreads,
-                 static_cast<const uint4*>(matrix.data) + (exists ? matrix.at(row, pack()) : 0), exists);
+      const bool exists = (is_x || row < rows) && pack() < matrix.packs;
+      start_copy(
+          to + own() + i * kBlockThreads,
+          static_cast<const uint4*>(matrix.data) + (exists ? matrix.at(min(row, rows - 1), pack()) : 0),
+          exists);
     }
   }
 
   const Matrix& matrix;
   int tile;
+  bool is_x;  // Beyond its last row dy is zero. x repeats that row, since a prologue could turn a zero into
+              // an Inf.
 };
 
 using Left = Panel<Products::kLeft>;
@@ -93,8 +97,8 @@ __global__ void __launch_bounds__(kBlockThreads, kResident)
       8;  // Tensor cores truncate as they add, so the sums of this many steps go into rounded ones.
   const int tiles = products.left_tiles * products.right_tiles, tile = blockIdx.x % tiles,
             part = blockIdx.x / tiles;
-  const Left left{products.left, tile % products.left_tiles};
-  const Right right{products.right, tile / products.left_tiles};
+  const Left left{products.left, tile % products.left_tiles, products.x_is_left};
+  const Right right{products.right, tile / products.left_tiles, !products.x_is_left};
   int copied = part;
   const auto copy = [&](uint4* stage) {
     if (copied >= products.steps) return;
@@ -104,7 +108,6 @@ __global__ void __launch_bounds__(kBlockThreads, kResident)
   };
   Ring<decltype(copy)> ring(Products::kStageBytes, copy);
 
-  // Rows beyond the last may get any finite values, since dy is zero there.
   const int x_pack = products.x_is_left ? left.pack() : right.pack();
   const bool normalizes = launch.op.prologue.affine && x_pack * kVector < launch.op.shape.c;
   const Wide scale = normalizes ? Wide::load(launch.args[Port::kScale], x_pack) : Wide{},

@@ -21,6 +21,7 @@ Kernels hopper_kernels(const core::Op& op, const gpu::Hardware& hardware) {
   if (!core::is_16_bit(op.dtype) || !op.slices.is_aligned() || op.attached.unpools ||
       !std::ranges::all_of(core::members(op), fills_packs, &core::Member::op))
     return all;
+  if (op.attached.excited) return paired_gradients_kernels(op, hardware);
   const auto add = [&](const auto list) { append(all, list(op, hardware)); };
   if (!op.shape.is_pointwise()) add(hopper_halo_kernels);
   if (op.shape.groups > 1 || op.companion.shape.groups > 1) return all;

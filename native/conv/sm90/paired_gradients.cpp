@@ -24,14 +24,14 @@ bool can_pair_gradients(const core::Op& data, const core::Op& other, core::Link 
          data.activation().is_relu_or_none() && other.shape.c <= 2 * kPanel;
 }
 
-PairedGradients lay_out_gradients(const core::Op& data, const core::Op& other, core::Link link, bool applies,
-                                  int multiprocessors) {
+PairedGradients lay_out_gradients(const core::Op& data, const core::Op& other, core::Link link,
+                                  const core::Attached& attached, int multiprocessors) {
   const core::Geometry& g = data.shape;
-  const bool products = link == core::Link::kResult;
+  const bool products = link == core::Link::kResult, applies = attached.bn_apply != core::Made::kNo;
   PairedGradients pair{};
   pair.sides = g.c > kPanel ? 2 : 1;
   pair.slabs = panels_for(g.c, pair.sides * kPanel);
-  const std::int64_t images = other.factor() == core::Factor::kNone ? 1 : g.n;
+  const std::int64_t images = other.factor() != core::Factor::kNone || attached.excited ? g.n : 1;
   pair.pixels = static_cast<int>(g.rows() / images);
   pair.image_steps = Divisor(panels_for(pair.pixels));
   pair.steps = static_cast<int>(images * panels_for(pair.pixels));
@@ -69,10 +69,11 @@ Kernels paired_gradients_kernels(const core::Op& op, const gpu::Hardware& hardwa
   const Members members(op);
   const core::Op data = members.first(), other = members.last();
   if (!op.is_pair() || !can_pair_gradients(data, other, op.companion.link) ||
-      (op.attached.tail != core::Made::kNo && other.kind != core::OpKind::kProducts))
+      (op.attached.tail != core::Made::kNo && other.kind != core::OpKind::kProducts) ||
+      (op.attached.excited && data.epilogue.spread > 0))
     return {};
-  const PairedGradients layout = lay_out_gradients(
-      data, other, op.companion.link, op.attached.bn_apply != core::Made::kNo, hardware.multiprocessors);
+  const PairedGradients layout =
+      lay_out_gradients(data, other, op.companion.link, op.attached, hardware.multiprocessors);
   if (layout.stages < 2) return {};
   const std::size_t sum_bytes = core::aligned(convolution_sum_bytes(data, layout.summers()));
   const auto run = [=](const Launch& launch) {

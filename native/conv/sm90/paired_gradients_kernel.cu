@@ -109,15 +109,16 @@ __device__ __forceinline__ void copy_tiles(const Share& share) {
   }
 }
 
-// The slabs take turns to write the result.
-template <class T, class Change>
+// The slabs take turns to write the result. `change_of(step)` runs before the step's stage is waited for.
+template <class T, class ChangeOf>
 __device__ __forceinline__ void run_producer(const Share& share, const PanelRows<T>& own,
-                                             const Change& change, int at, void* result) {
+                                             const ChangeOf& change_of, int at, void* result) {
   const PairedGradients& pair = share.pair;
   Pipeline pipeline = share.pipeline();
 #pragma unroll 1
   for (int number = share.part, writer = 0; number < pair.steps; number += pair.parts) {
     const Step step(pair, number);
+    const auto change = change_of(step);
     pipeline.change([&](Address stage) {
       own.apply(change, stage + at, stage + pair.norm_x_at,
                 {step.image * pair.pixels + step.pixel, min(pair.pixels - step.pixel, kPanel)},
@@ -136,11 +137,21 @@ __device__ __forceinline__ void run_producers(const Share& share) {
   const int appliers = !pair.norm.exists() ? 0 : pair.tail.exists() ? kChangers - 32 : kChangers;
   if (thread < appliers) {
     const PanelRows<T> own(thread, appliers, pair.dy_panels, 0, pair.norm.channels);
-    return run_producer(share, own, BnApply<P>(pair.norm, own.pack()), 0, pair.norm.result);
+    if (pair.norm.factor != nullptr) {
+      const float per_pixel = 1 / static_cast<float>(pair.pixels);
+      const auto of_image = [&](const Step& step) {
+        return BnApply<P>(pair.norm, own.pack(), step.image, per_pixel);
+      };
+      return run_producer(share, own, of_image, 0, pair.norm.result);
+    }
+    const BnApply<P> apply(pair.norm, own.pack());
+    return run_producer(
+        share, own, [&](const Step&) { return apply; }, 0, pair.norm.result);
   }
   const PanelRows<T> own(thread - appliers, kChangers - appliers, pair.other_x_panels, 0, pair.tail.channels);
-  run_producer(share, own, PivotedTail<P>(pair.tail, own.pack(), blockIdx.x == 0 && own.is_first()),
-               pair.other_x_at, pair.tail.result);
+  const PivotedTail<P> tail(pair.tail, own.pack(), blockIdx.x == 0 && own.is_first());
+  run_producer(
+      share, own, [&](const Step&) { return tail; }, pair.other_x_at, pair.tail.result);
 }
 
 template <class T, GradientSums kSums, bool kProducts>
