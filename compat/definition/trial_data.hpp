@@ -113,7 +113,10 @@ struct TrialData {
     const std::int64_t k = i % op.shape.k, turn = op.shape.groups > 1 ? k + k / 4 : k;
     const std::int64_t rows = op.shape.output_rows(), runs = 2 << 2 * (turn % 4);
     const double height = fmin(1.0, 8 * sqrt(static_cast<double>(runs) / static_cast<double>(rows)));
-    return i / op.shape.k * runs / rows % 2 == 0 ? height : -height;
+    const auto sign = [&](std::int64_t count) { return i / op.shape.k * count / rows % 2 == 0 ? 1 : -1; };
+    // There a plan may round each image's sum, which shows only in long runs of full height.
+    const bool steep = op.shape.groups > 1 && shift(k) != 0 && rows >= 1 << 16;
+    return sign(runs) * height + (steep ? sign(256) : 0);
   }
 
   // Whether the port is the very input of an activation other than a ReLU.

@@ -77,6 +77,13 @@ TEST(Admission, DropsADepthwiseWeightGradientThatRoundsItsPartialSums) {
   EXPECT_EQ(runner(lab.context().plan(spec.layer, spec.input), OpKind::kWeightGrad), "graph/right");
 }
 
+// That shows only if all of an image's terms have one sign, as they can after an average pool.
+TEST(Admission, DropsADepthwiseWeightGradientThatRoundsEachImagesSum) {
+  Lab lab(with_ways(OpKind::kWeightGrad, {{"graph", {{"rounds", 1, Flaw::kRoundsEachImage}, {"right", 9}}}}));
+  const Spec spec = parse_spec("convbias n=512 c=4 h=28 w=28 k=4 r=3 pad=1 groups=4 dtype=f16");
+  EXPECT_EQ(runner(lab.context().plan(spec.layer, spec.input), OpKind::kWeightGrad), "graph/right");
+}
+
 TEST(Admission, DemandsTheSameBitsOnlyWhenDeterministic) {
   Lab lab(with_ways(kConv, {{"graph", {{"varies", 1, Flaw::kNotRepeatable}, {"steady", 9}}}}));
   EXPECT_EQ(runner(plan_on(lab.context()), kConv), "graph/varies");

@@ -97,7 +97,8 @@ class ScriptedPlan final : public core::Plan {
       args[Port::kBeta] = raised.data();
     }
     const double old = flaw == Flaw::kUnwrittenElement ? y(args, y_count() / 2) : 0;
-    if (flaw == Flaw::kRoundsPartialSums) return add_image_by_image(args, stream);
+    if (flaw == Flaw::kRoundsPartialSums || flaw == Flaw::kRoundsEachImage)
+      return add_image_by_image(args, stream, flaw == Flaw::kRoundsPartialSums);
     right_->run(args, nullptr, stream);
     if (flaw == Flaw::kSumsBeforeRounding) take_moments_in_f32(args, stream);
     spoil(flaw, args, old);
@@ -142,13 +143,14 @@ class ScriptedPlan final : public core::Plan {
     reference::make_backend()->offer(wide, false).candidates.at(0).build().plan->run(args, nullptr, stream);
   }
 
-  void add_image_by_image(const Args& args, Stream stream) const {
+  void add_image_by_image(const Args& args, Stream stream, bool rounds_total) const {
     Op one = op_;
     one.shape.n = 1;
     const auto plan = reference::make_backend()->offer(one, false).candidates.at(0).build().plan;
     const core::Geometry& g = one.shape;
     const std::int64_t weights = g.k * g.r * g.s * g.c / g.groups;
     std::vector<double> part(weights);  // Room for any type.
+    std::vector<double> total(weights);
     Args image = args;
     image[Port::kDw] = part.data();
     for (std::int64_t n = 0; n < op_.shape.n; ++n) {
@@ -156,8 +158,9 @@ class ScriptedPlan final : public core::Plan {
       image[Port::kDy] = core::advance(args[Port::kDy], n * g.output_rows() * g.k * size_of(one.dtype));
       plan->run(image, nullptr, stream);
       for (std::int64_t i = 0; i < weights; ++i) {
-        const double before = n == 0 ? 0 : core::load(args[Port::kDw], one.dtype, i);
-        core::store(args[Port::kDw], one.dtype, i, before + core::load(part.data(), one.dtype, i));
+        total[i] += core::load(part.data(), one.dtype, i);
+        core::store(args[Port::kDw], one.dtype, i, total[i]);
+        if (rounds_total) total[i] = core::load(args[Port::kDw], one.dtype, i);
       }
     }
   }
