@@ -213,7 +213,8 @@ std::vector<std::string> specs_of_dense_blocks(DType dtype) {
       "network n=7 c=72 h=53 w=51" + type +
           "; conv name=a k=200 r=1; conv name=b in=x k=200 r=3 pad=1; add in=a,b; batchnorm name=c",
       "network n=9 c=56 h=29 w=27" + type +
-          "; batchnorm name=a; activation act=relu; conv name=b k=248 r=1; batchnorm name=c; avgpool name=d; "
+          "; conv name=e k=56 r=1; batchnorm name=a; activation act=relu; conv name=b k=248 r=1; batchnorm "
+          "name=c; avgpool name=d; "
           "multiply in=c,d",
       "network n=150 c=8 h=9 w=8" + type +
           "; conv name=a k=72 r=1; conv name=b k=96 r=1; batchnorm name=c; avgpool name=d; multiply in=c,d",
