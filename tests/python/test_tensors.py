@@ -198,6 +198,24 @@ def test_a_region_that_is_slower_is_left_alone(monkeypatch):
         assert all("in PyTorch; tune=False fuses it" in each for each in found.left_alone.values())
 
 
+@pytest.mark.parametrize(("bandwidth", "timed_sides"), [(1.0, 1), (1e30, 2)])
+def test_pytorch_is_timed_only_if_its_memory_traffic_leaves_it_a_chance(
+    bandwidth, timed_sides, monkeypatch, device
+):
+    monkeypatch.setattr(_race, "is_due", lambda session, device: True)
+    monkeypatch.setattr(_race, "_bandwidth", lambda device: bandwidth)
+    timed = []
+    monkeypatch.setattr(_race, "seconds", lambda run, leaves: (timed.append(run), 1e-3)[1])
+    assert_really_fused(assert_means_the_same(small_network()[0].to(device), images(device), steps=2))
+    assert len(timed) == timed_sides
+
+
+def test_memory_traffic_counts_both_passes_but_no_view(monkeypatch):
+    monkeypatch.setattr(_race, "_bandwidth", lambda device: 4000.0)
+    x = torch.ones(1000, requires_grad=True)
+    assert _race.seconds_in_memory(lambda inputs: [inputs[0].view(10, 100).relu()], [x]) == 2 + 3
+
+
 def test_plans_are_bounded_and_a_pending_backward_keeps_its_own(monkeypatch, device):
     monkeypatch.setattr(_session, "MOST_PLANS", 2)
     model, x = small_network().to(device).eval(), images(device)

@@ -1,7 +1,7 @@
 """All that the plugin takes from PyTorch's private interface. Look here first after an upgrade."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +11,9 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo import exc
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Compiler = Callable[..., Any]  # A backend of torch.compile.
@@ -203,6 +205,29 @@ def interception() -> str:
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return "it is under a torch.func transform or forward-mode differentiation"
     return "it is under a TorchDispatchMode" if torch._C._len_torch_dispatch_stack() else ""
+
+
+class _ByteCounter(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    moved = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        written = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
+        if written and not func.is_view:
+            tensors = [each for each in tree_leaves(args) if isinstance(each, Tensor)] + written
+            self.moved += sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in tensors)
+        return result
+
+
+def bytes_moved(run: Callable[[Sequence[Any]], object], arguments: Sequence[Any]) -> int:
+    """What the operators of run(arguments) read and write. None of them really runs."""
+    fake, counter = FakeTensorMode(allow_non_fake_inputs=True), _ByteCounter()  # type: ignore[no-untyped-call]
+    copies = [
+        fake.from_tensor(each, static_shapes=True) if isinstance(each, Tensor) else each for each in arguments
+    ]
+    with fake, counter, torch.autograd.set_multithreading_enabled(False):
+        run(copies)
+    return counter.moved
 
 
 def in_backward() -> bool:

@@ -1,8 +1,9 @@
 """Times a region's forward and backward against PyTorch's, once, and changes nothing."""
 
+import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from twinfuse.torch._session import Session, is_deterministic
 
 _ROUNDS = 3  # After one in which cuDNN chooses PyTorch's algorithms.
 _MARGIN = 1.03  # Less is noise.
+_COPIED_BYTES = 256 << 20  # Far more than a GPU's cache.
 
 
 def is_due(session: Session, device: torch.device) -> bool:
@@ -28,14 +30,37 @@ def is_due(session: Session, device: torch.device) -> bool:
 
 def seconds(run: Callable[[], Sequence[Tensor]], leaves: Sequence[Tensor]) -> float:
     """Of the host or the GPU, whichever takes longer."""
+    return _shortest(lambda: _differentiate(run(), leaves), leaves[0].device)
+
+
+def seconds_in_memory(run: Callable[[Sequence[Any]], Sequence[Tensor]], arguments: Sequence[Any]) -> float:
+    """How long PyTorch would take if each operator were as fast as a copy of its tensors."""
+    moved = _private.bytes_moved(lambda fakes: _differentiate(run(fakes), _leaves(fakes)), arguments)
+    return moved / _bandwidth(_leaves(arguments)[0].device)
+
+
+@functools.cache
+def _bandwidth(device: torch.device) -> float:
+    first, second = torch.zeros(2, _COPIED_BYTES, dtype=torch.uint8, device=device)
+    return 2 * _COPIED_BYTES / _shortest(lambda: first.copy_(second), device)
+
+
+def _leaves(values: Iterable[Any]) -> list[Tensor]:
+    return [each for each in values if isinstance(each, Tensor) and each.requires_grad]
+
+
+def _differentiate(results: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
+    outputs = _leaves(results)
+    torch.autograd.grad(outputs, leaves, [each.detach() for each in outputs], allow_unused=True)
+
+
+def _shortest(run: Callable[[], object], device: torch.device) -> float:
     times = []
     for _ in range(1 + _ROUNDS):
-        _wait_for(leaves[0].device)
+        _wait_for(device)
         start = time.perf_counter()
-        outputs = [each for each in run() if each.requires_grad]
-        torch.autograd.grad(outputs, leaves, [each.detach() for each in outputs], allow_unused=True)
-        del outputs
-        _wait_for(leaves[0].device)
+        run()
+        _wait_for(device)
         times.append(time.perf_counter() - start)
     return min(times[1:])
 
@@ -61,7 +86,7 @@ def lost(
         if isinstance(each, Tensor)
     }
     tensors, outside = ([copies.get(id(each), each) for each in group] for group in (tensors, outside))
-    leaves = [each for each in copies.values() if each.requires_grad]
+    leaves = _leaves(copies.values())
     origin, kind, cached = (
         _launch.Origin(plan, job, False),
         leaves[0].device.type,
@@ -73,6 +98,9 @@ def lost(
         try:
             fused = seconds(lambda: ours(origin, tensors), leaves)
             try:
+                # With cudnn.benchmark, PyTorch's first step can take a minute.
+                if fused <= seconds_in_memory(theirs, outside):
+                    return ""
                 plain = seconds(lambda: theirs(outside), leaves)
             except torch.OutOfMemoryError:
                 plain = math.inf
