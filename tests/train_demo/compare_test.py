@@ -244,9 +244,9 @@ class ChartTest(BenchTest):
         run = Comparison("it", CASES["regnet_y-b256"], {"replayed": OURS, "compile": THEIRS})
         svg = self.draw(to_json([run]))
         bold = [text.text for text in svg.iter(f"{SVG}text") if text.get("font-weight") == "bold"]
-        self.assertEqual(
-            bold[1:], ["RegNetY-3.2GF, bf16, batch 256, 224 px", "fuse(), replayed", "1.50x, 20.00 ms"]
-        )
+        self.assertEqual(bold[1:], ["Through fuse(), replayed", "RegNetY-3.2GF", "1.50x, bf16, batch 256"])
+        theirs, ours = (float(bar.attrib["width"]) for bar in svg.iter(f"{SVG}rect"))
+        self.assertAlmostEqual(ours / theirs, 1.5, places=2)
 
     def test_text_stays_text(self) -> None:
         svg = self.draw({"auto": replace(OURS, device='</text><a b="&">\x01!'), "jax": THEIRS})

@@ -11,7 +11,7 @@ from cases import CONTENDERS, TITLES
 from programs import write_results
 from results import Comparison, from_json
 
-WIDTH, LABEL_WIDTH, LONGEST_BAR = 640, 120, 390
+WIDTH, LABEL_WIDTH, LONGEST_BAR = 640, 120, 350
 ROW, BAR, GAP = 18, 12, 12
 FOOTNOTE_COLUMNS = 105
 # The background is the page's, which an image cannot know. This grey has a contrast above 4 on white and
@@ -34,6 +34,14 @@ def title(comparison: Comparison) -> str:
     return f"{TITLES.get(case.model, case.model)}, {case.dtype}, batch {case.batch}, {case.image_size} px"
 
 
+def add_bar(svg: ElementTree.Element, y: int, label: str, length: float, figures: str, fill: str) -> None:
+    weight = "bold" if fill == BEST_FILL else "normal"
+    add_text(svg, LABEL_WIDTH - 8, y, label, text_anchor="end", font_weight=weight)
+    box = {"x": LABEL_WIDTH, "y": y - BAR + 2, "width": round(length, 1), "height": BAR}
+    ElementTree.SubElement(svg, "rect", {name: str(value) for name, value in box.items()}, fill=fill)
+    add_text(svg, LABEL_WIDTH + length + 6, y, figures, font_weight=weight)
+
+
 def draw(comparisons: Sequence[Comparison]) -> str:
     """Each needs twinfuse and a peer. Bars show speed over the fastest peer's, on one scale for all."""
     svg = ElementTree.Element(
@@ -44,20 +52,28 @@ def draw(comparisons: Sequence[Comparison]) -> str:
     add_text(svg, 0, ROW, heading, font_size="14", font_weight="bold")
     unit = LONGEST_BAR / max(ratio for each in comparisons for ratio in each.ratios().values())
     y = ROW
+    # Where fuse() meets torch.compile alone, one bar says it all.
+    brief = [each for each in comparisons if each.ratios().keys() == {"replayed", "compile"}]
     for each in comparisons:
+        if each in brief:
+            continue
         y += GAP + ROW
         add_text(svg, 0, y, title(each), font_weight="bold")
         best = next(contender for contender in OURS if contender in each.measurements)
         for contender, ratio in sorted(each.ratios().items(), key=lambda item: -item[1]):
             y += ROW
-            weight = "bold" if contender == best else "normal"
             fill = BEST_FILL if contender == best else OWN_FILL if contender in OURS else PEER_FILL
-            add_text(svg, LABEL_WIDTH - 8, y, CONTENDERS[contender], text_anchor="end", font_weight=weight)
-            box = {"x": LABEL_WIDTH, "y": y - BAR + 2, "width": round(ratio * unit, 1), "height": BAR}
-            sizes = {name: str(value) for name, value in box.items()}
-            ElementTree.SubElement(svg, "rect", sizes, fill=fill)
             figures = f"{ratio:.2f}x, {each.measurements[contender].ms_per_step:.2f} ms"
-            add_text(svg, LABEL_WIDTH + ratio * unit + 6, y, figures, font_weight=weight)
+            add_bar(svg, y, CONTENDERS[contender], ratio * unit, figures, fill)
+    if brief:
+        y += GAP + 2 * ROW
+        add_text(svg, 0, y - ROW, "Through fuse(), replayed", font_weight="bold")
+        add_bar(svg, y, CONTENDERS["compile"], unit, "1.00x", PEER_FILL)
+    for each in brief:
+        y += ROW
+        ratio = each.ratios()["replayed"]
+        figures = f"{ratio:.2f}x, {each.case.dtype}, batch {each.case.batch}"
+        add_bar(svg, y, TITLES.get(each.case.model, each.case.model), ratio * unit, figures, BEST_FILL)
     y += GAP
     devices = (each.measurements[contender].device for each in comparisons for contender in each.ratios())
     for device in dict.fromkeys(devices):
