@@ -88,6 +88,47 @@ struct MaxPoolGrad {
   }
 };
 
+// For windows of up to 3x3 with a stride of 2. A thread has 2x2 pixels of the padded image, which no more
+// than four windows cover.
+template <class P>
+struct HalvingMaxPoolGrad {
+  Window<P> of;
+  Taps taps;
+
+  __host__ __device__ std::int64_t count() const { return of.threads; }
+
+  __device__ void apply(std::int64_t index) const {
+    using Argmax = Pack<std::uint8_t, P::kSize>;
+    const auto at = of.position(index);
+    Argmax argmax[2][2] = {};
+    P dy[2][2] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int up = i / 2, back = i % 2, row = at.row - up, column = at.column - back;
+      if (row < 0 || row >= of.p || column < 0 || column >= of.q || 2 * up >= taps.r || 2 * back >= taps.s)
+        continue;
+      const int pixel = (at.n * of.p + row) * of.q + column;
+      argmax[up][back] = Argmax::load(of.args[Port::kArgmax], pixel * of.packs + at.pack);
+      dy[up][back] = of.load(Port::kDy, of.slices.dy, pixel, at.pack);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float sum[P::kSize] = {};
+#pragma unroll
+      for (int window = 0; window < 4; ++window) {
+        const int up = window / 2, back = window % 2, r = i / 2 + 2 * up, s = i % 2 + 2 * back;
+        if (r > 2 || s > 2 || s >= taps.s) continue;
+#pragma unroll
+        for (int c = 0; c < P::kSize; ++c)
+          sum[c] += argmax[up][back].values[c] == r * taps.s + s ? dy[up][back][c] : 0;
+      }
+      const int row = 2 * at.row + i / 2 - taps.pad_top, column = 2 * at.column + i % 2 - taps.pad_left;
+      if (row >= 0 && row < of.h && column >= 0 && column < of.w)
+        of.store(Port::kDx, of.slices.dx, (at.n * of.h + row) * of.w + column, at.pack, P::of(sum));
+    }
+  }
+};
+
 template <class P>
 struct AvgPool {
   Window<P> of;
@@ -148,7 +189,10 @@ void launch_pooling(const Launch& launch) {
     if (kind == core::OpKind::kAvgPoolGrad) return run(AvgPoolGrad<P>{input});
     if (kind != core::OpKind::kMaxPoolGrad) return run(MaxPool<P>{{launch, g.output()}, taps});
     if (g.dilation_h > 1 || g.dilation_w > 1) return run(MaxPoolGrad<P, true>{input, taps});
-    run(MaxPoolGrad<P, false>{input, taps});
+    if (g.stride_h != 2 || g.stride_w != 2 || g.r > 3 || g.s > 3)
+      return run(MaxPoolGrad<P, false>{input, taps});
+    run(HalvingMaxPoolGrad<P>{
+        {launch, {.n = g.n, .h = (g.h + g.pad_top + 1) / 2, .w = (g.w + g.pad_left + 1) / 2}}, taps});
   });
 }
 

@@ -1,5 +1,7 @@
 #include "passes/copies.hpp"
 
+#include <tuple>
+
 #include "passes/rewriter.hpp"
 
 namespace twinfuse::layers {
@@ -90,6 +92,50 @@ class SliceCopy {
   Held wide_;
 };
 
+// Of one value for each channel, those of a slice.
+TensorId insert_share(Rewriter& steps, std::size_t at, const core::Op& copy, TensorId all) {
+  return steps.insert(at, copy, {{core::Port::kX, all}})[core::Port::kY];
+}
+
+// A tail whose result is only split runs once for each part. A part that goes on into a concatenation is then
+// written in place, and not saved twice.
+void tail_for_each_part(Rewriter& steps, std::size_t at, const Accept& accept) {
+  using enum core::Port;
+  const core::Step tail = steps[at];
+  const TensorId whole = tail.tensors[kY];
+  if (tail.op.kind != core::OpKind::kTail || tail.op.half_scale || tail.op.gate() != core::Gate::kNone ||
+      tail.op.epilogue != core::Epilogue{.activation = tail.op.activation()} || steps.is_crossing(whole))
+    return;
+  const auto joins = [&](std::size_t i) {
+    return SliceCopy::fits(steps[i].op) && steps[i].op.slices.y.pitch != 0;
+  };
+  Fusion fusion{"applied to each part", tail.layer, steps.member_of(at), false, {tail.op}, {}};
+  std::vector<std::tuple<std::size_t, core::Op, core::Op>> parts;
+  for (const std::size_t user : steps.users(whole, at)) {
+    const core::Step& copy = steps[user];
+    if (!SliceCopy::fits(copy.op) || joins(user)) return;
+    core::Op part = tail.op;
+    part.shape = copy.op.shape;
+    part.slices = copy.op.slices;
+    const core::Op share{.kind = core::OpKind::kCopy,
+                         .shape = {.c = part.shape.c},
+                         .dtype = part.stat_dtype(),
+                         .slices = part.slices};
+    parts.emplace_back(user, part, share);
+    fusion.fused.insert(fusion.fused.end(), {share, share, part});
+    if (std::ranges::any_of(steps.users(copy.tensors[kY], user), joins)) fusion.apart.push_back(copy.op);
+  }
+  if (fusion.apart.size() == 1 || !accept(fusion)) return;
+  for (const auto& [user, part, share] : parts) {
+    steps.rename(user, tail.layer);
+    steps.rewrite(user, part,
+                  tail.tensors.with({{kScale, insert_share(steps, user, share, tail.tensors[kScale])},
+                                     {kBias, insert_share(steps, user, share, tail.tensors[kBias])},
+                                     {kY, steps[user].tensors[kY]}}));
+  }
+  steps.erase(at);
+}
+
 // A part that goes from a split straight into a concatenation has its gradient in the same channels of both.
 // Their gradients can be one tensor, if nothing else touches the second until the first is dead.
 void share_wide_tensor(Rewriter& steps, std::size_t at, const Accept& accept) {
@@ -118,6 +164,7 @@ void share_wide_tensor(Rewriter& steps, std::size_t at, const Accept& accept) {
 
 void fuse_copies(Lowered& lowered, bool across_members, const Accept& accept) {
   if (std::ranges::none_of(lowered.program.steps, SliceCopy::fits, &core::Step::op)) return;
+  apply_rule(lowered, tail_for_each_part, accept);
   Rewriter steps(lowered);
   for (std::size_t at = 0; at < steps.size(); ++at) {
     if (SliceCopy::fits(steps[at].op)) SliceCopy(steps, at).offer(across_members, accept);

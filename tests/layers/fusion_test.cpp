@@ -82,8 +82,11 @@ std::string report_of_fused(const std::string& nodes, bool tune = true) {
   const std::string spec = "network n=2 c=16 h=5 w=5 dtype=f64; " + nodes;
   SCOPED_TRACE(spec);
   Lab lab([](const std::string& /*backend*/, const core::Op& op) {
-    const bool is_whole_norm = op.kind == core::OpKind::kNorm;
-    return Ways{{.microseconds = is_whole_norm ? 100 : op.kind == core::OpKind::kBnApply ? 5.0 : 10.0}};
+    if (op.kind == core::OpKind::kNorm) return Ways{{.microseconds = 100}};
+    if (op.kind == core::OpKind::kCopy && op.shape.rows() == 1) return Ways{{.microseconds = 1}};
+    const bool is_half =
+        op.kind == core::OpKind::kBnApply || (op.kind == core::OpKind::kTail && op.shape.c == 8);
+    return Ways{{.microseconds = is_half ? 5.0 : 10.0}};
   });
   const Rig rig(lab.context({.tune = tune, .check_every = 1}), spec);
   rig.forward(true);
@@ -133,13 +136,23 @@ TEST(Fusion, TakesTheStatisticsOfASumInItsConvolution) {
               HasSubstr("conv_forward+add+stats"));
 }
 
-TEST(Fusion, CopiesNoGradientOfAPartThatBypassesAStage) {
-  const std::string report = report_of_fused(
-      "conv name=a k=16 r=1; batchnorm name=b; activation name=c act=silu; slice name=d k=8; slice name=e "
-      "in=c first=8 k=8; "
-      "conv name=f k=8 r=1; batchnorm name=g; concat name=h in=d,g; conv name=i k=8 r=1");
-  const std::regex copy(": copy ");
-  EXPECT_EQ(std::distance(std::sregex_iterator(report.begin(), report.end(), copy), {}), 1) << report;
+TEST(Fusion, CopiesNoPartOfASplitThatGoesIntoAConcatenation) {
+  const auto report = [](const char* activation, const char* parts) {
+    return report_of_fused(
+        core::text("conv name=a k=16 r=1; batchnorm name=b; activation name=c act=", activation,
+                   "; slice name=d k=8; slice name=e in=c first=8 k=8; conv name=f k=8 r=1; "
+                   "batchnorm name=g; concat name=h in=",
+                   parts, "; conv name=i k=8 r=1"));
+  };
+  const auto no_copy = Not(HasSubstr(": copy n=2"));
+  for (const char* activation : {"silu", "relu6"}) {
+    EXPECT_THAT(report(activation, "d,g"), no_copy);
+    // In these, the parts' gradients have to be brought together.
+    for (const char* parts : {"d,e,g", "g,e,d"}) {
+      const std::string both = report(activation, parts);
+      EXPECT_THAT(both.substr(0, both.find("\nbackward")), no_copy);
+    }
+  }
 }
 
 TEST(Fusion, KeepsApartTwoTensorsThatExchangeChannels) {

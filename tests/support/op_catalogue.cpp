@@ -150,6 +150,7 @@ std::vector<std::string> specs_of_every_node(int channels, DType dtype) {
       "concat name=a in=x,x; slice first=1 k=2",
       "batchnorm name=a; concat name=b in=x,a; batchnorm name=c; batchnorm name=d in=b; add in=c,d",
       "maxpool r=3 stride=2 pad=1 ceil=1; maxpool r=2 dilation=2; maxpool r=2 stride=2",
+      "maxpool r=3 s=2 stride=2 pad=0,1; maxpool r=1 s=3 stride=2",
       "meanpool r=3 stride=2 pad=1; meanpool r=3 pad=1 count_pad=0",
       "pad pad=1,0,0,0; meanpool r=2 stride=2",
       "meanpool r=2 stride=2 ceil=1; meanpool r=2 divisor=3",

@@ -29,7 +29,7 @@ class Outline:
         self._layers = layers
         self._names: dict[Value, str] = {draft.x: "x"}  # In the network's order.
         self._taken = {"x", "y", "z", "dx", "dy", "dz"}
-        for value in draft.computed():
+        for value in _in_order(draft.x, draft.computed()):
             self._name(value)
         self.values = list(self._names)
         self._inputs = [each for each in self.values if each.kind == "input"]
@@ -43,13 +43,8 @@ class Outline:
         self.job = self._job()
 
     def _name(self, value: Value) -> None:
-        if value in self._names:
-            return
         for each in value.inputs:
-            self._name(each)
             each.readers.append(value)
-        if value.like is not None:
-            self._name(value.like)
         path = value.owner.path if value.owner else ""
         if value.kind not in (*_CONVOLUTIONS, "batchnorm", "layernorm") or not path:
             path = join_path(path, f"{value.kind}@{len(self._names)}")
@@ -185,6 +180,25 @@ class Outline:
             node = graph.call_function(torch.Tensor.to, (node, wanted.dtype))
         node.meta["example_value"] = wanted
         return node
+
+
+def _in_order(x: Value, computed: list[Value]) -> list[Value]:
+    """All that they depend on but x. A value's slices stand together, which makes them a split."""
+    places = {x: 0}
+
+    def visit(value: Value) -> None:
+        if value not in places:
+            for each in (*value.inputs, value.like or x):
+                visit(each)
+            places[value] = len(places)
+
+    for value in computed:
+        visit(value)
+    splits: dict[Value, int] = {}
+    for value, place in places.items():
+        if value.kind == "slice":
+            places[value] = splits.setdefault(value.inputs[0], place)
+    return sorted(places, key=places.__getitem__)[1:]
 
 
 def _word(value: Value) -> str:
