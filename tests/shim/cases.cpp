@@ -80,6 +80,7 @@ void add_convolutions(int op, CaseList& list) {
   list.without({kScale, kBias}, false).cudnn_runs = op == 1;
   list.without({kScale, kBias});
   list.without({}, false);
+  list.without({kBias}, false).shape = {.n = 2, .h = 8, .w = 6, .c = 64, .k = 64};
   list.add("flipped").flipped = true;
   list.add("odd").shape = kOddConv;
   list.add("grouped").shape.groups = 2;

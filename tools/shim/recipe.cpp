@@ -31,16 +31,11 @@ class Translator {
     read_window(op, filter);
     if (kind == OpKind::kConvForward && (has(kMoment1) || has(kMoment2)))
       op.epilogue.moments = core::Moments::kRaw;
-    op.prologue = core::norm_prologue(core::relu_if(has_relu()));
-    op.half_scale = op.prologue.affine && takes_half_scale(op);
-    if (op.prologue.affine || !(has(kScale) || has(kBias))) return add(op);
-    // The ops' prologue always ends in a ReLU.
-    Op affine = on_x(OpKind::kTail);
-    affine.half_scale = takes_half_scale(affine);
-    const core::TensorId scaled =
-        recipe_.program.add_tensor(op.shape.rows() * op.shape.c * size_of(op.dtype));
-    add(affine, {{kY, scaled}});
-    add(op, {{kX, scaled}});
+    op.prologue = {.affine = has_relu() || has(kScale) || has(kBias),
+                   .activation = core::relu_if(has_relu())};
+    // Without a ReLU only our own kernels fuse the prologue, and they take an f32 scale.
+    op.half_scale = has_relu() && takes_half_scale(op);
+    add(op);
   }
 
   // Ops 2 and 3.
@@ -176,10 +171,9 @@ class Translator {
     flips_ = conv.mode == CUDNN_CONVOLUTION;
   }
 
-  void add(const Op& op, core::Binding::Pairs temporaries = {}) {
-    core::Binding tensors(temporaries);
+  void add(const Op& op) {
+    core::Binding tensors;
     for (const core::PortInfo& info : core::ports(op)) {
-      if (tensors[info.port] != core::kNoTensor) continue;
       tensors[info.port] = static_cast<core::TensorId>(info.port);
       // No later step writes what an earlier one has.
       if (recipe_.program.tensor_bytes[tensors[info.port]] != 0) continue;

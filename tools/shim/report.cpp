@@ -24,9 +24,8 @@ std::string convolution_spec(const Recipe& recipe) {
   const core::Geometry& g = op.shape;
   const auto pair = [](int h, int w) { return h == w ? text(h) : text(h, ",", w); };
   const std::string input = input_text(g, op.dtype) + (op.dtype == DType::kF32 && !op.tf32 ? " tf32=0" : "");
-  const bool after_norm = op.prologue.affine || recipe.program.steps.size() > 1;
-  return text(after_norm ? text("batchnorm", input, op.prologue.affine ? " act=relu" : "", "; convbn")
-                         : "convbn" + input,
+  const char* const activation = op.prologue.activation.present() ? " act=relu" : "";
+  return text(op.prologue.affine ? text("batchnorm", input, activation, "; convbn") : "convbn" + input,
               " k=", g.k, " r=", g.r, g.s == g.r ? "" : text(" s=", g.s),
               " stride=", pair(g.stride_h, g.stride_w), " pad=", pair(g.pad_top, g.pad_left),
               g.dilation_h == 1 && g.dilation_w == 1 ? "" : " dilation=" + pair(g.dilation_h, g.dilation_w),
