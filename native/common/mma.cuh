@@ -24,11 +24,23 @@ __device__ inline unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+enum class Fetch {
+  kOnce,
+  kWholeLine,  // The L2 cache also gets the rest of the 128 bytes, which later copies will want.
+  kAgain,      // It stays in the L1 cache.
+};
+
 // Starts copying 16 bytes to shared memory. Without `wanted` it reads nothing and writes zeros.
-__device__ inline void start_copy(void* to, const void* from, bool wanted = true) {
-  TWINFUSE_SM80_ASM("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                    "r"(wanted ? 16 : 0)
-                    : "memory");
+template <Fetch kFetch = Fetch::kOnce>
+__device__ void start_copy(void* to, const void* from, bool wanted = true) {
+#define TWINFUSE_COPY(how)                                                                       \
+  TWINFUSE_SM80_ASM("cp.async." how " [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), \
+                    "r"(wanted ? 16 : 0)                                                         \
+                    : "memory")
+  if constexpr (kFetch == Fetch::kOnce) TWINFUSE_COPY("cg.shared.global");
+  if constexpr (kFetch == Fetch::kWholeLine) TWINFUSE_COPY("cg.shared.global.L2::128B");
+  if constexpr (kFetch == Fetch::kAgain) TWINFUSE_COPY("ca.shared.global");
+#undef TWINFUSE_COPY
 }
 
 // Waits for this thread's copies.

@@ -14,12 +14,20 @@ class PivotedSums {
  public:
   __device__ __forceinline__ void add(const P& values) {
     if (count_++ == 0) pivot_ = values;
-#pragma unroll
-    for (int i = 0; i < P::kSize; ++i) {
-      const float offset = values[i] - pivot_[i];
-      sums_[i] = {sums_[i].x + offset, fmaf(offset, offset, sums_[i].y)};
-    }
+    accumulate(values);
   }
+
+  // The first `count` of them, without a branch for each.
+  template <int kRows>
+  __device__ __forceinline__ void add(const P (&rows)[kRows], int count) {
+    if (count == 0) return;
+    if (count_ == 0) pivot_ = rows[0];
+    count_ += count;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) accumulate(i < count ? rows[i] : pivot_);
+  }
+
+  __device__ unsigned count() const { return count_; }
 
   __device__ __forceinline__ void total(double2 (&raw)[P::kSize]) const {
 #pragma unroll
@@ -27,6 +35,14 @@ class PivotedSums {
   }
 
  private:
+  __device__ __forceinline__ void accumulate(P values) {
+#pragma unroll
+    for (int i = 0; i < P::kSize; ++i) {
+      const float offset = values[i] - pivot_[i];
+      sums_[i] = {sums_[i].x + offset, fmaf(offset, offset, sums_[i].y)};
+    }
+  }
+
   P pivot_ = {};
   float2 sums_[P::kSize] = {};
   unsigned count_ = 0;

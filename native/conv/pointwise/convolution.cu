@@ -7,6 +7,7 @@ namespace twinfuse::native::pointwise {
 namespace {
 
 constexpr int kRowPacks = kStepLength / kVector, kCopiedRows = kBlockThreads / kRowPacks;
+constexpr int kSmallFilter = 8192;  // Elements of a block's part of it.
 
 // Of a Pack in a stage, which has the input's rows and then the filter's.
 __device__ unsigned swizzled(unsigned row, unsigned pack) {
@@ -19,7 +20,7 @@ __device__ int first_row(const Convolution& conv, int tile) {
 }
 
 // A thread's Pack of every 32nd row. The last row stands in for those beyond it, whose results are dropped.
-template <int kFewest>
+template <int kFewest, Fetch kFetch>
 __device__ __forceinline__ void copy_rows(uint4* to, const Matrix& from, int count, int row, int rows,
                                           int pack) {
   const bool exists = pack < from.packs;
@@ -27,7 +28,7 @@ __device__ __forceinline__ void copy_rows(uint4* to, const Matrix& from, int cou
   const auto copy = [&](int begin, int end) {
 #pragma unroll
     for (int i = begin; i < end; i += kCopiedRows)
-      start_copy(to + i * kRowPacks, first + 1U * min(row + i, rows - 1) * from.pitch, exists);
+      start_copy<kFetch>(to + i * kRowPacks, first + 1U * min(row + i, rows - 1) * from.pitch, exists);
   };
   copy(0, kFewest);
   if (count > kFewest) copy(kFewest, 2 * kFewest);
@@ -53,19 +54,28 @@ class Copier {
   }
 
  private:
-  __device__ __forceinline__ void copy(uint4* stage, const Matrix& input, const Matrix& filter,
-                                       int step) const {
+  __device__ __forceinline__ void copy(uint4* stage, const Matrix& input, const Matrix& filter, int step) {
     const unsigned own = threadIdx.x / kRowPacks, pack = step * kRowPacks + threadIdx.x % kRowPacks;
     uint4* const to = stage + swizzled(own, threadIdx.x % kRowPacks);
-    copy_rows<Convolution::kWarpRows>(to, input, conv_.tile_rows, first_row(conv_, tile_) + own, conv_.rows,
-                                      pack);
-    copy_rows<Convolution::kWarpColumns>(to + conv_.tile_rows * kRowPacks, filter, conv_.tile_columns,
-                                         first_column(conv_) + own % 8 / 2 * 8 + own / 8 * 2 + own % 2,
-                                         conv_.columns, pack);
+    copy_rows<Convolution::kWarpRows, Fetch::kWholeLine>(to, input, conv_.tile_rows,
+                                                         first_row(conv_, tile_) + own, conv_.rows, pack);
+    if (filters_left_ == 0) return;
+    --filters_left_;
+    uint4* const below = to + conv_.tile_rows * kRowPacks;
+    const int row = first_column(conv_) + own % 8 / 2 * 8 + own / 8 * 2 + own % 2;
+    constexpr int kFewest = Convolution::kWarpColumns;
+    // All blocks would queue for a small filter at the same few places in the L2 cache.
+    if (conv_.steps * conv_.tile_columns * kStepLength <= kSmallFilter) {
+      copy_rows<kFewest, Fetch::kAgain>(below, filter, conv_.tile_columns, row, conv_.columns, pack);
+    } else {
+      copy_rows<kFewest, Fetch::kOnce>(below, filter, conv_.tile_columns, row, conv_.columns, pack);
+    }
   }
 
   const Convolution& conv_;
   int tile_ = blockIdx.y, step_ = 0;
+  // If each stage always gets the same step, it keeps its part of the filter.
+  unsigned filters_left_ = kStages % conv_.steps == 0 ? kStages : ~0U;
 };
 
 template <class T>

@@ -102,31 +102,36 @@ class StatisticsEpilogue : public Epilogue<T> {
 
   __device__ __forceinline__ void finish(Values& values) {
     this->add_to(values);
-    const P pivot = P::of(values[0]);
-    float2 own[kVector] = {};
+    P stored[kOwnRows];
     int count = 0;
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
-      const P stored = this->exists(i) ? P::of(values[i]) : pivot;
-      this->store(i, stored);
+      stored[i] = P::of(values[i]);
+      this->store(i, stored[i]);
       count += int{this->exists(i)};
-#pragma unroll
-      for (int c = 0; c < kVector; ++c) {
-        const float offset = stored[c] - pivot[c];
-        own[c] = {own[c].x + offset, fmaf(offset, offset, own[c].y)};
-      }
     }
-    if (count == 0) return;
-#pragma unroll
-    for (int c = 0; c < kVector; ++c) {
-      const double2 raw = raw_sums(own[c], pivot[c], count);
-      totals_[c] = {totals_[c].x + raw.x, totals_[c].y + raw.y};
-    }
+    run_.add(stored, count);
+    if (run_.count() >= kRun) end_run();
   }
 
-  __device__ __forceinline__ void end(int summer) const { this->store_sums(totals_, summer); }
+  __device__ __forceinline__ void end(int summer) {
+    end_run();
+    this->store_sums(totals_, summer);
+  }
 
  private:
+  // Rows that are summed in f32. With fewer, f64 would set the pace on a GeForce.
+  static constexpr unsigned kRun = 128;
+
+  __device__ __forceinline__ void end_run() {
+    double2 raw[kVector];
+    run_.total(raw);
+    run_ = {};
+#pragma unroll
+    for (int c = 0; c < kVector; ++c) totals_[c] = {totals_[c].x + raw[c].x, totals_[c].y + raw[c].y};
+  }
+
+  PivotedSums<P> run_;
   double2 totals_[kVector] = {};
 };
 
