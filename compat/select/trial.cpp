@@ -13,6 +13,14 @@ bool convolves(const core::Op& op) {
   return std::ranges::any_of(core::members(op), &core::Op::is_convolution, &core::Member::op);
 }
 
+// One of cuDNN's engines for these adds in 16 bits. Its errors stay just within the tolerance on some
+// generated data, but not on images. A right plan rounds only its result.
+bool rounds_too_often(const core::Problem& problem, const Finding& finding) {
+  const core::Op& op = problem.op;
+  return op.kind == core::OpKind::kWeightGrad && op.shape.groups > 1 && op == op.bare() &&
+         core::is_16_bit(op.dtype) && finding.tally.relative_error() > 1.25 * problem.unit();
+}
+
 }  // namespace
 
 bool minds_flat_data(const core::Op& op) {
@@ -90,7 +98,9 @@ std::string Trial::admit(const core::Plan& plan, bool exact, Scrutiny scrutiny) 
   };
   prepare_inputs(TrialKind::kNoise);
   run(plan, problem_.out);
-  if (std::string found = fault(Against::kDefinition); !found.empty()) return found;
+  const Finding first = memory_.comparator.compare(problem_, Against::kDefinition);
+  if (first.failed()) return first.sentence();
+  if (rounds_too_often(problem_, first)) return "it rounds more than its result: " + first.sentence();
   // Samples could miss an element that was left unwritten.
   if (convolves(problem_.op)) {
     if (std::string found = fault(Against::kItself); !found.empty())

@@ -100,6 +100,7 @@ class ScriptedPlan final : public core::Plan {
     if (flaw == Flaw::kRoundsPartialSums || flaw == Flaw::kRoundsEachImage)
       return add_image_by_image(args, stream, flaw == Flaw::kRoundsPartialSums);
     right_->run(args, nullptr, stream);
+    if (flaw == Flaw::kTwoRoundingsOff) scale_weight_gradient(args, 1 + 2 * core::unit_roundoff(op_.dtype));
     if (flaw == Flaw::kSumsBeforeRounding) take_moments_in_f32(args, stream);
     spoil(flaw, args, old);
     if (flaw != Flaw::kSpoilsDx || op_.companion.kind != core::OpKind::kProducts) return;
@@ -141,6 +142,12 @@ class ScriptedPlan final : public core::Plan {
       args[info.port] = copy.data();
     }
     reference::make_backend()->offer(wide, false).candidates.at(0).build().plan->run(args, nullptr, stream);
+  }
+
+  void scale_weight_gradient(const Args& args, double factor) const {
+    const core::Geometry& g = op_.shape;
+    for (std::int64_t i = 0; i < g.k * g.r * g.s * g.c / g.groups; ++i)
+      core::store(args[Port::kDw], op_.dtype, i, factor * core::load(args[Port::kDw], op_.dtype, i));
   }
 
   void add_image_by_image(const Args& args, Stream stream, bool rounds_total) const {

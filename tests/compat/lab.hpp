@@ -36,6 +36,7 @@ enum class Flaw {
   kBiasedVariance,
   kRoundsPartialSums,   // A weight gradient that adds up its images in dw's own type.
   kRoundsEachImage,     // It rounds each image's part to that type, and adds those up exactly.
+  kTwoRoundingsOff,     // In each element of a weight gradient.
   kSumsBeforeRounding,  // A convolution's moments are those of its f32 results.
   kLeavesResidue,       // A whole batch norm adds one rounding of mean * scale to its bias.
 };
