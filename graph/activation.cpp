@@ -113,6 +113,20 @@ Tensor activate(Pattern& pattern, const core::ActivationStage& stage, const Tens
   return u;
 }
 
+bool breaks_mask_rule(const Op& op) {
+  return op.has_mask() && (op.activation() != core::gated_relu(core::Gate::kBits) || op.shape.c % 8 != 0);
+}
+
+void write_mask(Pattern& pattern, const Tensor& y) {
+  with_constant(pattern, CUDNN_POINTWISE_CMP_GT, y, 0, pattern.port(Port::kMask));
+}
+
+// After a data gradient, that is faster than multiplying by the mask.
+void apply_mask(Pattern& pattern, const Tensor& dy, const Tensor& into) {
+  const Tensor blocked = pattern.pointwise(CUDNN_POINTWISE_LOGICAL_NOT, pattern.port(Port::kMask), {});
+  pattern.select(blocked, pattern.constant(0.0F), dy, into);
+}
+
 Tensor chain(Pattern& pattern, const core::ActivationStage& stage, const Tensor& dy, const Tensor& u,
              const std::optional<Tensor>& into) {
   switch (stage.function) {

@@ -1,12 +1,13 @@
-// Data gradient [+ add] [+ ReLU gradient + BN sums]: a backward data convolution, RELU_BWD and
-// BN_BWD_WEIGHTS.
+// Data gradient [+ add] [+ ReLU's mask], or with a ReLU gradient and BN sums: a backward data convolution,
+// pointwise ops and BN_BWD_WEIGHTS.
 #include "graph/ops.hpp"
 
 namespace twinfuse::graph {
 
 std::string data_grad(Pattern& pattern, const Op& op) {
+  if (breaks_mask_rule(op)) return kMaskRule;
   const Tensor dx = pattern.port(Port::kDx);
-  const Tensor plain = op.epilogue.accumulate || op.epilogue.bn_sums ? pattern.intermediate(dx.dims) : dx;
+  Tensor plain = op.epilogue == core::Epilogue{} ? dx : pattern.intermediate(dx.dims);
   pattern.add("DGRAD",
               pattern.operation(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR)
                   .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC, pattern.convolution())
@@ -15,7 +16,11 @@ std::string data_grad(Pattern& pattern, const Op& op) {
                   .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX, plain.descriptor)
                   .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA, 1.0F)
                   .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA, 0.0F));
-  if (op.epilogue.accumulate) pattern.pointwise(CUDNN_POINTWISE_ADD, plain, pattern.port(Port::kDx), dx);
+  if (op.epilogue.accumulate) {
+    plain = pattern.pointwise(CUDNN_POINTWISE_ADD, plain, pattern.port(Port::kDx),
+                              op.has_mask() ? std::nullopt : std::optional(dx));
+  }
+  if (op.has_mask()) apply_mask(pattern, plain, dx);
   if (!op.epilogue.bn_sums) return {};
 
   const auto [u, bn] = recompute_input(pattern, op);

@@ -9,8 +9,8 @@ namespace twinfuse::graph {
 namespace {
 
 // The best convolution is often not the heuristics' first. Engines that compile take a second or more each,
-// and outside convolutions their configurations differ little.
-constexpr std::size_t kConvolutionCandidates = 8, kOtherCandidates = 1, kFallbackCandidates = 2;
+// and outside convolutions their configurations differ little, unless there is a mask.
+constexpr std::size_t kConvolutionCandidates = 8, kMaskCandidates = 3, kFallbackCandidates = 2;
 constexpr std::ptrdiff_t kCompiledCandidates = 3;
 constexpr std::int64_t kResultsToRead = 32;
 
@@ -81,6 +81,11 @@ bool misreads(const Descriptor& engine, const Op& op) {
   return pools && op.dtype == DType::kBF16 && engine.value<std::int64_t>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX) == 3;
 }
 
+std::size_t fused_candidates(const Op& op) {
+  if (op.is_convolution()) return kConvolutionCandidates;
+  return op.has_mask() && op.family() == core::Family::kPointwise ? kMaskCandidates : 1;
+}
+
 bool compiles(const Descriptor& engine) {
   const auto notes = engine.values<cudnnBackendBehaviorNote_t>(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE,
                                                                CUDNN_BEHAVIOR_NOTE_TYPE_COUNT);
@@ -147,7 +152,7 @@ core::Offer offer_engines(const std::shared_ptr<const Pattern>& pattern, bool de
       if (mode == CUDNN_HEUR_MODE_FALLBACK) {
         gather(mode, kFallbackCandidates, core::Tier::kLastResort);
       } else {
-        gather(mode, op.is_convolution() ? kConvolutionCandidates : kOtherCandidates, core::Tier::kFused);
+        gather(mode, fused_candidates(op), core::Tier::kFused);
       }
     } catch (const Error& error) {
       if (failure.empty()) failure = core::text(": ", error.what());

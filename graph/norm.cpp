@@ -34,8 +34,7 @@ std::string norm(Pattern& pattern, const Op& op) {
                               op.has_relu() ? std::nullopt : std::optional(y));
   }
   if (op.has_relu()) pattern.pointwise(CUDNN_POINTWISE_RELU_FWD, value, {}, y);
-  if (op.has_mask())
-    pattern.pointwise(CUDNN_POINTWISE_CMP_GT, y, pattern.constant(0.0F), pattern.port(Port::kMask));
+  if (op.has_mask()) write_mask(pattern, y);
   return {};
 }
 

@@ -27,6 +27,12 @@ Tensor activate(Pattern& pattern, const core::ActivationStage& stage, const Tens
 Tensor chain(Pattern& pattern, const core::ActivationStage& stage, const Tensor& dy, const Tensor& u,
              const std::optional<Tensor>& into);
 
+inline constexpr const char* kMaskRule =
+    "the engines take only a ReLU's mask, in element order, for a multiple of 8 channels";
+bool breaks_mask_rule(const Op& op);
+void write_mask(Pattern& pattern, const Tensor& y);
+void apply_mask(Pattern& pattern, const Tensor& dy, const Tensor& into);
+
 struct BnInputs {
   Tensor x, mean, invstd, gamma;
 };

@@ -41,17 +41,18 @@ void epilogue(Pattern& pattern, const Op& op, Tensor value) {
     value = pattern.pointwise(step.first, value, step.second(), last ? std::optional(y) : std::nullopt);
   }
   if (stages.activation.present()) activate(pattern, stages.activation, value, y);
+  if (op.has_mask()) write_mask(pattern, y);
 }
 
 std::string pointwise(Pattern& pattern, const Op& op) {
-  if (op.has_mask()) return "only the norm engines write a packed mask";
+  if (breaks_mask_rule(op)) return kMaskRule;
   if (op.gate() == core::Gate::kInput) return "an activation's input is written by an op of its own";
   epilogue(pattern, op, pattern.port(Port::kX));
   return {};
 }
 
 std::string activation_grad(Pattern& pattern, const Op& op) {
-  if (op.has_mask()) return "only the norm engines read a packed mask";
+  if (breaks_mask_rule(op)) return kMaskRule;
   const bool multiplies = op.factor() != core::Factor::kNone;
   if (multiplies && op.gate() != core::Gate::kNone)
     return "the engines round nothing between a gate and a factor";
@@ -59,6 +60,8 @@ std::string activation_grad(Pattern& pattern, const Op& op) {
   if (op.gate() == core::Gate::kNone) {
     pattern.pointwise(CUDNN_POINTWISE_MUL, dy,
                       multiplies ? pattern.port(Port::kFactor) : pattern.constant(1.0F), dx);
+  } else if (op.has_mask()) {
+    apply_mask(pattern, dy, dx);
   } else {
     chain(pattern, op.activation(), dy,
           op.gate() == core::Gate::kInput ? pattern.port(Port::kU) : recompute_input(pattern, op).first, dx);

@@ -238,6 +238,9 @@ Choice Selector::Session::prefer_own(const Op& op, const Policy& policy) {
     Choice split = policy.times_parts() ? decomposed(op, policy) : Choice{op};
     return split.kernel_of(policy.own) ? faster(std::move(whole), std::move(split)) : whole;
   }
+  // In parts, the helper would find the maxima to get their positions, and cuDNN would find them again.
+  const bool parts_repeat = op.kind == core::OpKind::kMaxPool && op == op.bare() && policy.times_parts();
+  if (parts_repeat && compete(whole, backends(kHelper), {Tier::kFused}, policy)) return whole;
   Choice split = decomposed(op, policy);
   if (!split.kernel_of(policy.own) && (compete(whole, own, {Tier::kLastResort}, policy) ||
                                        compete(whole, backends(kHelper), {Tier::kFused}, policy) ||

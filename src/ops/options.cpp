@@ -35,6 +35,7 @@ bool is_known_to_cudnn(const Op& op) {
     case kWeightGrad:
       return has_only<&P::affine, &P::activation, &Op::half_scale>(op);
     case kDataGrad:
+      if (op.activation() == gated_relu(Gate::kBits)) return has_only<&E::accumulate, &E::activation>(op);
       return op.activation() == gated_relu(Gate::kRecompute) && op.epilogue.bn_sums
                  ? has_only<&E::activation, &E::bn_sums>(op)
                  : has_only<&E::accumulate>(op);

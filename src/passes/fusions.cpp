@@ -32,8 +32,7 @@ Binding joined(Binding base, const Binding& more) {
 // Each rule looks at one step, and at the one that alone reads its result.
 class Rules {
  public:
-  Rules(Rewriter& steps, bool across_members, const Accept& accept)
-      : steps_(steps), across_members_(across_members), accept_(accept) {}
+  Rules(Rewriter& steps, Reach reach, const Accept& accept) : steps_(steps), reach_(reach), accept_(accept) {}
 
   // A data gradient applies the gate that follows it. Before an exchange, the gate comes with its sums.
   void gate_in_data_gradient(std::size_t at) {
@@ -46,8 +45,7 @@ class Rules {
     Op fused = conv.op;
     fused.epilogue.activation = gate.op.activation();
     fused.epilogue.bn_sums = gate.op.epilogue.bn_sums;
-    if (!offer(fused.epilogue.bn_sums ? kSumsRule : "its gate in the data gradient", *from, at,
-               {conv.op, gate.op}, {fused}))
+    if (!offer(fused.epilogue.bn_sums ? kSumsRule : kGateRule, *from, at, {conv.op, gate.op}, {fused}))
       return;
     note_gate(at, *from);
     const TensorId gated = gate.tensors[kDx];
@@ -64,13 +62,14 @@ class Rules {
     }
   }
 
-  // A data gradient applies a batch norm's gate, and takes its sums.
+  // A data gradient applies a batch norm's gate, and takes its sums if it can.
   void sums_in_data_gradient(std::size_t at) {
     const auto from = reader_of_data_gradient(at);
     if (!from) return;
     const Op& tail = steps_[*from].op;
-    if (has_sums_to_give(tail) && (tail.gate() == Gate::kBits || tail.gate() == Gate::kRecompute))
-      take_sums(at, *from);
+    if (!has_sums_to_give(tail) || (tail.gate() != Gate::kBits && tail.gate() != Gate::kRecompute)) return;
+    if (reach_ == Reach::kMasks && tail.gate() == Gate::kBits) return take_mask(at, *from);
+    take_sums(at, *from);
   }
 
   // The Gram form's two readers of a gradient apply its drop path, so that the product is never written.
@@ -138,6 +137,7 @@ class Rules {
   }
 
  private:
+  static constexpr const char* kGateRule = "its gate in the data gradient";
   static constexpr const char* kSumsRule = "its gradient sums in the data gradient";
 
   bool crosses(std::size_t one, std::size_t other) const {
@@ -158,7 +158,7 @@ class Rules {
   // Between a batch norm's step and another.
   bool offer(const char* rule, std::size_t norm, std::size_t other, std::vector<Op> apart,
              std::vector<Op> fused) const {
-    return (across_members_ || !crosses(norm, other)) &&
+    return (reach_ == Reach::kAll || !crosses(norm, other)) &&
            accept_({rule, steps_[norm].layer, steps_.member_of(norm), crosses(norm, other), std::move(apart),
                     std::move(fused)});
   }
@@ -181,7 +181,7 @@ class Rules {
 
   // The sums may pay only because the one reader of the norm's gradient can then apply it, as in a stem.
   bool offer_with_reader(std::size_t at, std::size_t from, const Op& fused) const {
-    const auto reader = across_members_ ? sole_reader(from, kDx) : std::nullopt;
+    const auto reader = reach_ == Reach::kAll ? sole_reader(from, kDx) : std::nullopt;
     if (!reader || !can_follow_bn_apply(steps_[*reader].op) ||
         steps_[*reader].tensors[kDy] != steps_[from].tensors[kDx])
       return false;
@@ -208,16 +208,37 @@ class Rules {
     steps_.merge(conv.tensors[kDx], gated);
   }
 
+  // The batch norm's gradient stays whole, without its gate and its fork.
+  void take_mask(std::size_t at, std::size_t from) {
+    const Step conv = steps_[at], tail = steps_[from];
+    Op fused = conv.op, rest = tail.op;
+    fused.epilogue.activation = tail.op.activation();
+    rest.prologue = {};
+    if (!accept_({kGateRule,
+                  tail.layer,
+                  steps_.member_of(from),
+                  crosses(at, from),
+                  {conv.op, tail.op},
+                  {fused, rest}}))
+      return;
+    note_gate(at, from);
+    const TensorId gated = tail.op.prologue.fork ? tail.tensors[kDz] : conv.tensors[kDx];
+    steps_.rewrite(at, fused, conv.tensors.with({{kDx, gated}, {kMask, tail.tensors[kMask]}}));
+    steps_.rewrite(from, rest, tail.tensors.with({{kDy, gated}}));
+    steps_.merge(conv.tensors[kDx], gated);
+  }
+
   Rewriter& steps_;
-  bool across_members_;
+  Reach reach_;
   const Accept& accept_;
 };
 
 }  // namespace
 
-void fuse(Lowered& lowered, bool across_members, const Accept& accept) {
+void fuse(Lowered& lowered, Reach reach, const Accept& accept) {
+  const bool across_members = reach == Reach::kAll;
   Rewriter steps(lowered);
-  Rules rules(steps, across_members, accept);
+  Rules rules(steps, reach, accept);
   for (std::size_t at = 0; at < steps.size(); ++at) {
     for (const auto rule :
          {&Rules::gate_in_data_gradient, &Rules::sums_in_data_gradient, &Rules::factor_in_gram_gradients,

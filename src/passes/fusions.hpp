@@ -19,8 +19,15 @@ struct Fusion {
 
 using Accept = std::function<bool(const Fusion&)>;
 
+// Which rules may cross from one member into another.
+enum class Reach {
+  kNone,
+  kMasks,  // Only a data gradient that applies a ReLU's mask, as the graph API's can.
+  kAll,    // That also opens the rules that make groups.
+};
+
 // Asks `accept` about each place, of which a few depend on the size. It notes in each Member and Crossing
 // what became of it.
-void fuse(Lowered& lowered, bool across_members, const Accept& accept);
+void fuse(Lowered& lowered, Reach reach, const Accept& accept);
 
 }  // namespace twinfuse::layers

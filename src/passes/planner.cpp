@@ -108,14 +108,14 @@ Chosen follow(const Precedent& precedent, const PlanRequest& request) {
 }
 
 // Lowers the network as chosen, and reports each block that has a batch norm.
-Planned apply(const Chosen& chosen, const PlanRequest& request, bool across_members) {
+Planned apply(const Chosen& chosen, const PlanRequest& request, Reach reach) {
   const core::Network& network = request.network;
   Planned planned{.lowered = lower(network, request.input, request.settings, chosen.forms)};
   std::vector<std::vector<CandidateReport>> rejected = chosen.rejected_forms;
   rejected.resize(chosen.forms.size());
   std::map<std::string, std::string> notes;
   FusionNames names;
-  fuse(planned.lowered, across_members, [&](const Fusion& fusion) {
+  fuse(planned.lowered, reach, [&](const Fusion& fusion) {
     const std::string name = names.next(fusion);
     if (const auto lost = chosen.rejected_fusions.find(name); lost != chosen.rejected_fusions.end())
       compat::add_once(rejected[fusion.member], lost->second);
@@ -151,15 +151,21 @@ std::vector<ChoicePtr> aligned(const std::vector<core::Op>& ops, const std::vect
   return result;
 }
 
+Reach reach_of(const compat::Engine& engine, const Settings& settings) {
+  // A replay holds one member's x and dy, and has to run what went wrong.
+  if (!engine.options.replay_directory.empty()) return Reach::kNone;
+  if (settings.mixed) return Reach::kAll;
+  return engine.platform.choice == BackendChoice::kGraph ? Reach::kMasks : Reach::kNone;
+}
+
 // Follows the precedent if there is one.
 Planned plan_once(compat::Engine& engine, Session& session, const PlanRequest& request,
                   const Precedent* precedent) {
   const auto& [network, settings, family, input, spoils_moments] = request;
   const compat::Policy policy = engine.policy();
-  // A replay holds one member's x and dy, and has to run what went wrong.
-  const bool across_members = settings.mixed && engine.options.replay_directory.empty();
+  const Reach reach = reach_of(engine, settings);
   if (precedent != nullptr) {
-    Planned planned = apply(follow(*precedent, request), request, across_members);
+    Planned planned = apply(follow(*precedent, request), request, reach);
     const std::vector<core::Op> ops = backend_ops(planned.lowered.program);
     add_instructions(planned, session.follow(ops, aligned(ops, precedent->choices), policy), engine.platform);
     return planned;
@@ -167,8 +173,8 @@ Planned plan_once(compat::Engine& engine, Session& session, const PlanRequest& r
   // The CPU keeps the plain schedule: fusing gains it nothing, and other backends are measured against it.
   const Chosen chosen = engine.platform.choice == BackendChoice::kReference
                             ? Chosen{plain_forms(network, settings)}
-                            : search(session, policy, network, input, settings, across_members);
-  Planned planned = apply(chosen, request, across_members);
+                            : search(session, policy, network, input, settings, reach);
+  Planned planned = apply(chosen, request, reach);
   Precedent own{family, input, {}, chosen.fusions};
   for (const Forms& each : chosen.forms) own.forms.push_back(each.values());
   const std::vector<core::Op> ops = backend_ops(planned.lowered.program);

@@ -77,8 +77,7 @@ class Search {
   Search(Session& session, const Policy& policy)
       : session_(session), policy_(policy), timed_(policy.times_parts()) {}
 
-  Chosen run(const core::Network& network, const Shape& input, const Settings& settings,
-             bool across_members) {
+  Chosen run(const core::Network& network, const Shape& input, const Settings& settings, Reach reach) {
     const std::vector<Region> regions = find_regions(network, input, settings);
     const std::vector<Forms> plain = plain_forms(network, settings);
     Chosen chosen;
@@ -88,7 +87,7 @@ class Search {
       choose_forms(regions, chosen);
       if (timed_) save();  // Nothing is saved once memory has run short, as it may for a fusion.
       Lowered lowered = lower(network, input, settings, chosen.forms);
-      choose_fusions(lowered, across_members, chosen);
+      choose_fusions(lowered, reach, chosen);
       again = resolve_forecasts(backend_ops(lowered.program));
     }
     save();
@@ -155,7 +154,7 @@ class Search {
     return record_of(best.values(), region.ops(best), seen);
   }
 
-  void choose_fusions(Lowered& lowered, bool across_members, Chosen& chosen) {
+  void choose_fusions(Lowered& lowered, Reach reach, Chosen& chosen) {
     const auto key = [](const Fusion& fusion) {
       return key_of(key_of(core::text("fusion, ", fusion.rule), fusion.apart) + "; as", fusion.fused);
     };
@@ -164,7 +163,7 @@ class Search {
     };
     Ops likely;
     Lowered all_fused = lowered;
-    fuse(all_fused, across_members, [&](const Fusion& fusion) {
+    fuse(all_fused, reach, [&](const Fusion& fusion) {
       if (recall(fusion) != nullptr) return true;
       append(likely, fusion.apart);
       append(likely, fusion.fused);
@@ -172,7 +171,7 @@ class Search {
     });
     session_.prepare(likely, trying());
     FusionNames names;
-    fuse(lowered, across_members, [&](const Fusion& fusion) {
+    fuse(lowered, reach, [&](const Fusion& fusion) {
       const Record* record = recall(fusion);
       if (record == nullptr) {
         Seen seen;
@@ -249,8 +248,8 @@ std::string FusionNames::next(const Fusion& fusion) {
 }
 
 Chosen search(Session& session, const Policy& policy, const core::Network& network, const Shape& input,
-              const Settings& settings, bool across_members) {
-  return Search(session, policy).run(network, input, settings, across_members);
+              const Settings& settings, Reach reach) {
+  return Search(session, policy).run(network, input, settings, reach);
 }
 
 Ops backend_ops(const core::Program& program) {

@@ -27,7 +27,7 @@ struct Chosen {
 };
 
 Chosen search(compat::Selector::Session& session, const compat::Policy& policy, const core::Network& network,
-              const Shape& input, const Settings& settings, bool across_members);
+              const Shape& input, const Settings& settings, Reach reach);
 
 // The ops of the program that a backend has to run.
 std::vector<core::Op> backend_ops(const core::Program& program);

@@ -77,7 +77,16 @@ TEST(Admission, DropsADepthwiseWeightGradientThatRoundsItsPartialSums) {
   EXPECT_EQ(runner(lab.context().plan(spec.layer, spec.input), OpKind::kWeightGrad), "graph/right");
 }
 
-// That shows only if all of an image's terms have one sign, as they can after an average pool.
+// Each element is within its tolerance.
+TEST(Admission, DropsADepthwiseWeightGradientThatIsSlightlyOffEverywhere) {
+  Lab lab(with_ways(OpKind::kWeightGrad, {{"graph", {{"off", 1, Flaw::kTwoRoundingsOff}, {"right", 9}}}}));
+  const Spec spec = parse_spec("convbias n=4 c=16 h=8 w=8 k=16 r=3 pad=1 groups=16 dtype=f16");
+  const Plan plan = lab.context().plan(spec.layer, spec.input);
+  EXPECT_EQ(runner(plan, OpKind::kWeightGrad), "graph/right");
+  EXPECT_THAT(rejection(plan, "graph/off").reason, HasSubstr("rounds more than its result"));
+}
+
+// Rounded parts show only if all of an image's terms have one sign, as they can after an average pool.
 TEST(Admission, DropsADepthwiseWeightGradientThatRoundsEachImagesSum) {
   Lab lab(with_ways(OpKind::kWeightGrad, {{"graph", {{"rounds", 1, Flaw::kRoundsEachImage}, {"right", 9}}}}));
   const Spec spec = parse_spec("convbias n=512 c=4 h=28 w=28 k=4 r=3 pad=1 groups=4 dtype=f16");
@@ -156,6 +165,20 @@ TEST(Timing, ALastResortIsNotBuiltWhileAnotherPlanIsRight) {
 TEST(OneApi, LegacyKeepsItsFusedFormHoweverSlow) {
   Lab lab(fused_statistics(500, "legacy"));
   EXPECT_EQ(runner(plan_on(lab.context({.backend = BackendChoice::kLegacy})), kConv), "legacy/fused");
+}
+
+TEST(OneApi, TunedGraphDoesNotPoolTwice) {
+  Lab lab([](const std::string& backend, const core::Op& op) {
+    return backend == "native" || (op.kind == OpKind::kMaxPool && op.mode == Mode::kEval) ? Ways{{}} : Ways{};
+  });
+  const Spec spec = parse_spec("maxpool n=2 c=8 h=6 w=6 r=2 stride=2");
+  const auto pool = [&](BackendChoice backend, bool tune) {
+    return runner(lab.context({.backend = backend, .tune = tune}).plan(spec.layer, spec.input),
+                  OpKind::kMaxPool);
+  };
+  EXPECT_EQ(pool(BackendChoice::kGraph, true), "native/plan");
+  EXPECT_EQ(pool(BackendChoice::kGraph, false), "graph/plan");
+  EXPECT_EQ(pool(BackendChoice::kLegacy, true), "legacy/plan");
 }
 
 TEST(OneApi, GraphTakesAFusedPatternOnlyWhereItWinsOrNothingIsTimed) {

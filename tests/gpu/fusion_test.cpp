@@ -76,10 +76,21 @@ TEST(GpuFusion, GraphRunsOnFusedPatterns) {
   }
   EXPECT_THAT(lead(report, "bn1", "finalize"), pattern("BN_FINALIZE"));
   EXPECT_THAT(lead(report, "conv1", "data_grad+add"), pattern("DGRAD+ADD"));
-  EXPECT_THAT(lead(report, "bn3", "norm+add+relu"), pattern("NORM_FWD+ADD+RELU+CMP_GT"));
+  EXPECT_THAT(lead(report, "bn3", "tail+add+relu"), pattern("MUL+ADD+ADD+RELU+CMP_GT"));
   EXPECT_THAT(lead(report, "bn3", "tail_grad+fork"), pattern("MUL+NORM_BWD"));
   expect_no_borrowing(report, "legacy");
   expect_no_borrowing(report, "native");
+
+  const auto untuned = [](const std::string& text) {
+    const Spec spec = parse_spec(text);
+    return Context({.backend = BackendChoice::kGraph, .tune = false}).plan(spec.layer, spec.input).report();
+  };
+  EXPECT_THAT(
+      lead(untuned("batchnorm n=8 c=256 h=28 w=28 act=relu residual=1 dtype=f16"), "bn", "norm+add+relu"),
+      pattern("NORM_FWD+ADD+RELU+CMP_GT"));
+  const PlanReport two = untuned("bottleneck n=8 c=256 h=28 w=28 width=64 dtype=f16; bottleneck width=64");
+  EXPECT_THAT(lead(two, "1.conv1", "data_grad+add"), pattern("DGRAD+ADD+NOT+NOT+SELECT"));
+  EXPECT_THAT(lead(two, "0.bn3", "tail_grad"), pattern("NORM_BWD"));
 }
 
 TEST(GpuFusion, BiasAndFrozenScaleRunInsideTheConvolution) {

@@ -64,15 +64,32 @@ TEST(Fusion, ChangesNoResultOfAnyPairOfMembers) {
                                        "bias act=relu",
                                        "maxpool r=3 stride=2 pad=1"};
   Lab lab(everything);
-  const Context context = lab.context({.tune = false});
+  const Context mixed = lab.context({.tune = false}),
+                graph = lab.context({.backend = BackendChoice::kGraph, .tune = false});
   for (const char* first : kMembers) {
     for (const char* second : kMembers) {
       // The last block's data gradient is there to fuse with the second member.
       const std::string spec =
           core::text(first, " n=2 c=8 h=9 w=8 dtype=f64; ", second, "; bottleneck width=2");
       SCOPED_TRACE(spec);
-      expect_a_plain_step(Rig(context, spec, {.single_backward = true}), spec);
+      for (const Context* context : {&mixed, &graph})
+        expect_a_plain_step(Rig(*context, spec, {.single_backward = true}), spec);
     }
+  }
+}
+
+TEST(Fusion, OfOneApiOnlyGraphsDataGradientTakesTheMaskOfAnotherBlock) {
+  Lab lab(everything);
+  for (const BackendChoice backend : {BackendChoice::kGraph, BackendChoice::kLegacy}) {
+    const Rig rig(lab.context({.backend = backend, .tune = false, .check_every = 1}), kBlocks);
+    rig.forward(true);
+    rig.backward(true);
+    expect_plain_results(rig, kBlocks);
+    const std::string report = report_of(rig);
+    EXPECT_EQ(std::regex_search(report, std::regex("data_grad\\+add n[^\n]* gate=bits")),
+              backend == BackendChoice::kGraph)
+        << report;
+    EXPECT_THAT(report, Not(HasSubstr("data_grad+add+bn_sums")));
   }
 }
 

@@ -67,14 +67,15 @@ TEST(RandomNetworks, GiveThePlainResultsInAnyFormsAndFusions) {
       for (const core::NodeChoice& choice : each.choices()) forms_seen.insert(choice.form);
     }
     layers::Lowered lowered = layers::lower(network, input, settings, forms);
-    layers::fuse(lowered, true, [&](const layers::Fusion& fusion) {
-      rules_seen.insert(fusion.rule);
-      return random() % 4 != 0;
-    });
+    layers::fuse(lowered, seed % 8 == 4 ? layers::Reach::kMasks : layers::Reach::kAll,
+                 [&](const layers::Fusion& fusion) {
+                   rules_seen.insert(fusion.rule);
+                   return random() % 4 != 0;
+                 });
     expect_near(run_in_f64(spec, lowered), run_in_f64(spec, layers::lower(network, input, settings, plain)));
   }
   EXPECT_EQ(forms_seen.size(), 7U);
-  EXPECT_EQ(rules_seen.size(), 30U) << ::testing::PrintToString(rules_seen);
+  EXPECT_EQ(rules_seen.size(), 31U) << ::testing::PrintToString(rules_seen);
 }
 
 TEST(RandomNetworks, ReadBackFromTheirText) {

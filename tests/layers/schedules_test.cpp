@@ -19,9 +19,10 @@ int expect_fusions_to_change_nothing(const Spec& spec, const layers::Settings& s
   for (unsigned apart = 0; apart < 1U << most; ++apart) {
     layers::Lowered lowered = layers::lower(network, input, settings, forms);
     int asked = 0;
-    layers::fuse(lowered, across, [&](const layers::Fusion& fusion) {
-      return fusion.crosses == across && ((apart >> asked++) & 1U) == 0;
-    });
+    layers::fuse(lowered, across ? layers::Reach::kAll : layers::Reach::kNone,
+                 [&](const layers::Fusion& fusion) {
+                   return fusion.crosses == across && ((apart >> asked++) & 1U) == 0;
+                 });
     most = std::max(most, asked);
     for (const auto& [name, values] : run_in_f64(spec, lowered)) {
       EXPECT_FALSE(values.empty()) << name;

@@ -26,11 +26,12 @@ void add_with_fusions(const layers::Lowered& lowered, std::map<std::string, core
   for (const auto& [across, declined] : std::vector<std::pair<bool, std::string>>{
            {false, ""}, {true, ""}, {true, "its gradient applied by the data gradient"}}) {
     layers::Lowered fused = lowered;
-    layers::fuse(fused, across, [&, rule = declined](const layers::Fusion& fusion) {
-      // It runs as it is where the next fusion loses.
-      for (const core::Op& op : fusion.fused) ops.emplace(core::describe(op), op);
-      return fusion.rule != rule;
-    });
+    layers::fuse(fused, across ? layers::Reach::kAll : layers::Reach::kNone,
+                 [&, rule = declined](const layers::Fusion& fusion) {
+                   // It runs as it is where the next fusion loses.
+                   for (const core::Op& op : fusion.fused) ops.emplace(core::describe(op), op);
+                   return fusion.rule != rule;
+                 });
     add(fused.program, ops);
   }
 }
