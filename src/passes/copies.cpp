@@ -145,11 +145,10 @@ void share_wide_tensor(Rewriter& steps, std::size_t at, const Accept& accept) {
   if (copy.op.kind != core::OpKind::kCopy || copy.op.epilogue != core::Epilogue{} || slices.x.pitch == 0 ||
       slices.x != slices.y || from == to)
     return;
-  const auto is_free = [&](TensorId each) { return !steps.is_external(each) && !steps.is_merged(each); };
   std::vector<std::size_t> before = steps.touching(from), after = steps.touching(to);
   std::erase(before, at);
   std::erase(after, at);
-  if (!is_free(from) || !is_free(to) || steps.has_merged(to) || before.empty() || after.empty() ||
+  if (steps.is_external(from) || steps.is_external(to) || before.empty() || after.empty() ||
       before.back() >= after.front() || !steps.is_unchanged(from, at, before.back() + 1))
     return;
   for (const std::size_t i : after) {

@@ -45,10 +45,21 @@ std::vector<std::size_t> Rewriter::touching(TensorId tensor) const {
   return found;
 }
 
-void Rewriter::note_alias(TensorId from, const Held& to) {
+void Rewriter::inherit_steps(TensorId from, TensorId to) {
   std::vector<std::size_t> both;
-  std::ranges::set_union(steps_of_[from], steps_of_[to.tensor], std::back_inserter(both));
-  steps_of_[to.tensor] = std::move(both);
+  std::ranges::set_union(steps_of_[from], steps_of_[to], std::back_inserter(both));
+  steps_of_[to] = std::move(both);
+}
+
+void Rewriter::merge(TensorId from, TensorId to) {
+  for (const std::size_t i : steps_of_[from])
+    std::ranges::replace(lowered_.program.steps[i].tensors, from, to);
+  inherit_steps(from, to);
+  merged_.emplace_back(from, to);
+}
+
+void Rewriter::note_alias(TensorId from, const Held& to) {
+  inherit_steps(from, to.tensor);
   aliases_[from] = to;
   if (is_crossing(from)) crossing_.emplace(to.tensor, crossing_.at(from));
 }

@@ -51,15 +51,8 @@ class Rewriter {
   void rename(std::size_t step, const std::string& layer) { lowered_.program.steps[step].layer = layer; }
   void replace(std::size_t step, core::Step group) { lowered_.program.steps[step] = std::move(group); }
   void erase(std::size_t step) { erased_[step] = true; }
-  // `from` is to be `to` in all steps. The caller has rewritten the last that used it.
-  void merge(TensorId from, TensorId to) {
-    merged_.emplace_back(from, to);
-    is_merged_.insert(from);
-    has_merged_.insert(to);
-  }
-  bool is_merged(TensorId from) const { return is_merged_.contains(from); }
-  // If so, touching() misses some of its steps.
-  bool has_merged(TensorId to) const { return has_merged_.contains(to); }
+  // `from` becomes `to` in all steps.
+  void merge(TensorId from, TensorId to);
   // `from` has become a slice of another tensor. The caller has rewritten all steps that used it.
   void note_alias(TensorId from, const Held& to);
 
@@ -68,6 +61,7 @@ class Rewriter {
  private:
   bool can_pass(std::size_t moved, std::size_t earlier, std::size_t later,
                 std::initializer_list<TensorId> inputs) const;
+  void inherit_steps(TensorId from, TensorId to);
 
   Lowered& lowered_;
   bool synchronized_;
@@ -75,7 +69,6 @@ class Rewriter {
   std::map<std::size_t, std::vector<core::Step>> inserted_;
   std::vector<std::vector<std::size_t>> steps_of_;  // For each tensor, as the program came.
   std::vector<std::pair<TensorId, TensorId>> merged_;
-  std::set<TensorId> is_merged_, has_merged_;
   std::map<TensorId, Held> aliases_;
   std::map<TensorId, Crossing*> crossing_;
 };

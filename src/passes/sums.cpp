@@ -130,7 +130,7 @@ void add_to_original(Rewriter& steps, std::size_t at, const Accept& accept) {
   const Step copy = steps[at];
   const TensorId from = copy.tensors[kDy], to = copy.tensors[kDx];
   if (copy.op.kind != OpKind::kActivationGrad || copy.op != copy.op.bare() || steps.is_external(from) ||
-      steps.is_external(to) || steps.is_merged(from))
+      steps.is_external(to))
     return;
   const std::size_t last_use = steps.touching(from).back(), last_of_copy = steps.touching(to).back();
   if (!steps.is_unchanged(to, at, last_use + 1) || steps.is_unchanged(to, last_use, last_of_copy + 1) ||
