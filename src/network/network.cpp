@@ -102,14 +102,14 @@ void Network::append(const std::string& name, const Network& member) {
 }
 
 void Network::isolate_outputs() {
-  std::vector<bool> taken(nodes_.size());
+  std::vector<int> uses(nodes_.size());
   for (const Node& node : nodes_) {
-    for (const NodeId input : node.inputs) taken[input] = true;
+    for (const NodeId input : node.inputs) ++uses[input];
   }
+  for (const Output& output : outputs_) ++uses[output.node];
   for (Output& output : outputs_) {
     const NodeId node = output.node;
-    if (taken[node] || as<Input>(node) != nullptr) output.node = add(Identity{}, "", {node});
-    taken[node] = true;
+    if (uses[node] > 1 || as<Input>(node) != nullptr) output.node = add(Identity{}, "", {node});
   }
 }
 

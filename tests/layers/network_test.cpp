@@ -83,6 +83,14 @@ TEST(NetworkErrors, IncludeTheLimitOnNodes) {
   EXPECT_EQ(to_string(parse_spec(to_string(Spec{net}))), to_string(Spec{net}));
 }
 
+TEST(NetworkCalls, AddUpTheGradientsOfTwoOutputsOfOneNode) {
+  const Rig rig(reference_context(),
+                "network n=1 c=1 h=1 w=1 dtype=f64; add name=a in=x,x; output; output name=again in=a");
+  rig.forward();
+  rig.backward();
+  EXPECT_DOUBLE_EQ(rig.get("dx").at(0), 2 * (rig.get("dy").at(0) + rig.get("grad.again").at(0)));
+}
+
 TEST(NetworkCalls, NeedEveryInputAndOutput) {
   const Rig rig(reference_context(),
                 network_spec("input name=m gradient=0; multiply in=x,m; output; output name=again in=x"), {});
