@@ -17,7 +17,7 @@ bool convolves(const core::Op& op) {
 // generated data, but not on images. A right plan rounds only its result.
 bool rounds_too_often(const core::Problem& problem, const Finding& finding) {
   const core::Op& op = problem.op;
-  return op.kind == core::OpKind::kWeightGrad && op.shape.groups > 1 && op == op.bare() &&
+  return op.kind == core::OpKind::kWeightGrad && op.shape.groups > 1 && !op.is_group() &&
          core::is_16_bit(op.dtype) && finding.tally.relative_error() > 1.25 * problem.unit();
 }
 

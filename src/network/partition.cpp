@@ -28,7 +28,7 @@ bool stays_with_readers(const Network& network, const Topology& topology, NodeId
   const Activate* const activation = network.as<Activate>(value);
   return activation != nullptr &&
          network.as<BatchNormalize>(network.nodes()[value].inputs.front()) != nullptr &&
-         (topology.uses(value) == 1 || !activation->stage.is_relu_or_none());
+         (topology.uses(value) == 1 || topology.is_split(value) || !activation->stage.is_relu_or_none());
 }
 
 // Whether a squeeze-excite starts on a norm's result. Its rules do not cross blocks.

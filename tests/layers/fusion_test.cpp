@@ -162,7 +162,7 @@ TEST(Fusion, CopiesNoPartOfASplitThatGoesIntoAConcatenation) {
                    parts, "; conv name=i k=8 r=1"));
   };
   const auto no_copy = Not(HasSubstr(": copy n=2"));
-  for (const char* activation : {"silu", "relu6"}) {
+  for (const char* activation : {"silu", "relu6", "relu"}) {
     EXPECT_THAT(report(activation, "d,g"), no_copy);
     // In these, the parts' gradients have to be brought together.
     for (const char* parts : {"d,e,g", "g,e,d"}) {

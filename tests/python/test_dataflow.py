@@ -79,6 +79,19 @@ WHOLE = {
 }
 
 
+def bypassed(m, x, y):
+    kept, rest = y.chunk(2, 1)
+    return torch.cat([kept, rest.sigmoid().relu()], 1)
+
+
+def test_the_parts_of_a_split_stand_together(device):
+    fused = fused_copy(Between(bypassed).to(device))
+    fused(images(device, 4, 8, channels=8))
+    nodes = report(fused).plans["first.0"].splitlines()[0].split("; ")
+    first, second = (place for place, node in enumerate(nodes) if node.startswith("slice"))
+    assert second == first + 1
+
+
 @pytest.mark.parametrize("name", WHOLE)
 def test_it_is_one_region_at_any_size(name, device):
     model = Between(WHOLE[name]).to(device)

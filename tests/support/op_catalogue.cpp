@@ -200,6 +200,7 @@ std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
 std::vector<std::string> specs_of_dense_blocks(DType dtype) {
   const std::string type = core::text(" dtype=", to_string(dtype));
   std::vector<std::string> specs{
+      "convbn n=64 c=64 h=56 w=56 k=144 r=1" + type,  // Each thread sums many rows.
       "convbn n=5 c=8 h=56 w=56 k=256 r=1" + type +
           "; bottleneck width=64 k=256; bottleneck width=64 k=256; convbn k=200 r=1",
       "bottleneck n=7 c=160 h=29 w=26 width=72 k=160 stride=2" + type + "; bottleneck width=136 k=160",

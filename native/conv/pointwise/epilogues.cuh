@@ -120,8 +120,9 @@ class StatisticsEpilogue : public Epilogue<T> {
   }
 
  private:
-  // Rows that are summed in f32. With fewer, f64 would set the pace on a GeForce.
-  static constexpr unsigned kRun = 128;
+  // Rows that are summed in f32. With fewer, f64 would set the pace on a GeForce. With more, a pivot that is
+  // an outlier would cost a flat channel its variance.
+  static constexpr unsigned kRun = 32;
 
   __device__ __forceinline__ void end_run() {
     double2 raw[kVector];
