@@ -118,6 +118,15 @@ TEST_F(ShimModes, AnOpThatNothingGetsRightIsRefusedWithTheReasons) {
               testing::ContainsRegex("NOT_SUPPORTED. No plan is right for tail.*refused at build"));
 }
 
+TEST_F(ShimModes, OnlyGraphKeepsAnF16ScaleBesideStatistics) {
+  for (const ShimMode mode : {ShimMode::kAuto, ShimMode::kGraph}) {
+    const auto site = open(mode);
+    EXPECT_EQ(FusedCall(*site, cases_of(0)[0]).run(), "");
+    const std::string op = plans()[0]["runs"][0]["op"];
+    EXPECT_EQ(op.find("scale=f16") != std::string::npos, mode == ShimMode::kGraph) << op;
+  }
+}
+
 // Frameworks assert this, and then pass anything for the workspace.
 TEST_F(ShimModes, FinalizingNeedsNoWorkspace) {
   const auto site = open(ShimMode::kAuto);

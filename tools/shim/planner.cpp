@@ -20,7 +20,7 @@ void Planner::plan(const PlanKey& key, Stream stream, Outcome& outcome) {
     outcome = kept_.at(key);
     return;
   }
-  outcome.recipe = std::make_shared<const Recipe>(translate(key.second, settings_.tf32));
+  outcome.recipe = std::make_shared<const Recipe>(translate(key.second, settings_));
   if (machine_.is_capturing(stream)) {
     not_supported("A new plan of ", name(key.second.op),
                   " has to be timed and admitted, which cannot be done ",

@@ -18,7 +18,7 @@ constexpr double kTypicalEps = 1e-5, kTypicalMomentum = 0.1;
 
 class Translator {
  public:
-  Translator(const ConstPack& pack, bool allow_tf32) : pack_(pack), allow_tf32_(allow_tf32) {
+  Translator(const ConstPack& pack, const Settings& settings) : pack_(pack), settings_(settings) {
     recipe_.program.tensor_bytes.resize(core::kPortCount);
   }
 
@@ -33,8 +33,9 @@ class Translator {
       op.epilogue.moments = core::Moments::kRaw;
     op.prologue = {.affine = has_relu() || has(kScale) || has(kBias),
                    .activation = core::relu_if(has_relu())};
-    // Without a ReLU only our own kernels fuse the prologue, and they take an f32 scale.
-    op.half_scale = has_relu() && takes_half_scale(op);
+    // Our own kernels take an f32 scale. Only they fuse a prologue without a ReLU, or with exact statistics.
+    const bool mixes = settings_.mode == ShimMode::kAuto || settings_.mode == ShimMode::kCheck;
+    op.half_scale = has_relu() && !(mixes && op.convolves_and_sums()) && takes_half_scale(op);
     add(op);
   }
 
@@ -167,7 +168,7 @@ class Translator {
     }
     if ((r - 1) * g.dilation_h >= g.h + 2L * g.pad_top || (s - 1) * g.dilation_w >= g.w + 2L * g.pad_left)
       bad_param("The window of ", label, " is larger than the padded image of CUDNN_PARAM_XDESC.");
-    op.tf32 = op.dtype == DType::kF32 && allow_tf32_ && conv.math != CUDNN_FMA_MATH;
+    op.tf32 = op.dtype == DType::kF32 && settings_.tf32 && conv.math != CUDNN_FMA_MATH;
     flips_ = conv.mode == CUDNN_CONVOLUTION;
   }
 
@@ -186,7 +187,7 @@ class Translator {
   }
 
   const ConstPack& pack_;
-  bool allow_tf32_;
+  const Settings& settings_;
   bool flips_ = false;
   Recipe recipe_;
 };
@@ -205,8 +206,8 @@ const Layout* Recipe::given(Port port) const {
   return nullptr;
 }
 
-Recipe translate(const ConstPack& pack, bool allow_tf32) {
-  Translator translator(pack, allow_tf32);
+Recipe translate(const ConstPack& pack, const Settings& settings) {
+  Translator translator(pack, settings);
   switch (pack.op) {
     case CUDNN_FUSED_SCALE_BIAS_ACTIVATION_CONV_BNSTATS:
       translator.convolution(OpKind::kConvForward, kW, kY);

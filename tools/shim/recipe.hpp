@@ -5,6 +5,7 @@
 
 #include "ops/program.hpp"
 #include "shim/layout.hpp"
+#include "shim/settings.hpp"
 
 namespace twinfuse::shim {
 
@@ -29,6 +30,6 @@ struct Recipe {
 };
 
 // Throws Refusal, which names the label that is missing or disagrees.
-Recipe translate(const ConstPack& pack, bool allow_tf32);
+Recipe translate(const ConstPack& pack, const Settings& settings);
 
 }  // namespace twinfuse::shim

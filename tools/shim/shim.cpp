@@ -206,7 +206,7 @@ Stream Shim::stream_of(cudnnHandle_t handle) const {
 void Shim::make_with_cudnn(cudnnHandle_t handle, cudnnFusedOpsPlan_t plan, cudnnFusedOpsConstParamPack_t pack,
                            Outcome& outcome) {
   const ConstObject& constants = object(pack);
-  either([&] { outcome.recipe = std::make_shared<const Recipe>(translate(constants.value, settings_.tf32)); },
+  either([&] { outcome.recipe = std::make_shared<const Recipe>(translate(constants.value, settings_)); },
          [&] {
            const cudnnStatus_t status = cudnn_.MakeFusedOpsPlan.status(
                handle, object(plan).cudnn.get(), constants.cudnn.get(), &outcome.workspace_bytes);
