@@ -13,7 +13,7 @@ bool convolves(const core::Op& op) {
   return std::ranges::any_of(core::members(op), &core::Op::is_convolution, &core::Member::op);
 }
 
-// One of cuDNN's engines for these adds in 16 bits. Its errors stay just within the tolerance on some
+// One of cuDNN's engines for these is a few roundings off. That stays just within the tolerance on some
 // generated data, but not on images. A right plan rounds only its result.
 bool rounds_too_often(const core::Problem& problem, const Finding& finding) {
   const core::Op& op = problem.op;
