@@ -6,6 +6,7 @@
 
 #include "base/text.hpp"
 #include "network/terminals.hpp"
+#include "network/topology.hpp"
 
 namespace twinfuse::core {
 namespace {
@@ -102,14 +103,10 @@ void Network::append(const std::string& name, const Network& member) {
 }
 
 void Network::isolate_outputs() {
-  std::vector<int> uses(nodes_.size());
-  for (const Node& node : nodes_) {
-    for (const NodeId input : node.inputs) ++uses[input];
-  }
-  for (const Output& output : outputs_) ++uses[output.node];
+  const Topology topology(*this);
   for (Output& output : outputs_) {
     const NodeId node = output.node;
-    if (uses[node] > 1 || as<Input>(node) != nullptr) output.node = add(Identity{}, "", {node});
+    if (topology.uses(node) > 1 || as<Input>(node) != nullptr) output.node = add(Identity{}, "", {node});
   }
 }
 
