@@ -198,14 +198,8 @@ class Rules {
     fused.epilogue.bn_sums = true;
     if (fused.gate() == Gate::kNone) fused.epilogue.activation = tail.op.activation();
     const Op apply{OpKind::kBnApply, tail.op.shape, tail.op.dtype};
-    if (!offer(kSumsRule, from, at, {conv.op, tail.op}, {fused, apply}) &&
-        !offer_with_reader(at, from, fused))
-      return;
-    note_gate(at, from);
-    const TensorId gated = tail.op.prologue.fork ? tail.tensors[kDz] : conv.tensors[kDx];
-    const Binding made = steps_.rewrite(at, fused, joined(conv.tensors.with({{kDx, gated}}), tail.tensors));
-    steps_.rewrite(from, apply, made.with({{kDy, gated}, {kDx, tail.tensors[kDx]}}));
-    steps_.merge(conv.tensors[kDx], gated);
+    if (offer(kSumsRule, from, at, {conv.op, tail.op}, {fused, apply}) || offer_with_reader(at, from, fused))
+      move_gate(at, from, fused, apply);
   }
 
   // The batch norm's gradient stays whole, without its gate and its fork.
@@ -214,17 +208,22 @@ class Rules {
     Op fused = conv.op, rest = tail.op;
     fused.epilogue.activation = tail.op.activation();
     rest.prologue = {};
-    if (!accept_({kGateRule,
-                  tail.layer,
-                  steps_.member_of(from),
-                  crosses(at, from),
-                  {conv.op, tail.op},
-                  {fused, rest}}))
-      return;
+    if (accept_({kGateRule,
+                 tail.layer,
+                 steps_.member_of(from),
+                 crosses(at, from),
+                 {conv.op, tail.op},
+                 {fused, rest}}))
+      move_gate(at, from, fused, rest);
+  }
+
+  // The data gradient becomes `fused`, and writes the gated gradient. The batch norm's becomes `rest`.
+  void move_gate(std::size_t at, std::size_t from, const Op& fused, const Op& rest) {
+    const Step conv = steps_[at], tail = steps_[from];
     note_gate(at, from);
     const TensorId gated = tail.op.prologue.fork ? tail.tensors[kDz] : conv.tensors[kDx];
-    steps_.rewrite(at, fused, conv.tensors.with({{kDx, gated}, {kMask, tail.tensors[kMask]}}));
-    steps_.rewrite(from, rest, tail.tensors.with({{kDy, gated}}));
+    const Binding made = steps_.rewrite(at, fused, joined(conv.tensors.with({{kDx, gated}}), tail.tensors));
+    steps_.rewrite(from, rest, joined(tail.tensors.with({{kDy, gated}}), made));
     steps_.merge(conv.tensors[kDx], gated);
   }
 
