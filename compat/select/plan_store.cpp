@@ -15,7 +15,6 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr int kFormat = 7;  // Also raised with new kernels, so that they get to compete.
 constexpr std::uintmax_t kLargestFile = 1 << 20;  // docs/limits.md states it.
 
 fs::path default_directory() {

@@ -41,13 +41,16 @@ __device__ void store_block_sums(const Columns& columns, const float (&first)[kW
   store_block_sums(columns, sums, workspace);
 }
 
+// Each of a warp's loads touches 32 cache lines, so small blocks spread them over many multiprocessors.
+inline constexpr int kFinishingWarps = 2;
+
 // One warp a channel. Nearly all its time is spent waiting, so it has its loads under way together.
 template <class Finisher, class... More>
-__global__ void __launch_bounds__(gpu::kThreads)
+__global__ void __launch_bounds__(32 * kFinishingWarps)
     finish_sums_kernel(const __grid_constant__ Launch launch, unsigned blocks, More... more) {
   constexpr unsigned kInFlight = 9;
   const auto channels = static_cast<unsigned>(launch.op.shape.c);
-  const unsigned channel = (blockIdx.x * gpu::kThreads + threadIdx.x) / 32;
+  const unsigned channel = blockIdx.x * kFinishingWarps + threadIdx.x / 32;
   if (channel >= channels) return;
   const Finisher finisher(launch, channel, more...);
   double2 total{0, 0};
@@ -70,7 +73,8 @@ __global__ void __launch_bounds__(gpu::kThreads)
 template <class Finisher, class... More>
 void finish_sums(const Launch& launch, unsigned blocks, const More&... more) {
   void (*const kernel)(Launch, unsigned, More...) = finish_sums_kernel<Finisher, More...>;
-  start(launch, kernel, gpu::blocks_for(launch.op.shape.c * 32, 1 << 30), launch, blocks, more...);
+  start(launch, kernel, {ceil_div(launch.op.shape.c, kFinishingWarps), 32 * kFinishingWarps}, launch, blocks,
+        more...);
 }
 
 }  // namespace twinfuse::native

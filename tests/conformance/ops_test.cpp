@@ -195,9 +195,10 @@ TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
   for (const char* op :
        {R"(conv_forward\+stats)", R"(prologue\+conv_forward\+stats>finalize)", R"(conv_forward\+add\+stats)",
         R"(conv_forward\+scale\+bias\+add\+relu)", R"(data_grad\+add\+bn_sums)",
-        R"(data_grad\+correction\+bn_sums)", R"(prologue\+weight_grad)", "products", "gram_products",
-        "sliced conv_forward", "sliced data_grad", "sliced weight_grad"})
+        R"(data_grad\+correction\+bn_sums)", R"(prologue\+weight_grad)", "products", "sliced conv_forward",
+        "sliced data_grad", "sliced weight_grad"})
     EXPECT_TRUE(std::regex_search(all, std::regex(core::text("\n", op, ";.*pointwise")))) << op;
+  EXPECT_TRUE(std::regex_search(all, std::regex("\ngram_products;.*pointwise Gram")));
   if (!std::regex_search(platform.description(), std::regex("sm_90(?!.*MAX_ARCH)"))) return;
   for (const char* pin : {"wgmma halo",
                           "in strips",

@@ -59,8 +59,21 @@ struct Products {
   Matrix left, right;
 };
 
+// x^T x, with the same workspace. A team of warps has all channels of some rows, and makes a part of its own.
+struct Gram {
+  static constexpr int kNarrow = 64, kWide = 128;  // The widths that the channels are padded to.
+  static constexpr int kTeamRows = 64, kStageBytes = kWide * kTeamRows * 2;
+
+  TWINFUSE_PORTABLE static constexpr int teams(int width) { return kWide / width; }
+  TWINFUSE_PORTABLE static constexpr int stage_rows(int width) { return teams(width) * kTeamRows; }
+
+  int width, rows, steps, blocks;
+  Matrix x;
+};
+
 void launch_transpose(const Launch& launch, void* filter);
 void launch_convolution(const Convolution& conv, const Launch& launch);
 void launch_products(const Products& products, const Launch& launch);
+void launch_gram_matrix(const Gram& gram, const Launch& launch);
 
 }  // namespace twinfuse::native::pointwise

@@ -16,6 +16,8 @@ using core::Op;
 using core::OpKind;
 using enum core::Port;
 
+constexpr int kFewestSteps = 8;  // A part of a sum that is any shorter writes more than it reads.
+
 bool has_known_stages(const Op& op) {
   using P = core::Prologue;
   using E = core::Epilogue;
@@ -89,7 +91,6 @@ Kernel convolution_kernel(const Op& op, const Convolution& layout) {
 }
 
 Kernel products_kernel(const Op& op, const gpu::Hardware& hardware) {
-  constexpr int kFewestSteps = 8;  // A part that is any shorter writes more than it reads.
   const core::Geometry& g = op.shape;
   const bool sums = op.kind == OpKind::kProducts, x_is_left = !sums && g.c > g.k;
   Products layout{.rows = static_cast<int>(g.rows()),
@@ -112,6 +113,22 @@ Kernel products_kernel(const Op& op, const gpu::Hardware& hardware) {
   return {"pointwise products kernel", sizeof(float) * layout.parts * g.k * (g.c + 1), run};
 }
 
+Kernel gram_kernel(const Op& op, const gpu::Hardware& hardware) {
+  const core::Geometry& g = op.shape;
+  Gram layout{.width = g.c <= Gram::kNarrow ? Gram::kNarrow : Gram::kWide,
+              .rows = static_cast<int>(g.rows())};
+  layout.steps = ceil_div(g.rows(), Gram::stage_rows(layout.width));
+  layout.blocks = std::clamp(layout.steps / kFewestSteps, 1, hardware.multiprocessors);
+  const int parts = layout.blocks * Gram::teams(layout.width);
+  const auto run = [=](const Launch& launch) {
+    Gram gram = layout;
+    gram.x = {launch.args[kX], g.c, launch.op.slices.x};
+    launch_gram_matrix(gram, launch);
+    add_partial_products(launch, parts, true);
+  };
+  return {"pointwise Gram kernel", sizeof(float) * parts * g.c * (g.c + 1), run};
+}
+
 }  // namespace
 }  // namespace pointwise
 
@@ -123,6 +140,7 @@ Kernels pointwise_kernels(const core::Op& op, const gpu::Hardware& hardware) {
       g.k % kVector != 0 || !pointwise::has_known_stages(op) ||
       (hardware.is_hopper() && g.c * g.k > kMostProductsOnHopper * (g.c + g.k)))
     return {};
+  if (op.gram && g.c <= pointwise::Gram::kWide) return {pointwise::gram_kernel(op, hardware)};
   if (op.kind == core::OpKind::kWeightGrad || op.kind == core::OpKind::kProducts)
     return {pointwise::products_kernel(op, hardware)};
   Kernels kernels;

@@ -1,40 +1,12 @@
 // A 1x1 convolution's weight gradient, and kProducts. A warp has 32 channels of the left tensor, and all the
 // block's channels of the right one.
-#include "native/conv/pointwise/ring.cuh"
+#include "native/conv/pointwise/panel.cuh"
 
 namespace twinfuse::native::pointwise {
 namespace {
 
-// One tensor's rows in a stage. A thread copies the same Pack of several.
-template <int kChannels>
-struct Panel {
-  static constexpr int kPacks = kChannels / kVector, kSize = kStepLength * kPacks,
-                       kCopiedRows = kBlockThreads / kPacks;
-
-  __device__ static int swizzled(int row, int pack) { return row * kPacks + (pack ^ (row % 8)); }
-  __device__ static int own() { return swizzled(threadIdx.x / kPacks, threadIdx.x % kPacks); }
-  __device__ int pack() const { return tile * kPacks + threadIdx.x % kPacks; }
-
-  __device__ __forceinline__ void copy(uint4* to, int first_row, int rows) const {
-#pragma unroll
-    for (int i = 0; i < kStepLength / kCopiedRows; ++i) {
-      const int row = first_row + threadIdx.x / kPacks + i * kCopiedRows;
-      const bool exists = (is_x || row < rows) && pack() < matrix.packs;
-      start_copy(
-          to + own() + i * kBlockThreads,
-          static_cast<const uint4*>(matrix.data) + (exists ? matrix.at(min(row, rows - 1), pack()) : 0),
-          exists);
-    }
-  }
-
-  const Matrix& matrix;
-  int tile;
-  bool is_x;  // Beyond its last row dy is zero. x repeats that row, since a prologue could turn a zero into
-              // an Inf.
-};
-
-using Left = Panel<Products::kLeft>;
-using Right = Panel<Products::kRight>;
+using Left = Panel<Products::kLeft, kStepLength>;
+using Right = Panel<Products::kRight, kStepLength>;
 
 constexpr int kColumnBlocks = Products::kRight / 8;
 using Sums = float[2][kColumnBlocks + 1][4];  // The last block multiplies by ones.
@@ -48,8 +20,7 @@ __device__ __forceinline__ void multiply(const uint4* stage, Sums& sums) {
     uint4 left[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      left[i] = load_four_transposed(stage + Left::swizzled(row + lane / 16 * 8 + lane % 8,
-                                                            threadIdx.x / 32 * 4 + 2 * i + lane / 8 % 2));
+      left[i] = Left::transposed(stage, row, threadIdx.x / 32 * 4 + 2 * i);
       multiply_add<T>(sums[i][kColumnBlocks], left[i], {ones, ones});
     }
 #pragma unroll
@@ -93,8 +64,6 @@ __global__ void __launch_bounds__(kBlockThreads, kResident)
     products_kernel(const __grid_constant__ Products products, const __grid_constant__ Launch launch) {
   using P = Pack<T, kVector>;
   using Wide = Pack<float, kVector>;
-  constexpr int kRun =
-      8;  // Tensor cores truncate as they add, so the sums of this many steps go into rounded ones.
   const int tiles = products.left_tiles * products.right_tiles, tile = blockIdx.x % tiles,
             part = blockIdx.x / tiles;
   const Left left{products.left, tile % products.left_tiles, products.x_is_left};
@@ -128,7 +97,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResident)
   for (int step = part; step < products.steps;) {
     Sums sums = {};
 #pragma unroll 1
-    for (int i = 0; i < kRun && step < products.steps; ++i, step += products.parts) {
+    for (int i = 0; i < kRowsInRun / kStepLength && step < products.steps; ++i, step += products.parts) {
       const uint4* const stage = ring.next(normalize);
       if (has_channels) multiply<T>(stage, sums);
     }

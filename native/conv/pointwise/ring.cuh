@@ -1,4 +1,4 @@
-// The stages in shared memory that both kernels copy into and multiply from.
+// The stages in shared memory that the kernels copy into and multiply from.
 #pragma once
 
 #include "native/common/mma.cuh"
