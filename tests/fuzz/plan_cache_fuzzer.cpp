@@ -1,4 +1,6 @@
-// The input is the file of the key "key" in the environment "device".
+// The input is the file of the key "key" in the environment "device". In it, FORMAT stands for today's
+// format number, so that the seeds do not go out of date.
+#include <boost/algorithm/string/replace.hpp>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -22,7 +24,8 @@ std::string record_file(const compat::PlanStore& store) {
 bool is_time(double microseconds) { return microseconds >= 0 && std::isfinite(microseconds); }
 
 void expect_holds(const json& stored, const compat::Record& record) {
-  expect(stored.at("format") == 6 && stored.at("environment") == "device" && stored.at("key") == "key",
+  expect(stored.at("format") == compat::PlanStore::kFormat && stored.at("environment") == "device" &&
+             stored.at("key") == "key",
          "a record is for this format, environment and key");
   const json& fields = stored.at("record");
   expect(fields.at("backend") == record.backend && fields.at("plan") == record.plan &&
@@ -43,12 +46,14 @@ void expect_holds(const json& stored, const compat::Record& record) {
 }  // namespace
 
 void fuzz(const std::string& input) {
+  const std::string file =
+      boost::replace_all_copy(input, "FORMAT", std::to_string(compat::PlanStore::kFormat));
   static const compat::PlanStore kStore(scratch() / "cache", "device");
   static const std::string kFile = record_file(kStore);
-  scratch().write(kFile, input);
+  scratch().write(kFile, file);
   const std::optional<compat::Record> record = kStore.load("key");
   if (!record) return;
-  const json stored = json::parse(input);
+  const json stored = json::parse(file);
   expect_holds(stored, *record);
   expect(kStore.save("key", *record), "a record can be saved");
   const std::optional<compat::Record> again = kStore.load("key");

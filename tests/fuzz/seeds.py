@@ -62,7 +62,7 @@ def safetensors() -> Start:
 def plan_cache() -> Start:
     def stored(**fields: object) -> bytes:
         record = {"backend": "", "plan": "", "microseconds": 0, "schedule": [], "rejected": [], **fields}
-        return compact({"format": 6, "environment": "device", "key": "key", "record": record})
+        return b'{"format":FORMAT,"environment":"device","key":"key","record":%s}' % compact(record)
 
     rejected = [["op", "graph", "slow", 1, "", 9.5], ["op", "native", "", 2, "no kernel", 0]]
     seeds = [
