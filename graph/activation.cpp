@@ -9,11 +9,17 @@ Tensor with_constant(Pattern& pattern, cudnnPointwiseMode_t mode, const Tensor& 
   return pattern.pointwise(mode, x, pattern.constant(static_cast<float>(value)), into);
 }
 
+// x, but `other` wherever the condition holds.
+Tensor replace(Pattern& pattern, const Tensor& condition, const Tensor& other, const Tensor& x,
+               const std::optional<Tensor>& into = {}) {
+  return pattern.select(pattern.pointwise(CUDNN_POINTWISE_LOGICAL_NOT, condition, {}), x, other, into);
+}
+
 // x, but `bound` wherever x compares so with it. Unlike a minimum or a maximum, that keeps a NaN.
 Tensor clip(Pattern& pattern, cudnnPointwiseMode_t comparison, const Tensor& x, double bound,
             const std::optional<Tensor>& into = {}) {
   const Tensor beyond = with_constant(pattern, comparison, x, bound);
-  return pattern.select(beyond, pattern.constant(static_cast<float>(bound)), x, into);
+  return replace(pattern, beyond, pattern.constant(static_cast<float>(bound)), x, into);
 }
 
 Tensor hardsigmoid(Pattern& pattern, const Tensor& u, const std::optional<Tensor>& into) {
@@ -70,10 +76,10 @@ Tensor piecewise_gradient(Pattern& pattern, const core::Kinks& kinks, const Tens
   Tensor value = kinks.curvature != 0 ? curved() : times(kinks.slope);
   if (kinks.count > 1) {
     const Tensor above = times(kinks.above);
-    value = pattern.select(with_constant(pattern, CUDNN_POINTWISE_CMP_GE, u, kinks.high), above, value);
+    value = replace(pattern, with_constant(pattern, CUDNN_POINTWISE_CMP_GE, u, kinks.high), above, value);
   }
   const Tensor below = times(kinks.below);
-  return pattern.select(with_constant(pattern, CUDNN_POINTWISE_CMP_LE, u, kinks.low), below, value, into);
+  return replace(pattern, with_constant(pattern, CUDNN_POINTWISE_CMP_LE, u, kinks.low), below, value, into);
 }
 
 }  // namespace
@@ -88,7 +94,7 @@ Tensor activate(Pattern& pattern, const core::ActivationStage& stage, const Tens
       return clip(pattern, CUDNN_POINTWISE_CMP_GE, clip(pattern, CUDNN_POINTWISE_CMP_LE, u, 0), 6, into);
     case Activation::kLeakyRelu: {
       const Tensor leaked = with_constant(pattern, CUDNN_POINTWISE_MUL, u, stage.leak);
-      return pattern.select(with_constant(pattern, CUDNN_POINTWISE_CMP_LE, u, 0), leaked, u, into);
+      return replace(pattern, with_constant(pattern, CUDNN_POINTWISE_CMP_LE, u, 0), leaked, u, into);
     }
     case Activation::kSilu:
       return pattern.pointwise(CUDNN_POINTWISE_SWISH_FWD, u, {}, into);
@@ -123,8 +129,7 @@ void write_mask(Pattern& pattern, const Tensor& y) {
 
 // After a data gradient, that is faster than multiplying by the mask.
 void apply_mask(Pattern& pattern, const Tensor& dy, const Tensor& into) {
-  const Tensor blocked = pattern.pointwise(CUDNN_POINTWISE_LOGICAL_NOT, pattern.port(Port::kMask), {});
-  pattern.select(blocked, pattern.constant(0.0F), dy, into);
+  pattern.select(pattern.port(Port::kMask), dy, pattern.constant(0.0F), into);
 }
 
 Tensor chain(Pattern& pattern, const core::ActivationStage& stage, const Tensor& dy, const Tensor& u,

@@ -108,15 +108,13 @@ Descriptor Pattern::pointwise_operation(cudnnPointwiseMode_t mode) const {
       .set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, math);
 }
 
-// The first operand has to have the result's dims, so a constant goes second, under the opposite condition.
 Tensor Pattern::select(const Tensor& condition, const Tensor& chosen, const Tensor& otherwise,
                        const std::optional<Tensor>& into) {
-  const Tensor opposite = pointwise(CUDNN_POINTWISE_LOGICAL_NOT, condition, {});
-  Tensor y = into ? *into : intermediate(otherwise.dims);
+  Tensor y = into ? *into : intermediate(chosen.dims);
   add("SELECT", pointwise_operation(CUDNN_POINTWISE_BINARY_SELECT)
-                    .set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, otherwise.descriptor)
-                    .set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, chosen.descriptor)
-                    .set(CUDNN_ATTR_OPERATION_POINTWISE_TDESC, opposite.descriptor)
+                    .set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, chosen.descriptor)
+                    .set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, otherwise.descriptor)
+                    .set(CUDNN_ATTR_OPERATION_POINTWISE_TDESC, condition.descriptor)
                     .set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, y.descriptor));
   return y;
 }

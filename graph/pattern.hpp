@@ -52,6 +52,7 @@ class Pattern {
   // Without `into` the result is an intermediate.
   Tensor pointwise(cudnnPointwiseMode_t mode, const Tensor& x, const std::optional<Tensor>& b,
                    const std::optional<Tensor>& into = {});
+  // `chosen` has the result's dims, so only `otherwise` can be a constant.
   Tensor select(const Tensor& condition, const Tensor& chosen, const Tensor& otherwise,
                 const std::optional<Tensor>& into = {});
   Tensor scale_and_bias(const Tensor& x, Port scale, Port bias, const std::optional<Tensor>& into = {});

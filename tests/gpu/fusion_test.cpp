@@ -89,7 +89,7 @@ TEST(GpuFusion, GraphRunsOnFusedPatterns) {
       lead(untuned("batchnorm n=8 c=256 h=28 w=28 act=relu residual=1 dtype=f16"), "bn", "norm+add+relu"),
       pattern("NORM_FWD+ADD+RELU+CMP_GT"));
   const PlanReport two = untuned("bottleneck n=8 c=256 h=28 w=28 width=64 dtype=f16; bottleneck width=64");
-  EXPECT_THAT(lead(two, "1.conv1", "data_grad+add"), pattern("DGRAD+ADD+NOT+NOT+SELECT"));
+  EXPECT_THAT(lead(two, "1.conv1", "data_grad+add"), pattern("DGRAD+ADD+SELECT"));
   EXPECT_THAT(lead(two, "0.bn3", "tail_grad"), pattern("NORM_BWD"));
 }
 
