@@ -199,11 +199,13 @@ class CompareTest(BenchTest):
 
     def test_pytorchs_cudnn_is_used_unless_one_is_chosen(self) -> None:
         library = self.folder / "nvidia/cudnn/lib/libcudnn.so.9"
-        with mock.patch.object(sys, "path", [str(self.folder)]):
+        only_this_folder = mock.patch.object(sys, "path", [str(self.folder)])
+        with only_this_folder:
             self.assertIsNone(programs.torch_cudnn())
-            library.parent.mkdir(parents=True)
-            library.touch()
-            importlib.invalidate_caches()
+        library.parent.mkdir(parents=True)
+        library.touch()
+        importlib.invalidate_caches()  # Since Python 3.12 it imports from the standard library.
+        with only_this_folder:
             self.assertEqual(programs.torch_cudnn(), library)
         chosen = {"TWINFUSE_CUDNN": "mine"}
         self.assertEqual(programs.with_cudnn({}, library), {"TWINFUSE_CUDNN": str(library)})
