@@ -7,6 +7,7 @@
 #include "native/conv/gemm.hpp"
 #include "native/conv/halo/offer.hpp"
 #include "native/conv/linear/offer.hpp"
+#include "native/conv/lines/offer.hpp"
 #include "native/conv/pointwise/offer.hpp"
 #include "native/conv/sm90/offer.hpp"
 #include "native/norm/gram.hpp"
@@ -231,6 +232,7 @@ class NativeBackend final : public core::Backend {
     if (hardware_.has_mma()) append(kernels, linear_kernels(op));
     if (hardware_.is_hopper()) append(kernels, hopper_kernels(op, hardware_));
     if (hardware_.has_mma()) append(kernels, pointwise_kernels(op, hardware_));
+    if (hardware_.has_mma()) append(kernels, line_buffer_kernels(op, hardware_));
     if (hardware_.has_mma()) append(kernels, halo_kernels(op, hardware_));
     return kernels;
   }

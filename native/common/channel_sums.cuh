@@ -34,11 +34,18 @@ __device__ void store_block_sums(const Columns& columns, const double2 (&sums)[k
 
 template <int kWidth>
 __device__ void store_block_sums(const Columns& columns, const float (&first)[kWidth],
-                                 const float (&second)[kWidth], void* workspace) {
+                                 const float (&second)[kWidth], BlockSums<kWidth>& shared, void* workspace) {
   double2 sums[kWidth];
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) sums[i] = {first[i], second[i]};
-  store_block_sums(columns, sums, workspace);
+  store_block_sums(columns, sums, shared, workspace);
+}
+
+template <int kWidth>
+__device__ void store_block_sums(const Columns& columns, const float (&first)[kWidth],
+                                 const float (&second)[kWidth], void* workspace) {
+  __shared__ BlockSums<kWidth> shared;
+  store_block_sums(columns, first, second, shared, workspace);
 }
 
 // Each of a warp's loads touches 32 cache lines, so small blocks spread them over many multiprocessors.

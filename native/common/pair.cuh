@@ -39,15 +39,19 @@ __device__ unsigned narrow(float low, float high) {
   }
 }
 
-// After a ReLU, which keeps a NaN. From compute capability 8.0 on.
+// After a ReLU, which keeps a NaN. Before compute capability 8.0 it traps.
 template <class T>
 __device__ unsigned narrow_relu(float low, float high) {
-  unsigned bits;
+  unsigned bits = 0;
+#if __CUDA_ARCH__ < 800
+  __trap();
+#else
   if constexpr (std::is_same_v<T, __half>) {
     asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   }
+#endif
   return bits;
 }
 

@@ -48,6 +48,40 @@ class PivotedSums {
   unsigned count_ = 0;
 };
 
+// One thread's over many rows, in runs that each have a pivot.
+template <class P>
+class LongSums {
+ public:
+  using Totals = double2[P::kSize];
+
+  template <int kRows>
+  __device__ __forceinline__ void add(const P (&rows)[kRows], int count) {
+    run_.add(rows, count);
+    if (run_.count() >= kRun) end_run();
+  }
+
+  __device__ __forceinline__ const Totals& totals() {
+    end_run();
+    return totals_;
+  }
+
+ private:
+  // Rows that are summed in f32. With fewer, f64 would set the pace on a GeForce. With more, a pivot that is
+  // an outlier would cost a flat channel its variance.
+  static constexpr unsigned kRun = 32;
+
+  __device__ __forceinline__ void end_run() {
+    Totals raw;
+    run_.total(raw);
+    run_ = {};
+#pragma unroll
+    for (int c = 0; c < P::kSize; ++c) totals_[c] = {totals_[c].x + raw[c].x, totals_[c].y + raw[c].y};
+  }
+
+  PivotedSums<P> run_;
+  Totals totals_ = {};
+};
+
 // Adds up two lanes that are `distance` apart. The lower one gets their `low`, and the upper their `high`.
 template <class T>
 __device__ __forceinline__ T fold(T low, T high, int distance) {

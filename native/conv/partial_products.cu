@@ -6,7 +6,7 @@ namespace {
 
 using Quad = Pack<float, 4>;
 
-constexpr unsigned kPartsAThread = 8, kMostWays = 32;
+constexpr unsigned kPartsAThread = 9, kMostWays = 32;  // Enough for two parts from each multiprocessor.
 
 // `ways` threads, a power of two, share the parts of each Quad.
 template <class T>

@@ -178,6 +178,9 @@ TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
     const bool bundled = required && g.groups > 1 && g.c == g.k && g.c >= 4 * g.groups && g.r == 3;
     EXPECT_TRUE(!bundled || !is_hopper || names.find("; wgmma halo") != std::string::npos)
         << core::describe(op);
+    const bool in_lines = g.r == 3 && g.stride_h * g.dilation_h == 1 && g.c == g.k && g.c <= 16 * g.groups;
+    EXPECT_TRUE(!required || in_lines == (names.find("; line-buffer") != std::string::npos))
+        << core::describe(op);
     const bool linear = g.h * g.w == 1 && op.is_convolution();
     EXPECT_EQ(names.find("; linear") != std::string::npos, linear && has_mma) << core::describe(op);
     const bool two_inputs = op.companion.link == core::Link::kDy && op.epilogue.bn_sums;

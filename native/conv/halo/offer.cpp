@@ -11,16 +11,6 @@ namespace {
 using core::Op;
 using core::OpKind;
 
-bool suits_halo(const Op& op) {
-  using P = core::Prologue;
-  using E = core::Epilogue;
-  if (!core::is_16_bit(op.dtype) || op.shape.is_pointwise()) return false;
-  if (op.kind != OpKind::kDataGrad) return core::has_only<&P::affine, &P::activation, &E::moments>(op);
-  return op.epilogue.bn_sums
-             ? op.gate() == core::Gate::kRecompute && core::has_only<&E::activation, &E::bn_sums>(op)
-             : core::has_only<&E::accumulate>(op);
-}
-
 std::size_t workspace_bytes(const Op& op, const halo::Layout& layout) {
   const core::Geometry& g = op.shape;
   if (op.kind == OpKind::kWeightGrad)
@@ -39,11 +29,21 @@ void run_halo(const halo::Layout& layout, const Launch& launch) {
 
 }  // namespace
 
+bool has_halo_stages(const Op& op) {
+  using P = core::Prologue;
+  using E = core::Epilogue;
+  if (!core::is_16_bit(op.dtype) || op.shape.is_pointwise()) return false;
+  if (op.kind != OpKind::kDataGrad) return core::has_only<&P::affine, &P::activation, &E::moments>(op);
+  return op.epilogue.bn_sums
+             ? op.gate() == core::Gate::kRecompute && core::has_only<&E::activation, &E::bn_sums>(op)
+             : core::has_only<&E::accumulate>(op);
+}
+
 Kernels halo_kernels(const Op& op, const gpu::Hardware& hardware) {
   Kernels kernels;
   for (const int stages : {2, 1}) {
     const std::optional<halo::Layout> layout =
-        suits_halo(op) ? halo::lay_out(op, stages, hardware) : std::nullopt;
+        has_halo_stages(op) ? halo::lay_out(op, stages, hardware) : std::nullopt;
     if (!layout) continue;
     kernels.push_back(
         {core::text("halo kernel, ", stages == 2 ? "two stages, " : "", layout->tile_images.value(), " x ",

@@ -1,18 +1,12 @@
 // A warp multiplies 64 rows by 32 columns. The filter's rows lie in shared memory in the order that leaves
 // each thread eight neighbouring channels, so that results go from registers straight to memory.
+#include "native/common/ring.cuh"
 #include "native/conv/pointwise/epilogues.cuh"
-#include "native/conv/pointwise/ring.cuh"
 
 namespace twinfuse::native::pointwise {
 namespace {
 
 constexpr int kRowPacks = kStepLength / kVector, kCopiedRows = kBlockThreads / kRowPacks;
-constexpr int kSmallFilter = 8192;  // Elements of a block's part of it.
-
-// Of a Pack in a stage, which has the input's rows and then the filter's.
-__device__ unsigned swizzled(unsigned row, unsigned pack) {
-  return row * kRowPacks + (pack ^ (row / 2 % kRowPacks));
-}
 
 __device__ int first_column(const Convolution& conv) { return blockIdx.x * conv.tile_columns; }
 __device__ int first_row(const Convolution& conv, int tile) {
@@ -24,11 +18,12 @@ template <int kFewest, Fetch kFetch>
 __device__ __forceinline__ void copy_rows(uint4* to, const Matrix& from, int count, int row, int rows,
                                           int pack) {
   const bool exists = pack < from.packs;
-  const uint4* const first = static_cast<const uint4*>(from.data) + from.first + (exists ? pack : 0);
   const auto copy = [&](int begin, int end) {
 #pragma unroll
     for (int i = begin; i < end; i += kCopiedRows)
-      start_copy<kFetch>(to + i * kRowPacks, first + 1U * min(row + i, rows - 1) * from.pitch, exists);
+      start_copy<kFetch>(to + i * kRowPacks,
+                         static_cast<const uint4*>(from.data) + from.at(min(row + i, rows - 1), pack),
+                         exists);
   };
   copy(0, kFewest);
   if (count > kFewest) copy(kFewest, 2 * kFewest);
@@ -39,49 +34,52 @@ __device__ __forceinline__ void copy_rows(uint4* to, const Matrix& from, int cou
 template <bool kMayCorrect>
 class Copier {
  public:
-  __device__ explicit Copier(const Convolution& conv) : conv_(conv) {}
+  __device__ Copier(const Convolution& conv, const Place& own) : conv_(conv), own_(own) {
+    const unsigned row = threadIdx.x / kRowPacks;
+    row_ = pinned(first_row(conv, blockIdx.y) + row);
+    filter_row_ = pinned(first_column(conv) + row % 8 / 2 * 8 + row / 8 * 2 + row % 2);
+    // If each stage always gets the same step, it keeps its part of the filter.
+    steps_left_ = (conv.row_tiles - blockIdx.y + conv.row_shares - 1) / conv.row_shares * conv.steps;
+    last_filter_ = kStages % conv.steps == 0 ? steps_left_ - kStages : 0;
+  }
 
-  __device__ __forceinline__ void operator()(uint4* stage) {
-    if (tile_ >= conv_.row_tiles) return;
-    if (kMayCorrect && step_ < conv_.correction_steps) {
-      copy(stage, conv_.z, conv_.correction, step_);
+  __device__ __forceinline__ void operator()(unsigned stage) {
+    if (steps_left_ == 0) return;
+    const int corrected = kMayCorrect ? conv_.correction_steps * kRowPacks : 0;
+    if (kMayCorrect && pack_ < corrected) {
+      copy(own_.in(stage), conv_.z, conv_.correction, pack_);
     } else {
-      copy(stage, conv_.input, conv_.filter, kMayCorrect ? step_ - conv_.correction_steps : step_);
+      copy(own_.in(stage), conv_.input, conv_.filter, pack_ - corrected);
     }
-    if (++step_ < conv_.steps) return;
-    step_ = 0;
-    tile_ += conv_.row_shares;
+    --steps_left_;
+    pack_ += kRowPacks;
+    if (pack_ < conv_.steps * kRowPacks) return;
+    pack_ %= kRowPacks;
+    row_ += conv_.row_step;
   }
 
  private:
-  __device__ __forceinline__ void copy(uint4* stage, const Matrix& input, const Matrix& filter, int step) {
-    const unsigned own = threadIdx.x / kRowPacks, pack = step * kRowPacks + threadIdx.x % kRowPacks;
-    uint4* const to = stage + swizzled(own, threadIdx.x % kRowPacks);
-    copy_rows<Convolution::kWarpRows, Fetch::kWholeLine>(to, input, conv_.tile_rows,
-                                                         first_row(conv_, tile_) + own, conv_.rows, pack);
-    if (filters_left_ == 0) return;
-    --filters_left_;
+  __device__ __forceinline__ void copy(uint4* to, const Matrix& input, const Matrix& filter, int pack) const {
+    copy_rows<Convolution::kWarpRows, Fetch::kWholeLine>(to, input, conv_.tile_rows, row_, conv_.rows, pack);
+    if (steps_left_ <= last_filter_) return;
     uint4* const below = to + conv_.tile_rows * kRowPacks;
-    const int row = first_column(conv_) + own % 8 / 2 * 8 + own / 8 * 2 + own % 2;
     constexpr int kFewest = Convolution::kWarpColumns;
-    // All blocks would queue for a small filter at the same few places in the L2 cache.
-    if (conv_.steps * conv_.tile_columns * kStepLength <= kSmallFilter) {
-      copy_rows<kFewest, Fetch::kAgain>(below, filter, conv_.tile_columns, row, conv_.columns, pack);
+    if (conv_.has_small_filter) {
+      copy_rows<kFewest, Fetch::kAgain>(below, filter, conv_.tile_columns, filter_row_, conv_.columns, pack);
     } else {
-      copy_rows<kFewest, Fetch::kOnce>(below, filter, conv_.tile_columns, row, conv_.columns, pack);
+      copy_rows<kFewest, Fetch::kOnce>(below, filter, conv_.tile_columns, filter_row_, conv_.columns, pack);
     }
   }
 
   const Convolution& conv_;
-  int tile_ = blockIdx.y, step_ = 0;
-  // If each stage always gets the same step, it keeps its part of the filter.
-  unsigned filters_left_ = kStages % conv_.steps == 0 ? kStages : ~0U;
+  const Place& own_;
+  int row_, filter_row_, steps_left_, last_filter_;
+  unsigned pack_ = threadIdx.x % kRowPacks;
 };
 
 template <class T>
 __device__ __forceinline__ void apply_prologue(const Convolution& conv, const Launch& launch, int step,
-                                               uint4* stage) {
-  using P = Pack<T, kVector>;
+                                               uint4* own) {
   const int pack = step * kRowPacks + threadIdx.x % kRowPacks;
   if (!launch.op.prologue.affine || pack >= conv.input.packs) return;
   using Wide = Pack<float, kVector>;
@@ -89,8 +87,8 @@ __device__ __forceinline__ void apply_prologue(const Convolution& conv, const La
              bias = Wide::load(launch.args[Port::kBias], pack);
   const int end = conv.tile_rows * kRowPacks;
 #pragma unroll 1
-  for (int at = swizzled(threadIdx.x / kRowPacks, threadIdx.x % kRowPacks); at < end; at += 2 * kBlockThreads)
-    normalize_two<P>(stage, at, scale, bias, launch.op.prologue.activation);
+  for (int at = 0; at < end; at += 2 * kBlockThreads)
+    normalize<T, kBlockThreads>(own + at, scale, bias, launch.op.prologue.activation);
 }
 
 using Sums = float[4][4][4];  // For each 16 rows and 8 columns.
@@ -100,17 +98,16 @@ __device__ __forceinline__ float& element(Sums& sums, int row, int channel) {
 }
 
 template <class T>
-__device__ __forceinline__ void multiply(const uint4* input, const uint4* filter, Sums& sums) {
-  const unsigned lane = threadIdx.x % 32;
+__device__ __forceinline__ void multiply(const Place& input, const Place& filter, unsigned stage,
+                                         Sums& sums) {
 #pragma unroll
   for (int pack = 0; pack < kRowPacks; pack += 2) {
     uint4 columns[2];
 #pragma unroll
-    for (int j = 0; j < 2; ++j)
-      columns[j] = load_four(filter + swizzled(16 * j + lane / 16 * 8 + lane % 8, pack + lane / 8 % 2));
+    for (int j = 0; j < 2; ++j) columns[j] = load_four(filter.beside(pack).in(stage) + 16 * j * kRowPacks);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint4 rows = load_four(input + swizzled(16 * i + lane % 16, pack + lane / 16));
+      const uint4 rows = load_four(input.beside(pack).in(stage) + 16 * i * kRowPacks);
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         multiply_add<T>(sums[i][2 * j], rows, {columns[j].x, columns[j].y});
@@ -123,13 +120,16 @@ __device__ __forceinline__ void multiply(const uint4* input, const uint4* filter
 template <class T, template <class> class Kind>
 __global__ void __launch_bounds__(kBlockThreads, kResident)
     convolution_kernel(const __grid_constant__ Convolution conv, const __grid_constant__ Launch launch) {
+  const Place own(swizzled<kRowPacks>(threadIdx.x / kRowPacks, threadIdx.x % kRowPacks));
   using Copy = Copier<Kind<T>::kHasCorrection>;
-  Ring<Copy> ring(conv.stage_bytes(), Copy(conv));
+  Ring<kStages, Readers::kBlock, Copy> ring(conv.stage_bytes(), Copy(conv, own));
   const int across = conv.tile_columns / Convolution::kWarpColumns, warp = threadIdx.x / 32,
             lane = threadIdx.x % 32;
   const int own_row = warp / across * Convolution::kWarpRows,
             own_column = warp % across * Convolution::kWarpColumns;
-  const int filter_row = conv.tile_rows + own_column, column = first_column(conv) + own_column;
+  const Place input(own_row * kRowPacks + in_packs<kRowPacks>(0)),
+      filter((conv.tile_rows + own_column) * kRowPacks + in_halves<kRowPacks>(0));
+  const int column = first_column(conv) + own_column;
   const bool has_columns = column < conv.columns;
   Kind<T> epilogue(conv, launch, column / kVector + lane % 4);
 #pragma unroll 1
@@ -138,10 +138,10 @@ __global__ void __launch_bounds__(kBlockThreads, kResident)
     Sums sums = {};
 #pragma unroll 1
     for (int step = 0; step < conv.steps; ++step) {
-      const uint4* const stage = ring.next([&](uint4* own) {
-        if constexpr (Kind<T>::kHasPrologue) apply_prologue<T>(conv, launch, step, own);
+      const unsigned stage = ring.next([&](unsigned copied) {
+        if constexpr (Kind<T>::kHasPrologue) apply_prologue<T>(conv, launch, step, own.in(copied));
       });
-      if (has_columns) multiply<T>(stage + own_row * kRowPacks, stage + filter_row * kRowPacks, sums);
+      if (has_columns) multiply<T>(input, filter, stage, sums);
       if (!Kind<T>::kHasCorrection || step + 1 != conv.correction_steps) continue;
       const auto scale = epilogue.constants(Port::kScale), bias = epilogue.constants(Port::kBias);
 #pragma unroll

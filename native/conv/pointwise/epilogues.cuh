@@ -110,30 +110,13 @@ class StatisticsEpilogue : public Epilogue<T> {
       this->store(i, stored[i]);
       count += int{this->exists(i)};
     }
-    run_.add(stored, count);
-    if (run_.count() >= kRun) end_run();
+    statistics_.add(stored, count);
   }
 
-  __device__ __forceinline__ void end(int summer) {
-    end_run();
-    this->store_sums(totals_, summer);
-  }
+  __device__ __forceinline__ void end(int summer) { this->store_sums(statistics_.totals(), summer); }
 
  private:
-  // Rows that are summed in f32. With fewer, f64 would set the pace on a GeForce. With more, a pivot that is
-  // an outlier would cost a flat channel its variance.
-  static constexpr unsigned kRun = 32;
-
-  __device__ __forceinline__ void end_run() {
-    double2 raw[kVector];
-    run_.total(raw);
-    run_ = {};
-#pragma unroll
-    for (int c = 0; c < kVector; ++c) totals_[c] = {totals_[c].x + raw[c].x, totals_[c].y + raw[c].y};
-  }
-
-  PivotedSums<P> run_;
-  double2 totals_[kVector] = {};
+  LongSums<P> statistics_;
 };
 
 // Scale, bias, a factor for each image, a residual, an activation and its mask.

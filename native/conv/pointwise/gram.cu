@@ -28,8 +28,9 @@ struct Squares {
 template <int kChannels>
 using Stage = Panel<kChannels, Gram::stage_rows(kChannels)>;
 
+// `own` is the team's operand for the first 16 channels.
 template <class T, int kChannels>
-__device__ __forceinline__ void multiply(const uint4* stage, Squares<kChannels>& squares) {
+__device__ __forceinline__ void multiply(const Place& own, unsigned stage, Squares<kChannels>& squares) {
   using S = Squares<kChannels>;
   const unsigned ones = narrow<T>(1, 1);
 #pragma unroll
@@ -37,7 +38,8 @@ __device__ __forceinline__ void multiply(const uint4* stage, Squares<kChannels>&
     uint4 x[S::kAcross];
 #pragma unroll
     for (int i = 0; i < S::kAcross; ++i)
-      x[i] = Stage<kChannels>::transposed(stage, S::team() * Gram::kTeamRows + row, S::place(i) * kSidePacks);
+      x[i] = load_four_transposed(own.beside(S::place(i) * kSidePacks).in(stage) +
+                                  row * Stage<kChannels>::kPacks);
 #pragma unroll
     for (int i = 0; i < S::kCount; ++i) {
       const uint4 left = x[S::row(i)], right = x[S::column(i)];
@@ -77,21 +79,23 @@ template <class T, int kChannels>
 __global__ void __launch_bounds__(kBlockThreads)
     gram_kernel(const __grid_constant__ Gram gram, void* workspace) {
   using S = Squares<kChannels>;
-  const Stage<kChannels> panel{gram.x};
+  const Stage<kChannels> panel(gram.x, 0, 0, false);
+  constexpr int kPacks = Stage<kChannels>::kPacks;
+  const Place own(S::team() * Gram::kTeamRows * kPacks + in_halves<kPacks>(0));
   int copied = blockIdx.x;
-  const auto copy = [&](uint4* stage) {
+  const auto copy = [&](unsigned stage) {
     if (copied >= gram.steps) return;
     panel.copy(stage, copied * Gram::stage_rows(kChannels), gram.rows);
     copied += gram.blocks;
   };
-  Ring<decltype(copy)> ring(Gram::kStageBytes, copy);
+  Ring<kStages, Readers::kBlock, decltype(copy)> ring(Gram::kStageBytes, copy);
   S totals;
 #pragma unroll 1
   for (int step = blockIdx.x; step < gram.steps;) {
     S run;
 #pragma unroll 1
     for (int i = 0; i < kRowsInRun / Gram::kTeamRows && step < gram.steps; ++i, step += gram.blocks)
-      multiply<T>(ring.next([](uint4* /*own*/) {}), run);
+      multiply<T>(own, ring.next([](unsigned /*stage*/) {}), run);
 #pragma unroll
     for (int i = 0; i < 8 * (S::kCount + 1); ++i)
       totals.sums[i / 8][i / 4 % 2][i % 4] += run.sums[i / 8][i / 4 % 2][i % 4];

@@ -42,8 +42,10 @@ struct Convolution {
   int tile_rows, tile_columns;  // With 1, 2 or 4 warps across.
   int row_tiles, column_tiles;
   int row_shares;  // Each block keeps to one tile of columns, and to one share of the tiles of rows.
+  int row_step;    // From one of its tiles to the next.
   int correction_steps, steps;  // The second includes the first.
   bool reversed;                // It starts at the last rows, which are still in the L2 cache.
+  bool has_small_filter;        // All blocks would queue for it at the same few places in the L2 cache.
   Matrix input, filter, z, correction;
   Matrix result, addend, x;
 };

@@ -16,7 +16,8 @@ using core::Op;
 using core::OpKind;
 using enum core::Port;
 
-constexpr int kFewestSteps = 8;  // A part of a sum that is any shorter writes more than it reads.
+constexpr int kSmallFilter = 8192;  // Elements of a block's part of it.
+constexpr int kFewestSteps = 8;     // A part of a sum that is any shorter writes more than it reads.
 
 bool has_known_stages(const Op& op) {
   using P = core::Prologue;
@@ -57,6 +58,8 @@ Convolution lay_out_convolution(const Op& op, int warps_across, const gpu::Hardw
       std::clamp(room_for_blocks(conv.stage_bytes(), hardware) / conv.column_tiles, 1, conv.row_tiles);
   conv.correction_steps = op.epilogue.corrected ? ceil_div(g.c, kStepLength) : 0;
   conv.steps = conv.correction_steps + ceil_div(forward ? g.c : g.k, kStepLength);
+  conv.row_step = (conv.reversed ? -1 : 1) * conv.row_shares * conv.tile_rows;
+  conv.has_small_filter = conv.steps * conv.tile_columns * kStepLength <= kSmallFilter;
   return conv;
 }
 

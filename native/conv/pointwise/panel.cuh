@@ -1,7 +1,8 @@
 // A tensor's rows in a stage, for the kernels that sum products over rows.
 #pragma once
 
-#include "native/conv/pointwise/ring.cuh"
+#include "native/common/ring.cuh"
+#include "native/conv/pointwise/layout.hpp"
 
 namespace twinfuse::native::pointwise {
 
@@ -10,35 +11,41 @@ inline constexpr int kRowsInRun = 256;
 
 // A thread copies the same Pack of several rows.
 template <int kChannels, int kRows>
-struct Panel {
-  static constexpr int kPacks = kChannels / kVector, kSize = kRows * kPacks,
-                       kCopiedRows = kBlockThreads / kPacks;
+class Panel {
+ public:
+  static constexpr int kPacks = kChannels / kVector, kSize = kRows * kPacks;
 
-  __device__ static int swizzled(int row, int pack) { return row * kPacks + (pack ^ (row % 8)); }
-  __device__ static int own() { return swizzled(threadIdx.x / kPacks, threadIdx.x % kPacks); }
-  __device__ int pack() const { return tile * kPacks + threadIdx.x % kPacks; }
+  // It starts at that Pack of a stage. Zeros follow the last row, unless that `repeats`.
+  __device__ Panel(const Matrix& matrix, int tile, unsigned start, bool repeats)
+      : matrix_(matrix),
+        pack_(tile * kPacks + threadIdx.x % kPacks),
+        own_(start + swizzled<kPacks>(threadIdx.x / kPacks, threadIdx.x % kPacks)),
+        first_(pinned(matrix.first + pack_)),
+        row_(pinned(threadIdx.x / kPacks)),
+        repeats_(repeats) {}
 
-  __device__ __forceinline__ void copy(uint4* to, int first_row, int rows) const {
+  __device__ int pack() const { return pack_; }
+  __device__ uint4* own(unsigned stage) const { return own_.in(stage); }
+
+  __device__ __forceinline__ void copy(unsigned stage, int first_row, int rows) const {
+    constexpr int kCopiedRows = kBlockThreads / kPacks;
+    const int end = pack_ >= matrix_.packs ? 0 : (repeats_ ? rows + kRows : rows);
 #pragma unroll
     for (int i = 0; i < kRows / kCopiedRows; ++i) {
-      const int row = first_row + threadIdx.x / kPacks + i * kCopiedRows;
-      const bool exists = (repeats_last_row || row < rows) && pack() < matrix.packs;
-      start_copy(
-          to + own() + i * kBlockThreads,
-          static_cast<const uint4*>(matrix.data) + (exists ? matrix.at(min(row, rows - 1), pack()) : 0),
-          exists);
+      const int row = first_row + row_ + i * kCopiedRows;
+      start_copy(own(stage) + i * kBlockThreads,
+                 static_cast<const uint4*>(matrix_.data) + (first_ + min(row, rows - 1) * matrix_.pitch),
+                 row < end);
     }
   }
 
-  // The left operand of multiply_add: 16 channels, from that Pack on, by 16 rows.
-  __device__ static uint4 transposed(const uint4* panel, int row, int first_pack) {
-    const int lane = threadIdx.x % 32;
-    return load_four_transposed(panel + swizzled(row + lane / 16 * 8 + lane % 8, first_pack + lane / 8 % 2));
-  }
-
-  const Matrix& matrix;
-  int tile = 0;
-  bool repeats_last_row = false;  // Otherwise zeros follow it, which a prologue could turn into an Inf.
+ private:
+  const Matrix& matrix_;
+  int pack_;
+  Place own_;
+  unsigned first_;
+  int row_;
+  bool repeats_;
 };
 
 }  // namespace twinfuse::native::pointwise

@@ -1,0 +1,198 @@
+// Forward convolutions and data gradients. The filter stays in registers. Each line of the source starts one
+// line of results, adds to a second and completes a third.
+#include "native/common/channel_sums.cuh"
+#include "native/common/pivoted_sums.cuh"
+#include "native/conv/lines/strip.cuh"
+#include "native/norm/gradient_readers.cuh"
+
+namespace twinfuse::native::lines {
+namespace {
+
+// For each bundle and half of its channels.
+using Filter = uint2[kSlabBundles][2][kTaps];
+struct Line {
+  float sums[kSlabBundles][2][4];
+};
+
+// The columns are in the order that leaves a thread one half of a Pack in each bundle.
+__device__ __forceinline__ void load_filter(const Work& work, Filter& filter) {
+  const bool backward = work.launch.op.kind == core::OpKind::kDataGrad;
+  const auto* const weights = work.launch.args.as<std::uint16_t>(Port::kW);
+  const int lane = threadIdx.x % 32, holder = lane / 8, group = work.layout.group.value();
+#pragma unroll
+  for (int i = 0; i < 2 * kSlabBundles; ++i) {
+    const unsigned target = first_channel(i / 2) + holder % 2 * 8 + holder / 2 * 4 + i % 2 * 2 + lane / 4 % 2;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const unsigned source = first_channel(i / 2) + lane % 4 * 2 + j / 2 * 8 + j % 2;
+      const int place = filter_index(work, backward ? target : source, backward ? source : target);
+      const std::uint16_t* weight = weights + place + (backward ? (kTaps - 1) * group : 0);
+#pragma unroll
+      for (int tap = 0; tap < kTaps; ++tap, weight += backward ? -group : group) {
+        uint2& words = filter[i / 2][i % 2][tap];
+        (j < 2 ? words.x : words.y) |= (place < 0 ? 0U : __ldg(weight)) << j % 2 * 16;
+      }
+    }
+  }
+}
+
+// lines[r] takes row r of the filter.
+template <class T>
+__device__ __forceinline__ void multiply(const Windows& source, unsigned stage, const Filter& filter,
+                                         Line (&lines)[kSize]) {
+#pragma unroll
+  for (int i = 0; i < kSize * kSlabBundles; ++i) {
+    const int s = i / kSlabBundles, bundle = i % kSlabBundles;
+    const uint4 pixels = load_four(source.at(s, bundle, stage));
+#pragma unroll
+    for (int r = kSize - 1; r >= 0; --r) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        multiply_add<T>(lines[r].sums[bundle][half], pixels, filter[bundle][half][r * kSize + s]);
+    }
+  }
+}
+
+// This thread's Pack of its first or second pixel. It swaps halves with the thread two lanes away.
+template <class T>
+__device__ __forceinline__ Pack<T, kVector> gather(const Line& line, int pixel) {
+  const bool upper = (threadIdx.x & 2) != 0;
+  Pack<T, kVector> pack;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const auto pair = [&](int bundle) {
+      return narrow<T>(line.sums[bundle][half][2 * pixel], line.sums[bundle][half][2 * pixel + 1]);
+    };
+    const unsigned low = pair(0), high = pair(1), theirs = __shfl_xor_sync(~0U, upper ? low : high, 2);
+    pack.values[half] = upper ? theirs : low;
+    pack.values[2 + half] = upper ? high : theirs;
+  }
+  return pack;
+}
+
+// Each epilogue's finish() changes a thread's two results before they are stored. `other` has its Packs of
+// the tensor that other() names.
+template <class T>
+class Forward {
+  using P = Pack<T, kVector>;
+
+ public:
+  static constexpr int kTensors = 1;
+
+  __device__ explicit Forward(const Work& work) : work_(work) {}
+  __device__ const void* other() const { return nullptr; }
+
+  __device__ __forceinline__ void finish(const Packs& packs, const uint4* /*other*/, P (&results)[2]) {
+    if (work_.launch.op.epilogue.moments != core::Moments::kNone)
+      statistics_.add(results, packs.exist[0] + packs.exist[1]);
+  }
+
+  __device__ __forceinline__ void end() {
+    if (work_.launch.op.epilogue.moments != core::Moments::kNone)
+      store_block_sums(work_.sweep, statistics_.totals(), shared_memory<BlockSums<kVector>>(),
+                       work_.launch.workspace);
+  }
+
+ private:
+  const Work& work_;
+  LongSums<P> statistics_;
+};
+
+template <class T>
+class Backward {
+  using P = Pack<T, kVector>;
+
+ public:
+  static constexpr int kTensors = 2;
+
+  __device__ explicit Backward(const Work& work) : work_(work), reader_(work.sweep, work.launch) {}
+
+  __device__ const void* other() const {
+    return work_.launch.op.epilogue.accumulate ? work_.launch.args[Port::kDx] : work_.launch.args[Port::kX];
+  }
+
+  __device__ __forceinline__ void finish(const Packs& packs, const uint4* other, P (&results)[2]) {
+    if (this->other() == nullptr) return;
+    const P others[] = {P::load(other, 0), P::load(other, kHalfLine)};
+    if (work_.launch.op.epilogue.accumulate) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) results[i] = P::of([&](int c) { return results[i][c] + others[i][c]; });
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (packs.exist[i]) results[i] = sums_.add(reader_, {results[i], others[i]}, 0);
+    }
+  }
+
+  __device__ __forceinline__ void end() const {
+    if (work_.launch.op.epilogue.bn_sums)
+      store_block_sums(work_.sweep, sums_.first, sums_.second, shared_memory<BlockSums<kVector>>(),
+                       work_.launch.workspace);
+  }
+
+ private:
+  const Work& work_;
+  RecomputingReader<P> reader_;
+  GradientSums<kVector> sums_;
+};
+
+template <class T, template <class> class Direction>
+__global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid_constant__ Work work) {
+  constexpr bool kForward = Direction<T>::kTensors == 1;
+  constexpr unsigned kLag = kSize - 1;  // The steps before the first result is complete.
+  const core::Args& args = work.launch.args;
+  const Place own = own_place();
+  Direction<T> epilogue(work);
+  Cursor<1> source(work);
+  Cursor<0> other(work, kLag), target(work, kLag);
+  unsigned copied = 0;
+  const auto copy = [&](unsigned stage) {
+    source.next(copied).copy(args[kForward ? Port::kX : Port::kDy], own.in(stage));
+    if (epilogue.other() != nullptr) other.next(copied).copy(epilogue.other(), own.in(stage) + kToOther);
+    ++copied;
+  };
+  Ring<kStages, Readers::kWarp, decltype(copy)> ring(stage_bytes(Direction<T>::kTensors), copy);
+  Prologue<T> prologue(work);
+  const Windows windows;
+  Filter filter = {};
+  load_filter(work, filter);
+  Line lines[kSize] = {};
+#pragma unroll 1
+  for (unsigned step = 0; step < work.layout.steps(); ++step) {
+    const unsigned stage = ring.next([&](unsigned next) {
+      if constexpr (kForward) prologue.apply(own.in(next), step);
+    });
+    lines[2] = lines[1];
+    lines[1] = lines[0];
+    lines[0] = {};
+    multiply<T>(windows, stage, filter, lines);
+    Pack<T, kVector> results[] = {gather<T>(lines[2], 0), gather<T>(lines[2], 1)};
+    const Packs packs = target.next(step);
+    epilogue.finish(packs, own.in(stage) + kToOther, results);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (packs.exist[i]) results[i].store(args[kForward ? Port::kY : Port::kDx], packs.at[i]);
+    }
+  }
+  await_copies();
+  __syncthreads();
+  epilogue.end();
+}
+
+template <template <class> class Direction>
+void launch_in(const Layout& layout, const Launch& launch) {
+  static_assert(sizeof(BlockSums<kVector>) <= kStages * stage_bytes(1));
+  launch_lines(launch.op.dtype == DType::kF16 ? convolution_kernel<__half, Direction>
+                                              : convolution_kernel<__nv_bfloat16, Direction>,
+               Direction<__half>::kTensors, layout, launch);
+}
+
+}  // namespace
+
+void launch_convolution(const Layout& layout, const Launch& launch) {
+  if (launch.op.kind == core::OpKind::kDataGrad) return launch_in<Backward>(layout, launch);
+  launch_in<Forward>(layout, launch);
+}
+
+}  // namespace twinfuse::native::lines

@@ -1,0 +1,97 @@
+// A warp holds its slab's gradient in registers, and three lines of dy. Each line of x meets all three.
+#include "native/conv/lines/strip.cuh"
+
+namespace twinfuse::native::lines {
+namespace {
+
+// For each tap, bundle and half of x's channels. The rows are dy's channels.
+using Gradient = float[kTaps][kSlabBundles][2][4];
+using Line = uint4[kSlabBundles];
+
+// dy[r] goes with row r of the filter.
+template <class T>
+__device__ __forceinline__ void multiply(const Windows& x, unsigned stage, const Line (&dy)[kSize],
+                                         Gradient& gradient) {
+#pragma unroll
+  for (int i = 0; i < kSize * kSlabBundles; ++i) {
+    const int s = i / kSlabBundles, bundle = i % kSlabBundles;
+    const uint4 pixels = load_four_transposed(x.at(s, bundle, stage));
+#pragma unroll
+    for (int r = 0; r < kSize; ++r) {
+      multiply_add<T>(gradient[r * kSize + s][bundle][0], dy[r][bundle], {pixels.x, pixels.y});
+      multiply_add<T>(gradient[r * kSize + s][bundle][1], dy[r][bundle], {pixels.z, pixels.w});
+    }
+  }
+}
+
+// Adds up the block's warps, a row of the filter at a time. Products of channels from different groups are
+// dropped.
+__device__ __forceinline__ void store_part(const Work& work, const Gradient& gradient) {
+  constexpr int kValues = kSlabBundles * 2 * 4;  // Of a thread, for each tap.
+  using Shared = float[kSize][kValues][kWarps][32];
+  static_assert(sizeof(Shared) <= kStages * stage_bytes(2));
+  Shared& shared = shared_memory<Shared>();
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, group = work.layout.group.value();
+  float* const part = static_cast<float*>(work.launch.workspace) +
+                      std::size_t{blockIdx.x} * work.sweep.packs * kVector * kTaps * group;
+#pragma unroll
+  for (int r = 0; r < kSize; ++r) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kSize * kValues; ++i)
+      shared[i / kValues][i % kValues][warp][lane] =
+          gradient[r * kSize + i / kValues][i / 8 % 2][i / 4 % 2][i % 4];
+    __syncthreads();
+    for (int i = warp; i < kValues; i += kWarps) {
+      const int place = filter_index(work, first_channel(i / 8) + i / 4 % 2 * 8 + lane % 4 * 2 + i % 2,
+                                     first_channel(i / 8) + i / 2 % 2 * 8 + lane / 4);
+      for (int s = 0; s < kSize && place >= 0; ++s) {
+        float total = 0;
+#pragma unroll
+        for (const auto& each : shared[s][i]) total += each[lane];
+        part[place + (r * kSize + s) * group] = total;
+      }
+    }
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __grid_constant__ Work work) {
+  const Place own = own_place();
+  Cursor<1> source(work);
+  Cursor<0> other(work);
+  unsigned copied = 0;
+  const auto copy = [&](unsigned stage) {
+    source.next(copied).copy(work.launch.args[Port::kX], own.in(stage));
+    other.next(copied++).copy(work.launch.args[Port::kDy], own.in(stage) + kToOther);
+  };
+  Ring<kStages, Readers::kWarp, decltype(copy)> ring(stage_bytes(2), copy);
+  Prologue<T> prologue(work);
+  const Windows windows;
+  const Place gradients(line_start() + kToOther + in_halves<kSlabPacks>(0));
+  Gradient gradient = {};
+  Line dy[kSize] = {};
+#pragma unroll 1
+  for (unsigned step = 0; step < work.layout.steps(); ++step) {
+    const unsigned stage = ring.next([&](unsigned next) { prologue.apply(own.in(next), step); });
+#pragma unroll
+    for (int bundle = 0; bundle < kSlabBundles; ++bundle) {
+      dy[2][bundle] = dy[1][bundle];
+      dy[1][bundle] = dy[0][bundle];
+      dy[0][bundle] = load_four_transposed(gradients.beside(2 * bundle).in(stage));
+    }
+    multiply<T>(windows, stage, dy, gradient);
+  }
+  await_copies();
+  store_part(work, gradient);
+}
+
+}  // namespace
+
+void launch_weight_gradient(const Layout& layout, const Launch& launch) {
+  launch_lines(
+      launch.op.dtype == DType::kF16 ? weight_gradient_kernel<__half> : weight_gradient_kernel<__nv_bfloat16>,
+      2, layout, launch);
+}
+
+}  // namespace twinfuse::native::lines
