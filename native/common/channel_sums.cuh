@@ -34,18 +34,26 @@ __device__ void store_block_sums(const Columns& columns, const double2 (&sums)[k
 
 template <int kWidth>
 __device__ void store_block_sums(const Columns& columns, const float (&first)[kWidth],
-                                 const float (&second)[kWidth], BlockSums<kWidth>& shared, void* workspace) {
+                                 const float (&second)[kWidth], void* workspace) {
   double2 sums[kWidth];
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) sums[i] = {first[i], second[i]};
-  store_block_sums(columns, sums, shared, workspace);
+  store_block_sums(columns, sums, workspace);
 }
 
-template <int kWidth>
-__device__ void store_block_sums(const Columns& columns, const float (&first)[kWidth],
-                                 const float (&second)[kWidth], void* workspace) {
-  __shared__ BlockSums<kWidth> shared;
-  store_block_sums(columns, first, second, shared, workspace);
+// For a warp in which every fourth lane has the same Pack. The first four lanes store its sums at `to`,
+// unless that is null.
+template <class Sums>
+__device__ __forceinline__ void store_warp_sums(const Sums (&sums)[kVector], double2* to) {
+#pragma unroll
+  for (int c = 0; c < kVector; ++c) {
+    double2 total{sums[c].x, sums[c].y};
+#pragma unroll
+    for (int distance = 4; distance < 32; distance *= 2)
+      total = {total.x + __shfl_xor_sync(~0U, total.x, distance),
+               total.y + __shfl_xor_sync(~0U, total.y, distance)};
+    if (to != nullptr && threadIdx.x % 32 < 4) to[c] = total;
+  }
 }
 
 // Each of a warp's loads touches 32 cache lines, so small blocks spread them over many multiprocessors.

@@ -14,6 +14,7 @@
 
 namespace twinfuse::native {
 
+// Aligned to the longest swizzled row.
 template <class Layout>
 __device__ Layout& shared_memory() {
   extern __shared__ __align__(256) unsigned char bytes[];
@@ -30,7 +31,7 @@ enum class Fetch {
   kAgain,      // It stays in the L1 cache.
 };
 
-// Starts copying 16 bytes to shared memory. Without `wanted` it writes zeros, and `from` may be anywhere.
+// Starts copying 16 bytes to shared memory. Without `wanted` it reads nothing and writes zeros.
 template <Fetch kFetch = Fetch::kOnce>
 __device__ void start_copy(void* to, const void* from, bool wanted = true) {
 #define TWINFUSE_COPY(how)                                                                       \

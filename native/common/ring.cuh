@@ -31,7 +31,8 @@ class Place {
     return static_cast<uint4*>(__cvta_shared_to_generic(address_ + stage));
   }
 
-  // That many Packs on in the same row, if this one's number has none of their bits.
+  // That many Packs further along the row. The sum of the Packs' numbers, before swizzling, must have no
+  // carry. A row must be aligned to its size.
   __device__ Place beside(unsigned packs) const {
     Place place = *this;
     place.address_ ^= packs * sizeof(uint4);
@@ -50,7 +51,8 @@ __device__ unsigned in_halves(unsigned first_pack) {
   return swizzled<kPacks>(lane / 16 * 8 + lane % 8, first_pack + lane / 8 % 2);
 }
 
-// Likewise, but it takes the first Pack first, which swaps those two uses. The rows are rotated by `shift`.
+// Likewise for a load that takes the first Pack first. With load_four that gives the left operand, and with
+// load_four_transposed two right ones. The rows are rotated by `shift`.
 template <int kPacks>
 __device__ unsigned in_packs(unsigned first_pack, unsigned shift = 0) {
   return swizzled<kPacks>((threadIdx.x + shift) % 16, first_pack + threadIdx.x % 32 / 16);

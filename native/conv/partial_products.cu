@@ -6,7 +6,8 @@ namespace {
 
 using Quad = Pack<float, 4>;
 
-constexpr unsigned kPartsAThread = 9, kMostWays = 32;  // Enough for two parts from each multiprocessor.
+constexpr unsigned kPartsAThread = 9,
+                   kMostWays = 32;  // One round then takes two parts from each of 144 blocks.
 
 // `ways` threads, a power of two, share the parts of each Quad.
 template <class T>

@@ -30,10 +30,10 @@ class GatedReader {
     for (int i = 0; i < P::kSize; ++i) mean_[i] = channel_value(Port::kMean, i);
   }
 
-  // Zero if the op has no such port, or the thread no Pack.
+  // Zero if the op has no such port.
   __device__ float channel_value(Port port, int i) const {
     const float* const values = launch_.args.template as<float>(port);
-    return values == nullptr || sweep_.pack() >= sweep_.packs ? 0 : values[sweep_.pack() * P::kSize + i];
+    return values == nullptr ? 0 : values[sweep_.pack() * P::kSize + i];
   }
 
   __device__ __forceinline__ Loaded load(unsigned row) const {

@@ -113,15 +113,15 @@ class Epilogue {
   // Every thread of the block must call it.
   __device__ __forceinline__ void store_sums() const {
     if constexpr (kSums == Sums::kNone) return;
-    auto& shared = shared_memory<BlockSums<kVector>>();
-    __syncthreads();
+    double2 sums[kVector];
     if constexpr (kSums == Sums::kStatistics) {
-      double2 sums[kVector];
       statistics_.total(sums);
-      store_block_sums(target_, sums, shared, launch_.workspace);
     } else {
-      store_block_sums(target_, gradient_.first, gradient_.second, shared, launch_.workspace);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) sums[i] = {gradient_.first[i], gradient_.second[i]};
     }
+    __syncthreads();
+    store_block_sums(target_, sums, shared_memory<BlockSums<kVector>>(), launch_.workspace);
   }
 
  private:

@@ -3,7 +3,6 @@
 #include "native/common/channel_sums.cuh"
 #include "native/common/pivoted_sums.cuh"
 #include "native/conv/lines/strip.cuh"
-#include "native/norm/gradient_readers.cuh"
 
 namespace twinfuse::native::lines {
 namespace {
@@ -16,15 +15,17 @@ struct Line {
 
 // The columns are in the order that leaves a thread one half of a Pack in each bundle.
 __device__ __forceinline__ void load_filter(const Work& work, Filter& filter) {
+  const Share share(work.layout);
   const bool backward = work.launch.op.kind == core::OpKind::kDataGrad;
   const auto* const weights = work.launch.args.as<std::uint16_t>(Port::kW);
   const int lane = threadIdx.x % 32, holder = lane / 8, group = work.layout.group.value();
 #pragma unroll
   for (int i = 0; i < 2 * kSlabBundles; ++i) {
-    const unsigned target = first_channel(i / 2) + holder % 2 * 8 + holder / 2 * 4 + i % 2 * 2 + lane / 4 % 2;
+    const unsigned target =
+        share.first_channel(i / 2) + holder % 2 * 8 + holder / 2 * 4 + i % 2 * 2 + lane / 4 % 2;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const unsigned source = first_channel(i / 2) + lane % 4 * 2 + j / 2 * 8 + j % 2;
+      const unsigned source = share.first_channel(i / 2) + lane % 4 * 2 + j / 2 * 8 + j % 2;
       const int place = filter_index(work, backward ? target : source, backward ? source : target);
       const std::uint16_t* weight = weights + place + (backward ? (kTaps - 1) * group : 0);
 #pragma unroll
@@ -70,6 +71,16 @@ __device__ __forceinline__ Pack<T, kVector> gather(const Line& line, int pixel) 
   return pack;
 }
 
+template <class Sums>
+__device__ __forceinline__ void store_sums(const Work& work, const Sums (&sums)[kVector]) {
+  const Layout& layout = work.layout;
+  const Share share(layout);
+  const bool exists = share.piece < layout.pieces && share.pack() < layout.packs;
+  store_warp_sums(sums, exists ? static_cast<double2*>(work.launch.workspace) +
+                                     (share.piece * layout.packs + share.pack()) * kVector
+                               : nullptr);
+}
+
 // Each epilogue's finish() changes a thread's two results before they are stored. `other` has its Packs of
 // the tensor that other() names.
 template <class T>
@@ -88,9 +99,7 @@ class Forward {
   }
 
   __device__ __forceinline__ void end() {
-    if (work_.launch.op.epilogue.moments != core::Moments::kNone)
-      store_block_sums(work_.sweep, statistics_.totals(), shared_memory<BlockSums<kVector>>(),
-                       work_.launch.workspace);
+    if (work_.launch.op.epilogue.moments != core::Moments::kNone) store_sums(work_, statistics_.totals());
   }
 
  private:
@@ -105,10 +114,16 @@ class Backward {
  public:
   static constexpr int kTensors = 2;
 
-  __device__ explicit Backward(const Work& work) : work_(work), reader_(work.sweep, work.launch) {}
+  __device__ explicit Backward(const Work& work)
+      : work_(work), mean_(constants(work, Port::kMean)), beta_(constants(work, Port::kBeta)) {
+    const auto gamma = constants(work, Port::kGamma), invstd = constants(work, Port::kInvStd);
+    scale_ = Pack<float, kVector>::of([&](int c) { return gamma[c] * invstd[c]; });
+  }
 
   __device__ const void* other() const {
-    return work_.launch.op.epilogue.accumulate ? work_.launch.args[Port::kDx] : work_.launch.args[Port::kX];
+    const Launch& launch = work_.launch;
+    if (launch.op.epilogue.bn_sums) return launch.args[Port::kX];
+    return launch.op.epilogue.accumulate ? launch.args[Port::kDx] : nullptr;
   }
 
   __device__ __forceinline__ void finish(const Packs& packs, const uint4* other, P (&results)[2]) {
@@ -119,22 +134,32 @@ class Backward {
       for (int i = 0; i < 2; ++i) results[i] = P::of([&](int c) { return results[i][c] + others[i][c]; });
       return;
     }
+    float centred[2 * kVector], u[2 * kVector], gradients[2 * kVector];
+#pragma unroll
+    for (int i = 0; i < 2 * kVector; ++i) {
+      const int c = i % kVector;
+      centred[i] = others[i / kVector][c] - mean_[c];
+      u[i] = fmaf(centred[i], scale_[c], beta_[c]);
+      gradients[i] = results[i / kVector][c];
+    }
+    chain_all(work_.launch.op.activation().with(core::Gate::kRecompute), u, 0, gradients);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (packs.exist[i]) results[i] = sums_.add(reader_, {results[i], others[i]}, 0);
+      results[i] = packs.exist[i] ? P::of([&](int c) { return gradients[i * kVector + c]; }) : P{};
+#pragma unroll
+      for (int c = 0; c < kVector; ++c)
+        sums_[c] = {sums_[c].x + results[i][c], fmaf(results[i][c], centred[i * kVector + c], sums_[c].y)};
     }
   }
 
   __device__ __forceinline__ void end() const {
-    if (work_.launch.op.epilogue.bn_sums)
-      store_block_sums(work_.sweep, sums_.first, sums_.second, shared_memory<BlockSums<kVector>>(),
-                       work_.launch.workspace);
+    if (work_.launch.op.epilogue.bn_sums) store_sums(work_, sums_);
   }
 
  private:
   const Work& work_;
-  RecomputingReader<P> reader_;
-  GradientSums<kVector> sums_;
+  Pack<float, kVector> mean_, beta_, scale_;
+  float2 sums_[kVector] = {};
 };
 
 template <class T, template <class> class Direction>
@@ -176,13 +201,11 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
     }
   }
   await_copies();
-  __syncthreads();
   epilogue.end();
 }
 
 template <template <class> class Direction>
 void launch_in(const Layout& layout, const Launch& launch) {
-  static_assert(sizeof(BlockSums<kVector>) <= kStages * stage_bytes(1));
   launch_lines(launch.op.dtype == DType::kF16 ? convolution_kernel<__half, Direction>
                                               : convolution_kernel<__nv_bfloat16, Direction>,
                Direction<__half>::kTensors, layout, launch);

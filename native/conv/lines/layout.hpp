@@ -1,8 +1,8 @@
 // The line-buffer kernels: 3x3 convolutions without a stride, with up to 16 channels in a group. Each warp
-// walks down a strip of 14 columns and 32 channels on its own, and copies each line of that once.
+// walks down a strip of 14 columns and 32 channels, and copies each line of that once.
 //
 // The images are stacked, with one line of padding above each. The source is x, or dy in a data gradient.
-// A bundle is 16 channels, and its filter is block-diagonal.
+// A bundle is 16 channels, and its filter is block-diagonal. A slab is a warp's two bundles.
 #pragma once
 
 #include "native/common/divisor.hpp"
@@ -13,7 +13,7 @@ namespace twinfuse::native::lines {
 inline constexpr int kSize = 3, kTaps = kSize * kSize;
 inline constexpr int kLinePixels = 16, kStripColumns = kLinePixels - (kSize - 1);
 inline constexpr int kBundle = 16, kSlabBundles = 2, kSlabPacks = kSlabBundles * kBundle / kVector;
-inline constexpr int kWarps = 8;  // Of a block. They have the same slab of channels.
+inline constexpr int kWarps = 8;  // Of a block.
 inline constexpr int kStages = 6;
 
 struct Layout {
@@ -21,14 +21,22 @@ struct Layout {
 
   unsigned packs, width, lines;
   Divisor image_lines;
-  Divisor strips;       // Across an image.
-  unsigned warp_lines;  // How many a warp has results for.
-  int slabs, blocks;    // The second for each slab.
-  Divisor group;        // Its channels.
+  Divisor group;  // Its channels.
+
+  // A piece is `warp_lines` lines of a strip. Neighbouring warps take its `slabs`, since warps of different
+  // blocks drift apart, and would each fetch the cache lines that they share. blockIdx.y picks a further set
+  // of slabs.
+  Divisor slabs, strips;
+  unsigned warp_lines, pieces;
+  int blocks_across, blocks_down;
+
+  // A weight gradient adds up that many pieces within a block.
+  unsigned block_pieces;
+  TWINFUSE_PORTABLE unsigned parts() const { return (pieces + block_pieces - 1) / block_pieces; }
 };
 
-// Their workspaces are as finish_convolution_sums and add_partial_products take them, with a part for each
-// block.
+// Their workspaces are as finish_convolution_sums takes it for `pieces`, and add_partial_products for
+// parts().
 void launch_convolution(const Layout& layout, const Launch& launch);  // Also the data gradient.
 void launch_weight_gradient(const Layout& layout, const Launch& launch);
 

@@ -15,34 +15,48 @@ inline constexpr int kToOther = kWarps * kLinePacks;
 __host__ __device__ constexpr int stage_bytes(int tensors) {
   return tensors * kWarps * kLinePacks * sizeof(uint4);
 }
+static_assert(kStages * stage_bytes(2) <= 99 << 10);  // All that compute capability 8.6 gives a block.
 
 // The kernels' argument.
 struct Work {
-  Work(const Layout& strips, const Launch& call)
-      : layout(strips), launch(call), sweep{Columns(strips.packs, kSlabPacks)} {}
-
   Layout layout;
   Launch launch;
-  Sweep sweep;
 };
 
 inline void launch_lines(void (*kernel)(Work), int tensors, const Layout& layout, const Launch& launch) {
   start_large(launch, kernel,
-              {dim3(layout.blocks, layout.slabs), gpu::kThreads, kStages * stage_bytes(tensors)},
-              Work(layout, launch));
+              {dim3(layout.blocks_across, layout.blocks_down), gpu::kThreads, kStages * stage_bytes(tensors)},
+              Work{layout, launch});
 }
 
-// Of the filter's first tap between a channel of x and one of y. Negative if there is none.
+// What this thread works on.
+struct Share {
+  __device__ explicit Share(const Layout& layout)
+      : piece(blockIdx.x * kWarps + __shfl_sync(~0U, threadIdx.x / 32, 0)) {
+    slab = blockIdx.y * layout.slabs.value() + layout.slabs.take_remainder(piece);
+  }
+
+  __device__ unsigned pack() const { return slab * kSlabPacks + threadIdx.x % kSlabPacks; }
+  __device__ unsigned first_channel(int bundle) const { return (slab * kSlabBundles + bundle) * kBundle; }
+
+  unsigned piece, slab;
+};
+
+// This thread's Pack of a port with a value for each channel. Zeros if there is none.
+__device__ inline Pack<float, kVector> constants(const Work& work, Port port) {
+  const unsigned pack = Share(work.layout).pack();
+  const void* const data = work.launch.args[port];
+  return data != nullptr && pack < work.layout.packs ? Pack<float, kVector>::load(data, pack)
+                                                     : Pack<float, kVector>{};
+}
+
+// Of the filter's first tap between a channel of x and one of y. Negative if there is none. x and y have
+// the same number of channels.
 __device__ inline int filter_index(const Work& work, unsigned c, unsigned k) {
   const Divisor& group = work.layout.group;
   const unsigned inner = group.take_remainder(c);
   const bool joined = c == group.quotient(k) && k < work.layout.packs * kVector;
   return joined ? static_cast<int>(k * kTaps * group.value() + inner) : -1;
-}
-
-// The channel that this block's bundle starts with.
-__device__ inline unsigned first_channel(int bundle) {
-  return (blockIdx.y * kSlabBundles + bundle) * kBundle;
 }
 
 // This thread's two Packs of a line.
@@ -54,7 +68,8 @@ struct Packs {
   __device__ __forceinline__ void copy(const void* tensor, uint4* to) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      start_copy<Fetch::kWholeLine>(to + i * kHalfLine, static_cast<const uint4*>(tensor) + at[i], exist[i]);
+      start_copy<Fetch::kWholeLine>(to + i * kHalfLine,
+                                    static_cast<const uint4*>(tensor) + (exist[i] ? at[i] : 0), exist[i]);
   }
 };
 
@@ -83,9 +98,9 @@ class Cursor {
  public:
   // It gives nothing for the first `wait` steps.
   __device__ explicit Cursor(const Work& work, unsigned wait = 0) : layout_(work.layout), wait_(wait) {
-    unsigned down = blockIdx.x * kWarps + __shfl_sync(~0U, threadIdx.x / 32, 0);
-    const unsigned pixel = threadIdx.x % 32 / kSlabPacks,
-                   pack = blockIdx.y * kSlabPacks + threadIdx.x % kSlabPacks,
+    const Share share(layout_);
+    unsigned down = share.piece;
+    const unsigned pixel = threadIdx.x % 32 / kSlabPacks, pack = share.pack(),
                    column = layout_.strips.take_remainder(down) * kStripColumns + pixel - kBorder,
                    top = down * layout_.warp_lines + 1 - kBorder;
     const unsigned lines = min(layout_.warp_lines + 2 * kBorder, layout_.lines - min(top, layout_.lines));
@@ -114,21 +129,20 @@ class Cursor {
 
  private:
   const Layout& layout_;
-  unsigned wait_, at_, line_;  // The last is within the image. Zero is the padding.
-  unsigned lines_[2];          // That each pixel has.
+  unsigned wait_, at_;
+  unsigned line_;      // Within the image. Zero is the padding.
+  unsigned lines_[2];  // That each pixel has.
 };
 
 // The op's prologue, if it has one. The padding stays zero.
 template <class T>
 class Prologue {
-  using Wide = Pack<float, kVector>;
-
  public:
-  __device__ explicit Prologue(const Work& work) : stage_(work.launch.op.prologue), source_(work) {
-    if (!stage_.affine || !work.sweep.has_pack()) return;
-    scale_ = Wide::load(work.launch.args[Port::kScale], work.sweep.pack());
-    bias_ = Wide::load(work.launch.args[Port::kBias], work.sweep.pack());
-  }
+  __device__ explicit Prologue(const Work& work)
+      : stage_(work.launch.op.prologue),
+        source_(work),
+        scale_(constants(work, Port::kScale)),
+        bias_(constants(work, Port::kBias)) {}
 
   __device__ __forceinline__ void apply(uint4* own, unsigned step) {
     if (stage_.affine)
@@ -138,7 +152,7 @@ class Prologue {
  private:
   const core::Prologue& stage_;
   Cursor<1> source_;
-  Wide scale_{}, bias_{};
+  Pack<float, kVector> scale_, bias_;
 };
 
 }  // namespace twinfuse::native::lines

@@ -24,16 +24,20 @@ __device__ __forceinline__ void multiply(const Windows& x, unsigned stage, const
   }
 }
 
-// Adds up the block's warps, a row of the filter at a time. Products of channels from different groups are
-// dropped.
+// Adds up the block's warps that have the same slab, a row of the filter at a time. Products of channels from
+// different groups are dropped.
 __device__ __forceinline__ void store_part(const Work& work, const Gradient& gradient) {
   constexpr int kValues = kSlabBundles * 2 * 4;  // Of a thread, for each tap.
   using Shared = float[kSize][kValues][kWarps][32];
   static_assert(sizeof(Shared) <= kStages * stage_bytes(2));
   Shared& shared = shared_memory<Shared>();
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, group = work.layout.group.value();
-  float* const part = static_cast<float*>(work.launch.workspace) +
-                      std::size_t{blockIdx.x} * work.sweep.packs * kVector * kTaps * group;
+  const Layout& layout = work.layout;
+  const Share share(layout);
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, group = layout.group.value(),
+            apart = kWarps / layout.block_pieces;
+  const std::size_t part = share.piece / layout.block_pieces;
+  float* const to =
+      static_cast<float*>(work.launch.workspace) + part * layout.packs * kVector * kTaps * group;
 #pragma unroll
   for (int r = 0; r < kSize; ++r) {
     __syncthreads();
@@ -42,15 +46,18 @@ __device__ __forceinline__ void store_part(const Work& work, const Gradient& gra
       shared[i / kValues][i % kValues][warp][lane] =
           gradient[r * kSize + i / kValues][i / 8 % 2][i / 4 % 2][i % 4];
     __syncthreads();
-    for (int i = warp; i < kValues; i += kWarps) {
-      const int place = filter_index(work, first_channel(i / 8) + i / 4 % 2 * 8 + lane % 4 * 2 + i % 2,
-                                     first_channel(i / 8) + i / 2 % 2 * 8 + lane / 4);
-      for (int s = 0; s < kSize && place >= 0; ++s) {
-        float total = 0;
+    for (int i = warp / apart; i < kValues && part < layout.parts(); i += layout.block_pieces) {
+      const unsigned first = share.first_channel(i / 8);
+      const int place =
+          filter_index(work, first + i / 4 % 2 * 8 + lane % 4 * 2 + i % 2, first + i / 2 % 2 * 8 + lane / 4);
+      if (place < 0) continue;
+      float totals[kSize] = {};
+      for (int each = warp % apart; each < kWarps; each += apart) {
 #pragma unroll
-        for (const auto& each : shared[s][i]) total += each[lane];
-        part[place + (r * kSize + s) * group] = total;
+        for (int s = 0; s < kSize; ++s) totals[s] += shared[s][i][each][lane];
       }
+#pragma unroll
+      for (int s = 0; s < kSize; ++s) to[place + (r * kSize + s) * group] = totals[s];
     }
   }
 }

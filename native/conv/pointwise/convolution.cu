@@ -21,9 +21,9 @@ __device__ __forceinline__ void copy_rows(uint4* to, const Matrix& from, int cou
   const auto copy = [&](int begin, int end) {
 #pragma unroll
     for (int i = begin; i < end; i += kCopiedRows)
-      start_copy<kFetch>(to + i * kRowPacks,
-                         static_cast<const uint4*>(from.data) + from.at(min(row + i, rows - 1), pack),
-                         exists);
+      start_copy<kFetch>(
+          to + i * kRowPacks,
+          static_cast<const uint4*>(from.data) + from.at(min(row + i, rows - 1), exists ? pack : 0), exists);
   };
   copy(0, kFewest);
   if (count > kFewest) copy(kFewest, 2 * kFewest);

@@ -1,6 +1,7 @@
 // What a thread does with its part of a finished tile: one Pack of channels, in every eighth row.
 #pragma once
 
+#include "native/common/channel_sums.cuh"
 #include "native/common/pivoted_sums.cuh"
 #include "native/common/stages.cuh"
 #include "native/conv/pointwise/layout.hpp"
@@ -68,16 +69,8 @@ class Epilogue {
   template <class Sums>
   __device__ __forceinline__ void store_sums(const Sums (&sums)[kVector], int summer) const {
     if (!launch_.op.epilogue.bn_sums && launch_.op.epilogue.moments == core::Moments::kNone) return;
-#pragma unroll
-    for (int c = 0; c < kVector; ++c) {
-      double2 total{sums[c].x, sums[c].y};
-#pragma unroll
-      for (int distance = 4; distance < 32; distance *= 2)
-        total = {total.x + __shfl_xor_sync(~0U, total.x, distance),
-                 total.y + __shfl_xor_sync(~0U, total.y, distance)};
-      if (has_pack_ && threadIdx.x % 32 < 4)
-        static_cast<double2*>(launch_.workspace)[summer * conv_.columns + pack_ * kVector + c] = total;
-    }
+    auto* const row = static_cast<double2*>(launch_.workspace) + summer * conv_.columns;
+    store_warp_sums(sums, has_pack_ ? row + pack_ * kVector : nullptr);
   }
 
   const Convolution& conv_;

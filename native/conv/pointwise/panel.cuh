@@ -20,7 +20,7 @@ class Panel {
       : matrix_(matrix),
         pack_(tile * kPacks + threadIdx.x % kPacks),
         own_(start + swizzled<kPacks>(threadIdx.x / kPacks, threadIdx.x % kPacks)),
-        first_(pinned(matrix.first + pack_)),
+        first_(pinned(matrix.first + min(pack_, matrix.packs - 1))),
         row_(pinned(threadIdx.x / kPacks)),
         repeats_(repeats) {}
 
