@@ -38,8 +38,8 @@ class Copier {
     const unsigned row = threadIdx.x / kRowPacks;
     row_ = pinned(first_row(conv, blockIdx.y) + row);
     filter_row_ = pinned(first_column(conv) + row % 8 / 2 * 8 + row / 8 * 2 + row % 2);
-    // If each stage always gets the same step, it keeps its part of the filter.
     steps_left_ = (conv.row_tiles - blockIdx.y + conv.row_shares - 1) / conv.row_shares * conv.steps;
+    // If each stage always gets the same step, it keeps its part of the filter.
     last_filter_ = kStages % conv.steps == 0 ? steps_left_ - kStages : 0;
   }
 
