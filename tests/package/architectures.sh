@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
 # architectures.sh BUILD: proves that the kernels compile for compute capabilities 7.5 and 8.0.
-# BUILD, old_toolkit and wheel.sh compile them all for three others. Only the stem, halo and linear kernels differ.
+# BUILD, old_toolkit and wheel.sh compile them all for three others. Only the kernels below differ.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(cd "$1" && pwd)/architectures
 
-if grep -El '__CUDA_ARCH__ *[<>=]' "$root"/{compat,native,src,train_demo} -r | grep -Ev '/native/(common/mma.cuh|stem/)'; then
+if grep -El '__CUDA_ARCH__ *[<>=]' "$root"/{compat,native,src,train_demo} -r | grep -Ev '/native/(common/(mma|pair).cuh|stem/)'; then
   echo "The files above depend on the architecture too. Add their kernels to $0." >&2
   exit 1
 fi
