@@ -178,7 +178,9 @@ TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
     const bool bundled = required && g.groups > 1 && g.c == g.k && g.c >= 4 * g.groups && g.r == 3;
     EXPECT_TRUE(!bundled || !is_hopper || names.find("; wgmma halo") != std::string::npos)
         << core::describe(op);
-    const bool in_lines = g.r == 3 && g.stride_h * g.dilation_h == 1 && g.c == g.k && g.c <= 16 * g.groups;
+    const bool whole_strides = g.h % g.stride_h == 0 && g.w % g.stride_w == 0;
+    const bool in_lines =
+        g.r == 3 && g.dilation_h == 1 && whole_strides && g.c == g.k && g.c <= 16 * g.groups;
     EXPECT_TRUE(!required || in_lines == (names.find("; line-buffer") != std::string::npos))
         << core::describe(op);
     const bool linear = g.h * g.w == 1 && op.is_convolution();

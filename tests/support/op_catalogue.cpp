@@ -184,6 +184,11 @@ std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
            {"n=5 h=20 w=1 c=64", "relu", "k=64 r=3 pad=1 groups=8"},
            {"n=40 h=5 w=15 c=24", "relu", "k=24 r=3 pad=1 groups=12"},
            {"n=9 h=28 w=28 c=1064", "relu", "k=1064 r=3 pad=1 groups=133"},
+           {"n=3 h=22 w=60 c=72", "silu", "k=72 r=3 pad=1 stride=2 groups=9"},
+           {"n=37 h=2 w=2 c=128", "relu", "k=128 r=3 pad=1 stride=2 groups=8"},
+           {"n=5 h=28 w=28 c=16", "relu6", "k=16 r=3 pad=1 stride=2 groups=16"},
+           {"n=5 h=13 w=62 c=16", "relu", "k=16 r=3 pad=1"},
+           {"n=40 h=3 w=2 c=16", "silu", "k=16 r=3 pad=1 groups=16"},
            {"n=3 h=29 w=26 c=72", "relu", "k=72 r=3 pad=1 stride=2 groups=3"},
            {"n=2 h=11 w=10 c=48", "gelu", "k=48 r=3 pad=2 dilation=2 groups=3"},
            {"n=33 h=14 w=14 c=216", "silu", "k=216 r=3 pad=1 groups=9"},
@@ -194,8 +199,12 @@ std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
            {"n=2 h=6 w=23 c=16", "relu", "k=16 r=1 s=7 pad=0,3 stride=1,2"}}) {
     specs.push_back(between_norms(input, dtype, act, conv));
   }
-  specs.push_back(core::text("network n=2 h=9 w=8 c=16 dtype=", to_string(dtype),
-                             "; conv name=a k=16 r=3 pad=1 groups=4; add in=a,x"));
+  for (const char* width : {"8", "9"})
+    specs.push_back(core::text("network n=2 h=9 w=", width, " c=16 dtype=", to_string(dtype),
+                               "; conv name=a k=16 r=3 pad=1 groups=4; add in=a,x"));
+  specs.push_back(core::text("network n=2 h=10 w=32 c=48 dtype=", to_string(dtype),
+                             "; conv name=a k=48 r=3 pad=1 stride=2 groups=6; conv name=b in=x k=48 r=3 "
+                             "pad=1 stride=2 groups=3; add in=a,b"));
   specs.push_back(core::text(
       "network n=273 h=2 w=2 c=672 dtype=", to_string(dtype),
       "; avgpool; conv name=a k=28 r=1 bias=1; activation act=relu; conv name=b k=35 r=1 bias=1; "

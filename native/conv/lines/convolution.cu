@@ -21,11 +21,11 @@ __device__ __forceinline__ void load_filter(const Work& work, Filter& filter) {
   const int lane = threadIdx.x % 32, holder = lane / 8, group = work.layout.group.value();
 #pragma unroll
   for (int i = 0; i < 2 * kSlabBundles; ++i) {
-    const unsigned target =
-        share.first_channel(i / 2) + holder % 2 * 8 + holder / 2 * 4 + i % 2 * 2 + lane / 4 % 2;
+    const unsigned first = work.layout.form == Form::kPaired ? 0 : share.first_channel(i / 2),
+                   target = first + holder % 2 * 8 + holder / 2 * 4 + i % 2 * 2 + lane / 4 % 2;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const unsigned source = share.first_channel(i / 2) + lane % 4 * 2 + j / 2 * 8 + j % 2;
+      const unsigned source = first + lane % 4 * 2 + j / 2 * 8 + j % 2;
       const int place = filter_index(work, backward ? target : source, backward ? source : target);
       const std::uint16_t* weight = weights + place + (backward ? (kTaps - 1) * group : 0);
 #pragma unroll
@@ -37,19 +37,22 @@ __device__ __forceinline__ void load_filter(const Work& work, Filter& filter) {
   }
 }
 
-// lines[r] takes row r of the filter.
-template <class T>
-__device__ __forceinline__ void multiply(const Windows& source, unsigned stage, const Filter& filter,
-                                         Line (&lines)[kSize]) {
+// For one plane of the target. The lines are in the order of the window's rows.
+template <class T, class Taps>
+__device__ __forceinline__ void multiply(const Windows<Taps>& source, unsigned stage, const Filter& filter,
+                                         int plane, Line (&lines)[kSize]) {
 #pragma unroll
-  for (int i = 0; i < kSize * kSlabBundles; ++i) {
-    const int s = i / kSlabBundles, bundle = i % kSlabBundles;
-    const uint4 pixels = load_four(source.at(s, bundle, stage));
+  for (int i = 0; i < kSize * kSlabBundles * Taps::kSourceStride; ++i) {
+    const int phase = i / (kSize * kSlabBundles), s = i / kSlabBundles % kSize, bundle = i % kSlabBundles;
+    if (Taps::across(s, bundle).target_phase != plane % Taps::kTargetStride) continue;
+    const uint4 pixels = load_four(source.at(s, bundle, phase, stage));
 #pragma unroll
     for (int r = kSize - 1; r >= 0; --r) {
+      const Reach down = Taps::down(r);
+      if (down.source_phase != phase || down.target_phase != plane / Taps::kTargetStride) continue;
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        multiply_add<T>(lines[r].sums[bundle][half], pixels, filter[bundle][half][r * kSize + s]);
+        multiply_add<T>(lines[down.shift].sums[bundle][half], pixels, filter[bundle][half][r * kSize + s]);
     }
   }
 }
@@ -88,14 +91,12 @@ class Forward {
   using P = Pack<T, kVector>;
 
  public:
-  static constexpr int kTensors = 1;
-
   __device__ explicit Forward(const Work& work) : work_(work) {}
   __device__ const void* other() const { return nullptr; }
 
-  __device__ __forceinline__ void finish(const Packs& packs, const uint4* /*other*/, P (&results)[2]) {
+  __device__ __forceinline__ void finish(const bool (&exist)[2], const uint4* /*other*/, P (&results)[2]) {
     if (work_.launch.op.epilogue.moments != core::Moments::kNone)
-      statistics_.add(results, packs.exist[0] + packs.exist[1]);
+      statistics_.add(results, exist[0] + exist[1]);
   }
 
   __device__ __forceinline__ void end() {
@@ -112,8 +113,6 @@ class Backward {
   using P = Pack<T, kVector>;
 
  public:
-  static constexpr int kTensors = 2;
-
   __device__ explicit Backward(const Work& work)
       : work_(work), mean_(constants(work, Port::kMean)), beta_(constants(work, Port::kBeta)) {
     const auto gamma = constants(work, Port::kGamma), invstd = constants(work, Port::kInvStd);
@@ -126,7 +125,7 @@ class Backward {
     return launch.op.epilogue.accumulate ? launch.args[Port::kDx] : nullptr;
   }
 
-  __device__ __forceinline__ void finish(const Packs& packs, const uint4* other, P (&results)[2]) {
+  __device__ __forceinline__ void finish(const bool (&exist)[2], const uint4* other, P (&results)[2]) {
     if (this->other() == nullptr) return;
     const P others[] = {P::load(other, 0), P::load(other, kHalfLine)};
     if (work_.launch.op.epilogue.accumulate) {
@@ -145,7 +144,7 @@ class Backward {
     chain_all(work_.launch.op.activation().with(core::Gate::kRecompute), u, 0, gradients);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      results[i] = packs.exist[i] ? P::of([&](int c) { return gradients[i * kVector + c]; }) : P{};
+      results[i] = exist[i] ? P::of([&](int c) { return gradients[i * kVector + c]; }) : P{};
 #pragma unroll
       for (int c = 0; c < kVector; ++c)
         sums_[c] = {sums_[c].x + results[i][c], fmaf(results[i][c], centred[i * kVector + c], sums_[c].y)};
@@ -162,60 +161,69 @@ class Backward {
   float2 sums_[kVector] = {};
 };
 
-template <class T, template <class> class Direction>
+template <class Taps, bool kBackward>
+constexpr int kPlanes = Taps::kSourcePlanes + (kBackward ? Taps::kTargetPlanes : 0);
+
+template <class T, class Taps, bool kBackward>
 __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid_constant__ Work work) {
-  constexpr bool kForward = Direction<T>::kTensors == 1;
   constexpr unsigned kLag = kSize - 1;  // The steps before the first result is complete.
+  constexpr int kToOther = Taps::kSourcePlanes * kToNextPlane;
   const core::Args& args = work.launch.args;
   const Place own = own_place();
-  Direction<T> epilogue(work);
-  Cursor<1> source(work);
-  Cursor<0> other(work, kLag), target(work, kLag);
+  std::conditional_t<kBackward, Backward<T>, Forward<T>> epilogue(work);
+  Cursor<1, Taps::kSourceStride> source(work);
+  Cursor<0, Taps::kTargetStride> other(work, kLag), target(work, kLag);
   unsigned copied = 0;
-  const auto copy = [&](unsigned stage) {
-    source.next(copied).copy(args[kForward ? Port::kX : Port::kDy], own.in(stage));
+  auto ring = Stages<kPlanes<Taps, kBackward>>::ring([&](unsigned stage) {
+    source.next(copied).copy(args[kBackward ? Port::kDy : Port::kX], own.in(stage));
     if (epilogue.other() != nullptr) other.next(copied).copy(epilogue.other(), own.in(stage) + kToOther);
     ++copied;
-  };
-  Ring<kStages, Readers::kWarp, decltype(copy)> ring(stage_bytes(Direction<T>::kTensors), copy);
-  Prologue<T> prologue(work);
-  const Windows windows;
+  });
+  Prologue<T, Taps::kSourceStride> prologue(work);
+  const Windows<Taps> windows;
   Filter filter = {};
   load_filter(work, filter);
-  Line lines[kSize] = {};
+  Line planes[Taps::kTargetPlanes][kSize] = {};
 #pragma unroll 1
   for (unsigned step = 0; step < work.layout.steps(); ++step) {
     const unsigned stage = ring.next([&](unsigned next) {
-      if constexpr (kForward) prologue.apply(own.in(next), step);
+      if constexpr (!kBackward) prologue.apply(own.in(next), step);
     });
-    lines[2] = lines[1];
-    lines[1] = lines[0];
-    lines[0] = {};
-    multiply<T>(windows, stage, filter, lines);
-    Pack<T, kVector> results[] = {gather<T>(lines[2], 0), gather<T>(lines[2], 1)};
-    const Packs packs = target.next(step);
-    epilogue.finish(packs, own.in(stage) + kToOther, results);
+    const auto packs = target.next(step);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (packs.exist[i]) results[i].store(args[kForward ? Port::kY : Port::kDx], packs.at[i]);
+    for (int plane = 0; plane < Taps::kTargetPlanes; ++plane) {
+      Line(&lines)[kSize] = planes[plane];
+      lines[2] = lines[1];
+      lines[1] = lines[0];
+      lines[0] = {};
+      multiply<T>(windows, stage, filter, plane, lines);
+      Pack<T, kVector> results[] = {gather<T>(lines[2], 0), gather<T>(lines[2], 1)};
+      epilogue.finish(packs.exist, own.in(stage) + kToOther + plane * kToNextPlane, results);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (packs.exist[i]) results[i].store(args[kBackward ? Port::kDx : Port::kY], packs.at(plane, i));
+      }
     }
   }
   await_copies();
   epilogue.end();
 }
 
-template <template <class> class Direction>
+template <bool kBackward>
 void launch_in(const Layout& layout, const Launch& launch) {
-  launch_lines(launch.op.dtype == DType::kF16 ? convolution_kernel<__half, Direction>
-                                              : convolution_kernel<__nv_bfloat16, Direction>,
-               Direction<__half>::kTensors, layout, launch);
+  with_taps<kBackward>(layout.form, [&]<class Taps>(Taps) {
+    launch_lines<kPlanes<Taps, kBackward>>(launch.op.dtype == DType::kF16
+                                               ? convolution_kernel<__half, Taps, kBackward>
+                                               : convolution_kernel<__nv_bfloat16, Taps, kBackward>,
+                                           layout, launch);
+  });
 }
 
 }  // namespace
 
 void launch_convolution(const Layout& layout, const Launch& launch) {
-  if (launch.op.kind == core::OpKind::kDataGrad) return launch_in<Backward>(layout, launch);
-  launch_in<Forward>(layout, launch);
+  if (launch.op.kind == core::OpKind::kDataGrad) return launch_in<true>(layout, launch);
+  launch_in<false>(layout, launch);
 }
 
 }  // namespace twinfuse::native::lines

@@ -1,5 +1,5 @@
-// The line-buffer kernels: 3x3 convolutions without a stride, with up to 16 channels in a group. Each warp
-// walks down a strip of 14 columns and 32 channels, and copies each line of that once.
+// The line-buffer kernels: 3x3 convolutions with up to 16 channels in a group. Each warp walks down a strip
+// of 14 columns and 32 channels, and copies each line of that once.
 //
 // The images are stacked, with one line of padding above each. The source is x, or dy in a data gradient.
 // A bundle is 16 channels, and its filter is block-diagonal. A slab is a warp's two bundles.
@@ -14,12 +14,18 @@ inline constexpr int kSize = 3, kTaps = kSize * kSize;
 inline constexpr int kLinePixels = 16, kStripColumns = kLinePixels - (kSize - 1);
 inline constexpr int kBundle = 16, kSlabBundles = 2, kSlabPacks = kSlabBundles * kBundle / kVector;
 inline constexpr int kWarps = 8;  // Of a block.
-inline constexpr int kStages = 6;
+
+enum class Form {
+  kPlain,
+  kStrided,  // By 2. x counts as four planes of y's size, one for each phase of a row and a column.
+  kPaired,   // For 16 channels in all. Two neighbouring pixels count as one, with a bundle each.
+};
 
 struct Layout {
   TWINFUSE_PORTABLE unsigned steps() const { return warp_lines + kSize - 1; }
 
-  unsigned packs, width, lines;
+  Form form;
+  unsigned packs, width, lines;  // Of a plane.
   Divisor image_lines;
   Divisor group;  // Its channels.
 
@@ -36,7 +42,7 @@ struct Layout {
 };
 
 // Their workspaces are as finish_convolution_sums takes it for `pieces`, and add_partial_products for
-// parts().
+// parts(). Paired pixels double both numbers.
 void launch_convolution(const Layout& layout, const Launch& launch);  // Also the data gradient.
 void launch_weight_gradient(const Layout& layout, const Launch& launch);
 

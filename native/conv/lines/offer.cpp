@@ -1,6 +1,7 @@
 #include "native/conv/lines/offer.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "native/conv/halo/offer.hpp"
 #include "native/conv/lines/layout.hpp"
@@ -9,21 +10,38 @@ namespace twinfuse::native {
 namespace lines {
 namespace {
 
-bool suits(const core::Geometry& g) {
-  const std::initializer_list<int> ones{g.stride_h, g.stride_w,   g.dilation_h, g.dilation_w,
-                                        g.pad_top,  g.pad_bottom, g.pad_left,   g.pad_right};
-  return g.r == kSize && g.s == kSize && std::ranges::all_of(ones, [](int each) { return each == 1; }) &&
-         g.c == g.k && g.c % kVector == 0 && g.rows() > 0 && kBundle % (g.c / g.groups) == 0;
+std::optional<Form> form_of(const core::Geometry& g) {
+  const std::initializer_list<int> ones{g.dilation_h, g.dilation_w, g.pad_top,
+                                        g.pad_bottom, g.pad_left,   g.pad_right};
+  const bool suits = g.r == kSize && g.s == kSize &&
+                     std::ranges::all_of(ones, [](int each) { return each == 1; }) &&
+                     g.stride_h == g.stride_w && g.c == g.k && g.c % kVector == 0 && g.rows() > 0 &&
+                     kBundle % (g.c / g.groups) == 0;
+  if (suits && g.stride_h == 1) return g.c == kBundle && g.w % 2 == 0 ? Form::kPaired : Form::kPlain;
+  if (suits && g.stride_h == 2 && g.h % 2 == 0 && g.w % 2 == 0) return Form::kStrided;
+  return std::nullopt;
 }
 
-Layout lay_out(const core::Geometry& g, int slabs, int blocks) {
+// The shape that the warps walk over.
+core::Geometry plane_of(core::Geometry g, Form form) {
+  if (form != Form::kPlain) g.w /= 2;
+  if (form == Form::kStrided) g.h /= 2;
+  if (form == Form::kPaired) {
+    g.c *= 2;
+    g.groups *= 2;
+  }
+  return g;
+}
+
+Layout lay_out(const core::Geometry& g, Form form, int slabs, int blocks) {
   constexpr int kFewestLines = 8;  // A warp also reads one above its own, and one below.
   const int strips = ceil_div(g.w, kStripColumns), blocks_down = ceil_div(g.c / kVector, slabs * kSlabPacks);
   const std::int64_t lines = g.n * (g.h + 1);
   const int warps = std::max(blocks / blocks_down, 1) * kWarps;
   const int warp_lines = std::max(ceil_div(lines, std::max(warps / slabs / strips, 1)), kFewestLines),
             pieces = strips * ceil_div(lines, warp_lines);
-  return {.packs = static_cast<unsigned>(g.c / kVector),
+  return {.form = form,
+          .packs = static_cast<unsigned>(g.c / kVector),
           .width = static_cast<unsigned>(g.w),
           .lines = static_cast<unsigned>(lines),
           .image_lines = Divisor(g.h + 1),
@@ -39,26 +57,30 @@ Layout lay_out(const core::Geometry& g, int slabs, int blocks) {
 
 Kernel kernel(const core::Op& op, const Layout& layout) {
   constexpr const char* kName = "line-buffer kernel";
+  const int copies = layout.form == Form::kPaired ? 2 : 1;
   if (op.kind == core::OpKind::kWeightGrad) {
-    const auto run = [layout](const Launch& launch) {
+    const int parts = copies * static_cast<int>(layout.parts());
+    const auto run = [layout, parts](const Launch& launch) {
       launch_weight_gradient(layout, launch);
-      add_partial_products(launch, static_cast<int>(layout.parts()), false);
+      add_partial_products(launch, parts, false);
     };
-    return {kName, sizeof(float) * layout.parts() * op.shape.k * kTaps * layout.group.value(), run};
+    return {kName, sizeof(float) * parts * op.shape.k * kTaps * layout.group.value(), run};
   }
-  const auto run = [layout](const Launch& launch) {
+  const int pieces = copies * static_cast<int>(layout.pieces);
+  const auto run = [layout, pieces](const Launch& launch) {
     launch_convolution(layout, launch);
-    finish_convolution_sums(launch, static_cast<int>(layout.pieces));
+    finish_convolution_sums(launch, pieces);
   };
-  return {kName, convolution_sum_bytes(op, static_cast<int>(layout.pieces)), run};
+  return {kName, convolution_sum_bytes(op, pieces), run};
 }
 
 }  // namespace
 }  // namespace lines
 
 Kernels line_buffer_kernels(const core::Op& op, const gpu::Hardware& hardware) {
-  const core::Geometry& g = op.shape;
-  if (!has_halo_stages(op) || !lines::suits(g)) return {};
+  const std::optional<lines::Form> form = has_halo_stages(op) ? lines::form_of(op.shape) : std::nullopt;
+  if (!form) return {};
+  const core::Geometry g = lines::plane_of(op.shape, *form);
   const int slabs = ceil_div(g.c / kVector, lines::kSlabPacks);
   // A thread adds up a norm's gradient sums in f32. On a small GPU, several waves of blocks keep those chains
   // short.
@@ -69,7 +91,7 @@ Kernels line_buffer_kernels(const core::Op& op, const gpu::Hardware& hardware) {
   if (std::int64_t{slabs} * ceil_div(g.w, lines::kStripColumns) > blocks * lines::kWarps) return {};
   // Two slabs make whole cache lines, and leave a weight gradient fewer parts to write.
   const bool in_pairs = op.kind == core::OpKind::kWeightGrad && slabs % 2 == 0;
-  return {lines::kernel(op, lines::lay_out(g, in_pairs ? 2 : slabs, blocks))};
+  return {lines::kernel(op, lines::lay_out(g, *form, in_pairs ? 2 : slabs, blocks))};
 }
 
 }  // namespace twinfuse::native

@@ -1,21 +1,30 @@
 // A warp's strip, and its lines in shared memory. A thread keeps to one Pack of two pixels, eight apart.
 #pragma once
 
+#include <algorithm>
+
 #include "native/common/ring.cuh"
-#include "native/conv/lines/layout.hpp"
+#include "native/conv/lines/form.cuh"
 
 namespace twinfuse::native::lines {
 
 static_assert(kWarps * 32 == gpu::kThreads);
 
 inline constexpr int kLinePacks = kLinePixels * kSlabPacks, kHalfLine = kLinePacks / 2;
-inline constexpr int kToOther = kWarps * kLinePacks;
+inline constexpr int kToNextPlane = kWarps * kLinePacks;
 
-// A stage has a line of the source for each warp. It may then have a line of another tensor for each.
-__host__ __device__ constexpr int stage_bytes(int tensors) {
-  return tensors * kWarps * kLinePacks * sizeof(uint4);
-}
-static_assert(kStages * stage_bytes(2) <= 99 << 10);  // All that compute capability 8.6 gives a block.
+// A stage has a line of each plane for each warp: first the source's planes, then those of another tensor.
+template <int kPlanes>
+struct Stages {
+  static constexpr int kMostBytes = 99 << 10;  // All that compute capability 8.6 gives a block.
+  static constexpr int kBytes = kPlanes * kToNextPlane * sizeof(uint4),
+                       kCount = std::min(6, kMostBytes / kBytes);
+
+  template <class Copy>
+  __device__ static Ring<kCount, Readers::kWarp, Copy> ring(const Copy& copy) {
+    return {kBytes, copy};
+  }
+};
 
 // The kernels' argument.
 struct Work {
@@ -23,9 +32,10 @@ struct Work {
   Launch launch;
 };
 
-inline void launch_lines(void (*kernel)(Work), int tensors, const Layout& layout, const Launch& launch) {
-  start_large(launch, kernel,
-              {dim3(layout.blocks_across, layout.blocks_down), gpu::kThreads, kStages * stage_bytes(tensors)},
+template <int kPlanes>
+void launch_lines(void (*kernel)(Work), const Layout& layout, const Launch& launch) {
+  constexpr int kBytes = Stages<kPlanes>::kCount * Stages<kPlanes>::kBytes;
+  start_large(launch, kernel, {dim3(layout.blocks_across, layout.blocks_down), gpu::kThreads, kBytes},
               Work{layout, launch});
 }
 
@@ -44,7 +54,7 @@ struct Share {
 
 // This thread's Pack of a port with a value for each channel. Zeros if there is none.
 __device__ inline Pack<float, kVector> constants(const Work& work, Port port) {
-  const unsigned pack = Share(work.layout).pack();
+  const unsigned pack = work.layout.form == Form::kPaired ? threadIdx.x % 2 : Share(work.layout).pack();
   const void* const data = work.launch.args[port];
   return data != nullptr && pack < work.layout.packs ? Pack<float, kVector>::load(data, pack)
                                                      : Pack<float, kVector>{};
@@ -59,33 +69,46 @@ __device__ inline int filter_index(const Work& work, unsigned c, unsigned k) {
   return joined ? static_cast<int>(k * kTaps * group.value() + inner) : -1;
 }
 
-// This thread's two Packs of a line.
+// This thread's two Packs of a line, in each plane.
+template <int kStride>
 struct Packs {
-  unsigned at[2];  // In the tensor.
-  bool exist[2];
+  __device__ unsigned at(int plane, int pixel) const {
+    return first + plane / kStride * line + (plane % kStride + 8 * kStride * pixel) * packs;
+  }
 
   // What does not exist becomes zero.
   __device__ __forceinline__ void copy(const void* tensor, uint4* to) const {
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      start_copy<Fetch::kWholeLine>(to + i * kHalfLine,
-                                    static_cast<const uint4*>(tensor) + (exist[i] ? at[i] : 0), exist[i]);
+    for (int i = 0; i < 2 * kStride * kStride; ++i) {
+      const int plane = i / 2, pixel = i % 2;
+      start_copy<Fetch::kWholeLine>(to + plane * kToNextPlane + pixel * kHalfLine,
+                                    static_cast<const uint4*>(tensor) + (exist[pixel] ? at(plane, pixel) : 0),
+                                    exist[pixel]);
+    }
   }
+
+  unsigned first, packs, line;  // In the tensor: a place, and the sizes of a pixel and a line.
+  bool exist[2];
 };
 
-// In a stage, the warp's line of the source starts at this Pack, and that of the other tensor kToOther later.
+// In a stage, the warp's line of the first plane starts at this Pack.
 __device__ inline unsigned line_start() { return threadIdx.x / 32 * kLinePacks; }
 
-// This thread's first Pack of the source's line.
+// This thread's first Pack of that line.
 __device__ inline Place own_place() {
   return Place(line_start() + swizzled<kSlabPacks>(threadIdx.x % 32 / kSlabPacks, threadIdx.x % kSlabPacks));
 }
 
-// What a warp multiplies of that line, for each column of the filter.
+// What a warp multiplies of the source's line.
+template <class Taps>
 struct Windows {
   __device__ static Place shifted(int s) { return Place(line_start() + in_packs<kSlabPacks>(0, s)); }
-  __device__ const uint4* at(int s, int bundle, unsigned stage) const {
-    return places[s].beside(2 * bundle).in(stage);
+
+  // For a column of the filter, a bundle of the target, and the phase of the source's row.
+  __device__ const uint4* at(int s, int bundle, int phase, unsigned stage) const {
+    const Reach across = Taps::across(s, bundle);
+    return places[across.shift].beside(2 * Taps::source_bundle(s, bundle)).in(stage) +
+           (phase * Taps::kSourceStride + across.source_phase) * kToNextPlane;
   }
 
   Place places[kSize] = {shifted(0), shifted(1), shifted(2)};
@@ -93,7 +116,7 @@ struct Windows {
 
 // Goes down the warp's strip, a line at each step. With a border of 1, it has the lines and columns around
 // the warp's own. Without one, the columns are a line's first 14 pixels.
-template <unsigned kBorder>
+template <unsigned kBorder, int kStride>
 class Cursor {
  public:
   // It gives nothing for the first `wait` steps.
@@ -114,15 +137,17 @@ class Cursor {
     unsigned image = top - wait + 2 * layout_.image_lines.value();
     line_ = layout_.image_lines.take_remainder(image);
     const unsigned row = (image - 2) * (layout_.image_lines.value() - 1) + max(line_, 1U) - 1;
-    at_ = (row * layout_.width + column) * layout_.packs + pack;
+    at_ = (row * kStride * layout_.width + column) * kStride * layout_.packs + pack;
   }
 
   // Call it once for each step.
-  __device__ __forceinline__ Packs next(unsigned step) {
+  __device__ __forceinline__ Packs<kStride> next(unsigned step) {
     const bool real = line_ != 0;
-    const Packs packs{{at_, at_ + 8 * layout_.packs},
-                      {real && step - wait_ < lines_[0], real && step - wait_ < lines_[1]}};
-    if (real) at_ += layout_.width * layout_.packs;
+    const Packs<kStride> packs{at_,
+                               layout_.packs,
+                               kStride * layout_.width * layout_.packs,
+                               {real && step - wait_ < lines_[0], real && step - wait_ < lines_[1]}};
+    if (real) at_ += kStride * packs.line;
     if (++line_ == layout_.image_lines.value()) line_ = 0;
     return packs;
   }
@@ -135,7 +160,7 @@ class Cursor {
 };
 
 // The op's prologue, if it has one. The padding stays zero.
-template <class T>
+template <class T, int kStride>
 class Prologue {
  public:
   __device__ explicit Prologue(const Work& work)
@@ -145,13 +170,16 @@ class Prologue {
         bias_(constants(work, Port::kBias)) {}
 
   __device__ __forceinline__ void apply(uint4* own, unsigned step) {
-    if (stage_.affine)
-      normalize<T, kHalfLine>(own, scale_, bias_, stage_.activation, source_.next(step).exist);
+    if (!stage_.affine) return;
+    const Packs<kStride> packs = source_.next(step);
+#pragma unroll 1
+    for (int plane = 0; plane < kStride * kStride; ++plane)
+      normalize<T, kHalfLine>(own + plane * kToNextPlane, scale_, bias_, stage_.activation, packs.exist);
   }
 
  private:
   const core::Prologue& stage_;
-  Cursor<1> source_;
+  Cursor<1, kStride> source_;
   Pack<float, kVector> scale_, bias_;
 };
 

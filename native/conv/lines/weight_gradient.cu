@@ -8,28 +8,31 @@ namespace {
 using Gradient = float[kTaps][kSlabBundles][2][4];
 using Line = uint4[kSlabBundles];
 
-// dy[r] goes with row r of the filter.
-template <class T>
-__device__ __forceinline__ void multiply(const Windows& x, unsigned stage, const Line (&dy)[kSize],
+// dy's lines are in the order of the window's rows.
+template <class T, class Taps>
+__device__ __forceinline__ void multiply(const Windows<Taps>& x, unsigned stage, const Line (&dy)[kSize],
                                          Gradient& gradient) {
 #pragma unroll
-  for (int i = 0; i < kSize * kSlabBundles; ++i) {
-    const int s = i / kSlabBundles, bundle = i % kSlabBundles;
-    const uint4 pixels = load_four_transposed(x.at(s, bundle, stage));
+  for (int i = 0; i < kSize * kSlabBundles * Taps::kSourceStride; ++i) {
+    const int phase = i / (kSize * kSlabBundles), s = i / kSlabBundles % kSize, bundle = i % kSlabBundles;
+    const uint4 pixels = load_four_transposed(x.at(s, bundle, phase, stage));
 #pragma unroll
     for (int r = 0; r < kSize; ++r) {
-      multiply_add<T>(gradient[r * kSize + s][bundle][0], dy[r][bundle], {pixels.x, pixels.y});
-      multiply_add<T>(gradient[r * kSize + s][bundle][1], dy[r][bundle], {pixels.z, pixels.w});
+      const Reach down = Taps::down(r);
+      if (down.source_phase != phase) continue;
+      multiply_add<T>(gradient[r * kSize + s][bundle][0], dy[down.shift][bundle], {pixels.x, pixels.y});
+      multiply_add<T>(gradient[r * kSize + s][bundle][1], dy[down.shift][bundle], {pixels.z, pixels.w});
     }
   }
 }
 
 // Adds up the block's warps that have the same slab, a row of the filter at a time. Products of channels from
 // different groups are dropped.
+template <class Stages>
 __device__ __forceinline__ void store_part(const Work& work, const Gradient& gradient) {
   constexpr int kValues = kSlabBundles * 2 * 4;  // Of a thread, for each tap.
   using Shared = float[kSize][kValues][kWarps][32];
-  static_assert(sizeof(Shared) <= kStages * stage_bytes(2));
+  static_assert(sizeof(Shared) <= Stages::kCount * Stages::kBytes);
   Shared& shared = shared_memory<Shared>();
   const Layout& layout = work.layout;
   const Share share(layout);
@@ -62,19 +65,20 @@ __device__ __forceinline__ void store_part(const Work& work, const Gradient& gra
   }
 }
 
-template <class T>
+template <class T, class Taps>
 __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __grid_constant__ Work work) {
+  using Own = Stages<Taps::kSourcePlanes + 1>;
+  constexpr int kToOther = Taps::kSourcePlanes * kToNextPlane;
   const Place own = own_place();
-  Cursor<1> source(work);
-  Cursor<0> other(work);
+  Cursor<1, Taps::kSourceStride> source(work);
+  Cursor<0, 1> other(work);
   unsigned copied = 0;
-  const auto copy = [&](unsigned stage) {
+  auto ring = Own::ring([&](unsigned stage) {
     source.next(copied).copy(work.launch.args[Port::kX], own.in(stage));
     other.next(copied++).copy(work.launch.args[Port::kDy], own.in(stage) + kToOther);
-  };
-  Ring<kStages, Readers::kWarp, decltype(copy)> ring(stage_bytes(2), copy);
-  Prologue<T> prologue(work);
-  const Windows windows;
+  });
+  Prologue<T, Taps::kSourceStride> prologue(work);
+  const Windows<Taps> windows;
   const Place gradients(line_start() + kToOther + in_halves<kSlabPacks>(0));
   Gradient gradient = {};
   Line dy[kSize] = {};
@@ -90,15 +94,18 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
     multiply<T>(windows, stage, dy, gradient);
   }
   await_copies();
-  store_part(work, gradient);
+  store_part<Own>(work, gradient);
 }
 
 }  // namespace
 
 void launch_weight_gradient(const Layout& layout, const Launch& launch) {
-  launch_lines(
-      launch.op.dtype == DType::kF16 ? weight_gradient_kernel<__half> : weight_gradient_kernel<__nv_bfloat16>,
-      2, layout, launch);
+  with_taps<false>(layout.form, [&]<class Taps>(Taps) {
+    launch_lines<Taps::kSourcePlanes + 1>(launch.op.dtype == DType::kF16
+                                              ? weight_gradient_kernel<__half, Taps>
+                                              : weight_gradient_kernel<__nv_bfloat16, Taps>,
+                                          layout, launch);
+  });
 }
 
 }  // namespace twinfuse::native::lines

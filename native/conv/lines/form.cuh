@@ -1,0 +1,44 @@
+// What each tap of the filter reads, in each Form.
+#pragma once
+
+#include "native/conv/lines/layout.hpp"
+
+namespace twinfuse::native::lines {
+
+// Along one axis.
+struct Reach {
+  int shift;  // Into a window of three pixels.
+  int source_phase = 0, target_phase = 0;
+};
+
+// A data gradient's filter counts as flipped. A weight gradient goes forward, with dy as its target.
+template <Form kForm, bool kBackward>
+struct Taps {
+  static constexpr int kStride = kForm == Form::kStrided ? 2 : 1;
+  static constexpr int kSourceStride = kBackward ? 1 : kStride, kTargetStride = kBackward ? kStride : 1;
+  static constexpr int kSourcePlanes = kSourceStride * kSourceStride,
+                       kTargetPlanes = kTargetStride * kTargetStride;
+
+  __device__ static constexpr Reach down(int r) {
+    if (kForm != Form::kStrided) return {r};
+    return kBackward ? Reach{r == 2 ? 2 : 1, 0, r != 1} : Reach{r == 0 ? 0 : 1, r != 1, 0};
+  }
+
+  // These two are for one bundle of the target.
+  __device__ static constexpr Reach across(int s, int bundle) {
+    return kForm == Form::kPaired ? Reach{(bundle + s + 1) / 2} : down(s);
+  }
+  __device__ static constexpr int source_bundle(int s, int bundle) {
+    return kForm == Form::kPaired ? (bundle + s + 1) % 2 : bundle;
+  }
+};
+
+// Calls use(Taps).
+template <bool kBackward, class Use>
+void with_taps(Form form, const Use& use) {
+  if (form == Form::kStrided) return use(Taps<Form::kStrided, kBackward>{});
+  if (form == Form::kPaired) return use(Taps<Form::kPaired, kBackward>{});
+  use(Taps<Form::kPlain, kBackward>{});
+}
+
+}  // namespace twinfuse::native::lines
