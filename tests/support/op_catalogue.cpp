@@ -187,6 +187,8 @@ std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
            {"n=3 h=22 w=60 c=72", "silu", "k=72 r=3 pad=1 stride=2 groups=9"},
            {"n=37 h=2 w=2 c=128", "relu", "k=128 r=3 pad=1 stride=2 groups=8"},
            {"n=5 h=28 w=28 c=16", "relu6", "k=16 r=3 pad=1 stride=2 groups=16"},
+           {"n=11 h=56 w=8 c=1064", "relu", "k=1064 r=3 pad=1 stride=2 groups=133"},
+           {"n=700 h=13 w=18 c=16", "relu", "k=16 r=3 pad=1 groups=2"},
            {"n=5 h=13 w=62 c=16", "relu", "k=16 r=3 pad=1"},
            {"n=40 h=3 w=2 c=16", "silu", "k=16 r=3 pad=1 groups=16"},
            {"n=3 h=29 w=26 c=72", "relu", "k=72 r=3 pad=1 stride=2 groups=3"},

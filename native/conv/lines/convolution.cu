@@ -1,5 +1,5 @@
-// Forward convolutions and data gradients. The filter stays in registers. Each line of the source starts one
-// line of results, adds to a second and completes a third.
+// Forward convolutions and data gradients. The filter stays in registers. Each line of the source adds to the
+// three lines of results around it, or to two with a stride, and completes the oldest.
 #include "native/common/channel_sums.cuh"
 #include "native/common/pivoted_sums.cuh"
 #include "native/conv/lines/strip.cuh"
@@ -21,7 +21,7 @@ __device__ __forceinline__ void load_filter(const Work& work, Filter& filter) {
   const int lane = threadIdx.x % 32, holder = lane / 8, group = work.layout.group.value();
 #pragma unroll
   for (int i = 0; i < 2 * kSlabBundles; ++i) {
-    const unsigned first = work.layout.form == Form::kPaired ? 0 : share.first_channel(i / 2),
+    const unsigned first = work.layout.form == Form::kFolded ? 0 : share.first_channel(i / 2),
                    target = first + holder % 2 * 8 + holder / 2 * 4 + i % 2 * 2 + lane / 4 % 2;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
@@ -72,6 +72,18 @@ __device__ __forceinline__ Pack<T, kVector> gather(const Line& line, int pixel) 
     pack.values[2 + half] = upper ? high : theirs;
   }
   return pack;
+}
+
+// Takes one plane of the target a line further. `results` are from the line that is then complete.
+template <class T, class Taps>
+__device__ __forceinline__ void advance(const Windows<Taps>& source, unsigned stage, const Filter& filter,
+                                        int plane, Line (&lines)[kSize], Pack<T, kVector> (&results)[2]) {
+  lines[2] = lines[1];
+  lines[1] = lines[0];
+  lines[0] = {};
+  multiply<T>(source, stage, filter, plane, lines);
+#pragma unroll
+  for (int i = 0; i < 2; ++i) results[i] = gather<T>(lines[2], i);
 }
 
 template <class Sums>
@@ -190,14 +202,14 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
       if constexpr (!kBackward) prologue.apply(own.in(next), step);
     });
     const auto packs = target.next(step);
-#pragma unroll
+#pragma unroll 1
     for (int plane = 0; plane < Taps::kTargetPlanes; ++plane) {
-      Line(&lines)[kSize] = planes[plane];
-      lines[2] = lines[1];
-      lines[1] = lines[0];
-      lines[0] = {};
-      multiply<T>(windows, stage, filter, plane, lines);
-      Pack<T, kVector> results[] = {gather<T>(lines[2], 0), gather<T>(lines[2], 1)};
+      Pack<T, kVector> results[2];
+      // The planes share one copy of the epilogue, which is long. Registers need a constant index.
+#pragma unroll
+      for (int each = 0; each < Taps::kTargetPlanes; ++each) {
+        if (each == plane) advance(windows, stage, filter, each, planes[each], results);
+      }
       epilogue.finish(packs.exist, own.in(stage) + kToOther + plane * kToNextPlane, results);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {

@@ -26,10 +26,10 @@ struct Taps {
 
   // These two are for one bundle of the target.
   __device__ static constexpr Reach across(int s, int bundle) {
-    return kForm == Form::kPaired ? Reach{(bundle + s + 1) / 2} : down(s);
+    return kForm == Form::kFolded ? Reach{(bundle + s + 1) / 2} : down(s);
   }
   __device__ static constexpr int source_bundle(int s, int bundle) {
-    return kForm == Form::kPaired ? (bundle + s + 1) % 2 : bundle;
+    return kForm == Form::kFolded ? (bundle + s + 1) % 2 : bundle;
   }
 };
 
@@ -37,7 +37,7 @@ struct Taps {
 template <bool kBackward, class Use>
 void with_taps(Form form, const Use& use) {
   if (form == Form::kStrided) return use(Taps<Form::kStrided, kBackward>{});
-  if (form == Form::kPaired) return use(Taps<Form::kPaired, kBackward>{});
+  if (form == Form::kFolded) return use(Taps<Form::kFolded, kBackward>{});
   use(Taps<Form::kPlain, kBackward>{});
 }
 

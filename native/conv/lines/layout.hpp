@@ -18,7 +18,7 @@ inline constexpr int kWarps = 8;  // Of a block.
 enum class Form {
   kPlain,
   kStrided,  // By 2. x counts as four planes of y's size, one for each phase of a row and a column.
-  kPaired,   // For 16 channels in all. Two neighbouring pixels count as one, with a bundle each.
+  kFolded,   // For 16 channels in all. Two neighbouring pixels count as one, with a bundle each.
 };
 
 struct Layout {
@@ -42,7 +42,7 @@ struct Layout {
 };
 
 // Their workspaces are as finish_convolution_sums takes it for `pieces`, and add_partial_products for
-// parts(). Paired pixels double both numbers.
+// parts(). Form::kFolded doubles both numbers.
 void launch_convolution(const Layout& layout, const Launch& launch);  // Also the data gradient.
 void launch_weight_gradient(const Layout& layout, const Launch& launch);
 

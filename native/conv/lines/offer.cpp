@@ -17,7 +17,7 @@ std::optional<Form> form_of(const core::Geometry& g) {
                      std::ranges::all_of(ones, [](int each) { return each == 1; }) &&
                      g.stride_h == g.stride_w && g.c == g.k && g.c % kVector == 0 && g.rows() > 0 &&
                      kBundle % (g.c / g.groups) == 0;
-  if (suits && g.stride_h == 1) return g.c == kBundle && g.w % 2 == 0 ? Form::kPaired : Form::kPlain;
+  if (suits && g.stride_h == 1) return g.c == kBundle && g.w % 2 == 0 ? Form::kFolded : Form::kPlain;
   if (suits && g.stride_h == 2 && g.h % 2 == 0 && g.w % 2 == 0) return Form::kStrided;
   return std::nullopt;
 }
@@ -26,7 +26,7 @@ std::optional<Form> form_of(const core::Geometry& g) {
 core::Geometry plane_of(core::Geometry g, Form form) {
   if (form != Form::kPlain) g.w /= 2;
   if (form == Form::kStrided) g.h /= 2;
-  if (form == Form::kPaired) {
+  if (form == Form::kFolded) {
     g.c *= 2;
     g.groups *= 2;
   }
@@ -57,7 +57,7 @@ Layout lay_out(const core::Geometry& g, Form form, int slabs, int blocks) {
 
 Kernel kernel(const core::Op& op, const Layout& layout) {
   constexpr const char* kName = "line-buffer kernel";
-  const int copies = layout.form == Form::kPaired ? 2 : 1;
+  const int copies = layout.form == Form::kFolded ? 2 : 1;
   if (op.kind == core::OpKind::kWeightGrad) {
     const int parts = copies * static_cast<int>(layout.parts());
     const auto run = [layout, parts](const Launch& launch) {

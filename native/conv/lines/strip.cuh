@@ -54,7 +54,7 @@ struct Share {
 
 // This thread's Pack of a port with a value for each channel. Zeros if there is none.
 __device__ inline Pack<float, kVector> constants(const Work& work, Port port) {
-  const unsigned pack = work.layout.form == Form::kPaired ? threadIdx.x % 2 : Share(work.layout).pack();
+  const unsigned pack = work.layout.form == Form::kFolded ? threadIdx.x % 2 : Share(work.layout).pack();
   const void* const data = work.launch.args[port];
   return data != nullptr && pack < work.layout.packs ? Pack<float, kVector>::load(data, pack)
                                                      : Pack<float, kVector>{};

@@ -1,4 +1,4 @@
-// A warp holds its slab's gradient in registers, and three lines of dy. Each line of x meets all three.
+// A warp holds its slab's gradient in registers, and the lines of dy that a line of x meets.
 #include "native/conv/lines/strip.cuh"
 
 namespace twinfuse::native::lines {
