@@ -203,7 +203,7 @@ def test_reduce_overhead_can_record_a_shape_long_after_its_first_call(backend, m
 @pytest.mark.parametrize("check_every", [0, 1])
 def test_reduce_overhead_replays_the_regions_unless_they_are_checked(check_every, cuda, monkeypatch):
     model, calls, launch = small_network().to(cuda), [], twinfuse.torch._launch._launch
-    monkeypatch.setattr(twinfuse.torch._launch, "_launch", lambda *each: calls.append(launch(*each)))
+    monkeypatch.setattr(twinfuse.torch._launch, "_launch", lambda *a, **k: calls.append(launch(*a, **k)))
     fused = fused_copy(model, check_every=check_every)
     compiled = torch.compile(fused, backend=twinfuse.torch.backend, mode="reduce-overhead", fullgraph=True)
     for _ in range(5):

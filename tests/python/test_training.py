@@ -126,7 +126,8 @@ def test_gradients_accumulate_over_batches_and_repeated_backward(device):
 
 @pytest.mark.parametrize("retain_graph", [False, True])
 def test_only_a_last_backward_uses_the_saved_buffer_as_workspace(retain_graph, device, monkeypatch):
-    loss = weighted_sum(fused_copy(small_network().to(device))(images(device)))
+    x = images(device, n=16, size=32)  # With fewer pixels, one GPU kernel's scratch sets the workspace.
+    loss = weighted_sum(fused_copy(small_network().to(device))(x))
     calls, run = [], _launch._run
 
     def note(function, origin, call, *buffers):
