@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::array<Hardware, 4> kLimits{{{75, 0, 64 << 10, 64 << 10},
                                            {80, 0, 164 << 10, 163 << 10},
-                                           {86, 0, 100 << 10, 99 << 10},
+                                           {86, 0, 100 << 10, kPortableSharedBytes},
                                            {90, 0, 228 << 10, 227 << 10}}};
 
 int attribute(cudaDeviceAttr which) {

@@ -6,6 +6,9 @@
 
 namespace twinfuse::gpu {
 
+// What a block may ask for on every GPU from compute capability 8.0 on. It is all that 8.6 gives.
+inline constexpr int kPortableSharedBytes = 99 << 10;
+
 struct Hardware {
   int architecture = 0;  // The compute capability, such as 86.
   int multiprocessors = 0;

@@ -12,8 +12,9 @@ struct Reach {
 };
 
 // A data gradient's filter counts as flipped. A weight gradient goes forward, with dy as its target.
-template <Form kForm, bool kBackward>
+template <Form kForm, bool kDataGrad>
 struct Taps {
+  static constexpr bool kBackward = kDataGrad, kFolded = kForm == Form::kFolded;
   static constexpr int kStride = kForm == Form::kStrided ? 2 : 1;
   static constexpr int kSourceStride = kBackward ? 1 : kStride, kTargetStride = kBackward ? kStride : 1;
   static constexpr int kSourcePlanes = kSourceStride * kSourceStride,
@@ -26,10 +27,10 @@ struct Taps {
 
   // These two are for one bundle of the target.
   __device__ static constexpr Reach across(int s, int bundle) {
-    return kForm == Form::kFolded ? Reach{(bundle + s + 1) / 2} : down(s);
+    return kFolded ? Reach{(bundle + s + 1) / 2} : down(s);
   }
   __device__ static constexpr int source_bundle(int s, int bundle) {
-    return kForm == Form::kFolded ? (bundle + s + 1) % 2 : bundle;
+    return kFolded ? (bundle + s + 1) % 2 : bundle;
   }
 };
 

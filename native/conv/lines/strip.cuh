@@ -16,15 +16,17 @@ inline constexpr int kToNextPlane = kWarps * kLinePacks;
 // A stage has a line of each plane for each warp: first the source's planes, then those of another tensor.
 template <int kPlanes>
 struct Stages {
-  static constexpr int kMostBytes = 99 << 10;  // All that compute capability 8.6 gives a block.
   static constexpr int kBytes = kPlanes * kToNextPlane * sizeof(uint4),
-                       kCount = std::min(6, kMostBytes / kBytes);
+                       kCount = std::min(6, gpu::kPortableSharedBytes / kBytes);
 
   template <class Copy>
   __device__ static Ring<kCount, Readers::kWarp, Copy> ring(const Copy& copy) {
     return {kBytes, copy};
   }
 };
+
+template <class Taps>
+inline constexpr int kToOther = (Taps::kSourcePlanes * kToNextPlane);
 
 // The kernels' argument.
 struct Work {

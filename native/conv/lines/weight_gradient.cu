@@ -68,18 +68,17 @@ __device__ __forceinline__ void store_part(const Work& work, const Gradient& gra
 template <class T, class Taps>
 __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __grid_constant__ Work work) {
   using Own = Stages<Taps::kSourcePlanes + 1>;
-  constexpr int kToOther = Taps::kSourcePlanes * kToNextPlane;
   const Place own = own_place();
   Cursor<1, Taps::kSourceStride> source(work);
   Cursor<0, 1> other(work);
   unsigned copied = 0;
   auto ring = Own::ring([&](unsigned stage) {
     source.next(copied).copy(work.launch.args[Port::kX], own.in(stage));
-    other.next(copied++).copy(work.launch.args[Port::kDy], own.in(stage) + kToOther);
+    other.next(copied++).copy(work.launch.args[Port::kDy], own.in(stage) + kToOther<Taps>);
   });
   Prologue<T, Taps::kSourceStride> prologue(work);
   const Windows<Taps> windows;
-  const Place gradients(line_start() + kToOther + in_halves<kSlabPacks>(0));
+  const Place gradients(line_start() + kToOther<Taps> + in_halves<kSlabPacks>(0));
   Gradient gradient = {};
   Line dy[kSize] = {};
 #pragma unroll 1
