@@ -24,6 +24,7 @@ class LegacyBackend final : public core::Backend {
 
   core::Offer offer(const Op& op, bool deterministic) const override {
     if (!core::is_known_to_cudnn(op)) return {};
+    if (cudnn_->may_hang(op)) return core::refuse(gpu::kMayHang);
     if (deterministic && op.convolves_and_sums()) return core::refuse(gpu::kSumsVary);
     if (op.is_convolution() && op.shape.pads_unequally()) {
       return core::refuse(

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <numeric>
 
 #include "base/text.hpp"
 #include "gpu/hardware.hpp"
@@ -33,7 +34,8 @@ Cudnn::Cudnn(const SharedLibrary& library, std::shared_ptr<core::Device> device)
   auto* get_version = library.function<decltype(cudnnGetVersion)>("cudnnGetVersion");
   const std::size_t number = get_version == nullptr ? 0 : get_version();
   if (number / 10000 != 9) core::fail(ErrorCode::kUnavailable, "the library loaded as cuDNN is not cuDNN 9");
-  version_ = core::text("cuDNN 9.", number % 10000 / 100, ".", number % 100);
+  minor_version_ = static_cast<int>(number % 10000 / 100);
+  version_ = core::text("cuDNN 9.", minor_version_, ".", number % 100);
   const core::Device::Scope scope(*device_);
   architecture_ = device_architecture();
   // For two streams and their side streams. Making one later would allocate, perhaps inside a capture.
@@ -42,6 +44,14 @@ Cudnn::Cudnn(const SharedLibrary& library, std::shared_ptr<core::Device> device)
 }
 
 const std::string& Cudnn::nvrtc_problem() const { return nvrtc_for(architecture_).problem; }
+
+// Seen with 9.14 and not with 9.19, at a stride of 4. Versions in between, and larger strides, are untried.
+bool Cudnn::may_hang(const core::Op& op) const {
+  const auto on_axis = [](int stride, int dilation) { return stride >= 4 && std::gcd(stride, dilation) > 1; };
+  const core::Geometry& g = op.shape;
+  return minor_version_ < 19 && op.is_convolution() &&
+         (on_axis(g.stride_h, g.dilation_h) || on_axis(g.stride_w, g.dilation_w));
+}
 
 Owned<cudnnHandle_t> Cudnn::make_handle() const {
   const core::Device::Scope scope(*device_);

@@ -95,6 +95,8 @@ class Cudnn {
   core::Device& device() const { return *device_; }
   // Why its engines cannot compile for this device; see Nvrtc.
   const std::string& nvrtc_problem() const;
+  // Admission cannot outlive a plan that never ends. Both APIs refuse such an op with kMayHang.
+  bool may_hang(const core::Op& op) const;
 
   // A handle belongs to one thread at a time, so each use takes one from the pool. A handle has streams and
   // events of its own, which would tie together the streams that share it, so each stream keeps to one.
@@ -134,6 +136,7 @@ class Cudnn {
 
   std::shared_ptr<core::Device> device_;
   std::string version_;
+  int minor_version_ = 0;
   int architecture_ = 0;
   mutable std::mutex mutex_;
   mutable std::vector<Idle> idle_;  // The least recently used first.
@@ -147,6 +150,10 @@ cudnnDataType_t cudnn_type(DType dtype);
 inline constexpr const char* kSumsVary =
     "cuDNN's convolutions add their per-channel sums in an order that varies between runs: turn "
     "deterministic off to fuse them";
+
+inline constexpr const char* kMayHang =
+    "this cuDNN may hang on a stride of 4 or more that shares a factor with the dilation: use cuDNN 9.19 or "
+    "later";
 
 // cuDNN seldom says why it refuses. This is the known rule that the op breaks, with its remedy; or nothing.
 std::string broken_rule(const core::Op& op);

@@ -277,7 +277,9 @@ TEST_P(StridesAndDilations, CrashNoEngine) {
       if (!op.is_convolution() || (op.shape.r == 1 && (op.shape.stride_h == 1 || dilation > 1))) continue;
       SCOPED_TRACE(core::describe(op));
       const compat::ChoicePtr choice = session.resolve(op, {.own = api, .tune = true});
-      EXPECT_TRUE(choice->kernel_of(api)) << story(*choice);
+      const bool withheld = story(*choice).find("this cuDNN may hang") != std::string::npos;
+      EXPECT_TRUE(!withheld || (stride == 4 && dilation % 2 == 0));
+      EXPECT_TRUE(choice->kernel_of(withheld ? compat::kHelper : api)) << story(*choice);
     }
   }
 }

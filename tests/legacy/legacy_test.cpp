@@ -39,6 +39,14 @@ class Legacy : public testing::Test {
         std::make_shared<Context::Impl>(platform, ContextOptions{.tune = false, .cache_directory = ""}));
   }
 
+  std::shared_ptr<const gpu::Cudnn> cudnn_of_version(int version) {
+    auto* set = library_.function<decltype(twinfuse_stand_in_set_version)>("twinfuse_stand_in_set_version");
+    set(version);
+    auto cudnn = std::make_shared<const gpu::Cudnn>(library_, lab_.platform(BackendChoice::kLegacy).device);
+    set(CUDNN_VERSION);
+    return cudnn;
+  }
+
   Calls take_calls() const {
     std::istringstream lines(
         library_.function<decltype(twinfuse_stand_in_take_calls)>("twinfuse_stand_in_take_calls")());
@@ -87,6 +95,25 @@ TEST_F(Legacy, Op0TakesTheStatisticsWhereCudnnAcceptsThat) {
   EXPECT_EQ(std::ranges::count(calls, "execute op0 stats=1 prologue=1"), 2);
   EXPECT_THAT(calls, Not(Contains(HasSubstr("stats=0"))));
   EXPECT_EQ(runner(rig.plan(), OpKind::kStats), "nothing");
+}
+
+TEST_F(Legacy, AnOldCudnnIsNotAskedForWhatMayHangIt) {
+  const auto older = legacy::make_backend(cudnn_of_version(91400)),
+             newer = legacy::make_backend(cudnn_of_version(91900));
+  for (const OpKind kind : {OpKind::kConvForward, OpKind::kDataGrad, OpKind::kWeightGrad}) {
+    for (int i = 0; i < 32; ++i) {
+      const int stride = i % 4 + 1, dilation = i / 4 % 4 + 1;
+      core::Op op{kind, {.n = 2, .h = 28, .w = 28, .c = 8, .k = 8, .r = 3, .s = 3}, DType::kF16};
+      (i < 16 ? op.shape.stride_h : op.shape.stride_w) = stride;
+      (i < 16 ? op.shape.dilation_h : op.shape.dilation_w) = dilation;
+      SCOPED_TRACE(core::describe(op));
+      const bool hangs = stride == 4 && dilation % 2 == 0;
+      const core::Offer offer = older->offer(op, false);
+      EXPECT_EQ(offer.candidates.empty(), hangs);
+      EXPECT_EQ(offer.refusal == gpu::kMayHang, hangs);
+      EXPECT_FALSE(newer->offer(op, false).candidates.empty());
+    }
+  }
 }
 
 TEST_F(Legacy, Op0IsAskedForStatisticsFirstAndThenRunsWithout) {

@@ -19,6 +19,7 @@ namespace {
 
 thread_local std::string last_error;
 std::atomic<bool> statistics_accepted = false;
+std::atomic<int> reported_version = CUDNN_VERSION;
 std::mutex calls_mutex;
 std::string calls;
 
@@ -64,6 +65,8 @@ using namespace twinfuse::stand_in;
 
 void twinfuse_stand_in_accept_statistics(int yes) { statistics_accepted = yes != 0; }
 
+void twinfuse_stand_in_set_version(int version) { reported_version = version; }
+
 const char* twinfuse_stand_in_take_calls() {
   thread_local std::string taken;
   const std::lock_guard lock(calls_mutex);
@@ -71,7 +74,7 @@ const char* twinfuse_stand_in_take_calls() {
   return taken.c_str();
 }
 
-size_t cudnnGetVersion() { return CUDNN_VERSION; }
+size_t cudnnGetVersion() { return reported_version; }
 
 const char* cudnnGetErrorString(cudnnStatus_t status) {
   switch (status) {
