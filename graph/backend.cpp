@@ -44,9 +44,9 @@ class GraphBackend final : public core::Backend {
   }
 
   core::Offer offer(const Op& op, bool deterministic) const override {
+    if (cudnn_->may_hang(op)) return core::refuse(gpu::kMayHang);
     const Writer write = writer_for(op.kind);
     if (write == nullptr || !core::is_known_to_cudnn(op)) return {};
-    if (cudnn_->may_hang(op)) return core::refuse(gpu::kMayHang);
     if (deterministic && op.convolves_and_sums()) return core::refuse(gpu::kSumsVary);
     if (op.has_slices()) return core::refuse("the engines take only dense tensors");
     return gpu::or_refusal(op, [&] {

@@ -23,8 +23,8 @@ class LegacyBackend final : public core::Backend {
   std::string versions() const override { return cudnn_->version(); }
 
   core::Offer offer(const Op& op, bool deterministic) const override {
-    if (!core::is_known_to_cudnn(op)) return {};
     if (cudnn_->may_hang(op)) return core::refuse(gpu::kMayHang);
+    if (!core::is_known_to_cudnn(op)) return {};
     if (deterministic && op.convolves_and_sums()) return core::refuse(gpu::kSumsVary);
     if (op.is_convolution() && op.shape.pads_unequally()) {
       return core::refuse(

@@ -45,7 +45,7 @@ Cudnn::Cudnn(const SharedLibrary& library, std::shared_ptr<core::Device> device)
 
 const std::string& Cudnn::nvrtc_problem() const { return nvrtc_for(architecture_).problem; }
 
-// Seen with 9.14 and not with 9.19, at a stride of 4. Versions in between, and larger strides, are untried.
+// Seen with 9.14 and not with 9.19, at a stride of 4. Other versions and larger strides are untried.
 bool Cudnn::may_hang(const core::Op& op) const {
   const auto on_axis = [](int stride, int dilation) { return stride >= 4 && std::gcd(stride, dilation) > 1; };
   const core::Geometry& g = op.shape;

@@ -95,7 +95,7 @@ class Cudnn {
   core::Device& device() const { return *device_; }
   // Why its engines cannot compile for this device; see Nvrtc.
   const std::string& nvrtc_problem() const;
-  // Admission cannot outlive a plan that never ends. Both APIs refuse such an op with kMayHang.
+  // Both APIs refuse such an op with kMayHang, since a call that hangs cannot be stopped.
   bool may_hang(const core::Op& op) const;
 
   // A handle belongs to one thread at a time, so each use takes one from the pool. A handle has streams and

@@ -259,7 +259,7 @@ TEST_P(Ops, WithStems) {
   expect_conformance(specs, true);
 }
 
-// The API, the stride and the dilation.
+// The backend, the stride and the dilation.
 class StridesAndDilations : public ::testing::TestWithParam<std::tuple<std::string, int, int>> {};
 
 // Tuning runs every candidate, so one that ends the CUDA context throws here.
@@ -270,6 +270,8 @@ TEST_P(StridesAndDilations, CrashNoEngine) {
   const ContextOptions options{.cache_directory = ""};
   compat::Selector selector(platform, options);
   compat::Selector::Session session(selector);
+  const bool before_9_19 = std::regex_search(platform.description(), std::regex(R"(cuDNN 9\.(1[0-8]|\d)\.)")),
+             withheld = before_9_19 && stride == 4 && dilation % 2 == 0;
   for (const char* type : {"f16", "bf16", "f32"}) {
     const std::string spec = core::text("bottleneck n=8 c=64 h=28 w=28 width=64 stride=", stride,
                                         " dilation=", dilation, " dtype=", type);
@@ -277,16 +279,20 @@ TEST_P(StridesAndDilations, CrashNoEngine) {
       if (!op.is_convolution() || (op.shape.r == 1 && (op.shape.stride_h == 1 || dilation > 1))) continue;
       SCOPED_TRACE(core::describe(op));
       const compat::ChoicePtr choice = session.resolve(op, {.own = api, .tune = true});
-      const bool withheld = story(*choice).find("this cuDNN may hang") != std::string::npos;
-      EXPECT_TRUE(!withheld || (stride == 4 && dilation % 2 == 0));
-      EXPECT_TRUE(choice->kernel_of(withheld ? compat::kHelper : api)) << story(*choice);
+      if (!withheld) {
+        EXPECT_TRUE(choice->kernel_of(api)) << story(*choice);
+        continue;
+      }
+      EXPECT_TRUE(choice->found()) << story(*choice);
+      for (const compat::KernelPtr& kernel : choice->kernels())
+        EXPECT_TRUE(!kernel->op.is_convolution() || kernel->backend == compat::kHelper) << kernel->name;
     }
   }
 }
 
 INSTANTIATE_TEST_SUITE_P(On, StridesAndDilations,
-                         ::testing::Combine(::testing::Values("legacy", "graph"), ::testing::Range(1, 5),
-                                            ::testing::Range(1, 5)),
+                         ::testing::Combine(::testing::Values("legacy", "graph", "native"),
+                                            ::testing::Range(1, 5), ::testing::Range(1, 5)),
                          [](const auto& each) {
                            return core::text(std::get<0>(each.param), "_", std::get<1>(each.param), "_",
                                              std::get<2>(each.param));

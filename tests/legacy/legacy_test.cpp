@@ -1,10 +1,12 @@
 // The real legacy backend on the CPU, against the stand-in for cuDNN.
 #include <gmock/gmock.h>
 
+#include <set>
 #include <sstream>
 
 #include "api/impl.hpp"
 #include "compat/lab.hpp"
+#include "graph/backend.hpp"
 #include "legacy/backend.hpp"
 #include "stand_in/stand_in.hpp"
 #include "support/rig.hpp"
@@ -98,20 +100,25 @@ TEST_F(Legacy, Op0TakesTheStatisticsWhereCudnnAcceptsThat) {
 }
 
 TEST_F(Legacy, AnOldCudnnIsNotAskedForWhatMayHangIt) {
-  const auto older = legacy::make_backend(cudnn_of_version(91400)),
-             newer = legacy::make_backend(cudnn_of_version(91900));
+  const auto older = legacy::make_backend(cudnn_of_version(91801)),
+             newer = legacy::make_backend(cudnn_of_version(91900)),
+             older_graph = graph::make_backend(cudnn_of_version(91400));
+  const std::set<std::pair<int, int>> withheld{{4, 2}, {4, 4}, {4, 6}, {5, 5},
+                                               {6, 2}, {6, 3}, {6, 4}, {6, 6}};
   for (const OpKind kind : {OpKind::kConvForward, OpKind::kDataGrad, OpKind::kWeightGrad}) {
-    for (int i = 0; i < 32; ++i) {
-      const int stride = i % 4 + 1, dilation = i / 4 % 4 + 1;
+    for (int i = 0; i < 72; ++i) {
+      const int stride = i % 6 + 1, dilation = i / 6 % 6 + 1;
       core::Op op{kind, {.n = 2, .h = 28, .w = 28, .c = 8, .k = 8, .r = 3, .s = 3}, DType::kF16};
-      (i < 16 ? op.shape.stride_h : op.shape.stride_w) = stride;
-      (i < 16 ? op.shape.dilation_h : op.shape.dilation_w) = dilation;
+      (i < 36 ? op.shape.stride_h : op.shape.stride_w) = stride;
+      (i < 36 ? op.shape.dilation_h : op.shape.dilation_w) = dilation;
       SCOPED_TRACE(core::describe(op));
-      const bool hangs = stride == 4 && dilation % 2 == 0;
+      const bool hangs = withheld.contains({stride, dilation});
       const core::Offer offer = older->offer(op, false);
       EXPECT_EQ(offer.candidates.empty(), hangs);
       EXPECT_EQ(offer.refusal == gpu::kMayHang, hangs);
       EXPECT_FALSE(newer->offer(op, false).candidates.empty());
+      // The stand-in has no graph API, so only a refusal can be asked of that backend.
+      EXPECT_TRUE(!hangs || older_graph->offer(op, false).refusal == gpu::kMayHang);
     }
   }
 }
