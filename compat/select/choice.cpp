@@ -67,6 +67,11 @@ core::Args Instruction::args(const std::vector<void*>& addresses) const {
   return result;
 }
 
+Choice with_rejected(Choice choice, const std::vector<CandidateReport>& earlier) {
+  choice.rejected.insert(choice.rejected.begin(), earlier.begin(), earlier.end());
+  return choice;
+}
+
 void expand(const Choice& choice, const core::Step& step, std::vector<std::size_t>& tensor_bytes,
             std::vector<Instruction>& out) {
   const auto add_tensor = [&](std::size_t bytes) {

@@ -65,6 +65,9 @@ struct Choice {
 
 using ChoicePtr = std::shared_ptr<const Choice>;
 
+// Lists `earlier` ahead of the choice's own rejected candidates.
+Choice with_rejected(Choice choice, const std::vector<CandidateReport>& earlier);
+
 // A kernel in its place.
 struct Instruction {
   KernelPtr kernel;

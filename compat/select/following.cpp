@@ -86,12 +86,7 @@ ChoicePtr Selector::Session::follow(const Op& op, const Choice& precedent, const
     }
     if (!std::ranges::all_of(choice.parts, &Choice::found)) choice.parts.clear();
   }
-  for (const bool compile : {false, true}) {
-    if (choice.found()) break;
-    const std::vector<CandidateReport> earlier = std::move(choice.rejected);
-    choice = *resolve(op, {.own = policy.own, .compile = compile});
-    choice.rejected.insert(choice.rejected.begin(), earlier.begin(), earlier.end());
-  }
+  if (!choice.found()) choice = with_rejected(*resolve_cheaply(op, policy.own), choice.rejected);
   auto result = std::make_shared<const Choice>(std::move(choice));
   selector_.remember(key, result);
   return result;

@@ -12,11 +12,6 @@ namespace {
 using core::Op;
 using core::Tier;
 
-Choice with_rejected(Choice choice, const std::vector<CandidateReport>& earlier) {
-  choice.rejected.insert(choice.rejected.begin(), earlier.begin(), earlier.end());
-  return choice;
-}
-
 // Of an op's own kernel and its decomposition, which may not have been found.
 Choice faster(Choice whole, Choice split) {
   if (split.found() && split.microseconds() < whole.microseconds()) {
@@ -175,6 +170,12 @@ ChoicePtr Selector::Session::resolve(const Op& op, const Policy& policy) {
   }
   selector_.remember(key, choice);
   return choice;
+}
+
+ChoicePtr Selector::Session::resolve_cheaply(const Op& op, const std::string& own) {
+  ChoicePtr precompiled = resolve(op, {.own = own, .compile = false});
+  if (precompiled->found()) return precompiled;
+  return std::make_shared<Choice>(with_rejected(*resolve(op, {.own = own}), precompiled->rejected));
 }
 
 // A recorded winner is not timed again, but it is admitted again.

@@ -26,6 +26,8 @@ class Selector {
 
     // The choice is not found() if nothing is both able and right. Throws ErrorCode::kOutOfMemory.
     ChoicePtr resolve(const core::Op& op, const Policy& policy);
+    // Times nothing. It compiles, or takes the direct kernel, only where there is no other way.
+    ChoicePtr resolve_cheaply(const core::Op& op, const std::string& own = "");
     // Builds, side by side, the plans that resolving these ops will start with.
     void prepare(const std::vector<core::Op>& ops, const Policy& policy);
 

@@ -190,11 +190,10 @@ Planned plan_plainly(compat::Engine& engine, const core::Network& network, const
                      const Settings& settings) {
   Planned planned{.lowered = lower(network, input, settings, plain_forms(network, settings))};
   if (input[0] == 0 && !settings.synchronized) return planned;
-  const compat::Policy policy = settings.plain ? compat::Policy{.compile = false} : engine.policy();
   Session session(engine.selector);
   std::vector<ChoicePtr> choices;
   for (const core::Op& op : backend_ops(planned.lowered.program))
-    choices.push_back(session.resolve(op, policy));
+    choices.push_back(settings.plain ? session.resolve_cheaply(op) : session.resolve(op, engine.policy()));
   add_instructions(planned, choices, engine.platform);
   return planned;
 }

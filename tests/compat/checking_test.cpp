@@ -68,6 +68,17 @@ class Check : public testing::Test {
   Values right_y;
 };
 
+TEST_F(Check, ComparesAWholeBlockWhoseOnlyWayIsSlowOrCompiles) {
+  const std::map<std::string, Way> only{{"native", {.tier = core::Tier::kLastResort}},
+                                        {"graph", {.compiles = true}}};
+  for (const auto& [backend, way] : only) {
+    lab.script = with_ways(core::OpKind::kWeightGrad, {{backend, {way}}});
+    const Context context = lab.context({.backend = BackendChoice::kGraph, .check_every = 1});
+    checked_step(Rig(context, kSpec));
+    EXPECT_EQ(context.check_summary().regions, 2) << backend;
+  }
+}
+
 TEST_F(Check, CountsEveryKernelByPair) {
   for (const BackendChoice choice : {BackendChoice::kLegacy, BackendChoice::kGraph}) {
     const std::string own(to_string(choice)), other = own == "legacy" ? "graph" : "legacy";
