@@ -21,6 +21,18 @@ if(TWINFUSE_CUDNN_LIBRARY)
   twinfuse_warnings(twinfuse-bench-shim)
 endif()
 
+# The public API runs only the winner of each op, so this takes the candidates from compat.
+add_library(twinfuse_kernel_shares STATIC kernel_cases.cpp kernel_shares.cpp)
+target_include_directories(twinfuse_kernel_shares PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(twinfuse_kernel_shares
+  PUBLIC twinfuse_compat twinfuse_base twinfuse_ops twinfuse_device PRIVATE nlohmann_json::nlohmann_json)
+twinfuse_warnings(twinfuse_kernel_shares)
+
+add_executable(twinfuse-bench-kernels kernels.cpp)
+target_link_libraries(twinfuse-bench-kernels PRIVATE
+  twinfuse_kernel_shares twinfuse_runtime twinfuse_network Boost::program_options)
+twinfuse_warnings(twinfuse-bench-kernels)
+
 find_package(Python3 3.10 COMPONENTS Interpreter)
 if(TWINFUSE_TESTS AND Python3_FOUND)
   add_test(NAME BenchLayers COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/layers_test.py)
