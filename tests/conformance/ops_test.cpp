@@ -279,6 +279,8 @@ TEST_P(StridesAndDilations, CrashNoEngine) {
       if (!op.is_convolution() || (op.shape.r == 1 && (op.shape.stride_h == 1 || dilation > 1))) continue;
       SCOPED_TRACE(core::describe(op));
       const compat::ChoicePtr choice = session.resolve(op, {.own = api, .tune = true});
+      for (const CandidateReport& each : choice->all_rejected())
+        EXPECT_FALSE(each.backend == compat::kHelper && each.verdict == Verdict::kWrong) << story(*choice);
       if (!withheld) {
         EXPECT_TRUE(choice->kernel_of(api)) << story(*choice);
         continue;
