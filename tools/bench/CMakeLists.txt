@@ -25,7 +25,7 @@ endif()
 add_library(twinfuse_kernel_shares STATIC kernel_cases.cpp kernel_shares.cpp)
 target_include_directories(twinfuse_kernel_shares PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(twinfuse_kernel_shares
-  PUBLIC twinfuse_compat twinfuse_base twinfuse_ops twinfuse_device PRIVATE nlohmann_json::nlohmann_json)
+  PUBLIC twinfuse_compat twinfuse_base twinfuse_ops twinfuse_device PRIVATE twinfuse_network nlohmann_json::nlohmann_json)
 twinfuse_warnings(twinfuse_kernel_shares)
 
 add_executable(twinfuse-bench-kernels kernels.cpp)

@@ -1,6 +1,7 @@
 #include "kernel_cases.hpp"
 
 #include "base/text.hpp"
+#include "network/validated.hpp"
 
 namespace bench {
 
@@ -21,9 +22,11 @@ std::vector<KernelCase> kernel_cases(std::int64_t batch, DType dtype, Activation
   const auto grouped = [&](int side, int c, int in_group, int stride) {
     return Geometry{batch, side, side, c, c, 3, 3, stride, stride, 1, 1, 1, 1, 1, 1, c / in_group};
   };
-  const core::Prologue norm = core::norm_prologue({activation});
+  core::ActivationStage stage = core::valid_activation(activation, kDefaultSlope);
+  const core::Prologue norm = core::norm_prologue(stage);
+  stage.gate = core::Gate::kRecompute;
   const core::Epilogue statistics{.moments = core::Moments::kCentred},
-      sums{.activation = {activation, core::Gate::kRecompute}, .bn_sums = true};
+      sums{.activation = stage, .bn_sums = true};
 
   std::vector<KernelCase> cases;
   for (const Geometry& g :

@@ -27,60 +27,92 @@ bool is_ours(const core::Candidate& candidate) {
   return candidate.tier != core::Tier::kLastResort && !candidate.name.starts_with("cublasLt");
 }
 
-std::vector<Timing> time_kernels(const compat::Platform& platform, compat::TrialMemory& memory,
-                                 const core::Op& op, double copy_bytes_per_second) {
-  const auto native = std::ranges::find(platform.backends, compat::kHelper, &core::Backend::name);
-  compat::Trial trial(platform, memory, op, false);
-  std::vector<Timing> timings;
-  for (const core::Candidate& candidate : (*native)->offer(op, false).candidates) {
-    if (!is_ours(candidate)) continue;
-    const core::Built built = candidate.build();
-    Timing& timing = timings.emplace_back(Timing{
-        candidate.name,
-        built.plan ? trial.admit(*built.plan, candidate.exact, compat::Scrutiny::kBrief) : built.refusal});
-    if (timing.is_wrong()) continue;
-    timing.microseconds = trial.microseconds(*built.plan);
-    timing.share = 1e6 * static_cast<double>(core::traffic(op)) / timing.microseconds / copy_bytes_per_second;
+// Prints each line as soon as it is known, since a kernel that kills the GPU ends the run.
+class Table {
+ public:
+  Table(const compat::Platform& platform, double copy_bytes_per_second, bool json, std::ostream& out)
+      : platform_(platform), memory_(platform), copy_speed_(copy_bytes_per_second), json_(json), out_(out) {}
+
+  std::vector<Timing> add(const KernelCase& subject) {
+    const auto native = std::ranges::find(platform_.backends, compat::kHelper, &core::Backend::name);
+    const core::Offer offer = (*native)->offer(subject.op, false);
+    compat::Trial trial(platform_, memory_, subject.op, false);
+    std::vector<Timing> timings;
+    for (const core::Candidate& candidate : offer.candidates) {
+      if (!is_ours(candidate)) continue;
+      print(subject, timings.emplace_back(time(trial, subject.op, candidate)));
+      platform_.device->synchronize(platform_.device->own_stream());
+    }
+    if (timings.empty())
+      print(subject,
+            timings.emplace_back(Timing{"none", "no kernel of ours takes this op. " + offer.refusal}));
+    return timings;
   }
-  if (timings.empty()) timings.push_back({"none", "no kernel of ours takes this op on this GPU"});
-  return timings;
-}
 
-void print_json(const KernelCase& subject, const Timing& timing, std::ostream& out) {
-  nlohmann::ordered_json line{{"case", subject.name}, {"kernel", timing.kernel}};
-  if (timing.is_wrong())
-    line["fault"] = timing.fault;
-  else
-    line.update({{"microseconds", timing.microseconds}, {"share", timing.share}});
-  out << line << std::endl;
-}
+ private:
+  Timing time(compat::Trial& trial, const core::Op& op, const core::Candidate& candidate) const try {
+    const core::Built built = candidate.build();
+    const std::string fault =
+        built.plan ? trial.admit(*built.plan, candidate.exact, compat::Scrutiny::kFull) : built.refusal;
+    if (!fault.empty()) return {candidate.name, fault};
+    const double microseconds = trial.microseconds(*built.plan);
+    return {candidate.name, "", microseconds,
+            1e6 * static_cast<double>(core::traffic(op)) / microseconds / copy_speed_};
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kDevice) throw;
+    return {candidate.name, error.what()};
+  }
 
-void print_text(const KernelCase& subject, const Timing& timing, std::ostream& out) {
-  out << std::left << std::setw(47) << subject.name << std::right;
-  if (timing.is_wrong())
-    out << timing.kernel << ": " << timing.fault << std::endl;
-  else
-    out << std::fixed << std::setprecision(1) << std::setw(7) << timing.microseconds << " us" << std::setw(5)
-        << timing.percent() << "%  " << timing.kernel << std::endl;
-}
+  void print(const KernelCase& subject, const Timing& timing) const {
+    json_ ? print_json(subject, timing) : print_text(subject, timing);
+  }
+
+  void print_json(const KernelCase& subject, const Timing& timing) const {
+    nlohmann::ordered_json line{{"case", subject.name},
+                                {"kernel", timing.kernel},
+                                {"device", platform_.description()},
+                                {"copy_bytes_per_second", copy_speed_}};
+    if (timing.is_wrong())
+      line["fault"] = timing.fault;
+    else
+      line.update({{"microseconds", timing.microseconds}, {"share", timing.share}});
+    out_ << line << std::endl;
+  }
+
+  void print_text(const KernelCase& subject, const Timing& timing) const {
+    out_ << std::left << std::setw(47) << subject.name << std::right;
+    if (timing.is_wrong())
+      out_ << timing.kernel << ": " << timing.fault << std::endl;
+    else
+      out_ << std::fixed << std::setprecision(1) << std::setw(7) << timing.microseconds << " us"
+           << std::setw(5) << timing.percent() << "%  " << timing.kernel << std::endl;
+  }
+
+  const compat::Platform& platform_;
+  compat::TrialMemory memory_;
+  double copy_speed_;
+  bool json_;
+  std::ostream& out_;
+};
 
 }  // namespace
 
-int print_shares(const compat::Platform& platform, const std::vector<KernelCase>& cases,
-                 double copy_bytes_per_second, bool json, std::ostream& out) {
-  compat::TrialMemory memory(platform);
-  int missed = 0;
+Outcome print_shares(const compat::Platform& platform, const std::vector<KernelCase>& cases,
+                     double copy_bytes_per_second, bool json, std::ostream& out) {
+  Table table(platform, copy_bytes_per_second, json, out);
+  int slow = 0, faulty = 0;
   for (const KernelCase& each : cases) {
-    const std::vector<Timing> timings = time_kernels(platform, memory, each.op, copy_bytes_per_second);
-    for (const Timing& timing : timings) (json ? print_json : print_text)(each, timing, out);
-    if (std::ranges::any_of(timings, &Timing::is_wrong) ||
-        std::ranges::max(timings, {}, &Timing::share).percent() < kTargetPercent)
-      ++missed;
+    const std::vector<Timing> timings = table.add(each);
+    if (std::ranges::any_of(timings, &Timing::is_wrong))
+      ++faulty;
+    else if (std::ranges::max(timings, {}, &Timing::share).percent() < kTargetPercent)
+      ++slow;
   }
   if (!json)
-    out << std::ssize(cases) - missed << " of " << cases.size() << " ops reach " << kTargetPercent
-        << "% of the copy speed and have no wrong kernel.\n";
-  return missed;
+    out << "Of " << cases.size() << " ops, " << slow << " fall short of " << kTargetPercent
+        << "% of the copy speed, and " << faulty << " have a faulty kernel or none.\n";
+  if (faulty > 0) return Outcome::kFaulty;
+  return slow > 0 ? Outcome::kSlow : Outcome::kMet;
 }
 
 }  // namespace bench

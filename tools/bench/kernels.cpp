@@ -37,7 +37,7 @@ int run(const std::vector<bench::KernelCase>& cases, bool json) {
   const core::Device::Scope scope(*platform.device);
   const double copy_speed = layers::measure_bandwidth(*platform.device);
   if (!json) std::cout << platform.description() << "; a copy moves " << copy_speed / 1e9 << " GB/s\n";
-  return bench::print_shares(platform, cases, copy_speed, json, std::cout) == 0 ? 0 : 1;
+  return static_cast<int>(bench::print_shares(platform, cases, copy_speed, json, std::cout));
 }
 
 }  // namespace
