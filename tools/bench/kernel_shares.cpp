@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "compat/select/trial.hpp"
+#include "twinfuse/error.hpp"
 
 namespace bench {
 namespace {
