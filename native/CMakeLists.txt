@@ -6,6 +6,7 @@ twinfuse_library(native
           conv/linear/kernel.cu conv/linear/offer.cpp
           conv/lines/convolution.cu conv/lines/offer.cpp conv/lines/weight_gradient.cu
           conv/pointwise/convolution.cu conv/pointwise/gram.cu conv/pointwise/offer.cpp conv/pointwise/products.cu
+          conv/pointwise/resident.cu
           conv/sm90/halo/layout.cpp conv/sm90/halo/offer.cpp conv/sm90/offer.cpp
           conv/sm90/paired_convs.cpp conv/sm90/paired_gradients.cpp
           conv/sm90/tensor_map.cpp conv/sm90/tiled_conv.cpp conv/sm90/tiled_products.cpp

@@ -41,54 +41,63 @@ __device__ void store_block_sums(const Columns& columns, const float (&first)[kW
   store_block_sums(columns, sums, workspace);
 }
 
-// For a warp in which every fourth lane has the same Pack. The first four lanes store its sums at `to`,
-// unless that is null.
-template <class Sums>
-__device__ __forceinline__ void store_warp_sums(const Sums (&sums)[kVector], double2* to) {
+// Lanes whose numbers differ only in the bits kSame have the same Pack. The first of them stores its sums at
+// `to`, unless that is null.
+template <unsigned kSame, class Sums, int kWidth>
+__device__ __forceinline__ void store_warp_sums(const Sums (&sums)[kWidth], double2* to) {
 #pragma unroll
-  for (int c = 0; c < kVector; ++c) {
+  for (int c = 0; c < kWidth; ++c) {
     double2 total{sums[c].x, sums[c].y};
 #pragma unroll
-    for (int distance = 4; distance < 32; distance *= 2)
+    for (int distance = 1; distance < 32; distance *= 2) {
+      if ((distance & kSame) == 0) continue;
       total = {total.x + __shfl_xor_sync(~0U, total.x, distance),
                total.y + __shfl_xor_sync(~0U, total.y, distance)};
-    if (to != nullptr && threadIdx.x % 32 < 4) to[c] = total;
+    }
+    if (to != nullptr && (threadIdx.x & kSame) == 0) to[c] = total;
   }
 }
 
 // Each of a warp's loads touches 32 cache lines, so small blocks spread them over many multiprocessors.
-inline constexpr int kFinishingWarps = 2;
+inline constexpr int kFewestFinishingWarps = 2, kMostFinishingWarps = 8;
+inline constexpr unsigned kSumsInFlight = 9;
 
-// One warp a channel. Nearly all its time is spent waiting, so it has its loads under way together.
+// A channel has `ways` warps: one, or the whole block. Nearly all their time is spent waiting, so they have
+// their loads under way together.
 template <class Finisher, class... More>
-__global__ void __launch_bounds__(32 * kFinishingWarps)
-    finish_sums_kernel(const __grid_constant__ Launch launch, unsigned blocks, More... more) {
-  constexpr unsigned kInFlight = 9;
+__global__ void __launch_bounds__(32 * kMostFinishingWarps)
+    finish_sums_kernel(const __grid_constant__ Launch launch, unsigned blocks, unsigned ways, More... more) {
   const auto channels = static_cast<unsigned>(launch.op.shape.c);
-  const unsigned channel = blockIdx.x * kFinishingWarps + threadIdx.x / 32;
+  const unsigned channel = ways == 1 ? blockIdx.x * kFewestFinishingWarps + threadIdx.x / 32 : blockIdx.x,
+                 first = ways == 1 ? threadIdx.x % 32 : threadIdx.x;
   if (channel >= channels) return;
   const Finisher finisher(launch, channel, more...);
   double2 total{0, 0};
-  in_flight_masked<kInFlight>(
-      threadIdx.x % 32, 32, blocks,
+  in_flight_masked<kSumsInFlight>(
+      first, 32 * ways, blocks,
       [&](unsigned block) {
         return static_cast<const double2*>(launch.workspace)[block * channels + channel];
       },
       [&](double2 part, unsigned /*block*/) {
         total = {total.x + part.x, total.y + part.y};
       });
-  for (unsigned distance = 1; distance < 32; distance *= 2) {
-    total.x += __shfl_xor_sync(~0U, total.x, distance);
-    total.y += __shfl_xor_sync(~0U, total.y, distance);
-  }
-  if (threadIdx.x % 32 == 0) finisher.write(total);
+  __shared__ double2 warps[kMostFinishingWarps];
+  double2* const own = warps + threadIdx.x / 32;
+  store_warp_sums<31, double2, 1>({total}, own);
+  if (ways > 1) __syncthreads();
+  if (first != 0) return;
+  total = own[0];
+  for (unsigned way = 1; way < ways; ++way) total = {total.x + own[way].x, total.y + own[way].y};
+  finisher.write(total);
 }
 
 // Calls Finisher(launch, channel, more...).write(total) for each channel.
 template <class Finisher, class... More>
 void finish_sums(const Launch& launch, unsigned blocks, const More&... more) {
-  void (*const kernel)(Launch, unsigned, More...) = finish_sums_kernel<Finisher, More...>;
-  start(launch, kernel, {ceil_div(launch.op.shape.c, kFinishingWarps), 32 * kFinishingWarps}, launch, blocks,
+  void (*const kernel)(Launch, unsigned, unsigned, More...) = finish_sums_kernel<Finisher, More...>;
+  const int ways = std::clamp(ceil_div(blocks, 32 * kSumsInFlight), 1, kMostFinishingWarps),
+            warps = std::max(ways, kFewestFinishingWarps);
+  start(launch, kernel, {ceil_div(launch.op.shape.c, warps / ways), 32 * warps}, launch, blocks, ways,
         more...);
 }
 

@@ -84,6 +84,12 @@ __device__ inline uint2 load_two_transposed(const void* row) {
   return m;
 }
 
+// Of an 8x8 matrix, as load_four gives them.
+__device__ inline unsigned transposed(unsigned matrix) {
+  TWINFUSE_SM80_ASM("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
 // d[16, 8] += a[16, 16] b[16, 8]. With g = lane / 4 and t = lane % 4, a lane holds pairs that start at
 // a(g, 2t), a(g + 8, 2t), a(g, 2t + 8), a(g + 8, 2t + 8); b(2t, g), b(2t + 8, g); d(g, 2t), d(g + 8, 2t).
 template <class T>

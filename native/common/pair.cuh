@@ -55,4 +55,11 @@ __device__ unsigned narrow_relu(float low, float high) {
   return bits;
 }
 
+// After a ReLU or a ReLU6. Rounding keeps the order of numbers, so the limit can come after it.
+template <class T, bool kAtMostSix>
+__device__ unsigned narrow_clamped(float low, float high) {
+  const unsigned bits = narrow_relu<T>(low, high);
+  return kAtMostSix ? as_bits(__hmin2_nan(as_pair<T>(bits), as_pair<T>(narrow<T>(6, 6)))) : bits;
+}
+
 }  // namespace twinfuse::native

@@ -48,21 +48,21 @@ class PivotedSums {
   unsigned count_ = 0;
 };
 
-// One thread's over many rows, in runs that each have a pivot.
-template <class P>
+// One thread's over many rows, in runs that each have a pivot. The runs add up in Totals, which starts as
+// zeros.
+template <class P, class Totals = double2[P::kSize]>
 class LongSums {
  public:
-  using Totals = double2[P::kSize];
-
   template <int kRows>
   __device__ __forceinline__ void add(const P (&rows)[kRows], int count) {
     run_.add(rows, count);
     if (run_.count() >= kRun) end_run();
   }
 
-  __device__ __forceinline__ const Totals& totals() {
-    end_run();
-    return totals_;
+  __device__ __forceinline__ void total(double2 (&raw)[P::kSize]) const {
+    run_.total(raw);
+#pragma unroll
+    for (int c = 0; c < P::kSize; ++c) raw[c] = {totals_[c].x + raw[c].x, totals_[c].y + raw[c].y};
   }
 
  private:
@@ -71,11 +71,11 @@ class LongSums {
   static constexpr unsigned kRun = 32;
 
   __device__ __forceinline__ void end_run() {
-    Totals raw;
-    run_.total(raw);
+    double2 raw[P::kSize];
+    total(raw);
     run_ = {};
 #pragma unroll
-    for (int c = 0; c < P::kSize; ++c) totals_[c] = {totals_[c].x + raw[c].x, totals_[c].y + raw[c].y};
+    for (int c = 0; c < P::kSize; ++c) totals_[c] = raw[c];
   }
 
   PivotedSums<P> run_;

@@ -30,8 +30,7 @@ class Place {
     return static_cast<uint4*>(__cvta_shared_to_generic(address_ + stage));
   }
 
-  // That many Packs further along the row. The sum of the Packs' numbers, before swizzling, must have no
-  // carry. A row must be aligned to its size.
+  // The Pack of the same row whose number differs in these bits. A row must be aligned to its size.
   __device__ Place beside(unsigned packs) const {
     Place place = *this;
     place.address_ ^= packs * sizeof(uint4);

@@ -6,13 +6,12 @@
 
 namespace twinfuse::native {
 
-// A prologue, on two of this thread's Packs that lie kApart.
-template <class T, int kApart>
+// A prologue, on one or two of this thread's Packs that lie kApart.
+template <class T, int kApart, int kCount = 2>
 __device__ __forceinline__ void normalize(uint4* first, const Pack<float, kVector>& scale,
                                           const Pack<float, kVector>& bias,
                                           const core::ActivationStage& activation,
                                           const bool (&wanted)[2] = {true, true}) {
-  constexpr int kCount = 2;
   using P = Pack<T, kVector>;
   float values[kCount * kVector];
 #pragma unroll
@@ -22,10 +21,16 @@ __device__ __forceinline__ void normalize(uint4* first, const Pack<float, kVecto
     for (int c = 0; c < kVector; ++c) values[i * kVector + c] = fmaf(pack[c], scale[c], bias[c]);
   }
   P results[kCount];
-  if (activation.function == Activation::kRelu) {
+  const auto clamp = [&](auto at_most_six) {
 #pragma unroll
     for (int i = 0; i < kCount * kPairs; ++i)
-      results[i / kPairs].values[i % kPairs] = narrow_relu<T>(values[2 * i], values[2 * i + 1]);
+      results[i / kPairs].values[i % kPairs] =
+          narrow_clamped<T, decltype(at_most_six)::value>(values[2 * i], values[2 * i + 1]);
+  };
+  if (activation.function == Activation::kRelu) {
+    clamp(std::false_type{});
+  } else if (activation.function == Activation::kRelu6) {
+    clamp(std::true_type{});
   } else {
     activate_all(activation, values);
 #pragma unroll
@@ -34,6 +39,21 @@ __device__ __forceinline__ void normalize(uint4* first, const Pack<float, kVecto
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     if (wanted[i]) results[i].store(first, i * kApart);
+  }
+}
+
+// Likewise on an even number of them. Only a ReLU's code is short enough to unroll.
+template <class T, int kApart, int kCount>
+__device__ __forceinline__ void normalize_all(uint4* first, const Pack<float, kVector>& scale,
+                                              const Pack<float, kVector>& bias,
+                                              const core::ActivationStage& activation) {
+  if (activation.function == Activation::kRelu) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2)
+      normalize<T, kApart>(first + i * kApart, scale, bias, {Activation::kRelu});
+  } else {
+#pragma unroll 1
+    for (int i = 0; i < kCount; i += 2) normalize<T, kApart>(first + i * kApart, scale, bias, activation);
   }
 }
 

@@ -45,11 +45,12 @@ Cudnn::Cudnn(const SharedLibrary& library, std::shared_ptr<core::Device> device)
 
 const std::string& Cudnn::nvrtc_problem() const { return nvrtc_for(architecture_).problem; }
 
-// Seen with 9.14 and not with 9.19, at a stride of 4. Other versions and larger strides are untried.
+// In 9.14, but not in 9.19, an sm90 strided dgrad kernel never ends at a stride of 4. Other versions and
+// larger strides are untried.
 bool Cudnn::may_hang(const core::Op& op) const {
   const auto on_axis = [](int stride, int dilation) { return stride >= 4 && std::gcd(stride, dilation) > 1; };
   const core::Geometry& g = op.shape;
-  return minor_version_ < 19 && op.is_convolution() &&
+  return minor_version_ < 19 && op.kind == core::OpKind::kDataGrad &&
          (on_axis(g.stride_h, g.dilation_h) || on_axis(g.stride_w, g.dilation_w));
 }
 

@@ -152,8 +152,8 @@ inline constexpr const char* kSumsVary =
     "deterministic off to fuse them";
 
 inline constexpr const char* kMayHang =
-    "this cuDNN may hang on a stride of 4 or more that shares a factor with the dilation: use cuDNN 9.19 or "
-    "later";
+    "this cuDNN may hang on a data gradient whose stride is 4 or more and shares a factor with the dilation: "
+    "use cuDNN 9.19 or later";
 
 // cuDNN seldom says why it refuses. This is the known rule that the op breaks, with its remedy; or nothing.
 std::string broken_rule(const core::Op& op);

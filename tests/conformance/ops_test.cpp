@@ -1,5 +1,7 @@
 // Every op that a layer can ask for, on every backend, against the Eigen oracle.
+#include <bit>
 #include <regex>
+#include <set>
 
 #include "base/text.hpp"
 #include "compat/select/selector.hpp"
@@ -179,8 +181,8 @@ TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
     EXPECT_TRUE(!bundled || !is_hopper || names.find("; wgmma halo") != std::string::npos)
         << core::describe(op);
     const bool whole_strides = g.h % g.stride_h == 0 && g.w % g.stride_w == 0;
-    const bool in_lines =
-        g.r == 3 && g.dilation_h == 1 && whole_strides && g.c == g.k && g.c <= 16 * g.groups;
+    const bool in_lines = g.r == 3 && g.dilation_h == 1 && whole_strides && g.c == g.k &&
+                          (g.c <= 16 * g.groups || (g.c == 32 * g.groups && g.stride_h == 1));
     EXPECT_TRUE(!required || in_lines == (names.find("; line-buffer") != std::string::npos))
         << core::describe(op);
     const bool linear = g.h * g.w == 1 && op.is_convolution();
@@ -194,8 +196,13 @@ TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
 TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
   const auto platform = compat::open_platform(BackendChoice::kAuto, -1);
   std::string all;
-  for (const auto& [op, names] : admit_each_candidate(platform, specs_of_dense_blocks(dtype())))
+  std::set<std::uint64_t> forward_depths, backward_depths;
+  for (const auto& [op, names] : admit_each_candidate(platform, specs_of_dense_blocks(dtype()))) {
     all += (op.has_slices() ? "sliced " : "") + core::short_name(core::describe(op)) + names + "\n";
+    if (names.find("resident filter") == std::string::npos) continue;
+    if (op.prologue.affine) forward_depths.insert(std::bit_ceil<std::uint64_t>(op.shape.c));
+    if (op.kind == core::OpKind::kDataGrad) backward_depths.insert(std::bit_ceil<std::uint64_t>(op.shape.k));
+  }
   if (std::regex_search(platform.description(), std::regex("sm_7|MAX_ARCH=7"))) return;
   for (const char* op :
        {R"(conv_forward\+stats)", R"(prologue\+conv_forward\+stats>finalize)", R"(conv_forward\+add\+stats)",
@@ -203,6 +210,11 @@ TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
         R"(data_grad\+correction\+bn_sums)", R"(prologue\+weight_grad)", "products", "sliced conv_forward",
         "sliced data_grad", "sliced weight_grad"})
     EXPECT_TRUE(std::regex_search(all, std::regex(core::text("\n", op, ";.*pointwise")))) << op;
+  for (const int depth : {32, 64, 128, 256, 512})
+    EXPECT_TRUE(forward_depths.contains(depth) && backward_depths.contains(depth)) << depth;
+  EXPECT_TRUE(std::regex_search(all, std::regex("\nsliced conv_forward;.*resident filter")));
+  for (const char* block : {"128 of x", "64 of x", "128 of dy"})
+    EXPECT_TRUE(std::regex_search(all, std::regex(core::text("\nprologue.weight_grad;.*", block)))) << block;
   EXPECT_TRUE(std::regex_search(all, std::regex("\ngram_products;.*pointwise Gram")));
   if (!std::regex_search(platform.description(), std::regex("sm_90(?!.*MAX_ARCH)"))) return;
   for (const char* pin : {"wgmma halo",
@@ -281,7 +293,7 @@ TEST_P(StridesAndDilations, CrashNoEngine) {
       const compat::ChoicePtr choice = session.resolve(op, {.own = api, .tune = true});
       for (const CandidateReport& each : choice->all_rejected())
         EXPECT_FALSE(each.backend == compat::kHelper && each.verdict == Verdict::kWrong) << story(*choice);
-      if (!withheld) {
+      if (!withheld || op.kind != core::OpKind::kDataGrad) {
         EXPECT_TRUE(choice->kernel_of(api)) << story(*choice);
         continue;
       }

@@ -112,7 +112,7 @@ TEST_F(Legacy, AnOldCudnnIsNotAskedForWhatMayHangIt) {
       (i < 36 ? op.shape.stride_h : op.shape.stride_w) = stride;
       (i < 36 ? op.shape.dilation_h : op.shape.dilation_w) = dilation;
       SCOPED_TRACE(core::describe(op));
-      const bool hangs = withheld.contains({stride, dilation});
+      const bool hangs = kind == OpKind::kDataGrad && withheld.contains({stride, dilation});
       const core::Offer offer = older->offer(op, false);
       EXPECT_EQ(offer.candidates.empty(), hangs);
       EXPECT_EQ(offer.refusal == gpu::kMayHang, hangs);

@@ -191,6 +191,9 @@ std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
            {"n=700 h=13 w=18 c=16", "relu6", "k=16 r=3 pad=1 groups=2"},
            {"n=5 h=13 w=62 c=16", "relu", "k=16 r=3 pad=1"},
            {"n=40 h=3 w=2 c=16", "silu", "k=16 r=3 pad=1 groups=16"},
+           {"n=150 h=31 w=33 c=32", "relu", "k=32 r=3 pad=1"},
+           {"n=7 h=7 w=16 c=96", "silu", "k=96 r=3 pad=1 groups=3"},
+           {"n=5 h=9 w=5 c=128", "relu6", "k=128 r=3 pad=1 groups=4"},
            {"n=3 h=29 w=26 c=72", "relu", "k=72 r=3 pad=1 stride=2 groups=3"},
            {"n=2 h=11 w=10 c=48", "gelu", "k=48 r=3 pad=2 dilation=2 groups=3"},
            {"n=33 h=14 w=14 c=216", "silu", "k=216 r=3 pad=1 groups=9"},
@@ -243,6 +246,18 @@ std::vector<std::string> specs_of_dense_blocks(DType dtype) {
       "convbn n=300 c=1 h=28 w=28 k=32 r=3 pad=1" + type,
       "convbn n=9 c=3 h=133 w=150 k=80 r=7 stride=2 pad=3 act=relu" + type + "; maxpool r=3 stride=2 pad=1",
       "convbn n=3 c=3 h=32 w=16 k=32 r=3 pad=1 act=relu" + type + "; maxpool r=3 stride=2 pad=1"};
+  // A 1x1 convolution behind a norm, for each depth of a resident filter.
+  for (const auto& [input, act, k] : std::vector<std::array<const char*, 3>>{{"n=7 c=24", "relu", "136"},
+                                                                             {"n=3 c=40", "relu6", "584"},
+                                                                             {"n=5 c=104", "relu", "264"},
+                                                                             {"n=2 c=104", "relu6", "160"},
+                                                                             {"n=3 c=136", "silu", "40"},
+                                                                             {"n=3 c=200", "relu6", "72"},
+                                                                             {"n=29 c=328", "relu", "152"},
+                                                                             {"n=2 c=328", "silu", "72"},
+                                                                             {"n=2 c=56", "relu", "400"}})
+    specs.push_back(core::text("network h=23 w=21 ", input, type, "; batchnorm name=a; activation act=", act,
+                               "; conv name=b r=1 k=", k, "; batchnorm name=c"));
   for (const auto& [input, act, conv] : std::vector<std::array<const char*, 3>>{
            {"n=2 h=37 w=331 c=16", "silu", "k=24 r=3 pad=1"},
            {"n=3 h=20 w=21 c=32", "relu6", "k=32 r=3 pad=2 dilation=2"},

@@ -11,35 +11,54 @@ struct Line {
   float sums[kSlabBundles][2][4];
 };
 
-// The columns are in the order that leaves a thread one half of a Pack in each bundle.
-template <class Taps>
-__device__ __forceinline__ void load_filter(const Work& work, Filter& filter) {
+// The columns are in the order that leaves a thread one half of a Pack in each bundle. It loads pairs of x's
+// channels, which are neighbours in memory, unless a group has only one.
+template <class Taps, class Word>
+__device__ __forceinline__ void load_filter(const Work& work, int meeting, Filter& filter) {
   const Share share(work.layout);
-  constexpr bool kBackward = Taps::kBackward;
-  const auto* const weights = work.launch.args.as<std::uint16_t>(Port::kW);
-  const int lane = threadIdx.x % 32, holder = lane / 8, group = work.layout.group.value();
+  constexpr bool kBackward = Taps::kBackward, kSingle = sizeof(Word) == 2;
+  const Word* const weights = work.launch.args.as<Word>(Port::kW);
+  const unsigned lane = threadIdx.x % 32, pitch = kSingle ? 1 : work.layout.group.value() / 2;
 #pragma unroll
-  for (int i = 0; i < 2 * kSlabBundles; ++i) {
-    const unsigned first = Taps::kFolded ? 0 : share.first_channel(i / 2),
-                   target = first + holder % 2 * 8 + holder / 2 * 4 + i % 2 * 2 + lane / 4 % 2;
+  for (int i = 0; i < 4 * kSlabBundles; ++i) {
+    const unsigned first = Taps::kFolded ? 0 : share.first_channel(i / 4),
+                   column = kBackward ? lane % 4 * 2 : lane / 4,
+                   target = first + column / 2 % 2 * 8 + column / 4 * 4 + i / 2 % 2 * 2 + column % 2,
+                   source = (first ^ meeting * kBundle) + i % 2 * 8 + (kBackward ? lane / 4 : lane % 4 * 2),
+                   k = kBackward ? source : target, second = kSingle ? k % 2 : 0;
+    const int place = filter_index(work, (kBackward ? target : source) + second, k);
+    // Selecting takes fewer instructions than skipping a load.
+    const Word* const from = weights + max(place, 0) / (kSingle ? 1U : 2U);
+    const unsigned factor = pinned(place < 0 ? 0 : 1U << 16 * second);
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const unsigned source = first + lane % 4 * 2 + j / 2 * 8 + j % 2;
-      const int place = filter_index(work, kBackward ? target : source, kBackward ? source : target);
-      const std::uint16_t* weight = weights + place + (kBackward ? (kTaps - 1) * group : 0);
+    for (int tap = 0; tap < kTaps; ++tap) {
+      uint2& words = filter[i / 4][i / 2 % 2][kBackward ? kTaps - 1 - tap : tap];
+      (i % 2 == 0 ? words.x : words.y) = __ldg(from + tap * pitch) * factor;
+    }
+  }
+}
+
+template <class Taps>
+__device__ __forceinline__ void load_filter(const Work& work, int meeting, Filter& filter) {
+  if (Taps::kMeetings == 1 && work.layout.group.value() == 1) {
+    load_filter<Taps, std::uint16_t>(work, meeting, filter);
+  } else {
+    load_filter<Taps, unsigned>(work, meeting, filter);
+  }
+  if constexpr (Taps::kBackward) {
 #pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap, weight += kBackward ? -group : group) {
-        uint2& words = filter[i / 2][i % 2][tap];
-        (j < 2 ? words.x : words.y) |= (place < 0 ? 0U : __ldg(weight)) << j % 2 * 16;
-      }
+    for (int i = 0; i < 2 * kSlabBundles * kTaps; ++i) {
+      uint2& words = filter[i / kTaps / 2][i / kTaps % 2][i % kTaps];
+      words = {transposed(words.x), transposed(words.y)};
     }
   }
 }
 
 // For one plane of the target. The lines are in the order of the window's rows.
 template <class T, class Taps>
-__device__ __forceinline__ void multiply(const Windows<Taps>& source, unsigned stage, const Filter& filter,
-                                         int plane, Line (&lines)[kSize]) {
+__device__ __forceinline__ void multiply(const Windows<Taps>& source, unsigned stage,
+                                         const Filter (&filters)[Taps::kMeetings], int plane,
+                                         Line (&lines)[kSize]) {
 #pragma unroll
   for (int i = 0; i < kSize * kSlabBundles * Taps::kSourceStride; ++i) {
     const int phase = i / (kSize * kSlabBundles), s = i / kSlabBundles % kSize, bundle = i % kSlabBundles;
@@ -50,8 +69,11 @@ __device__ __forceinline__ void multiply(const Windows<Taps>& source, unsigned s
       const Reach down = Taps::down(r);
       if (down.source_phase != phase || down.target_phase != plane / Taps::kTargetStride) continue;
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        multiply_add<T>(lines[down.shift].sums[bundle][half], pixels, filter[bundle][half][r * kSize + s]);
+      for (int j = 0; j < 2 * Taps::kMeetings; ++j) {
+        const int meeting = j / 2, target = bundle ^ meeting, half = j % 2;
+        multiply_add<T>(lines[down.shift].sums[target][half], pixels,
+                        filters[meeting][target][half][r * kSize + s]);
+      }
     }
   }
 }
@@ -75,44 +97,50 @@ __device__ __forceinline__ Pack<T, kVector> gather(const Line& line, int pixel) 
 
 // Takes one plane of the target a line further. `results` are from the line that is then complete.
 template <class T, class Taps>
-__device__ __forceinline__ void advance(const Windows<Taps>& source, unsigned stage, const Filter& filter,
-                                        int plane, Line (&lines)[kSize], Pack<T, kVector> (&results)[2]) {
+__device__ __forceinline__ void advance(const Windows<Taps>& source, unsigned stage,
+                                        const Filter (&filters)[Taps::kMeetings], int plane,
+                                        Line (&lines)[kSize], Pack<T, kVector> (&results)[2]) {
   lines[2] = lines[1];
   lines[1] = lines[0];
   lines[0] = {};
-  multiply<T>(source, stage, filter, plane, lines);
+  multiply<T>(source, stage, filters, plane, lines);
 #pragma unroll
   for (int i = 0; i < 2; ++i) results[i] = gather<T>(lines[2], i);
 }
 
-template <class Taps>
-constexpr int kPlanes = Taps::kSourcePlanes + (Taps::kBackward ? Taps::kTargetPlanes : 0);
+template <class Taps, class Epilogue>
+using OwnStages = Stages<Taps::kSourcePlanes + (Epilogue::kHasOther ? Taps::kTargetPlanes : 0)>;
 
-template <class T, class Taps, class Epilogue>
+template <class T, class Taps, class Epilogue, Before kBefore>
 __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid_constant__ Work work) {
   constexpr bool kBackward = Taps::kBackward;
   constexpr unsigned kLag = kSize - 1;  // The steps before the first result is complete.
+  // Warps that wait for memory drift apart, and then touch the cache lines that they share at different
+  // times.
+  constexpr bool kWaitsForMemory = kBefore == Before::kNothing && Taps::kMeetings == 1;
+  constexpr unsigned kStepsTogether = kBackward ? 8 : 4;
   const core::Args& args = work.launch.args;
   const Place own = own_place();
   Epilogue epilogue(work);
   Cursor<1, Taps::kSourceStride> source(work);
   Cursor<0, Taps::kTargetStride> other(work, kLag), target(work, kLag);
   unsigned copied = 0;
-  auto ring = Stages<kPlanes<Taps>>::ring([&](unsigned stage) {
+  auto ring = OwnStages<Taps, Epilogue>::ring([&](unsigned stage) {
     source.next(copied).copy(args[kBackward ? Port::kDy : Port::kX], own.in(stage));
-    if (epilogue.has_other()) other.next(copied).copy(epilogue.other(), own.in(stage) + kToOther<Taps>);
+    if constexpr (Epilogue::kHasOther)
+      other.next(copied).copy(epilogue.other(), own.in(stage) + kToOther<Taps>);
     ++copied;
   });
-  Prologue<T, Taps::kSourceStride> prologue(work);
+  Prologue<T, Taps::kSourceStride, kBefore> prologue(work);
   const Windows<Taps> windows;
-  Filter filter = {};
-  load_filter<Taps>(work, filter);
+  Filter filters[Taps::kMeetings];
+#pragma unroll
+  for (int i = 0; i < Taps::kMeetings; ++i) load_filter<Taps>(work, i, filters[i]);
   Line planes[Taps::kTargetPlanes][kSize] = {};
 #pragma unroll 1
   for (unsigned step = 0; step < work.layout.steps(); ++step) {
-    const unsigned stage = ring.next([&](unsigned next) {
-      if constexpr (!kBackward) prologue.apply(own.in(next), step);
-    });
+    if (kWaitsForMemory && step % kStepsTogether == kStepsTogether - 1) __syncthreads();
+    const unsigned stage = ring.next([&](unsigned next) { prologue.apply(own.in(next), step); });
     const auto packs = target.next(step);
     // The planes share one copy of a long epilogue.
 #pragma unroll Epilogue::kShort ? Taps::kTargetPlanes : 1
@@ -121,7 +149,7 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
       // Registers need a constant index.
 #pragma unroll
       for (int each = 0; each < Taps::kTargetPlanes; ++each) {
-        if (each == plane) advance(windows, stage, filter, each, planes[each], results);
+        if (each == plane) advance(windows, stage, filters, each, planes[each], results);
       }
       epilogue.finish(packs.exist, own.in(stage) + kToOther<Taps> + plane * kToNextPlane, results);
 #pragma unroll
@@ -134,13 +162,25 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
   epilogue.end();
 }
 
+template <class T, class Taps, class Epilogue, Before kBefore = Before::kNothing>
+void start_one(const Layout& layout, const Launch& launch) {
+  launch_lines(convolution_kernel<T, Taps, Epilogue, kBefore>,
+               OwnStages<Taps, Epilogue>::kAllBytes + (kHasSharedTotals<Taps> ? SharedTotals::kBytes : 0),
+               layout, launch);
+}
+
 template <class T, class Taps>
-auto kernel_for(const core::Op& op) {
+auto starter_for(const core::Op& op) {
   if constexpr (Taps::kBackward) {
-    return only_gates(op) ? convolution_kernel<T, Taps, GradientEpilogue<T, true>>
-                          : convolution_kernel<T, Taps, GradientEpilogue<T, false>>;
+    if (!op.epilogue.bn_sums && !op.epilogue.accumulate) return &start_one<T, Taps, NoEpilogue<T>>;
+    return only_gates(op) ? start_one<T, Taps, GradientEpilogue<T, true>>
+                          : start_one<T, Taps, GradientEpilogue<T, false>>;
   } else {
-    return &convolution_kernel<T, Taps, StatisticsEpilogue<T>>;
+    using Epilogue = StatisticsEpilogue<T, Taps>;
+    if (!op.prologue.affine) return &start_one<T, Taps, Epilogue>;
+    return op.prologue.activation.function == Activation::kRelu
+               ? start_one<T, Taps, Epilogue, Before::kRelu>
+               : start_one<T, Taps, Epilogue, Before::kAnything>;
   }
 }
 
@@ -149,9 +189,9 @@ auto kernel_for(const core::Op& op) {
 void launch_convolution(const Layout& layout, const Launch& launch) {
   const core::Op& op = launch.op;
   const auto start = [&]<class Taps>(Taps) {
-    launch_lines<kPlanes<Taps>>(
-        op.dtype == DType::kF16 ? kernel_for<__half, Taps>(op) : kernel_for<__nv_bfloat16, Taps>(op), layout,
-        launch);
+    const auto own =
+        op.dtype == DType::kF16 ? starter_for<__half, Taps>(op) : starter_for<__nv_bfloat16, Taps>(op);
+    own(layout, launch);
   };
   if (op.kind == core::OpKind::kDataGrad) return with_taps<true>(layout.form, start);
   with_taps<false>(layout.form, start);

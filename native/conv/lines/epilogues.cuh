@@ -1,4 +1,4 @@
-// What a thread does with its two Packs of a finished line, before they are stored. If has_other(), finish()
+// What a thread does with its two Packs of a finished line, before they are stored. With kHasOther, finish()
 // also gets its Packs of the tensor other(). With kShort, each plane of the target has a copy of the code.
 #pragma once
 
@@ -13,35 +13,63 @@ __device__ __forceinline__ void store_sums(const Work& work, const Sums (&sums)[
   const Layout& layout = work.layout;
   const Share share(layout);
   const bool exists = share.piece < layout.pieces && share.pack() < layout.packs;
-  store_warp_sums(sums, exists ? static_cast<double2*>(work.launch.workspace) +
-                                     (share.piece * layout.packs + share.pack()) * kVector
-                               : nullptr);
+  store_warp_sums<32 - kSlabPacks>(sums, exists ? static_cast<double2*>(work.launch.workspace) +
+                                                      (share.piece * layout.packs + share.pack()) * kVector
+                                                : nullptr);
 }
 
-// A forward convolution's, with or without statistics.
 template <class T>
-class StatisticsEpilogue {
+struct NoEpilogue {
+  static constexpr bool kShort = true, kHasOther = false;
+
+  __device__ explicit NoEpilogue(const Work& /*work*/) {}
+  __device__ void finish(const bool (&/*exist*/)[2], const uint4* /*other*/,
+                         Pack<T, kVector> (&/*results*/)[2]) const {}
+  __device__ void end() const {}
+};
+
+// A thread's f64 sums behind the stages, for a kernel whose filter leaves them no registers.
+class SharedTotals {
+ public:
+  static constexpr int kBytes = kVector * gpu::kThreads * sizeof(double2);
+
+  __device__ SharedTotals() {
+#pragma unroll
+    for (int c = 0; c < kVector; ++c) (*this)[c] = {};
+  }
+  __device__ double2& operator[](int c) const {
+    double2* const all = &shared_memory<double2>() + Stages<1>::kAllBytes / sizeof(double2);
+    return all[c * gpu::kThreads + threadIdx.x];
+  }
+};
+
+template <class Taps>
+inline constexpr bool kHasSharedTotals = Taps::kMeetings > 1 && !Taps::kBackward;
+
+// A forward convolution's, with or without statistics.
+template <class T, class Taps>
+class StatisticsEpilogue : public NoEpilogue<T> {
   using P = Pack<T, kVector>;
 
  public:
-  static constexpr bool kShort = true;
-
-  __device__ explicit StatisticsEpilogue(const Work& work) : work_(work) {}
-  __device__ const void* other() const { return nullptr; }
-  __device__ bool has_other() const { return false; }
+  __device__ explicit StatisticsEpilogue(const Work& work) : NoEpilogue<T>(work), work_(work) {}
 
   __device__ __forceinline__ void finish(const bool (&exist)[2], const uint4* /*other*/, P (&results)[2]) {
-    if (work_.launch.op.epilogue.moments != core::Moments::kNone)
-      statistics_.add(results, exist[0] + exist[1]);
+    statistics_.add(results, sums() ? exist[0] + exist[1] : 0);
   }
 
   __device__ __forceinline__ void end() {
-    if (work_.launch.op.epilogue.moments != core::Moments::kNone) store_sums(work_, statistics_.totals());
+    if (!sums()) return;
+    double2 totals[kVector];
+    statistics_.total(totals);
+    store_sums(work_, totals);
   }
 
  private:
+  __device__ bool sums() const { return work_.launch.op.epilogue.moments != core::Moments::kNone; }
+
   const Work& work_;
-  LongSums<P> statistics_;
+  LongSums<P, std::conditional_t<kHasSharedTotals<Taps>, SharedTotals, double2[kVector]>> statistics_;
 };
 
 // A norm's sums behind a ReLU or a ReLU6 need no branch, and so can overlap the next products.
@@ -56,7 +84,7 @@ class GradientEpilogue {
   using P = Pack<T, kVector>;
 
  public:
-  static constexpr bool kShort = kOnlyGates;
+  static constexpr bool kShort = kOnlyGates, kHasOther = true;
 
   __device__ explicit GradientEpilogue(const Work& work)
       : work_(work), mean_(constants(work, Port::kMean)), beta_(constants(work, Port::kBeta)) {
@@ -67,10 +95,8 @@ class GradientEpilogue {
   }
 
   __device__ const void* other() const { return work_.launch.args[sums() ? Port::kX : Port::kDx]; }
-  __device__ bool has_other() const { return sums() || work_.launch.op.epilogue.accumulate; }
 
   __device__ __forceinline__ void finish(const bool (&exist)[2], const uint4* other, P (&results)[2]) {
-    if (!has_other()) return;
     const P others[] = {P::load(other, 0), P::load(other, kHalfLine)};
     if (!sums()) {
 #pragma unroll

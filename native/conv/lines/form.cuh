@@ -15,6 +15,7 @@ struct Reach {
 template <Form kForm, bool kDataGrad>
 struct Taps {
   static constexpr bool kBackward = kDataGrad, kFolded = kForm == Form::kFolded;
+  static constexpr int kMeetings = kForm == Form::kDense ? 2 : 1;  // Meeting m joins bundles b and b ^ m.
   static constexpr int kStride = kForm == Form::kStrided ? 2 : 1;
   static constexpr int kSourceStride = kBackward ? 1 : kStride, kTargetStride = kBackward ? kStride : 1;
   static constexpr int kSourcePlanes = kSourceStride * kSourceStride,
@@ -39,6 +40,7 @@ template <bool kBackward, class Use>
 void with_taps(Form form, const Use& use) {
   if (form == Form::kStrided) return use(Taps<Form::kStrided, kBackward>{});
   if (form == Form::kFolded) return use(Taps<Form::kFolded, kBackward>{});
+  if (form == Form::kDense) return use(Taps<Form::kDense, kBackward>{});
   use(Taps<Form::kPlain, kBackward>{});
 }
 

@@ -1,8 +1,9 @@
-// The line-buffer kernels: 3x3 convolutions with up to 16 channels in a group. Each warp walks down a strip
+// The line-buffer kernels: 3x3 convolutions with up to 32 channels in a group. Each warp walks down a strip
 // of 14 columns and 32 channels, and copies each line of that once.
 //
 // The images are stacked, with one line of padding above each. The source is x, or dy in a data gradient.
-// A bundle is 16 channels, and its filter is block-diagonal. A slab is a warp's two bundles.
+// A bundle is 16 channels, and the filter of smaller groups is block-diagonal. A slab is a warp's two
+// bundles.
 #pragma once
 
 #include "native/common/divisor.hpp"
@@ -19,6 +20,7 @@ enum class Form {
   kPlain,
   kStrided,  // By 2. x counts as four planes of y's size, one for each phase of a row and a column.
   kFolded,   // For 16 channels in all. Two neighbouring pixels count as one, with a bundle each.
+  kDense,    // For groups of 32, in which each bundle also meets the other.
 };
 
 struct Layout {

@@ -15,16 +15,19 @@ std::optional<Form> form_of(const core::Geometry& g) {
                                         g.pad_bottom, g.pad_left,   g.pad_right};
   const bool suits = g.r == kSize && g.s == kSize &&
                      std::ranges::all_of(ones, [](int each) { return each == 1; }) &&
-                     g.stride_h == g.stride_w && g.c == g.k && g.c % kVector == 0 && g.rows() > 0 &&
-                     kBundle % (g.c / g.groups) == 0;
-  if (suits && g.stride_h == 1) return g.c == kBundle && g.w % 2 == 0 ? Form::kFolded : Form::kPlain;
-  if (suits && g.stride_h == 2 && g.h % 2 == 0 && g.w % 2 == 0) return Form::kStrided;
+                     g.stride_h == g.stride_w && g.c == g.k && g.c % kVector == 0 && g.rows() > 0;
+  if (!suits) return std::nullopt;
+  const std::int64_t group = g.c / g.groups;
+  if (group == kSlabBundles * kBundle && g.stride_h == 1) return Form::kDense;
+  if (kBundle % group != 0) return std::nullopt;
+  if (g.stride_h == 1) return g.c == kBundle && g.w % 2 == 0 ? Form::kFolded : Form::kPlain;
+  if (g.stride_h == 2 && g.h % 2 == 0 && g.w % 2 == 0) return Form::kStrided;
   return std::nullopt;
 }
 
 // The shape that the warps walk over.
 core::Geometry plane_of(core::Geometry g, Form form) {
-  if (form != Form::kPlain) g.w /= 2;
+  if (form == Form::kStrided || form == Form::kFolded) g.w /= 2;
   if (form == Form::kStrided) g.h /= 2;
   if (form == Form::kFolded) {
     g.c *= 2;
@@ -86,7 +89,8 @@ Kernels line_buffer_kernels(const core::Op& op, const gpu::Hardware& hardware) {
   // short.
   constexpr int kFewestSummingBlocks = 96;
   const int waves = op.epilogue.bn_sums ? ceil_div(kFewestSummingBlocks, hardware.multiprocessors) : 1,
-            blocks = waves * hardware.multiprocessors;
+            meetings = op.kind == core::OpKind::kWeightGrad && form == lines::Form::kDense ? 2 : 1,
+            blocks = waves * hardware.multiprocessors / meetings;
   // Each strip of each slab needs a warp.
   if (std::int64_t{slabs} * ceil_div(g.w, lines::kStripColumns) > blocks * lines::kWarps) return {};
   // Two slabs make whole cache lines, and leave a weight gradient fewer parts to write.

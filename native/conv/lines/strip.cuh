@@ -17,7 +17,7 @@ inline constexpr int kToNextPlane = kWarps * kLinePacks;
 template <int kPlanes>
 struct Stages {
   static constexpr int kBytes = kPlanes * kToNextPlane * sizeof(uint4),
-                       kCount = std::min(6, gpu::kPortableSharedBytes / kBytes);
+                       kCount = std::min(6, gpu::kPortableSharedBytes / kBytes), kAllBytes = kCount * kBytes;
 
   template <class Copy>
   __device__ static Ring<kCount, Readers::kWarp, Copy> ring(const Copy& copy) {
@@ -34,10 +34,10 @@ struct Work {
   Launch launch;
 };
 
-template <int kPlanes>
-void launch_lines(void (*kernel)(Work), const Layout& layout, const Launch& launch) {
-  constexpr int kBytes = Stages<kPlanes>::kCount * Stages<kPlanes>::kBytes;
-  start_large(launch, kernel, {dim3(layout.blocks_across, layout.blocks_down), gpu::kThreads, kBytes},
+inline void launch_lines(void (*kernel)(Work), int shared_bytes, const Layout& layout, const Launch& launch,
+                         int meetings = 1) {
+  start_large(launch, kernel,
+              {dim3(layout.blocks_across, layout.blocks_down, meetings), gpu::kThreads, shared_bytes},
               Work{layout, launch});
 }
 
@@ -161,8 +161,11 @@ class Cursor {
   unsigned lines_[2];  // That each pixel has.
 };
 
+// What a kernel knows of the prologue when it is compiled.
+enum class Before { kNothing, kRelu, kAnything };
+
 // The op's prologue, if it has one. The padding stays zero.
-template <class T, int kStride>
+template <class T, int kStride, Before kBefore = Before::kAnything>
 class Prologue {
  public:
   __device__ explicit Prologue(const Work& work)
@@ -172,11 +175,14 @@ class Prologue {
         bias_(constants(work, Port::kBias)) {}
 
   __device__ __forceinline__ void apply(uint4* own, unsigned step) {
-    if (!stage_.affine) return;
+    if (kBefore != Before::kRelu && (kBefore == Before::kNothing || !stage_.affine)) return;
     const Packs<kStride> packs = source_.next(step);
 #pragma unroll 1
     for (int plane = 0; plane < kStride * kStride; ++plane)
-      normalize<T, kHalfLine>(own + plane * kToNextPlane, scale_, bias_, stage_.activation, packs.exist);
+      normalize<T, kHalfLine>(
+          own + plane * kToNextPlane, scale_, bias_,
+          kBefore == Before::kRelu ? core::ActivationStage{Activation::kRelu} : stage_.activation,
+          packs.exist);
   }
 
  private:

@@ -1,4 +1,5 @@
-// A warp holds its slab's gradient in registers, and the lines of dy that a line of x meets.
+// A warp holds its slab's gradient in registers, and the lines of dy that a line of x meets. blockIdx.z is
+// the meeting.
 #include "native/conv/lines/strip.cuh"
 
 namespace twinfuse::native::lines {
@@ -32,7 +33,7 @@ template <class Stages>
 __device__ __forceinline__ void store_part(const Work& work, const Gradient& gradient) {
   constexpr int kValues = kSlabBundles * 2 * 4;  // Of a thread, for each tap.
   using Shared = float[kSize][kValues][kWarps][32];
-  static_assert(sizeof(Shared) <= Stages::kCount * Stages::kBytes);
+  static_assert(sizeof(Shared) <= Stages::kAllBytes);
   Shared& shared = shared_memory<Shared>();
   const Layout& layout = work.layout;
   const Share share(layout);
@@ -51,8 +52,8 @@ __device__ __forceinline__ void store_part(const Work& work, const Gradient& gra
     __syncthreads();
     for (int i = warp / apart; i < kValues && part < layout.parts(); i += layout.block_pieces) {
       const unsigned first = share.first_channel(i / 8);
-      const int place =
-          filter_index(work, first + i / 4 % 2 * 8 + lane % 4 * 2 + i % 2, first + i / 2 % 2 * 8 + lane / 4);
+      const int place = filter_index(work, first + i / 4 % 2 * 8 + lane % 4 * 2 + i % 2,
+                                     (first ^ blockIdx.z * kBundle) + i / 2 % 2 * 8 + lane / 4);
       if (place < 0) continue;
       float totals[kSize] = {};
       for (int each = warp % apart; each < kWarps; each += apart) {
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
   });
   Prologue<T, Taps::kSourceStride> prologue(work);
   const Windows<Taps> windows;
-  const Place gradients(line_start() + kToOther<Taps> + in_halves<kSlabPacks>(0));
+  const Place gradients(line_start() + kToOther<Taps> + in_halves<kSlabPacks>(2 * blockIdx.z));
   Gradient gradient = {};
   Line dy[kSize] = {};
 #pragma unroll 1
@@ -99,11 +100,11 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
 }  // namespace
 
 void launch_weight_gradient(const Layout& layout, const Launch& launch) {
-  with_taps<false>(layout.form, [&]<class Taps>(Taps) {
-    launch_lines<Taps::kSourcePlanes + 1>(launch.op.dtype == DType::kF16
-                                              ? weight_gradient_kernel<__half, Taps>
-                                              : weight_gradient_kernel<__nv_bfloat16, Taps>,
-                                          layout, launch);
+  with_taps<false>(layout.form, [&]<class Given>(Given) {
+    using Taps = std::conditional_t<Given::kMeetings == 1, Given, lines::Taps<Form::kPlain, false>>;
+    launch_lines(launch.op.dtype == DType::kF16 ? weight_gradient_kernel<__half, Taps>
+                                                : weight_gradient_kernel<__nv_bfloat16, Taps>,
+                 Stages<Taps::kSourcePlanes + 1>::kAllBytes, layout, launch, Given::kMeetings);
   });
 }
 

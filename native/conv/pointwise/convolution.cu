@@ -9,9 +9,6 @@ namespace {
 constexpr int kRowPacks = kStepLength / kVector, kCopiedRows = kBlockThreads / kRowPacks;
 
 __device__ int first_column(const Convolution& conv) { return blockIdx.x * conv.tile_columns; }
-__device__ int first_row(const Convolution& conv, int tile) {
-  return (conv.reversed ? conv.row_tiles - 1 - tile : tile) * conv.tile_rows;
-}
 
 // A thread's Pack of every 32nd row. The last row stands in for those beyond it, whose results are dropped.
 template <int kFewest, Fetch kFetch>
@@ -36,7 +33,7 @@ class Copier {
  public:
   __device__ Copier(const Convolution& conv, const Place& own) : conv_(conv), own_(own) {
     const unsigned row = threadIdx.x / kRowPacks;
-    row_ = pinned(first_row(conv, blockIdx.y) + row);
+    row_ = pinned(conv.first_row(blockIdx.y) + row);
     filter_row_ = pinned(first_column(conv) + row % 8 / 2 * 8 + row / 8 * 2 + row % 2);
     steps_left_ = (conv.row_tiles - blockIdx.y + conv.row_shares - 1) / conv.row_shares * conv.steps;
     // If each stage always gets the same step, it keeps its part of the filter.
@@ -134,7 +131,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResident)
   Kind<T> epilogue(conv, launch, column / kVector + lane % 4);
 #pragma unroll 1
   for (int tile = blockIdx.y; tile < conv.row_tiles; tile += conv.row_shares) {
-    if (has_columns) epilogue.begin(first_row(conv, tile) + own_row + lane / 4);
+    if (has_columns) epilogue.begin(conv.first_row(tile) + own_row + lane / 4);
     Sums sums = {};
 #pragma unroll 1
     for (int step = 0; step < conv.steps; ++step) {

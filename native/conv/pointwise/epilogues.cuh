@@ -70,7 +70,7 @@ class Epilogue {
   __device__ __forceinline__ void store_sums(const Sums (&sums)[kVector], int summer) const {
     if (!launch_.op.epilogue.bn_sums && launch_.op.epilogue.moments == core::Moments::kNone) return;
     auto* const row = static_cast<double2*>(launch_.workspace) + summer * conv_.columns;
-    store_warp_sums(sums, has_pack_ ? row + pack_ * kVector : nullptr);
+    store_warp_sums<32 - 4>(sums, has_pack_ ? row + pack_ * kVector : nullptr);
   }
 
   const Convolution& conv_;
@@ -106,7 +106,11 @@ class StatisticsEpilogue : public Epilogue<T> {
     statistics_.add(stored, count);
   }
 
-  __device__ __forceinline__ void end(int summer) { this->store_sums(statistics_.totals(), summer); }
+  __device__ __forceinline__ void end(int summer) {
+    double2 sums[kVector];
+    statistics_.total(sums);
+    this->store_sums(sums, summer);
+  }
 
  private:
   LongSums<P> statistics_;

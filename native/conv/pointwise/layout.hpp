@@ -1,4 +1,4 @@
-// 1x1 convolutions on mma.sync and cp.async, from compute capability 8.0 on. Memory bounds them, so a block
+// 1x1 convolutions on mma.sync and cp.async, from compute capability 8.0 on. Unless stated, a block
 // is small, and two share a multiprocessor: one stores while the other multiplies.
 #pragma once
 
@@ -30,19 +30,23 @@ struct Matrix {
 inline constexpr Activation kEpilogueActivations[] = {
     Activation::kNone, Activation::kRelu, Activation::kRelu6, Activation::kSilu, Activation::kHardswish};
 
-// result = [z correction^T +] input filter^T. A data gradient gets its filter transposed first.
+// result = [z correction^T +] input filter^T. A data gradient's filter is transposed first, unless it is
+// Resident.
 struct Convolution {
   static constexpr int kWarpRows = 64, kWarpColumns = 32;
 
   TWINFUSE_PORTABLE int stage_bytes() const { return (tile_rows + tile_columns) * kStepLength * 2; }
-  int summers() const { return row_shares * tile_rows / kWarpRows; }
+  TWINFUSE_PORTABLE int first_row(int tile) const {
+    return (reversed ? row_tiles - 1 - tile : tile) * tile_rows;
+  }
 
   int rows, columns;
   Divisor pixels;               // Of an image.
-  int tile_rows, tile_columns;  // With 1, 2 or 4 warps across.
+  int tile_rows, tile_columns;  // With 1, 2 or 4 warps across, or up to 8 if Resident.
   int row_tiles, column_tiles;
   int row_shares;  // Each block keeps to one tile of columns, and to one share of the tiles of rows.
   int row_step;    // From one of its tiles to the next.
+  int warps_down;  // Of a block. Each has a row of sums in the workspace.
   int correction_steps, steps;  // The second includes the first.
   bool reversed;                // It starts at the last rows, which are still in the L2 cache.
   bool has_small_filter;        // All blocks would queue for it at the same few places in the L2 cache.
@@ -50,13 +54,41 @@ struct Convolution {
   Matrix result, addend, x;
 };
 
+// A Convolution whose filter stays in registers, for an input that is padded to `depth` channels. A stage
+// holds a whole tile, and one block fills a multiprocessor.
+struct Resident {
+  static constexpr int kThreads = 256, kWarpRows = 16, kShallowest = 32, kDeepest = 512;
+
+  constexpr int width() const { return depth <= 128 ? kVector : 4; }  // A thread's channels of the result.
+  constexpr int warp_columns() const { return 8 * width(); }
+  // Two warps then share the terms of each sum, and each finishes half of the rows.
+  constexpr bool is_split() const { return depth == kDeepest; }
+  constexpr int handed_bytes() const { return is_split() ? kThreads * 2 * width() * 4 : 0; }
+  constexpr int tile_rows() const { return depth == 256 ? 64 : 8192 / depth; }
+  constexpr int stage_bytes() const { return tile_rows() * depth * 2; }
+  constexpr int stages() const { return (gpu::kPortableSharedBytes - handed_bytes()) / stage_bytes(); }
+
+  int depth;
+};
+
 // left^T right, where one is dy and the other x. The workspace is as add_partial_products takes it.
 struct Products {
-  static constexpr int kLeft = 128, kRight = 64;  // A block's channels.
-  static constexpr int kStageBytes = (kLeft + kRight) * kStepLength * 2;
+  static constexpr int kWarpLeft = 32, kWarpRight = 64;  // A warp's channels.
 
+  struct Block {
+    constexpr int threads() const { return 32 * left * right / kWarpLeft / kWarpRight; }
+    constexpr int resident() const { return kResident * kBlockThreads / threads(); }
+    constexpr int stage_bytes() const { return (left + right) * kStepLength * 2; }
+    constexpr int stages() const { return gpu::kPortableSharedBytes / resident() / stage_bytes(); }
+
+    int left, right;  // Channels.
+  };
+  static constexpr Block kTall{128, 64}, kFlat{64, 256};  // The second fills a multiprocessor.
+
+  bool is_flat;
   int rows, steps, parts;
   int left_tiles, right_tiles;
+  int left_packs;  // Of each tile. They share the channels evenly.
   bool x_is_left;
   Matrix left, right;
 };
@@ -75,6 +107,7 @@ struct Gram {
 
 void launch_transpose(const Launch& launch, void* filter);
 void launch_convolution(const Convolution& conv, const Launch& launch);
+void launch_resident(Resident shape, const Convolution& conv, const Launch& launch);
 void launch_products(const Products& products, const Launch& launch);
 void launch_gram_matrix(const Gram& gram, const Launch& launch);
 

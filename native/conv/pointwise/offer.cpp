@@ -1,6 +1,8 @@
 #include "native/conv/pointwise/offer.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <optional>
 
 #include "base/text.hpp"
 #include "device/device.hpp"
@@ -43,30 +45,64 @@ int room_for_blocks(int stage_bytes, const gpu::Hardware& hardware) {
   return hardware.multiprocessors * std::min(hardware.resident_blocks(kStages * stage_bytes), kResident);
 }
 
-Convolution lay_out_convolution(const Op& op, int warps_across, const gpu::Hardware& hardware) {
+// With no more than that many blocks, if the columns allow.
+Convolution lay_out_tiles(const Op& op, int tile_rows, int tile_columns, int blocks) {
   const core::Geometry& g = op.shape;
   const bool forward = op.kind == OpKind::kConvForward;
   Convolution conv{.rows = static_cast<int>(g.rows()),
                    .columns = static_cast<int>(forward ? g.k : g.c),
                    .pixels = Divisor(g.h * g.w),
-                   .tile_rows = kWarps / warps_across * Convolution::kWarpRows,
-                   .tile_columns = warps_across * Convolution::kWarpColumns,
+                   .tile_rows = tile_rows,
+                   .tile_columns = tile_columns,
                    .reversed = forward && g.c > g.k};
   conv.row_tiles = ceil_div(conv.rows, conv.tile_rows);
   conv.column_tiles = ceil_div(conv.columns, conv.tile_columns);
-  conv.row_shares =
-      std::clamp(room_for_blocks(conv.stage_bytes(), hardware) / conv.column_tiles, 1, conv.row_tiles);
-  conv.correction_steps = op.epilogue.corrected ? ceil_div(g.c, kStepLength) : 0;
-  conv.steps = conv.correction_steps + ceil_div(forward ? g.c : g.k, kStepLength);
+  conv.row_shares = std::clamp(blocks / conv.column_tiles, 1, conv.row_tiles);
   conv.row_step = (conv.reversed ? -1 : 1) * conv.row_shares * conv.tile_rows;
+  return conv;
+}
+
+int depth_of(const Op& op) {
+  return static_cast<int>(op.kind == OpKind::kConvForward ? op.shape.c : op.shape.k);
+}
+
+Convolution lay_out_convolution(const Op& op, int warps_across, const gpu::Hardware& hardware) {
+  const int warps_down = kWarps / warps_across, rows = warps_down * Convolution::kWarpRows,
+            columns = warps_across * Convolution::kWarpColumns;
+  Convolution conv = lay_out_tiles(
+      op, rows, columns,
+      room_for_blocks(Convolution{.tile_rows = rows, .tile_columns = columns}.stage_bytes(), hardware));
+  conv.warps_down = warps_down;
+  conv.correction_steps = op.epilogue.corrected ? ceil_div(op.shape.c, kStepLength) : 0;
+  conv.steps = conv.correction_steps + ceil_div(depth_of(op), kStepLength);
   conv.has_small_filter = conv.steps * conv.tile_columns * kStepLength <= kSmallFilter;
   return conv;
 }
 
-Kernel convolution_kernel(const Op& op, const Convolution& layout) {
+std::optional<Resident> resident_shape(const Op& op) {
+  using P = core::Prologue;
+  using E = core::Epilogue;
+  const Resident shape{std::max(static_cast<int>(std::bit_ceil(1U * depth_of(op))), Resident::kShallowest)};
+  const bool suits = shape.depth <= Resident::kDeepest &&
+                     core::has_only<&P::affine, &P::activation, &E::moments, &Op::slices>(op);
+  return suits ? std::optional(shape) : std::nullopt;
+}
+
+Convolution lay_out_resident(const Op& op, Resident shape, const gpu::Hardware& hardware) {
+  const int splits = shape.is_split() ? 2 : 1, all = Resident::kThreads / 32 / splits;
+  const int warps = ceil_div(op.kind == OpKind::kConvForward ? op.shape.k : op.shape.c, shape.warp_columns()),
+            across = ceil_div(warps, ceil_div(warps, all));
+  Convolution conv =
+      lay_out_tiles(op, shape.tile_rows(), across * shape.warp_columns(), hardware.multiprocessors);
+  conv.warps_down = splits * std::min(all / across, shape.tile_rows() / Resident::kWarpRows);
+  return conv;
+}
+
+Kernel convolution_kernel(const Op& op, const Convolution& layout, std::optional<Resident> resident = {}) {
+  const int summers = layout.row_shares * layout.warps_down;
   const core::Geometry& g = op.shape;
   const bool forward = op.kind == OpKind::kConvForward;
-  const std::size_t sum_bytes = core::aligned(convolution_sum_bytes(op, layout.summers()));
+  const std::size_t sum_bytes = core::aligned(convolution_sum_bytes(op, summers));
   const auto run = [=](const Launch& launch) {
     const core::Args& args = launch.args;
     const core::Slices& slices = launch.op.slices;
@@ -79,30 +115,36 @@ Kernel convolution_kernel(const Op& op, const Convolution& layout) {
       conv.addend = conv.z;
     } else {
       conv.input = {args[kDy], g.k, slices.dy};
-      conv.filter = {core::advance(launch.workspace, sum_bytes), g.k};
+      conv.filter =
+          resident ? Matrix(args[kW], g.c) : Matrix(core::advance(launch.workspace, sum_bytes), g.k);
       conv.correction = {args[kCorrection], g.c};
       conv.result = {args[kDx], g.c, slices.dx};
       if (launch.op.epilogue.accumulate) conv.addend = conv.result;
       conv.x = {args[kX], g.c, slices.x};
-      launch_transpose(launch, conv.filter.data);
+      if (!resident) launch_transpose(launch, conv.filter.data);
     }
-    launch_convolution(conv, launch);
-    finish_convolution_sums(launch, conv.summers());
+    resident ? launch_resident(*resident, conv, launch) : launch_convolution(conv, launch);
+    finish_convolution_sums(launch, summers);
   };
-  return {core::text("pointwise kernel, ", layout.tile_rows, " x ", layout.tile_columns),
-          sum_bytes + (forward ? 0 : size_of(op.dtype) * g.c * g.k), run};
+  return {core::text("pointwise kernel, ", resident ? "resident filter, " : "", layout.tile_rows, " x ",
+                     layout.tile_columns),
+          sum_bytes + (forward || resident ? 0 : size_of(op.dtype) * g.c * g.k), run};
 }
 
-Kernel products_kernel(const Op& op, const gpu::Hardware& hardware) {
+Kernel products_kernel(const Op& op, bool x_is_left, const gpu::Hardware& hardware) {
   const core::Geometry& g = op.shape;
-  const bool sums = op.kind == OpKind::kProducts, x_is_left = !sums && g.c > g.k;
-  Products layout{.rows = static_cast<int>(g.rows()),
+  const bool is_flat = x_is_left && g.c <= Products::kFlat.left && g.k > Products::kTall.right;
+  const Products::Block block = is_flat ? Products::kFlat : Products::kTall;
+  const bool sums = op.kind == OpKind::kProducts;
+  Products layout{.is_flat = is_flat,
+                  .rows = static_cast<int>(g.rows()),
                   .steps = ceil_div(g.rows(), kStepLength),
-                  .left_tiles = ceil_div(x_is_left ? g.c : g.k, Products::kLeft),
-                  .right_tiles = ceil_div(x_is_left ? g.k : g.c, Products::kRight),
+                  .left_tiles = ceil_div(x_is_left ? g.c : g.k, block.left),
+                  .right_tiles = ceil_div(x_is_left ? g.k : g.c, block.right),
                   .x_is_left = x_is_left};
-  const int room =
-      room_for_blocks(Products::kStageBytes, hardware) / (layout.left_tiles * layout.right_tiles);
+  layout.left_packs = Products::kWarpLeft / kVector *
+                      ceil_div(ceil_div(x_is_left ? g.c : g.k, Products::kWarpLeft), layout.left_tiles);
+  const int room = hardware.multiprocessors * block.resident() / (layout.left_tiles * layout.right_tiles);
   layout.parts = std::max(std::min(room, layout.steps / kFewestSteps), 1);
   const auto run = [=](const Launch& launch) {
     const Matrix x(launch.args[kX], g.c, launch.op.slices.x),
@@ -113,7 +155,9 @@ Kernel products_kernel(const Op& op, const gpu::Hardware& hardware) {
     launch_products(products, launch);
     add_partial_products(launch, products.parts, sums);
   };
-  return {"pointwise products kernel", sizeof(float) * layout.parts * g.k * (g.c + 1), run};
+  return {core::text("pointwise products kernel, ", block.left, x_is_left ? " of x by " : " of dy by ",
+                     block.right),
+          sizeof(float) * layout.parts * g.k * (g.c + 1), run};
 }
 
 Kernel gram_kernel(const Op& op, const gpu::Hardware& hardware) {
@@ -144,8 +188,13 @@ Kernels pointwise_kernels(const core::Op& op, const gpu::Hardware& hardware) {
       (hardware.is_hopper() && g.c * g.k > kMostProductsOnHopper * (g.c + g.k)))
     return {};
   if (op.gram && g.c <= pointwise::Gram::kWide) return {pointwise::gram_kernel(op, hardware)};
-  if (op.kind == core::OpKind::kWeightGrad || op.kind == core::OpKind::kProducts)
-    return {pointwise::products_kernel(op, hardware)};
+  if (op.kind == core::OpKind::kProducts) return {pointwise::products_kernel(op, false, hardware)};
+  if (op.kind == core::OpKind::kWeightGrad) {
+    if (g.c >= g.k) return {pointwise::products_kernel(op, true, hardware)};
+    // Without tuning the first wins. A prologue is cheaper on the left.
+    return {pointwise::products_kernel(op, op.prologue.affine, hardware),
+            pointwise::products_kernel(op, !op.prologue.affine, hardware)};
+  }
   Kernels kernels;
   for (const int warps_across : {4, 2, 1}) {
     const pointwise::Convolution conv = pointwise::lay_out_convolution(op, warps_across, hardware);
@@ -153,6 +202,9 @@ Kernels pointwise_kernels(const core::Op& op, const gpu::Hardware& hardware) {
     if (!too_wide && (warps_across == 4 || conv.column_tiles <= 5))
       kernels.push_back(pointwise::convolution_kernel(op, conv));
   }
+  if (const auto shape = pointwise::resident_shape(op))
+    kernels.push_back(
+        pointwise::convolution_kernel(op, pointwise::lay_out_resident(op, *shape, hardware), shape));
   return kernels;
 }
 

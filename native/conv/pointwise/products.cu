@@ -1,31 +1,68 @@
-// A 1x1 convolution's weight gradient, and kProducts. A warp has 32 channels of the left tensor, and all the
-// block's channels of the right one.
+// A 1x1 convolution's weight gradient, and kProducts. A warp has 32 channels of the left tensor, and 64
+// of the right one.
 #include "native/conv/pointwise/panel.cuh"
 
 namespace twinfuse::native::pointwise {
 namespace {
 
-using Left = Panel<Products::kLeft, kStepLength>;
-using Right = Panel<Products::kRight, kStepLength>;
+template <bool kIsFlat>
+struct Block {
+  static constexpr Products::Block kShape = kIsFlat ? Products::kFlat : Products::kTall;
+  static constexpr int kThreads = kShape.threads(), kResident = kShape.resident(), kStages = kShape.stages(),
+                       kStageBytes = kShape.stage_bytes(), kRight = kShape.right,
+                       kRightWarps = kRight / Products::kWarpRight;
+  using Left = Panel<kShape.left, kStepLength, ForMatrixLoads<kThreads>>;
+  using Right = Panel<kRight, kStepLength, ForMatrixLoads<kThreads>>;
+};
 
-constexpr int kColumnBlocks = Products::kRight / 8;
+constexpr int kColumnBlocks = Products::kWarpRight / 8;
 using Sums = float[2][kColumnBlocks + 1][4];  // The last block multiplies by ones.
 
+// A prologue with a ReLU or a ReLU6, on the left operand. In registers it needs no trip through shared
+// memory.
 template <class T>
+class LeftPrologue {
+ public:
+  __device__ LeftPrologue(const Launch& launch, int first_channel, bool wanted) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int channel = first_channel + 8 * i + threadIdx.x % 32 / 4;
+      if (!wanted || channel >= launch.op.shape.c) continue;
+      scale_[i] = launch.args.as<float>(Port::kScale)[channel];
+      bias_[i] = launch.args.as<float>(Port::kBias)[channel];
+    }
+  }
+
+  // On the warp's first or second 16 channels.
+  template <bool kAtMostSix>
+  __device__ __forceinline__ uint4 apply(uint4 left, int half) const {
+    const auto on = [&](unsigned bits, int i) {
+      const float2 pair = widen<T>(bits);
+      return narrow_clamped<T, kAtMostSix>(fmaf(pair.x, scale_[i], bias_[i]),
+                                           fmaf(pair.y, scale_[i], bias_[i]));
+    };
+    return {on(left.x, 2 * half), on(left.y, 2 * half + 1), on(left.z, 2 * half), on(left.w, 2 * half + 1)};
+  }
+
+ private:
+  float scale_[4] = {}, bias_[4] = {};
+};
+
+template <class T, class Own, bool kWithOnes, class Change>
 __device__ __forceinline__ void multiply(const Place& lefts, const Place& rights, unsigned stage,
-                                         Sums& sums) {
+                                         const Change& change, Sums& sums) {
   const unsigned ones = narrow<T>(1, 1);
 #pragma unroll
   for (int row = 0; row < kStepLength; row += 16) {
     uint4 left[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      left[i] = load_four_transposed(lefts.beside(2 * i).in(stage) + row * Left::kPacks);
-      multiply_add<T>(sums[i][kColumnBlocks], left[i], {ones, ones});
+      left[i] = change(load_four_transposed(lefts.beside(2 * i).in(stage) + row * Own::Left::kPacks), i);
+      if (kWithOnes) multiply_add<T>(sums[i][kColumnBlocks], left[i], {ones, ones});
     }
 #pragma unroll
     for (int j = 0; j < kColumnBlocks; j += 2) {
-      const uint4 right = load_four_transposed(rights.beside(j).in(stage) + row * Right::kPacks);
+      const uint4 right = load_four_transposed(rights.beside(j).in(stage) + row * Own::Right::kPacks);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         multiply_add<T>(sums[i][j], left[i], {right.x, right.y});
@@ -39,6 +76,7 @@ __device__ __forceinline__ void store_part(const Products& products, const Launc
                                            int first_right, int part, const Sums& totals) {
   const int lefts = products.left.packs * kVector, rights = products.right.packs * kVector,
             lane = threadIdx.x % 32;
+  const unsigned left_pitch = products.x_is_left ? 1 : rights, right_pitch = products.x_is_left ? lefts : 1;
   const bool has_sums = launch.op.kind == core::OpKind::kProducts;
   float* const matrix =
       static_cast<float*>(launch.workspace) + std::size_t{1} * part * lefts * (rights + int{has_sums});
@@ -46,30 +84,34 @@ __device__ __forceinline__ void store_part(const Products& products, const Launc
   for (int i = 0; i < 4; ++i) {
     const int left = first_left + 8 * i + lane / 4;
     if (left >= lefts) break;
+    float* const first = matrix + left * left_pitch + (first_right + lane % 4 * 2) * right_pitch;
 #pragma unroll
     for (int j = 0; j < 2 * kColumnBlocks; ++j) {
-      const int right = first_right + j / 2 * 8 + lane % 4 * 2 + j % 2;
-      if (right < rights)
-        matrix[products.x_is_left ? right * lefts + left : left * rights + right] =
-            totals[i / 2][j / 2][i % 2 * 2 + j % 2];
+      if (first_right + j / 2 * 8 < rights)
+        first[(j / 2 * 8 + j % 2) * right_pitch] = totals[i / 2][j / 2][i % 2 * 2 + j % 2];
     }
     if (has_sums && first_right == 0 && lane % 4 == 0)
       matrix[lefts * rights + left] = totals[i / 2][kColumnBlocks][i % 2 * 2];
   }
 }
 
-template <class T>
-__global__ void __launch_bounds__(kBlockThreads, kResident)
+template <class T, class Own>
+__global__ void __launch_bounds__(Own::kThreads, Own::kResident)
     products_kernel(const __grid_constant__ Products products, const __grid_constant__ Launch launch) {
   using Wide = Pack<float, kVector>;
+  using Left = typename Own::Left;
+  using Right = typename Own::Right;
   const int tiles = products.left_tiles * products.right_tiles, tile = blockIdx.x % tiles,
             part = blockIdx.x / tiles;
   const int left_tile = tile % products.left_tiles, right_tile = tile / products.left_tiles;
   // x repeats its last row, since a prologue could turn a zero into an Inf.
-  const Left left(products.left, left_tile, 0, products.x_is_left);
+  const Left left(products.left, left_tile, 0, products.x_is_left, products.left_packs);
   const Right right(products.right, right_tile, Left::kSize, !products.x_is_left);
-  const Place lefts(in_halves<Left::kPacks>(threadIdx.x / 32 * 4)),
-      rights(Left::kSize + in_packs<Right::kPacks>(0));
+  const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0),
+            left_pack = warp / Own::kRightWarps * Products::kWarpLeft / kVector,
+            right_pack = warp % Own::kRightWarps * kColumnBlocks;
+  const Place lefts(in_halves<Left::kPacks>(left_pack)),
+      rights(Left::kSize + in_packs<Right::kPacks>(right_pack));
   int copied = part;
   const auto copy = [&](unsigned stage) {
     if (copied >= products.steps) return;
@@ -77,22 +119,32 @@ __global__ void __launch_bounds__(kBlockThreads, kResident)
     right.copy(stage, copied * kStepLength, products.rows);
     copied += products.parts;
   };
-  Ring<kStages, Readers::kBlock, decltype(copy)> ring(Products::kStageBytes, copy);
+  Ring<Own::kStages, Readers::kBlock, decltype(copy)> ring(Own::kStageBytes, copy);
 
   const int x_pack = products.x_is_left ? left.pack() : right.pack();
-  const bool normalizes = launch.op.prologue.affine && x_pack * kVector < launch.op.shape.c;
+  const Activation function = launch.op.prologue.activation.function;
+  const bool in_registers = products.x_is_left && launch.op.prologue.affine &&
+                            (function == Activation::kRelu || function == Activation::kRelu6);
+  const bool normalizes = launch.op.prologue.affine && !in_registers && x_pack * kVector < launch.op.shape.c;
   const Wide scale = normalizes ? Wide::load(launch.args[Port::kScale], x_pack) : Wide{},
              bias = normalizes ? Wide::load(launch.args[Port::kBias], x_pack) : Wide{};
   const auto apply_prologue = [&](unsigned stage) {
     if (!normalizes) return;
     uint4* const own = products.x_is_left ? left.own(stage) : right.own(stage);
+    constexpr int kAtOnce = Left::kSize > Own::kThreads ? 2 : 1;
 #pragma unroll 1
-    for (int at = 0; at < (products.x_is_left ? Left::kSize : Right::kSize); at += 2 * kBlockThreads)
-      normalize<T, kBlockThreads>(own + at, scale, bias, launch.op.prologue.activation);
+    for (int at = 0; at < (products.x_is_left ? Left::kSize : Right::kSize); at += kAtOnce * Own::kThreads)
+      normalize<T, Own::kThreads, kAtOnce>(own + at, scale, bias, launch.op.prologue.activation);
   };
 
-  const int first_left = left_tile * Products::kLeft + threadIdx.x / 32 * 32;
-  const bool has_channels = first_left < products.left.packs * kVector;
+  const int first_left = (left_tile * products.left_packs + left_pack) * kVector,
+            first_right = right_tile * Own::kRight + right_pack * kVector;
+  const bool has_channels = left_pack < products.left_packs && first_right < products.right.packs * kVector &&
+                            first_left < products.left.packs * kVector;
+  const LeftPrologue<T> left_prologue(launch, first_left, in_registers);
+  const auto same = [](uint4 left, int /*half*/) { return left; };
+  const auto relu = [&](uint4 left, int half) { return left_prologue.template apply<false>(left, half); };
+  const auto relu6 = [&](uint4 left, int half) { return left_prologue.template apply<true>(left, half); };
   Sums totals = {};
 #pragma unroll 1
   for (int step = part; step < products.steps;) {
@@ -100,23 +152,39 @@ __global__ void __launch_bounds__(kBlockThreads, kResident)
 #pragma unroll 1
     for (int i = 0; i < kRowsInRun / kStepLength && step < products.steps; ++i, step += products.parts) {
       const unsigned stage = ring.next(apply_prologue);
-      if (has_channels) multiply<T>(lefts, rights, stage, sums);
+      if (!has_channels) continue;
+      if (in_registers && function == Activation::kRelu) {
+        multiply<T, Own, false>(lefts, rights, stage, relu, sums);
+      } else if (in_registers) {
+        multiply<T, Own, false>(lefts, rights, stage, relu6, sums);
+      } else if (launch.op.kind == core::OpKind::kProducts) {
+        multiply<T, Own, true>(lefts, rights, stage, same, sums);
+      } else {
+        multiply<T, Own, false>(lefts, rights, stage, same, sums);
+      }
     }
 #pragma unroll
     for (int i = 0; i < 8 * (kColumnBlocks + 1); ++i)
       totals[i / 4 % 2][i / 8][i % 4] += sums[i / 4 % 2][i / 8][i % 4];
   }
-  store_part(products, launch, first_left, right_tile * Products::kRight, part, totals);
+  if (has_channels) store_part(products, launch, first_left, first_right, part, totals);
+}
+
+template <class T>
+auto kernel_for(const Products& products) {
+  return products.is_flat ? products_kernel<T, Block<true>> : products_kernel<T, Block<false>>;
 }
 
 }  // namespace
 
 void launch_products(const Products& products, const Launch& launch) {
-  start_large(launch,
-              launch.op.dtype == DType::kF16 ? products_kernel<__half> : products_kernel<__nv_bfloat16>,
-              {products.parts * products.left_tiles * products.right_tiles, kBlockThreads,
-               kStages * Products::kStageBytes},
-              products, launch);
+  const Products::Block block = products.is_flat ? Products::kFlat : Products::kTall;
+  start_large(
+      launch,
+      launch.op.dtype == DType::kF16 ? kernel_for<__half>(products) : kernel_for<__nv_bfloat16>(products),
+      {products.parts * products.left_tiles * products.right_tiles, block.threads(),
+       block.stages() * block.stage_bytes()},
+      products, launch);
 }
 
 }  // namespace twinfuse::native::pointwise
