@@ -28,31 +28,26 @@ struct Squares {
 template <int kChannels>
 using Stage = Panel<kChannels, Gram::stage_rows(kChannels)>;
 
-// `lefts` and `rights` are the team's operands for the first 16 channels.
+// `own` is the team's operand for the first 16 channels.
 template <class T, int kChannels>
-__device__ __forceinline__ void multiply(const Place& lefts, const Place& rights, unsigned stage,
-                                         Squares<kChannels>& squares) {
+__device__ __forceinline__ void multiply(const Place& own, unsigned stage, Squares<kChannels>& squares) {
   using S = Squares<kChannels>;
   const unsigned ones = narrow<T>(1, 1);
 #pragma unroll
   for (int row = 0; row < Gram::kTeamRows; row += 16) {
-    const auto load = [&](const Place& first, int counted) {
-      return load_four_transposed(first.beside(S::place(counted) * kSidePacks).in(stage) +
-                                  row * Stage<kChannels>::kPacks);
-    };
-    // The two operands have their registers in different orders, and a second load is cheaper than moves.
-    const uint4 own[] = {load(lefts, 0), load(lefts, S::kHalf)};
     uint4 x[S::kAcross];
 #pragma unroll
-    for (int i = 0; i < S::kAcross; ++i) x[i] = load(rights, i);
+    for (int i = 0; i < S::kAcross; ++i)
+      x[i] = load_four_transposed(own.beside(S::place(i) * kSidePacks).in(stage) +
+                                  row * Stage<kChannels>::kPacks);
 #pragma unroll
     for (int i = 0; i < S::kCount; ++i) {
-      const uint4 left = own[S::row(i) / S::kHalf], right = x[S::column(i)];
-      multiply_add<T>(squares.sums[i][0], left, {right.x, right.y});
-      multiply_add<T>(squares.sums[i][1], left, {right.z, right.w});
+      const uint4 left = x[S::row(i)], right = x[S::column(i)];
+      multiply_add<T>(squares.sums[i][0], left, {right.x, right.z});
+      multiply_add<T>(squares.sums[i][1], left, {right.y, right.w});
     }
 #pragma unroll
-    for (int i = 0; i < 2; ++i) multiply_add<T>(squares.sums[S::kCount][i], own[i], {ones, ones});
+    for (int i = 0; i < 2; ++i) multiply_add<T>(squares.sums[S::kCount][i], x[i * S::kHalf], {ones, ones});
   }
 }
 
@@ -86,8 +81,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   using S = Squares<kChannels>;
   const Stage<kChannels> panel(gram.x, 0, 0, false);
   constexpr int kPacks = Stage<kChannels>::kPacks;
-  const unsigned team = S::team() * Gram::kTeamRows * kPacks;
-  const Place lefts(team + in_halves<kPacks>(0)), rights(team + in_packs<kPacks>(0));
+  const Place own(S::team() * Gram::kTeamRows * kPacks + in_halves<kPacks>(0));
   int copied = blockIdx.x;
   const auto copy = [&](unsigned stage) {
     if (copied >= gram.steps) return;
@@ -101,7 +95,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     S run;
 #pragma unroll 1
     for (int i = 0; i < kRowsInRun / Gram::kTeamRows && step < gram.steps; ++i, step += gram.blocks)
-      multiply<T>(lefts, rights, ring.next([](unsigned /*stage*/) {}), run);
+      multiply<T>(own, ring.next([](unsigned /*stage*/) {}), run);
 #pragma unroll
     for (int i = 0; i < 8 * (S::kCount + 1); ++i)
       totals.sums[i / 8][i / 4 % 2][i % 4] += run.sums[i / 8][i / 4 % 2][i % 4];
