@@ -175,7 +175,7 @@ class Prologue {
         bias_(constants(work, Port::kBias)) {}
 
   __device__ __forceinline__ void apply(uint4* own, unsigned step) {
-    if (kBefore != Before::kRelu && (kBefore == Before::kNothing || !stage_.affine)) return;
+    if (kBefore == Before::kNothing || (kBefore == Before::kAnything && !stage_.affine)) return;
     const Packs<kStride> packs = source_.next(step);
 #pragma unroll 1
     for (int plane = 0; plane < kStride * kStride; ++plane)

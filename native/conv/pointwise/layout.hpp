@@ -84,6 +84,7 @@ struct Products {
     int left, right;  // Channels.
   };
   static constexpr Block kTall{128, 64}, kFlat{64, 256};  // The second fills a multiprocessor.
+  static constexpr Block block(bool flat) { return flat ? kFlat : kTall; }
 
   bool is_flat;
   int rows, steps, parts;

@@ -45,12 +45,20 @@ int room_for_blocks(int stage_bytes, const gpu::Hardware& hardware) {
   return hardware.multiprocessors * std::min(hardware.resident_blocks(kStages * stage_bytes), kResident);
 }
 
+int depth_of(const Op& op) {
+  return static_cast<int>(op.kind == OpKind::kConvForward ? op.shape.c : op.shape.k);
+}
+
+int columns_of(const Op& op) {
+  return static_cast<int>(op.kind == OpKind::kConvForward ? op.shape.k : op.shape.c);
+}
+
 // With no more than that many blocks, if the columns allow.
 Convolution lay_out_tiles(const Op& op, int tile_rows, int tile_columns, int blocks) {
   const core::Geometry& g = op.shape;
   const bool forward = op.kind == OpKind::kConvForward;
   Convolution conv{.rows = static_cast<int>(g.rows()),
-                   .columns = static_cast<int>(forward ? g.k : g.c),
+                   .columns = columns_of(op),
                    .pixels = Divisor(g.h * g.w),
                    .tile_rows = tile_rows,
                    .tile_columns = tile_columns,
@@ -60,10 +68,6 @@ Convolution lay_out_tiles(const Op& op, int tile_rows, int tile_columns, int blo
   conv.row_shares = std::clamp(blocks / conv.column_tiles, 1, conv.row_tiles);
   conv.row_step = (conv.reversed ? -1 : 1) * conv.row_shares * conv.tile_rows;
   return conv;
-}
-
-int depth_of(const Op& op) {
-  return static_cast<int>(op.kind == OpKind::kConvForward ? op.shape.c : op.shape.k);
 }
 
 Convolution lay_out_convolution(const Op& op, int warps_across, const gpu::Hardware& hardware) {
@@ -90,7 +94,7 @@ std::optional<Resident> resident_shape(const Op& op) {
 
 Convolution lay_out_resident(const Op& op, Resident shape, const gpu::Hardware& hardware) {
   const int splits = shape.is_split() ? 2 : 1, all = Resident::kThreads / 32 / splits;
-  const int warps = ceil_div(op.kind == OpKind::kConvForward ? op.shape.k : op.shape.c, shape.warp_columns()),
+  const int warps = ceil_div(columns_of(op), shape.warp_columns()),
             across = ceil_div(warps, ceil_div(warps, all));
   Convolution conv =
       lay_out_tiles(op, shape.tile_rows(), across * shape.warp_columns(), hardware.multiprocessors);
@@ -134,7 +138,7 @@ Kernel convolution_kernel(const Op& op, const Convolution& layout, std::optional
 Kernel products_kernel(const Op& op, bool x_is_left, const gpu::Hardware& hardware) {
   const core::Geometry& g = op.shape;
   const bool is_flat = x_is_left && g.c <= Products::kFlat.left && g.k > Products::kTall.right;
-  const Products::Block block = is_flat ? Products::kFlat : Products::kTall;
+  const Products::Block block = Products::block(is_flat);
   const bool sums = op.kind == OpKind::kProducts;
   Products layout{.is_flat = is_flat,
                   .rows = static_cast<int>(g.rows()),

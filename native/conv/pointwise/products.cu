@@ -7,7 +7,7 @@ namespace {
 
 template <bool kIsFlat>
 struct Block {
-  static constexpr Products::Block kShape = kIsFlat ? Products::kFlat : Products::kTall;
+  static constexpr Products::Block kShape = Products::block(kIsFlat);
   static constexpr int kThreads = kShape.threads(), kResident = kShape.resident(), kStages = kShape.stages(),
                        kStageBytes = kShape.stage_bytes(), kRight = kShape.right,
                        kRightWarps = kRight / Products::kWarpRight;
@@ -178,7 +178,7 @@ auto kernel_for(const Products& products) {
 }  // namespace
 
 void launch_products(const Products& products, const Launch& launch) {
-  const Products::Block block = products.is_flat ? Products::kFlat : Products::kTall;
+  const Products::Block block = Products::block(products.is_flat);
   start_large(
       launch,
       launch.op.dtype == DType::kF16 ? kernel_for<__half>(products) : kernel_for<__nv_bfloat16>(products),

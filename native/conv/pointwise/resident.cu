@@ -1,5 +1,5 @@
-// A warp keeps its part of the filter in registers, as the left operand. So the input is copied and
-// normalized once, whatever the number of columns. The filter's rows are in the order that leaves a thread
+// A warp keeps its part of the filter in registers, as the left operand. So a block copies and
+// normalizes the input once for all its columns. The filter's rows are in the order that leaves a thread
 // neighbouring channels.
 #include "native/common/channel_sums.cuh"
 #include "native/common/pivoted_sums.cuh"
