@@ -73,9 +73,20 @@ class Ring {
   // The next stage, once all have copied it. Before that, `change(stage)` may change what this thread copied.
   template <class Change>
   __device__ __forceinline__ unsigned next(const Change& change) {
-    const unsigned stage = last_ == (kStages - 1) * stage_bytes_ ? 0 : last_ + stage_bytes_;
+    prepare(change);
+    return take();
+  }
+
+  // The two halves of next(). A warp may prepare a stage before it reads the one that it took last.
+  template <class Change>
+  __device__ __forceinline__ void prepare(const Change& change) const {
+    const unsigned stage = following();
     await_copies<kStages - 2>();
     change(stage);
+  }
+
+  __device__ __forceinline__ unsigned take() {
+    const unsigned stage = following();
     if constexpr (kReaders == Readers::kBlock) {
       __syncthreads();
     } else {
@@ -86,6 +97,10 @@ class Ring {
   }
 
  private:
+  __device__ unsigned following() const {
+    return last_ == (kStages - 1) * stage_bytes_ ? 0 : last_ + stage_bytes_;
+  }
+
   __device__ __forceinline__ void fill() {
     copy_(last_);
     commit_copies();

@@ -197,7 +197,13 @@ TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
   const auto platform = compat::open_platform(BackendChoice::kAuto, -1);
   std::string all;
   std::set<std::uint64_t> forward_depths, backward_depths;
-  for (const auto& [op, names] : admit_each_candidate(platform, specs_of_dense_blocks(dtype()))) {
+  std::vector<std::string> specs = specs_of_dense_blocks(dtype());
+  // These have enough rows for a thread's sums to take several runs.
+  for (const char* wide : {"n=43 c=520; batchnorm name=a; activation act=relu; conv name=b r=1 k=1032; "
+                           "batchnorm name=c; activation act=relu; conv name=d r=1 k=520",
+                           "n=71 c=136; batchnorm name=a; activation act=silu; conv name=b r=1 k=264"})
+    specs.push_back(core::text("network h=23 w=21 dtype=", to_string(dtype()), " ", wide));
+  for (const auto& [op, names] : admit_each_candidate(platform, specs)) {
     all += (op.has_slices() ? "sliced " : "") + core::short_name(core::describe(op)) + names + "\n";
     if (names.find("resident filter") == std::string::npos) continue;
     if (op.prologue.affine) forward_depths.insert(std::bit_ceil<std::uint64_t>(op.shape.c));
@@ -213,7 +219,9 @@ TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
   for (const int depth : {32, 64, 128, 256, 512})
     EXPECT_TRUE(forward_depths.contains(depth) && backward_depths.contains(depth)) << depth;
   EXPECT_TRUE(std::regex_search(all, std::regex("\nsliced conv_forward;.*resident filter")));
-  for (const char* block : {"128 of x", "64 of x", "128 of dy"})
+  EXPECT_TRUE(std::regex_search(all, std::regex(R"(\ndata_grad\S*bn_sums;.*resident filter)")));
+  for (const char* block :
+       {"128 of x by 64", "64 of x by 256", "128 of dy by 64", "128 of x by 256", "128 of dy by 256"})
     EXPECT_TRUE(std::regex_search(all, std::regex(core::text("\nprologue.weight_grad;.*", block)))) << block;
   EXPECT_TRUE(std::regex_search(all, std::regex("\ngram_products;.*pointwise Gram")));
   if (!std::regex_search(platform.description(), std::regex("sm_90(?!.*MAX_ARCH)"))) return;

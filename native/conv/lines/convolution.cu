@@ -11,8 +11,16 @@ struct Line {
   float sums[kSlabBundles][2][4];
 };
 
-// The columns are in the order that leaves a thread one half of a Pack in each bundle. It loads pairs of x's
-// channels, which are neighbours in memory, unless a group has only one.
+// Of a column of the products, within the slab. A thread gets one half of a Pack in each bundle. Where the
+// bundles meet, the order is free, and it gets a whole one.
+template <class Taps>
+__device__ unsigned target_channel(int bundle, int half, unsigned column) {
+  const unsigned pair = half * 2 + column % 2;
+  if (Taps::kMeetings > 1) return column / 2 * kVector + bundle * 4 + pair;
+  return (Taps::kFolded ? 0 : bundle * kBundle) + column / 2 % 2 * kVector + column / 4 * 4 + pair;
+}
+
+// It loads pairs of x's channels, which are neighbours in memory, unless a group has only one.
 template <class Taps, class Word>
 __device__ __forceinline__ void load_filter(const Work& work, int meeting, Filter& filter) {
   const Share share(work.layout);
@@ -23,7 +31,8 @@ __device__ __forceinline__ void load_filter(const Work& work, int meeting, Filte
   for (int i = 0; i < 4 * kSlabBundles; ++i) {
     const unsigned first = Taps::kFolded ? 0 : share.first_channel(i / 4),
                    column = kBackward ? lane % 4 * 2 : lane / 4,
-                   target = first + column / 2 % 2 * 8 + column / 4 * 4 + i / 2 % 2 * 2 + column % 2,
+                   target = (Taps::kFolded ? 0 : share.first_channel(0)) +
+                            target_channel<Taps>(i / 4, i / 2 % 2, column),
                    source = (first ^ meeting * kBundle) + i % 2 * 8 + (kBackward ? lane / 4 : lane % 4 * 2),
                    k = kBackward ? source : target, second = kSingle ? k % 2 : 0;
     const int place = filter_index(work, (kBackward ? target : source) + second, k);
@@ -78,19 +87,23 @@ __device__ __forceinline__ void multiply(const Windows<Taps>& source, unsigned s
   }
 }
 
-// This thread's Pack of its first or second pixel. It swaps halves with the thread two lanes away.
-template <class T>
+// This thread's Pack of its first or second pixel. If it has halves of two, it swaps with the thread two
+// lanes away.
+template <class T, class Taps>
 __device__ __forceinline__ Pack<T, kVector> gather(const Line& line, int pixel) {
-  const bool upper = (threadIdx.x & 2) != 0;
+  [[maybe_unused]] const bool upper = (threadIdx.x & 2) != 0;
   Pack<T, kVector> pack;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const auto pair = [&](int bundle) {
       return narrow<T>(line.sums[bundle][half][2 * pixel], line.sums[bundle][half][2 * pixel + 1]);
     };
-    const unsigned low = pair(0), high = pair(1), theirs = __shfl_xor_sync(~0U, upper ? low : high, 2);
-    pack.values[half] = upper ? theirs : low;
-    pack.values[2 + half] = upper ? high : theirs;
+    unsigned &low = pack.values[half] = pair(0), &high = pack.values[2 + half] = pair(1);
+    if constexpr (Taps::kMeetings == 1) {
+      const unsigned theirs = __shfl_xor_sync(~0U, upper ? low : high, 2);
+      low = upper ? theirs : low;
+      high = upper ? high : theirs;
+    }
   }
   return pack;
 }
@@ -105,7 +118,7 @@ __device__ __forceinline__ void advance(const Windows<Taps>& source, unsigned st
   lines[0] = {};
   multiply<T>(source, stage, filters, plane, lines);
 #pragma unroll
-  for (int i = 0; i < 2; ++i) results[i] = gather<T>(lines[2], i);
+  for (int i = 0; i < 2; ++i) results[i] = gather<T, Taps>(lines[2], i);
 }
 
 template <class Taps, class Epilogue>

@@ -31,8 +31,9 @@ __device__ __forceinline__ void multiply(const Windows<Taps>& x, unsigned stage,
 // different groups are dropped.
 template <class Stages>
 __device__ __forceinline__ void store_part(const Work& work, const Gradient& gradient) {
-  constexpr int kValues = kSlabBundles * 2 * 4;  // Of a thread, for each tap.
-  using Shared = float[kSize][kValues][kWarps][32];
+  using Quad = Pack<float, 4>;
+  constexpr int kQuads = kSlabBundles * 2;  // Of a thread, for each tap.
+  using Shared = Quad[kSize][kQuads][kWarps][32];
   static_assert(sizeof(Shared) <= Stages::kAllBytes);
   Shared& shared = shared_memory<Shared>();
   const Layout& layout = work.layout;
@@ -46,27 +47,45 @@ __device__ __forceinline__ void store_part(const Work& work, const Gradient& gra
   for (int r = 0; r < kSize; ++r) {
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kSize * kValues; ++i)
-      shared[i / kValues][i % kValues][warp][lane] =
-          gradient[r * kSize + i / kValues][i / 8 % 2][i / 4 % 2][i % 4];
+    for (int i = 0; i < kSize * kQuads; ++i)
+      Quad::of(gradient[r * kSize + i / kQuads][i / 2 % 2][i % 2])
+          .store(shared[i / kQuads][i % kQuads][warp], lane);
     __syncthreads();
-    for (int i = warp / apart; i < kValues && part < layout.parts(); i += layout.block_pieces) {
-      const unsigned first = share.first_channel(i / 8);
-      const int place = filter_index(work, first + i / 4 % 2 * 8 + lane % 4 * 2 + i % 2,
-                                     (first ^ blockIdx.z * kBundle) + i / 2 % 2 * 8 + lane / 4);
-      if (place < 0) continue;
-      float totals[kSize] = {};
+#pragma unroll 1
+    for (int i = warp / apart; i < kQuads && part < layout.parts(); i += layout.block_pieces) {
+      Quad totals[kSize] = {};
+#pragma unroll 2
       for (int each = warp % apart; each < kWarps; each += apart) {
 #pragma unroll
-        for (int s = 0; s < kSize; ++s) totals[s] += shared[s][i][each][lane];
+        for (int s = 0; s < kSize; ++s) {
+          const Quad theirs = Quad::load(shared[s][i][each], lane);
+          totals[s] = Quad::of([&](int j) { return totals[s][j] + theirs[j]; });
+        }
       }
+      const unsigned first = share.first_channel(i / 2);
 #pragma unroll
-      for (int s = 0; s < kSize; ++s) to[place + (r * kSize + s) * group] = totals[s];
+      for (int j = 0; j < 4; j += 2) {
+        // A pair of x's channels is in one group, unless a group has only one. Then it is the second for an
+        // odd lane / 4.
+        const unsigned second = group == 1 ? lane / 4 % 2 : 0;
+        const int place = filter_index(work, first + i % 2 * 8 + lane % 4 * 2 + second,
+                                       (first ^ blockIdx.z * kBundle) + 4 * j + lane / 4);
+        if (place < 0) continue;
+#pragma unroll
+        for (int s = 0; s < kSize; ++s) {
+          float* const own = to + place + (r * kSize + s) * group;
+          if (group == 1) {
+            *own = second ? totals[s][j + 1] : totals[s][j];
+          } else {
+            *reinterpret_cast<float2*>(own) = {totals[s][j], totals[s][j + 1]};
+          }
+        }
+      }
     }
   }
 }
 
-template <class T, class Taps>
+template <class T, class Taps, Before kBefore>
 __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __grid_constant__ Work work) {
   using Own = Stages<Taps::kSourcePlanes + 1>;
   const Place own = own_place();
@@ -77,7 +96,7 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
     source.next(copied).copy(work.launch.args[Port::kX], own.in(stage));
     other.next(copied++).copy(work.launch.args[Port::kDy], own.in(stage) + kToOther<Taps>);
   });
-  Prologue<T, Taps::kSourceStride> prologue(work);
+  Prologue<T, Taps::kSourceStride, kBefore> prologue(work);
   const Windows<Taps> windows;
   const Place gradients(line_start() + kToOther<Taps> + in_halves<kSlabPacks>(2 * blockIdx.z));
   Gradient gradient = {};
@@ -97,13 +116,20 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
   store_part<Own>(work, gradient);
 }
 
+template <class T, class Taps>
+auto kernel_for(const core::Prologue& prologue) {
+  return prologue.affine && prologue.activation.function == Activation::kRelu
+             ? weight_gradient_kernel<T, Taps, Before::kRelu>
+             : weight_gradient_kernel<T, Taps, Before::kAnything>;
+}
+
 }  // namespace
 
 void launch_weight_gradient(const Layout& layout, const Launch& launch) {
   with_taps<false>(layout.form, [&]<class Given>(Given) {
     using Taps = std::conditional_t<Given::kMeetings == 1, Given, lines::Taps<Form::kPlain, false>>;
-    launch_lines(launch.op.dtype == DType::kF16 ? weight_gradient_kernel<__half, Taps>
-                                                : weight_gradient_kernel<__nv_bfloat16, Taps>,
+    launch_lines(launch.op.dtype == DType::kF16 ? kernel_for<__half, Taps>(launch.op.prologue)
+                                                : kernel_for<__nv_bfloat16, Taps>(launch.op.prologue),
                  Stages<Taps::kSourcePlanes + 1>::kAllBytes, layout, launch, Given::kMeetings);
   });
 }

@@ -1,32 +1,35 @@
 // x^T x and x's column sums, for few channels. One copy of x serves as both operands. The matrix is cut into
 // squares of 16, and of two squares that mirror each other only one is computed.
+#include "native/conv/partial_products.cuh"
 #include "native/conv/pointwise/panel.cuh"
 
 namespace twinfuse::native::pointwise {
 namespace {
 
-constexpr int kSide = 16, kSidePacks = kSide / kVector;
+constexpr int kSide = Gram::kSide, kSidePacks = kSide / kVector;
+constexpr int kStageBytes = Gram::stage_rows(Gram::kWide) * Gram::kWide * 2,  // The same for kNarrow.
+    kStageCount = gpu::kPortableSharedBytes / kStageBytes;
 
 // A warp has two rows of squares, half the matrix apart. It goes right from the diagonal in each, wrapping
 // around, so all warps do the same work on different channels.
 template <int kChannels>
 struct Squares {
-  static constexpr int kAcross = kChannels / kSide, kHalf = kAcross / 2, kCount = kAcross + 1;
-  static_assert(kHalf * Gram::teams(kChannels) == kWarps);
+  static constexpr int kAcross = kChannels / kSide, kHalf = Gram::team_warps(kChannels),
+                       kCount = Gram::warp_squares(kChannels), kQuads = Gram::part_floats(kChannels) / 4;
 
   // Of the warp's square i, counted from its first channel.
   __device__ static constexpr int row(int i) { return i <= kHalf ? 0 : kHalf; }
   __device__ static constexpr int column(int i) { return i <= kHalf ? i : i - 1; }
 
   __device__ static int team() { return threadIdx.x / 32 / kHalf; }
-  __device__ static int place(int counted) { return (threadIdx.x / 32 % kHalf + counted) % kAcross; }
+  __device__ static int place(unsigned warp, int counted) { return (warp % kHalf + counted) % kAcross; }
 
   // For each square, its left and right half. Then the two rows of squares, times ones.
   float sums[kCount + 1][2][4] = {};
 };
 
 template <int kChannels>
-using Stage = Panel<kChannels, Gram::stage_rows(kChannels)>;
+using Stage = Panel<kChannels, Gram::stage_rows(kChannels), ForMatrixLoads<Gram::kThreads>>;
 
 // `own` is the team's operand for the first 16 channels.
 template <class T, int kChannels>
@@ -38,7 +41,7 @@ __device__ __forceinline__ void multiply(const Place& own, unsigned stage, Squar
     uint4 x[S::kAcross];
 #pragma unroll
     for (int i = 0; i < S::kAcross; ++i)
-      x[i] = load_four_transposed(own.beside(S::place(i) * kSidePacks).in(stage) +
+      x[i] = load_four_transposed(own.beside(S::place(threadIdx.x / 32, i) * kSidePacks).in(stage) +
                                   row * Stage<kChannels>::kPacks);
 #pragma unroll
     for (int i = 0; i < S::kCount; ++i) {
@@ -51,32 +54,61 @@ __device__ __forceinline__ void multiply(const Place& own, unsigned stage, Squar
   }
 }
 
+// Adds up the teams. The part is [half of a square, warp of a team, lane].
 template <int kChannels>
-__device__ __forceinline__ void store_part(const Squares<kChannels>& squares, int channels, void* workspace) {
+__device__ __forceinline__ void store_part(const Squares<kChannels>& squares, void* workspace) {
   using S = Squares<kChannels>;
-  const int lane = threadIdx.x % 32, part = blockIdx.x * Gram::teams(kChannels) + S::team();
-  float* const matrix = static_cast<float*>(workspace) + part * channels * (channels + 1);
+  constexpr int kTeamThreads = 32 * S::kHalf;
+  static_assert(Gram::teams(kChannels) * S::kQuads * sizeof(Quad) <= kStageCount * kStageBytes);
+  Quad* const shared = &shared_memory<Quad>();
+  __syncthreads();
 #pragma unroll
-  for (int i = 0; i < 4 * S::kCount; ++i) {
-    const int square = i / 4, row = S::place(S::row(square)) * kSide + i % 2 * 8 + lane / 4,
-              column = S::place(S::column(square)) * kSide + i / 2 % 2 * 8 + lane % 4 * 2;
-    if (row >= channels || column >= channels) continue;
-    const float* const pair = squares.sums[square][i / 2 % 2] + i % 2 * 2;
-    *reinterpret_cast<float2*>(matrix + row * channels + column) = {pair[0], pair[1]};
-    if (S::row(square) == S::column(square)) continue;
-    matrix[column * channels + row] = pair[0];
-    matrix[(column + 1) * channels + row] = pair[1];
-  }
+  for (int i = 0; i < S::kQuads / kTeamThreads; ++i)
+    Quad::of(squares.sums[i / 2][i % 2])
+        .store(shared, S::team() * S::kQuads + i * kTeamThreads + threadIdx.x % kTeamThreads);
+  __syncthreads();
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int channel = S::place(i / 2 * S::kHalf) * kSide + i % 2 * 8 + lane / 4;
-    if (channel < channels && lane % 4 == 0)
-      matrix[channels * channels + channel] = squares.sums[S::kCount][i / 2][i % 2 * 2];
+  for (int i = 0; i < S::kQuads / Gram::kThreads; ++i) {
+    const unsigned quad = i * Gram::kThreads + threadIdx.x;
+    Quad total = Quad::load(shared, quad);
+#pragma unroll
+    for (int team = 1; team < Gram::teams(kChannels); ++team) {
+      const Quad theirs = Quad::load(shared, team * S::kQuads + quad);
+      total = Quad::of([&](int j) { return total[j] + theirs[j]; });
+    }
+    total.store(workspace, blockIdx.x * S::kQuads + quad);
   }
 }
 
+// Puts a Quad of the added parts into the matrix, on both sides of its diagonal, or into the column sums.
+template <int kChannels>
+struct Mirror {
+  __device__ void write(unsigned quad, const Quad& total) const {
+    using S = Squares<kChannels>;
+    const int lane = quad % 32, warp = quad / 32 % S::kHalf, half = quad / 32 / S::kHalf % 2,
+              square = quad / 64 / S::kHalf;
+    const bool of_ones = square == S::kCount;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row =
+                    S::place(warp, of_ones ? half * S::kHalf : S::row(square)) * kSide + i / 2 * 8 + lane / 4,
+                column = S::place(warp, S::column(square)) * kSide + half * 8 + lane % 4 * 2 + i % 2;
+      if (row >= channels) continue;
+      if (of_ones) {
+        if (sums != nullptr && lane % 4 == 0 && i % 2 == 0) sums[row] = total[i];
+      } else if (column < channels) {
+        matrix[row * channels + column] = total[i];
+        if (S::row(square) != S::column(square)) matrix[column * channels + row] = total[i];
+      }
+    }
+  }
+
+  int channels;
+  float *matrix, *sums;
+};
+
 template <class T, int kChannels>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(Gram::kThreads)
     gram_kernel(const __grid_constant__ Gram gram, void* workspace) {
   using S = Squares<kChannels>;
   const Stage<kChannels> panel(gram.x, 0, 0, false);
@@ -88,7 +120,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     panel.copy(stage, copied * Gram::stage_rows(kChannels), gram.rows);
     copied += gram.blocks;
   };
-  Ring<kStages, Readers::kBlock, decltype(copy)> ring(Gram::kStageBytes, copy);
+  Ring<kStageCount, Readers::kBlock, decltype(copy)> ring(kStageBytes, copy);
   S totals;
 #pragma unroll 1
   for (int step = blockIdx.x; step < gram.steps;) {
@@ -100,20 +132,25 @@ __global__ void __launch_bounds__(kBlockThreads)
     for (int i = 0; i < 8 * (S::kCount + 1); ++i)
       totals.sums[i / 8][i / 4 % 2][i % 4] += run.sums[i / 8][i / 4 % 2][i % 4];
   }
-  store_part(totals, gram.x.packs * kVector, workspace);
+  store_part(totals, workspace);
 }
 
-template <class T>
-auto kernel_for(const Gram& gram) {
-  return gram.width == Gram::kNarrow ? gram_kernel<T, Gram::kNarrow> : gram_kernel<T, Gram::kWide>;
+template <int kChannels>
+void start_gram(const Gram& gram, const Launch& launch) {
+  start_large(
+      launch,
+      launch.op.dtype == DType::kF16 ? gram_kernel<__half, kChannels> : gram_kernel<__nv_bfloat16, kChannels>,
+      {gram.blocks, Gram::kThreads, kStageCount * kStageBytes}, gram, launch.workspace);
+  add_parts(launch, gram.blocks, Squares<kChannels>::kQuads,
+            Mirror<kChannels>{gram.x.packs * kVector, launch.args.as<float>(Port::kProducts),
+                              launch.args.as<float>(Port::kSums)});
 }
 
 }  // namespace
 
 void launch_gram_matrix(const Gram& gram, const Launch& launch) {
-  start_large(launch,
-              launch.op.dtype == DType::kF16 ? kernel_for<__half>(gram) : kernel_for<__nv_bfloat16>(gram),
-              {gram.blocks, kBlockThreads, kStages * Gram::kStageBytes}, gram, launch.workspace);
+  gram.width == Gram::kNarrow ? start_gram<Gram::kNarrow>(gram, launch)
+                              : start_gram<Gram::kWide>(gram, launch);
 }
 
 }  // namespace twinfuse::native::pointwise

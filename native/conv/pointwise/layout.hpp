@@ -57,7 +57,7 @@ struct Convolution {
 // A Convolution whose filter stays in registers, for an input that is padded to `depth` channels. A stage
 // holds a whole tile, and one block fills a multiprocessor.
 struct Resident {
-  static constexpr int kThreads = 256, kWarpRows = 16, kShallowest = 32, kDeepest = 512;
+  static constexpr int kThreads = 256, kWarpRows = 16, kShallowest = 32, kDeepest = 512, kGatedColumns = 128;
 
   constexpr int width() const { return depth <= 128 ? kVector : 4; }  // A thread's channels of the result.
   constexpr int warp_columns() const { return 8 * width(); }
@@ -65,28 +65,32 @@ struct Resident {
   constexpr bool is_split() const { return depth == kDeepest; }
   constexpr int handed_bytes() const { return is_split() ? kThreads * 2 * width() * 4 : 0; }
   constexpr int tile_rows() const { return depth == 256 ? 64 : 8192 / depth; }
-  constexpr int stage_bytes() const { return tile_rows() * depth * 2; }
+  constexpr int stage_bytes() const { return tile_rows() * (depth + (gates ? kGatedColumns : 0)) * 2; }
   constexpr int stages() const { return (gpu::kPortableSharedBytes - handed_bytes()) / stage_bytes(); }
 
   int depth;
+  bool gates;  // A data gradient with a norm's sums, at kDeepest. A stage then also holds the tile of x.
 };
 
 // left^T right, where one is dy and the other x. The workspace is as add_partial_products takes it.
 struct Products {
-  static constexpr int kWarpLeft = 32, kWarpRight = 64;  // A warp's channels.
+  static constexpr int kWarpRight = 64;  // A warp's channels.
 
   struct Block {
-    constexpr int threads() const { return 32 * left * right / kWarpLeft / kWarpRight; }
+    constexpr int threads() const { return 32 * left * right / warp_left / kWarpRight; }
     constexpr int resident() const { return kResident * kBlockThreads / threads(); }
     constexpr int stage_bytes() const { return (left + right) * kStepLength * 2; }
     constexpr int stages() const { return gpu::kPortableSharedBytes / resident() / stage_bytes(); }
 
-    int left, right;  // Channels.
+    int left, right, warp_left;  // Channels.
   };
-  static constexpr Block kTall{128, 64}, kFlat{64, 256};  // The second fills a multiprocessor.
-  static constexpr Block block(bool flat) { return flat ? kFlat : kTall; }
+  // All but the first fill a multiprocessor. The last is for weight gradients alone.
+  enum Shape { kTall, kFlat, kLarge };
+  static constexpr Block block(Shape shape) {
+    return shape == kTall ? Block{128, 64, 32} : shape == kFlat ? Block{64, 256, 32} : Block{128, 256, 64};
+  }
 
-  bool is_flat;
+  Shape shape;
   int rows, steps, parts;
   int left_tiles, right_tiles;
   int left_packs;  // Of each tile. They share the channels evenly.
@@ -94,12 +98,18 @@ struct Products {
   Matrix left, right;
 };
 
-// x^T x, with the same workspace. A team of warps has all channels of some rows, and makes a part of its own.
+// x^T x. A team of warps has all channels of some rows. One block fills a multiprocessor, and makes a part.
 struct Gram {
   static constexpr int kNarrow = 64, kWide = 128;  // The widths that the channels are padded to.
-  static constexpr int kTeamRows = 64, kStageBytes = kWide * kTeamRows * 2;
+  static constexpr int kThreads = 256, kTeamRows = 32, kSide = 16;
 
-  TWINFUSE_PORTABLE static constexpr int teams(int width) { return kWide / width; }
+  // A warp has two rows of squares, and in them one square of each two that mirror each other.
+  TWINFUSE_PORTABLE static constexpr int team_warps(int width) { return width / kSide / 2; }
+  TWINFUSE_PORTABLE static constexpr int warp_squares(int width) { return width / kSide + 1; }
+  TWINFUSE_PORTABLE static constexpr int part_floats(int width) {  // The column sums take one more square.
+    return team_warps(width) * (warp_squares(width) + 1) * kSide * kSide;
+  }
+  TWINFUSE_PORTABLE static constexpr int teams(int width) { return kThreads / 32 / team_warps(width); }
   TWINFUSE_PORTABLE static constexpr int stage_rows(int width) { return teams(width) * kTeamRows; }
 
   int width, rows, steps, blocks;
@@ -110,6 +120,6 @@ void launch_transpose(const Launch& launch, void* filter);
 void launch_convolution(const Convolution& conv, const Launch& launch);
 void launch_resident(Resident shape, const Convolution& conv, const Launch& launch);
 void launch_products(const Products& products, const Launch& launch);
-void launch_gram_matrix(const Gram& gram, const Launch& launch);
+void launch_gram_matrix(const Gram& gram, const Launch& launch);  // Also adds up the parts.
 
 }  // namespace twinfuse::native::pointwise

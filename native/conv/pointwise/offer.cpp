@@ -86,9 +86,13 @@ Convolution lay_out_convolution(const Op& op, int warps_across, const gpu::Hardw
 std::optional<Resident> resident_shape(const Op& op) {
   using P = core::Prologue;
   using E = core::Epilogue;
-  const Resident shape{std::max(static_cast<int>(std::bit_ceil(1U * depth_of(op))), Resident::kShallowest)};
-  const bool suits = shape.depth <= Resident::kDeepest &&
-                     core::has_only<&P::affine, &P::activation, &E::moments, &Op::slices>(op);
+  const Resident shape{std::max(static_cast<int>(std::bit_ceil(1U * depth_of(op))), Resident::kShallowest),
+                       op.epilogue.bn_sums};
+  const bool suits = shape.gates
+                         ? shape.depth == Resident::kDeepest && op.gate() == Gate::kRecompute &&
+                               core::has_only<&E::activation, &E::bn_sums, &Op::slices>(op)
+                         : shape.depth <= Resident::kDeepest &&
+                               core::has_only<&P::affine, &P::activation, &E::moments, &Op::slices>(op);
   return suits ? std::optional(shape) : std::nullopt;
 }
 
@@ -135,19 +139,18 @@ Kernel convolution_kernel(const Op& op, const Convolution& layout, std::optional
           sum_bytes + (forward || resident ? 0 : size_of(op.dtype) * g.c * g.k), run};
 }
 
-Kernel products_kernel(const Op& op, bool x_is_left, const gpu::Hardware& hardware) {
+Kernel products_kernel(const Op& op, Products::Shape shape, bool x_is_left, const gpu::Hardware& hardware) {
   const core::Geometry& g = op.shape;
-  const bool is_flat = x_is_left && g.c <= Products::kFlat.left && g.k > Products::kTall.right;
-  const Products::Block block = Products::block(is_flat);
+  const Products::Block block = Products::block(shape);
   const bool sums = op.kind == OpKind::kProducts;
-  Products layout{.is_flat = is_flat,
+  Products layout{.shape = shape,
                   .rows = static_cast<int>(g.rows()),
                   .steps = ceil_div(g.rows(), kStepLength),
                   .left_tiles = ceil_div(x_is_left ? g.c : g.k, block.left),
                   .right_tiles = ceil_div(x_is_left ? g.k : g.c, block.right),
                   .x_is_left = x_is_left};
-  layout.left_packs = Products::kWarpLeft / kVector *
-                      ceil_div(ceil_div(x_is_left ? g.c : g.k, Products::kWarpLeft), layout.left_tiles);
+  layout.left_packs = block.warp_left / kVector *
+                      ceil_div(ceil_div(x_is_left ? g.c : g.k, block.warp_left), layout.left_tiles);
   const int room = hardware.multiprocessors * block.resident() / (layout.left_tiles * layout.right_tiles);
   layout.parts = std::max(std::min(room, layout.steps / kFewestSteps), 1);
   const auto run = [=](const Launch& launch) {
@@ -164,20 +167,33 @@ Kernel products_kernel(const Op& op, bool x_is_left, const gpu::Hardware& hardwa
           sizeof(float) * layout.parts * g.k * (g.c + 1), run};
 }
 
+Kernels weight_gradient_kernels(const Op& op, const gpu::Hardware& hardware) {
+  constexpr Products::Block kFlat = Products::block(Products::kFlat),
+                            kLarge = Products::block(Products::kLarge);
+  const core::Geometry& g = op.shape;
+  const bool is_flat = g.c <= kFlat.left && g.k > Products::kWarpRight;
+  Kernels kernels{products_kernel(op, is_flat ? Products::kFlat : Products::kTall, true, hardware)};
+  // Without tuning the first wins. A prologue is cheaper on the left.
+  if (g.c < g.k)
+    kernels.insert(op.prologue.affine ? kernels.end() : kernels.begin(),
+                   products_kernel(op, Products::kTall, false, hardware));
+  if (2 * std::min(g.c, g.k) > kLarge.left && 2 * std::max(g.c, g.k) > kLarge.right)
+    kernels.push_back(products_kernel(op, Products::kLarge, g.c <= g.k, hardware));
+  return kernels;
+}
+
 Kernel gram_kernel(const Op& op, const gpu::Hardware& hardware) {
   const core::Geometry& g = op.shape;
   Gram layout{.width = g.c <= Gram::kNarrow ? Gram::kNarrow : Gram::kWide,
               .rows = static_cast<int>(g.rows())};
   layout.steps = ceil_div(g.rows(), Gram::stage_rows(layout.width));
   layout.blocks = std::clamp(layout.steps / kFewestSteps, 1, hardware.multiprocessors);
-  const int parts = layout.blocks * Gram::teams(layout.width);
   const auto run = [=](const Launch& launch) {
     Gram gram = layout;
     gram.x = {launch.args[kX], g.c, launch.op.slices.x};
     launch_gram_matrix(gram, launch);
-    add_partial_products(launch, parts, true);
   };
-  return {"pointwise Gram kernel", sizeof(float) * parts * g.c * (g.c + 1), run};
+  return {"pointwise Gram kernel", sizeof(float) * layout.blocks * Gram::part_floats(layout.width), run};
 }
 
 }  // namespace
@@ -192,13 +208,9 @@ Kernels pointwise_kernels(const core::Op& op, const gpu::Hardware& hardware) {
       (hardware.is_hopper() && g.c * g.k > kMostProductsOnHopper * (g.c + g.k)))
     return {};
   if (op.gram && g.c <= pointwise::Gram::kWide) return {pointwise::gram_kernel(op, hardware)};
-  if (op.kind == core::OpKind::kProducts) return {pointwise::products_kernel(op, false, hardware)};
-  if (op.kind == core::OpKind::kWeightGrad) {
-    if (g.c >= g.k) return {pointwise::products_kernel(op, true, hardware)};
-    // Without tuning the first wins. A prologue is cheaper on the left.
-    return {pointwise::products_kernel(op, op.prologue.affine, hardware),
-            pointwise::products_kernel(op, !op.prologue.affine, hardware)};
-  }
+  if (op.kind == core::OpKind::kProducts)
+    return {pointwise::products_kernel(op, pointwise::Products::kTall, false, hardware)};
+  if (op.kind == core::OpKind::kWeightGrad) return pointwise::weight_gradient_kernels(op, hardware);
   Kernels kernels;
   for (const int warps_across : {4, 2, 1}) {
     const pointwise::Convolution conv = pointwise::lay_out_convolution(op, warps_across, hardware);

@@ -20,9 +20,9 @@ struct ForPackLoads {
 
 // What a thread has: kWidth channels of the result, in kRows of each 16 rows. Its warp sums kOwnPacks of a
 // row.
-template <int kDepth>
+template <int kDepth, bool kGates>
 struct Part {
-  static constexpr Resident kShape{kDepth};
+  static constexpr Resident kShape{kDepth, kGates};
   static constexpr int kWidth = kShape.width(), kSplits = kShape.is_split() ? 2 : 1, kRows = 4 / kSplits,
                        kOwnPacks = kDepth / kVector / kSplits, kWarpColumns = kShape.warp_columns(),
                        kTileRows = kShape.tile_rows(), kStageCount = kShape.stages(),
@@ -31,6 +31,7 @@ struct Part {
       kWidth < kVector || kDepth < 128;  // For a prologue's constants, in registers.
 
   using Input = Panel<kDepth, kTileRows, ForPackLoads>;
+  using X = Panel<Resident::kGatedColumns, kTileRows, ForMatrixLoads<Resident::kThreads>>;
   using Sums = float[2][kWidth / 2][4];  // For each eight rows and two channels.
   using Filter = uint4[kOwnPacks / 2][kWidth / 2];
 };
@@ -129,7 +130,7 @@ class Results {
         rows_(pinned(column < conv.columns ? conv.rows : 0)),
         sums_(launch.op.epilogue.moments != core::Moments::kNone) {}
 
-  __device__ __forceinline__ void add(int first_row, const typename Own::Sums& sums) {
+  __device__ __forceinline__ void add(int first_row, unsigned /*stage*/, const typename Own::Sums& sums) {
     P packs[Own::kRows];
 #pragma unroll
     for (int i = 0; i < Own::kRows; ++i)
@@ -173,34 +174,121 @@ class Results {
   LongSums<P> statistics_;
 };
 
-template <class T, int kDepth>
+// In the place of Results: an activation's derivative and a norm's gradient sums.
+template <class T, class Own>
+class GatedResults {
+  static constexpr int kWidth = Own::kWidth, kRows = Own::kRows;
+  static_assert(Own::kTileRows == Resident::kWarpRows && kRows == 2);
+  using P = Pack<T, kWidth>;
+  using Wide = Pack<float, kWidth>;
+
+ public:
+  __device__ GatedResults(const Convolution& conv, const Launch& launch, int column)
+      : conv_(conv),
+        launch_(launch),
+        pack_(min(column, conv.columns - kWidth) / kWidth),
+        rows_(pinned(column < conv.columns ? conv.rows : 0)) {
+    const Wide gamma = constants(Port::kGamma), invstd = constants(Port::kInvStd);
+    scale_ = Wide::of([&](int c) { return gamma[c] * invstd[c]; });
+  }
+
+  __device__ __forceinline__ void add(int first_row, unsigned stage, const typename Own::Sums& sums) {
+    const unsigned column = pack_ * kWidth - blockIdx.x * conv_.tile_columns;
+    P x[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const unsigned pack = stage / sizeof(uint4) + Own::Input::kSize +
+                            swizzled<Own::X::kPacks>((first_row + i) % 16U, column / kVector);
+      x[i] = P::load(&shared_memory<uint4>() + pack, column / kWidth % 2);
+    }
+    float centred[kRows * kWidth], u[kRows * kWidth], gradients[kRows * kWidth];
+#pragma unroll
+    for (int i = 0; i < kRows * kWidth; ++i) {
+      const int row = i / kWidth, c = i % kWidth;
+      centred[i] = x[row][c] - mean_[c];
+      u[i] = fmaf(centred[i], scale_[c], beta_[c]);
+      gradients[i] = sums[0][c / 2][c % 2 * 2 + row];
+    }
+    const core::ActivationStage& activation = launch_.op.epilogue.activation;
+    if (activation.function == Activation::kRelu) {  // The usual case is spared a table of jumps.
+      chain_all({Activation::kRelu}, u, 0, gradients);
+    } else {
+      chain_all(activation, u, 0, gradients);
+    }
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      if (first_row + i >= rows_) break;
+      const P stored = P::of([&](int c) { return gradients[i * kWidth + c]; });
+      stored.store(conv_.result.data, conv_.result.at(first_row + i, 0) * (kVector / kWidth) + pack_);
+#pragma unroll
+      for (int c = 0; c < kWidth; ++c)
+        run_[c] = {run_[c].x + stored[c], fmaf(stored[c], centred[i * kWidth + c], run_[c].y)};
+    }
+    if (++tiles_ % kTilesInRun == 0) end_run();
+  }
+
+  __device__ __forceinline__ void end(double2* to) {
+    end_run();
+    store_warp_sums<3>(totals_, rows_ > 0 ? to : nullptr);
+  }
+
+ private:
+  static constexpr unsigned kTilesInRun = 32;  // They are summed in f32.
+
+  __device__ Wide constants(Port port) const {
+    return launch_.args[port] != nullptr ? Wide::load(launch_.args[port], pack_) : Wide{};
+  }
+
+  __device__ __forceinline__ void end_run() {
+#pragma unroll
+    for (int c = 0; c < kWidth; ++c) {
+      totals_[c] = {totals_[c].x + run_[c].x, totals_[c].y + run_[c].y};
+      run_[c] = {};
+    }
+  }
+
+  const Convolution& conv_;
+  const Launch& launch_;
+  int pack_, rows_;
+  unsigned tiles_ = 0;
+  Wide mean_ = constants(Port::kMean), beta_ = constants(Port::kBeta), scale_;
+  float2 run_[kWidth] = {};
+  double2 totals_[kWidth] = {};
+};
+
+template <class T, int kDepth, bool kGates = false>
 __global__ void __launch_bounds__(Resident::kThreads)
     resident_kernel(const __grid_constant__ Convolution conv, const __grid_constant__ Launch launch) {
-  using Own = Part<kDepth>;
+  using Own = Part<kDepth, kGates>;
   using Input = typename Own::Input;
   const Input panel(conv.input, 0, 0, true);
+  const typename Own::X x(conv.x, blockIdx.x, Input::kSize, false, conv.tile_columns / kVector);
   int copied = blockIdx.y;
   const auto copy = [&](unsigned stage) {
     if (copied >= conv.row_tiles) return;
     panel.copy(stage, conv.first_row(copied), conv.rows);
+    if constexpr (kGates) x.copy(stage, conv.first_row(copied), conv.rows);
     copied += conv.row_shares;
   };
   Ring<Own::kStageCount, Readers::kBlock, decltype(copy)> ring(Own::kStageBytes, copy);
   using Wide = Pack<float, kVector>;
-  const bool normalizes = launch.op.prologue.affine && panel.pack() < conv.input.packs;
+  const bool normalizes = !kGates && launch.op.prologue.affine && panel.pack() < conv.input.packs;
   const auto load = [&](Port port) {
     return normalizes ? Wide::load(launch.args[port], panel.pack()) : Wide{};
   };
   const Wide scale = load(Port::kScale), bias = load(Port::kBias);
-  const auto apply_prologue = [&](unsigned stage) {
+  const auto apply_prologue = [&](unsigned stage, const core::ActivationStage& activation) {
     if (!normalizes) return;
     normalize_all<T, Resident::kThreads, Input::kSize / Resident::kThreads>(
         panel.own(stage), Own::kHasRoom ? scale : load(Port::kScale),
-        Own::kHasRoom ? bias : load(Port::kBias), launch.op.prologue.activation);
+        Own::kHasRoom ? bias : load(Port::kBias), activation);
   };
 
-  const int across = conv.tile_columns / Own::kWarpColumns, warp = __shfl_sync(~0U, threadIdx.x / 32, 0),
-            lane = threadIdx.x % 32, down = warp / across;
+  const int in_block = __shfl_sync(~0U, threadIdx.x / 32, 0);
+  // Two warps that join their sums wait for each other, so both should be early with the prologue, or both
+  // late.
+  const int warp = Own::kSplits > 1 ? in_block % 2 * kSchedulers + in_block / 2 : in_block;
+  const int across = conv.tile_columns / Own::kWarpColumns, lane = threadIdx.x % 32, down = warp / across;
   const int first_column = blockIdx.x * conv.tile_columns + warp % across * Own::kWarpColumns,
             column = first_column + lane / 4 * Own::kWidth;
   const bool has_work = down < conv.warps_down && first_column < conv.columns;
@@ -212,19 +300,22 @@ __global__ void __launch_bounds__(Resident::kThreads)
     return Place(ForPackLoads::place<Input::kPacks>(8 * i + lane / 4, first_pack));
   };
   const Place inputs[] = {eight(split), eight(1 - split)};
-  Results<T, Own> results(conv, launch, column);
-  const int row_step = pinned(conv.warps_down / Own::kSplits * Resident::kWarpRows);
+  std::conditional_t<kGates, GatedResults<T, Own>, Results<T, Own>> results(conv, launch, column);
+  StaggeredPrologue prologue(ring, launch.op.prologue, !kGates, apply_prologue);
+  // A split tile has only 16 rows.
+  const int start = Own::kSplits > 1 ? 0 : down * Resident::kWarpRows,
+            row_step = Own::kSplits > 1 ? Own::kTileRows : pinned(conv.warps_down * Resident::kWarpRows);
 #pragma unroll 1
   for (int tile = blockIdx.y; tile < conv.row_tiles; tile += conv.row_shares) {
-    const unsigned stage = ring.next(apply_prologue);
+    const unsigned stage = prologue.next();
     if (!has_work) continue;
     const int first_row = conv.first_row(tile) + 8 * split + lane % 4 * 2;
 #pragma unroll 1
-    for (int row = down / Own::kSplits * Resident::kWarpRows; row < Own::kTileRows; row += row_step) {
+    for (int row = start; row < Own::kTileRows; row += row_step) {
       typename Own::Sums sums = {};
       multiply<T, Own>(inputs, stage + row * kDepth * sizeof(T), filter, sums);
       if constexpr (Own::kSplits > 1) join<Own>(warp, split == 0 ? warp + across : warp - across, sums);
-      results.add(first_row + row, sums);
+      results.add(first_row + row, stage, sums);
     }
   }
   if (has_work)
@@ -236,6 +327,8 @@ template <class T, int kDepth = Resident::kShallowest>
 auto kernel_for(Resident shape) {
   if constexpr (kDepth < Resident::kDeepest) {
     if (shape.depth > kDepth) return kernel_for<T, 2 * kDepth>(shape);
+  } else if (shape.gates) {
+    return resident_kernel<T, kDepth, true>;
   }
   return resident_kernel<T, kDepth>;
 }
