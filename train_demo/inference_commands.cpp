@@ -36,6 +36,8 @@ Opened open_model(const Command& command) {
   options.seed = parse_options({}, kept).seed;  // It finds the run's own test split again.
   ImageShape& image = saved.architecture.image;
   if (options.image_size > 0) image.height = image.width = options.image_size;
+  if (const std::string name = first_non_finite(saved.tensors); !name.empty())
+    fail("The model's ", name, " is not finite, so its outputs would mean nothing.");
   return {std::move(saved), std::move(options)};
 }
 
@@ -127,8 +129,6 @@ std::string prediction_line(const Json& entry) {
 
 ExitStatus evaluate_command(const Command& command) {
   auto [saved, options] = open_model(command);
-  if (const std::string name = first_non_finite(saved.tensors); !name.empty())
-    fail("The model's ", name, " is not finite, so its outputs would mean nothing.");
   ImageShape& image = saved.architecture.image;
   const Dataset data = open_dataset(
       {.folder = options.data, .channels = image.channels, .seed = options.seed, .model_shape = image});

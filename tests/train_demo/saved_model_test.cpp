@@ -226,6 +226,7 @@ TEST_F(SavedModels, WeightsThatAreNotFiniteAreRefused) {
                                                twinfuse::DType::kF32);
     return Arguments{"--init", save(file), "--image-size=16"};
   };
+  images.write("one.png", png_file(patterns(1, 0)));
   const Arguments evaluate{"--evaluate"};
   EXPECT_EQ(train_on_images(with("bn1.bias", 1) + evaluate).status, 0);
   for (const auto& [name, value] :
@@ -236,6 +237,9 @@ TEST_F(SavedModels, WeightsThatAreNotFiniteAreRefused) {
     EXPECT_EQ(trained.status, 2);
     EXPECT_THAT(tested.err, HasSubstr(name));
     EXPECT_THAT(trained.err, HasSubstr(name));
+    const Outcome predicted = run(with(name, value) + Arguments{"--predict", images.path() / "one.png"});
+    EXPECT_EQ(predicted.status, 1);
+    EXPECT_THAT(predicted.err, HasSubstr(name));
   }
   const Outcome overflowed = train_on_images(with("bn1.bias", 1e6) + evaluate + Arguments{"--dtype=f16"});
   EXPECT_EQ(overflowed.status, 1);

@@ -301,7 +301,8 @@ __global__ void __launch_bounds__(Resident::kThreads)
   };
   const Place inputs[] = {eight(split), eight(1 - split)};
   std::conditional_t<kGates, GatedResults<T, Own>, Results<T, Own>> results(conv, launch, column);
-  StaggeredPrologue prologue(ring, launch.op.prologue, !kGates, apply_prologue);
+  // With few channels the products are too short to hide a prologue behind.
+  StaggeredPrologue prologue(ring, launch.op.prologue, !kGates && kDepth >= 128, apply_prologue);
   // A split tile has only 16 rows.
   const int start = Own::kSplits > 1 ? 0 : down * Resident::kWarpRows,
             row_step = Own::kSplits > 1 ? Own::kTileRows : pinned(conv.warps_down * Resident::kWarpRows);
