@@ -70,6 +70,13 @@ struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Pack {
 inline constexpr int kPairs = kVector / 2;
 using Pairs = Pack<unsigned, kPairs>;
 
+using Quad = Pack<float, 4>;
+
+__device__ __forceinline__ void operator+=(Quad& total, const Quad& more) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) total.values[i] += more[i];
+}
+
 // Of a Pack in a tensor that may be a slice.
 template <class P>
 __device__ unsigned place_of(const core::Slice& slice, unsigned row, unsigned pack, unsigned packs) {

@@ -77,7 +77,8 @@ class Ring {
     return take();
   }
 
-  // The two halves of next(). A warp may prepare a stage before it reads the one that it took last.
+  // The two halves of next(): one prepare() comes before each take(). A warp may prepare a stage before it
+  // reads the one that it took last.
   template <class Change>
   __device__ __forceinline__ void prepare(const Change& change) const {
     const unsigned stage = following();

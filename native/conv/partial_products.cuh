@@ -5,8 +5,6 @@
 
 namespace twinfuse::native {
 
-using Quad = Pack<float, 4>;
-
 // One round takes two parts from each of 144 blocks.
 inline constexpr unsigned kPartsAThread = 9, kMostWaysOfParts = 32;
 
@@ -21,19 +19,12 @@ __global__ void __launch_bounds__(gpu::kThreads)
     in_flight_masked<kPartsAThread>(
         threadIdx.x / width, ways, parts,
         [&](unsigned part) { return Quad::load(partial + std::size_t{4} * part * quads, quad); },
-        [&](const Quad& values, unsigned /*part*/) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) total.values[i] += values[i];
-        });
+        [&](const Quad& values, unsigned /*part*/) { total += values; });
   }
   total.store(shared, threadIdx.x);
   __syncthreads();
   if (threadIdx.x >= width || quad >= quads) return;
-  for (unsigned way = 1; way < ways; ++way) {
-    const Quad values = Quad::load(shared, way * width + threadIdx.x);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) total.values[i] += values[i];
-  }
+  for (unsigned way = 1; way < ways; ++way) total += Quad::load(shared, way * width + threadIdx.x);
   writer.write(quad, total);
 }
 

@@ -6,8 +6,6 @@
 namespace twinfuse::native {
 namespace {
 
-using Quad = Pack<float, 4>;
-
 constexpr int kBlock = 512, kWarps = kBlock / 32;
 constexpr int kRows = 4;  // Of the result, for each block. A Quad holds one term of each.
 constexpr int kColumns =

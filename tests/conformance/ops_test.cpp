@@ -198,16 +198,24 @@ TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
   std::string all;
   std::set<std::uint64_t> forward_depths, backward_depths;
   std::vector<std::string> specs = specs_of_dense_blocks(dtype());
-  // These have enough rows for a thread's sums to take several runs.
-  for (const char* wide : {"n=43 c=520; batchnorm name=a; activation act=relu; conv name=b r=1 k=1032; "
-                           "batchnorm name=c; activation act=relu; conv name=d r=1 k=520",
-                           "n=71 c=136; batchnorm name=a; activation act=silu; conv name=b r=1 k=264"})
-    specs.push_back(core::text("network h=23 w=21 dtype=", to_string(dtype()), " ", wide));
+  // Hopper offers these the pointwise kernels only under TWINFUSE_MAX_ARCH. The first two have enough rows
+  // for a thread's sums to take several runs, on up to 200 multiprocessors.
+  for (const char* wide :
+       {"n=80 h=23 w=21 c=520; batchnorm name=a; activation act=relu; conv name=b r=1 k=1032; batchnorm "
+        "name=c; activation act=relu; conv name=d r=1 k=520",
+        "n=120 h=23 w=21 c=136; batchnorm name=a; activation act=silu; conv name=b r=1 k=264",
+        "n=1 h=5 w=3 c=136; batchnorm name=a; activation act=relu6; conv name=b r=1 k=264; batchnorm name=c; "
+        "activation act=relu; conv name=d r=1 k=72",
+        "n=3 h=9 w=7 c=72; batchnorm name=a; conv name=b r=1 k=504",
+        "n=3 h=9 w=7 c=88; batchnorm name=a; activation name=b act=relu; conv name=c r=1 k=272; slice name=d "
+        "in=x first=8 k=80; conv name=e r=1 k=136; concat name=f in=c,e; batchnorm name=g"})
+    specs.push_back(core::text("network dtype=", to_string(dtype()), " ", wide));
   for (const auto& [op, names] : admit_each_candidate(platform, specs)) {
     all += (op.has_slices() ? "sliced " : "") + core::short_name(core::describe(op)) + names + "\n";
     if (names.find("resident filter") == std::string::npos) continue;
     if (op.prologue.affine) forward_depths.insert(std::bit_ceil<std::uint64_t>(op.shape.c));
-    if (op.kind == core::OpKind::kDataGrad) backward_depths.insert(std::bit_ceil<std::uint64_t>(op.shape.k));
+    if (op.kind == core::OpKind::kDataGrad && !op.epilogue.bn_sums)
+      backward_depths.insert(std::bit_ceil<std::uint64_t>(op.shape.k));
   }
   if (std::regex_search(platform.description(), std::regex("sm_7|MAX_ARCH=7"))) return;
   for (const char* op :
@@ -220,6 +228,7 @@ TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
     EXPECT_TRUE(forward_depths.contains(depth) && backward_depths.contains(depth)) << depth;
   EXPECT_TRUE(std::regex_search(all, std::regex("\nsliced conv_forward;.*resident filter")));
   EXPECT_TRUE(std::regex_search(all, std::regex(R"(\ndata_grad\S*bn_sums;.*resident filter)")));
+  EXPECT_TRUE(std::regex_search(all, std::regex("\nsliced weight_grad;.*128 of x by 256")));
   for (const char* block :
        {"128 of x by 64", "64 of x by 256", "128 of dy by 64", "128 of x by 256", "128 of dy by 256"})
     EXPECT_TRUE(std::regex_search(all, std::regex(core::text("\nprologue.weight_grad;.*", block)))) << block;

@@ -11,7 +11,7 @@ struct Line {
   float sums[kSlabBundles][2][4];
 };
 
-// Of a column of the products, within the slab. A thread gets one half of a Pack in each bundle. Where the
+// The slab's channel in a column of the products. A thread gets one half of a Pack in each bundle. Where the
 // bundles meet, the order is free, and it gets a whole one.
 template <class Taps>
 __device__ unsigned target_channel(int bundle, int half, unsigned column) {
@@ -20,7 +20,7 @@ __device__ unsigned target_channel(int bundle, int half, unsigned column) {
   return (Taps::kFolded ? 0 : bundle * kBundle) + column / 2 % 2 * kVector + column / 4 * 4 + pair;
 }
 
-// It loads pairs of x's channels, which are neighbours in memory, unless a group has only one.
+// A thread loads pairs of x's channels, which are neighbours in memory, unless a group has only one.
 template <class Taps, class Word>
 __device__ __forceinline__ void load_filter(const Work& work, int meeting, Filter& filter) {
   const Share share(work.layout);

@@ -31,7 +31,6 @@ __device__ __forceinline__ void multiply(const Windows<Taps>& x, unsigned stage,
 // different groups are dropped.
 template <class Stages>
 __device__ __forceinline__ void store_part(const Work& work, const Gradient& gradient) {
-  using Quad = Pack<float, 4>;
   constexpr int kQuads = kSlabBundles * 2;  // Of a thread, for each tap.
   using Shared = Quad[kSize][kQuads][kWarps][32];
   static_assert(sizeof(Shared) <= Stages::kAllBytes);
@@ -57,16 +56,13 @@ __device__ __forceinline__ void store_part(const Work& work, const Gradient& gra
 #pragma unroll 2
       for (int each = warp % apart; each < kWarps; each += apart) {
 #pragma unroll
-        for (int s = 0; s < kSize; ++s) {
-          const Quad theirs = Quad::load(shared[s][i][each], lane);
-          totals[s] = Quad::of([&](int j) { return totals[s][j] + theirs[j]; });
-        }
+        for (int s = 0; s < kSize; ++s) totals[s] += Quad::load(shared[s][i][each], lane);
       }
       const unsigned first = share.first_channel(i / 2);
 #pragma unroll
       for (int j = 0; j < 4; j += 2) {
-        // A pair of x's channels is in one group, unless a group has only one. Then it is the second for an
-        // odd lane / 4.
+        // With groups of one, only the diagonal is kept: the second of a pair of x's channels if lane / 4 is
+        // odd.
         const unsigned second = group == 1 ? lane / 4 % 2 : 0;
         const int place = filter_index(work, first + i % 2 * 8 + lane % 4 * 2 + second,
                                        (first ^ blockIdx.z * kBundle) + 4 * j + lane / 4);

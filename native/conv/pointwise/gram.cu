@@ -54,7 +54,7 @@ __device__ __forceinline__ void multiply(const Place& own, unsigned stage, Squar
   }
 }
 
-// Adds up the teams. The part is [half of a square, warp of a team, lane].
+// Adds up the teams. The part is [square, half, warp of a team, lane] of Quads.
 template <int kChannels>
 __device__ __forceinline__ void store_part(const Squares<kChannels>& squares, void* workspace) {
   using S = Squares<kChannels>;
@@ -72,10 +72,8 @@ __device__ __forceinline__ void store_part(const Squares<kChannels>& squares, vo
     const unsigned quad = i * Gram::kThreads + threadIdx.x;
     Quad total = Quad::load(shared, quad);
 #pragma unroll
-    for (int team = 1; team < Gram::teams(kChannels); ++team) {
-      const Quad theirs = Quad::load(shared, team * S::kQuads + quad);
-      total = Quad::of([&](int j) { return total[j] + theirs[j]; });
-    }
+    for (int team = 1; team < Gram::teams(kChannels); ++team)
+      total += Quad::load(shared, team * S::kQuads + quad);
     total.store(workspace, blockIdx.x * S::kQuads + quad);
   }
 }

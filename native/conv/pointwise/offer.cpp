@@ -168,10 +168,11 @@ Kernel products_kernel(const Op& op, Products::Shape shape, bool x_is_left, cons
 }
 
 Kernels weight_gradient_kernels(const Op& op, const gpu::Hardware& hardware) {
-  constexpr Products::Block kFlat = Products::block(Products::kFlat),
+  constexpr Products::Block kTall = Products::block(Products::kTall),
+                            kFlat = Products::block(Products::kFlat),
                             kLarge = Products::block(Products::kLarge);
   const core::Geometry& g = op.shape;
-  const bool is_flat = g.c <= kFlat.left && g.k > Products::kWarpRight;
+  const bool is_flat = g.c <= kFlat.left && g.k > kTall.right;
   Kernels kernels{products_kernel(op, is_flat ? Products::kFlat : Products::kTall, true, hardware)};
   // Without tuning the first wins. A prologue is cheaper on the left.
   if (g.c < g.k)

@@ -11,9 +11,9 @@ inline constexpr int kRowsInRun = 256;
 
 inline constexpr int kSchedulers = 4;  // Of a multiprocessor. A block's warps go to them in turn.
 
-// A prologue in shared memory. If it `staggers`, the last four of eight warps apply a ReLU's a stage early,
-// before they multiply, while the others do so after. The two warps of a scheduler then take turns at its
-// tensor core. `apply(stage, activation)` changes what this thread copied.
+// A prologue in shared memory. If it `staggers` and has a ReLU, the last four of eight warps apply it to the
+// next stage before they multiply, and the first four after. The two warps of a scheduler then take turns at
+// its tensor core. `apply(stage, activation)` changes what this thread copied.
 template <class Ring, class Apply>
 class StaggeredPrologue {
  public:

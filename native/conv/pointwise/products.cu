@@ -13,8 +13,8 @@ struct Block {
   static constexpr int kThreads = kShape.threads(), kResident = kShape.resident(), kStages = kShape.stages(),
                        kStageBytes = kShape.stage_bytes(), kRight = kShape.right,
                        kRightWarps = kRight / Products::kWarpRight, kRowBlocks = kShape.warp_left / 16;
-  // A large block has no registers for totals, and adds its runs up in the workspace. They are longer, which
-  // costs far less than rounding a weight gradient to 16 bits.
+  // A large block has no registers for totals, and adds its runs up in the workspace. They are longer, but
+  // their error stays far below that of rounding dw to 16 bits.
   static constexpr bool kIsLarge = kName == Products::kLarge;
   static constexpr int kRunSteps = (kIsLarge ? 16 : 1) * kRowsInRun / kStepLength;
 
@@ -77,7 +77,7 @@ __device__ __forceinline__ void multiply(const Place& lefts, const Place& rights
   }
 }
 
-// With `adds`, on top of what is there.
+// With `adds`, it adds to the part that is already in the workspace.
 template <class Own>
 __device__ __forceinline__ void store_part(const Products& products, const Launch& launch, int first_left,
                                            int first_right, int part, const typename Own::Sums& totals,
@@ -162,8 +162,12 @@ __global__ void __launch_bounds__(Own::kThreads, Own::kResident)
                             first_left < products.left.packs * kVector;
   const LeftPrologue<T> left_prologue(launch, first_left, in_registers);
   const auto same = [](uint4 left, int /*half*/) { return left; };
-  const auto relu = [&](uint4 left, int half) { return left_prologue.template apply<false>(left, half); };
-  const auto relu6 = [&](uint4 left, int half) { return left_prologue.template apply<true>(left, half); };
+  [[maybe_unused]] const auto relu = [&](uint4 left, int half) {
+    return left_prologue.template apply<false>(left, half);
+  };
+  [[maybe_unused]] const auto relu6 = [&](uint4 left, int half) {
+    return left_prologue.template apply<true>(left, half);
+  };
   StaggeredPrologue prologue(ring, launch.op.prologue, Own::kIsLarge, apply_prologue);
   typename Own::Sums totals = {};
 #pragma unroll 1
@@ -174,11 +178,13 @@ __global__ void __launch_bounds__(Own::kThreads, Own::kResident)
     for (int i = 0; i < Own::kRunSteps && step < products.steps; ++i, step += products.parts) {
       const unsigned stage = prologue.next();
       if (!has_channels) continue;
-      if (in_registers && function == Activation::kRelu) {
+      if constexpr (Own::kIsLarge) {
+        multiply<T, Own, false>(lefts, rights, stage, same, sums);
+      } else if (in_registers && function == Activation::kRelu) {
         multiply<T, Own, false>(lefts, rights, stage, relu, sums);
       } else if (in_registers) {
         multiply<T, Own, false>(lefts, rights, stage, relu6, sums);
-      } else if (!Own::kIsLarge && launch.op.kind == core::OpKind::kProducts) {
+      } else if (launch.op.kind == core::OpKind::kProducts) {
         multiply<T, Own, true>(lefts, rights, stage, same, sums);
       } else {
         multiply<T, Own, false>(lefts, rights, stage, same, sums);

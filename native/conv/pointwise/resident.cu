@@ -1,9 +1,7 @@
 // A warp keeps its part of the filter in registers, as the left operand. So a block copies and
 // normalizes the input once for all its columns. The filter's rows are in the order that leaves a thread
 // neighbouring channels.
-#include "native/common/channel_sums.cuh"
-#include "native/common/pivoted_sums.cuh"
-#include "native/conv/pointwise/panel.cuh"
+#include "native/conv/pointwise/resident_results.cuh"
 
 namespace twinfuse::native::pointwise {
 namespace {
@@ -101,9 +99,9 @@ __device__ __forceinline__ void multiply(const Place (&inputs)[2], unsigned at,
 
 // Hands the sums of its second eight rows to the other warp, whose first eight they are.
 template <class Own>
-__device__ __forceinline__ void join(int warp, int other, typename Own::Sums& sums) {
+__device__ __forceinline__ void join(int warp, typename Own::Sums& sums) {
   static_assert(Own::kTileRows == Resident::kWarpRows, "Only the ring's barrier comes between two calls.");
-  using Quad = Pack<float, 4>;
+  const int other = warp ^ 1;
   Quad* const handed =
       &shared_memory<Quad>() + Own::kStageCount * Own::kStageBytes / sizeof(Quad) + threadIdx.x % 32;
 #pragma unroll
@@ -117,144 +115,6 @@ __device__ __forceinline__ void join(int warp, int other, typename Own::Sums& su
     for (int j = 0; j < 4; ++j) sums[0][i][j] += theirs[j];
   }
 }
-
-// Stores a thread's results, and sums them for the statistics if the op has any.
-template <class T, class Own>
-class Results {
-  using P = Pack<T, Own::kWidth>;
-
- public:
-  __device__ Results(const Convolution& conv, const Launch& launch, int column)
-      : first_(static_cast<P*>(conv.result.data) + conv.result.first * kInVector + column / Own::kWidth),
-        pitch_(pinned(conv.result.pitch * kInVector)),
-        rows_(pinned(column < conv.columns ? conv.rows : 0)),
-        sums_(launch.op.epilogue.moments != core::Moments::kNone) {}
-
-  __device__ __forceinline__ void add(int first_row, unsigned /*stage*/, const typename Own::Sums& sums) {
-    P packs[Own::kRows];
-#pragma unroll
-    for (int i = 0; i < Own::kRows; ++i)
-      packs[i] = P::of([&](int c) { return sums[i / 2][c / 2][c % 2 * 2 + i % 2]; });
-    // The usual case has a copy of its own, in which nothing is selected.
-    if (first_row + row(Own::kRows - 1) < rows_) {
-      add(first_row, packs, Own::kRows);
-    } else if (first_row < rows_) {
-      int count = 0;
-#pragma unroll
-      for (int i = 0; i < Own::kRows; ++i) count += int{first_row + row(i) < rows_};
-      add(first_row, packs, count);
-    }
-  }
-
-  // All lanes must call it. The warp's sums of these channels go to `to`.
-  __device__ __forceinline__ void end(double2* to) const {
-    if (!sums_) return;
-    double2 totals[Own::kWidth];
-    statistics_.total(totals);
-    store_warp_sums<3>(totals, rows_ > 0 ? to : nullptr);
-  }
-
- private:
-  static constexpr unsigned kInVector = kVector / Own::kWidth;
-
-  __device__ static constexpr int row(int i) { return i / 2 * 8 + i % 2; }
-
-  __device__ __forceinline__ void add(int first_row, const P (&packs)[Own::kRows], int count) {
-#pragma unroll
-    for (int i = 0; i < Own::kRows; ++i) {
-      if (i < count) packs[i].store(first_, (first_row + row(i)) * pitch_);
-    }
-    if (sums_) statistics_.add(packs, count);
-  }
-
-  P* first_;
-  unsigned pitch_;
-  int rows_;
-  bool sums_;
-  LongSums<P> statistics_;
-};
-
-// In the place of Results: an activation's derivative and a norm's gradient sums.
-template <class T, class Own>
-class GatedResults {
-  static constexpr int kWidth = Own::kWidth, kRows = Own::kRows;
-  static_assert(Own::kTileRows == Resident::kWarpRows && kRows == 2);
-  using P = Pack<T, kWidth>;
-  using Wide = Pack<float, kWidth>;
-
- public:
-  __device__ GatedResults(const Convolution& conv, const Launch& launch, int column)
-      : conv_(conv),
-        launch_(launch),
-        pack_(min(column, conv.columns - kWidth) / kWidth),
-        rows_(pinned(column < conv.columns ? conv.rows : 0)) {
-    const Wide gamma = constants(Port::kGamma), invstd = constants(Port::kInvStd);
-    scale_ = Wide::of([&](int c) { return gamma[c] * invstd[c]; });
-  }
-
-  __device__ __forceinline__ void add(int first_row, unsigned stage, const typename Own::Sums& sums) {
-    const unsigned column = pack_ * kWidth - blockIdx.x * conv_.tile_columns;
-    P x[kRows];
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const unsigned pack = stage / sizeof(uint4) + Own::Input::kSize +
-                            swizzled<Own::X::kPacks>((first_row + i) % 16U, column / kVector);
-      x[i] = P::load(&shared_memory<uint4>() + pack, column / kWidth % 2);
-    }
-    float centred[kRows * kWidth], u[kRows * kWidth], gradients[kRows * kWidth];
-#pragma unroll
-    for (int i = 0; i < kRows * kWidth; ++i) {
-      const int row = i / kWidth, c = i % kWidth;
-      centred[i] = x[row][c] - mean_[c];
-      u[i] = fmaf(centred[i], scale_[c], beta_[c]);
-      gradients[i] = sums[0][c / 2][c % 2 * 2 + row];
-    }
-    const core::ActivationStage& activation = launch_.op.epilogue.activation;
-    if (activation.function == Activation::kRelu) {  // The usual case is spared a table of jumps.
-      chain_all({Activation::kRelu}, u, 0, gradients);
-    } else {
-      chain_all(activation, u, 0, gradients);
-    }
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      if (first_row + i >= rows_) break;
-      const P stored = P::of([&](int c) { return gradients[i * kWidth + c]; });
-      stored.store(conv_.result.data, conv_.result.at(first_row + i, 0) * (kVector / kWidth) + pack_);
-#pragma unroll
-      for (int c = 0; c < kWidth; ++c)
-        run_[c] = {run_[c].x + stored[c], fmaf(stored[c], centred[i * kWidth + c], run_[c].y)};
-    }
-    if (++tiles_ % kTilesInRun == 0) end_run();
-  }
-
-  __device__ __forceinline__ void end(double2* to) {
-    end_run();
-    store_warp_sums<3>(totals_, rows_ > 0 ? to : nullptr);
-  }
-
- private:
-  static constexpr unsigned kTilesInRun = 32;  // They are summed in f32.
-
-  __device__ Wide constants(Port port) const {
-    return launch_.args[port] != nullptr ? Wide::load(launch_.args[port], pack_) : Wide{};
-  }
-
-  __device__ __forceinline__ void end_run() {
-#pragma unroll
-    for (int c = 0; c < kWidth; ++c) {
-      totals_[c] = {totals_[c].x + run_[c].x, totals_[c].y + run_[c].y};
-      run_[c] = {};
-    }
-  }
-
-  const Convolution& conv_;
-  const Launch& launch_;
-  int pack_, rows_;
-  unsigned tiles_ = 0;
-  Wide mean_ = constants(Port::kMean), beta_ = constants(Port::kBeta), scale_;
-  float2 run_[kWidth] = {};
-  double2 totals_[kWidth] = {};
-};
 
 template <class T, int kDepth, bool kGates = false>
 __global__ void __launch_bounds__(Resident::kThreads)
@@ -284,14 +144,14 @@ __global__ void __launch_bounds__(Resident::kThreads)
         Own::kHasRoom ? bias : load(Port::kBias), activation);
   };
 
-  const int in_block = __shfl_sync(~0U, threadIdx.x / 32, 0);
-  // Two warps that join their sums wait for each other, so both should be early with the prologue, or both
-  // late.
-  const int warp = Own::kSplits > 1 ? in_block % 2 * kSchedulers + in_block / 2 : in_block;
-  const int across = conv.tile_columns / Own::kWarpColumns, lane = threadIdx.x % 32, down = warp / across;
-  const int first_column = blockIdx.x * conv.tile_columns + warp % across * Own::kWarpColumns,
+  const int across = conv.tile_columns / Own::kWarpColumns, warp = __shfl_sync(~0U, threadIdx.x / 32, 0),
+            lane = threadIdx.x % 32;
+  // Two warps that join their sums are neighbours, so that a staggered prologue treats both alike.
+  const int down = Own::kSplits > 1 ? warp % 2 : warp / across,
+            beside = Own::kSplits > 1 ? warp / 2 : warp % across;
+  const int first_column = blockIdx.x * conv.tile_columns + beside * Own::kWarpColumns,
             column = first_column + lane / 4 * Own::kWidth;
-  const bool has_work = down < conv.warps_down && first_column < conv.columns;
+  const bool has_work = beside < across && down < conv.warps_down && first_column < conv.columns;
   const int split = down % Own::kSplits, first_pack = split * Own::kOwnPacks + lane % 4;
   typename Own::Filter filter;
   launch.op.kind == core::OpKind::kDataGrad ? load_filter<Own>(conv, true, column, first_pack, filter)
@@ -303,7 +163,7 @@ __global__ void __launch_bounds__(Resident::kThreads)
   std::conditional_t<kGates, GatedResults<T, Own>, Results<T, Own>> results(conv, launch, column);
   // With few channels the products are too short to hide a prologue behind.
   StaggeredPrologue prologue(ring, launch.op.prologue, !kGates && kDepth >= 128, apply_prologue);
-  // A split tile has only 16 rows.
+  // A split tile has only 16 rows, so the loop over them runs once.
   const int start = Own::kSplits > 1 ? 0 : down * Resident::kWarpRows,
             row_step = Own::kSplits > 1 ? Own::kTileRows : pinned(conv.warps_down * Resident::kWarpRows);
 #pragma unroll 1
@@ -315,7 +175,7 @@ __global__ void __launch_bounds__(Resident::kThreads)
     for (int row = start; row < Own::kTileRows; row += row_step) {
       typename Own::Sums sums = {};
       multiply<T, Own>(inputs, stage + row * kDepth * sizeof(T), filter, sums);
-      if constexpr (Own::kSplits > 1) join<Own>(warp, split == 0 ? warp + across : warp - across, sums);
+      if constexpr (Own::kSplits > 1) join<Own>(warp, sums);
       results.add(first_row + row, stage, sums);
     }
   }
