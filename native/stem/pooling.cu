@@ -119,9 +119,10 @@ __global__ void __launch_bounds__(gpu::kThreads, 3) pool_kernel(PooledSweep swee
 // With 3x3 windows, stride 2 and padding 1, the 2x2 pixels from (2 * row, 2 * column) on get their gradient
 // from the 2x2 windows from (row, column) on. Both are numbered in reading order.
 template <class T>
-class Quad {
+class PixelQuad {
  public:
-  __device__ Quad(const PooledSweep& sweep, const core::Args& args, const Position& at, unsigned pooled) {
+  __device__ PixelQuad(const PooledSweep& sweep, const core::Args& args, const Position& at,
+                       unsigned pooled) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = 2 * at.row + i / 2, column = 2 * at.column + i % 2;
@@ -200,7 +201,7 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(PooledSweep swee
       second[i] = fmaf(g, x - norms[i].mean, second[i]);
     };
     sweep.for_each([&](const Position& at, unsigned index) {
-      const Quad<T> quad(sweep, launch.args, at, index);
+      const PixelQuad<T> quad(sweep, launch.args, at, index);
 #pragma unroll
       for (int j = 0; j < kPairs; ++j) {
 #pragma unroll
@@ -233,7 +234,7 @@ __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(PooledSweep swe
     return fmaf(norms[i].gated(gradient, x), norms[i].scale, fmaf(x, each[i].x, each[i].constant));
   };
   sweep.for_each([&](const Position& at, unsigned index) {
-    const Quad<T> quad(sweep, launch.args, at, index);
+    const PixelQuad<T> quad(sweep, launch.args, at, index);
 #pragma unroll
     for (int pixel = 0; pixel < 4; ++pixel) {
       Pairs dx;

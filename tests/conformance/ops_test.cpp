@@ -198,8 +198,8 @@ TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
   std::string all;
   std::set<std::uint64_t> forward_depths, backward_depths;
   std::vector<std::string> specs = specs_of_dense_blocks(dtype());
-  // Hopper offers these the pointwise kernels only under TWINFUSE_MAX_ARCH. The first two have enough rows
-  // for a thread's sums to take several runs, on up to 200 multiprocessors.
+  // Hopper offers most of these the pointwise kernels only under TWINFUSE_MAX_ARCH. The first two have enough
+  // rows for a thread's sums to take several runs, on up to 200 multiprocessors.
   for (const char* wide :
        {"n=80 h=23 w=21 c=520; batchnorm name=a; activation act=relu; conv name=b r=1 k=1032; batchnorm "
         "name=c; activation act=relu; conv name=d r=1 k=520",

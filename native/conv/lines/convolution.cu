@@ -91,19 +91,21 @@ __device__ __forceinline__ void multiply(const Windows<Taps>& source, unsigned s
 // lanes away.
 template <class T, class Taps>
 __device__ __forceinline__ Pack<T, kVector> gather(const Line& line, int pixel) {
-  [[maybe_unused]] const bool upper = (threadIdx.x & 2) != 0;
   Pack<T, kVector> pack;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const auto pair = [&](int bundle) {
       return narrow<T>(line.sums[bundle][half][2 * pixel], line.sums[bundle][half][2 * pixel + 1]);
     };
-    unsigned &low = pack.values[half] = pair(0), &high = pack.values[2 + half] = pair(1);
+    unsigned low = pair(0), high = pair(1);
     if constexpr (Taps::kMeetings == 1) {
+      const bool upper = (threadIdx.x & 2) != 0;
       const unsigned theirs = __shfl_xor_sync(~0U, upper ? low : high, 2);
       low = upper ? theirs : low;
       high = upper ? high : theirs;
     }
+    pack.values[half] = low;
+    pack.values[2 + half] = high;
   }
   return pack;
 }
