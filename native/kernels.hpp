@@ -51,7 +51,7 @@ void launch_layer_norm(const Launch& launch);  // Both directions.
 void launch_direct_convolution(const Launch& launch);
 
 // Adds up a workspace of `parts` f32 matrices into products or dw. With `sums`, k column sums follow each
-// matrix.
+// matrix. The parts are undefined afterwards.
 void add_partial_products(const Launch& launch, int parts, bool sums);
 
 // These write an op's per-channel results from a workspace of [blocks, channels] pairs of doubles. The first

@@ -1,9 +1,14 @@
 // Adding up a Sweep's threads: within each block, then over the blocks. In f64, and in a fixed order.
 #pragma once
 
+#include "native/common/pivoted_sums.cuh"
 #include "native/common/sweep.cuh"
 
 namespace twinfuse::native {
+
+__device__ inline void operator+=(double2& total, double2 more) {
+  total = {total.x + more.x, total.y + more.y};
+}
 
 template <int kWidth>
 using BlockSums = double2[kWidth][gpu::kThreads];
@@ -19,10 +24,8 @@ __device__ void store_block_sums(const Columns& columns, const double2 (&sums)[k
   if (i >= kWidth || columns.pack() >= columns.packs) return;
   double2 total{0, 0};
 #pragma unroll 4
-  for (unsigned slot = 0; slot < columns.slots; ++slot) {
-    const double2 part = shared[i][slot * columns.lanes.value() + columns.lane()];
-    total = {total.x + part.x, total.y + part.y};
-  }
+  for (unsigned slot = 0; slot < columns.slots; ++slot)
+    total += shared[i][slot * columns.lanes.value() + columns.lane()];
   static_cast<double2*>(workspace)[(blockIdx.x * columns.packs + columns.pack()) * kWidth + i] = total;
 }
 
@@ -41,20 +44,31 @@ __device__ void store_block_sums(const Columns& columns, const float (&first)[kW
   store_block_sums(columns, sums, workspace);
 }
 
-// Lanes whose numbers differ only in the bits kSame have the same Pack. The first of them stores its sums at
+// Lanes whose numbers differ only in the bits kSame have the same Pack. Together they store its sums at
 // `to`, unless that is null.
 template <unsigned kSame, class Sums, int kWidth>
 __device__ __forceinline__ void store_warp_sums(const Sums (&sums)[kWidth], double2* to) {
+  static_assert((kWidth & (kWidth - 1)) == 0);
+  double2 own[kWidth];
+#pragma unroll
+  for (int c = 0; c < kWidth; ++c) own[c] = {sums[c].x, sums[c].y};
+  // Each round halves a lane's channels, until it has one. After that, the upper lane of two drops out.
+  int width = kWidth;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    if ((distance & kSame) == 0) continue;
+    const int half = width / 2;
+    if (to != nullptr && (threadIdx.x & distance) != 0) to = half > 0 ? to + half : nullptr;
+    width = max(half, 1);
+#pragma unroll
+    for (int c = 0; c < kWidth; ++c) {
+      if (c < width)
+        own[c] = {fold(own[c].x, own[c + half].x, distance), fold(own[c].y, own[c + half].y, distance)};
+    }
+  }
 #pragma unroll
   for (int c = 0; c < kWidth; ++c) {
-    double2 total{sums[c].x, sums[c].y};
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      if ((distance & kSame) == 0) continue;
-      total = {total.x + __shfl_xor_sync(~0U, total.x, distance),
-               total.y + __shfl_xor_sync(~0U, total.y, distance)};
-    }
-    if (to != nullptr && (threadIdx.x & kSame) == 0) to[c] = total;
+    if (c < width && to != nullptr) to[c] = own[c];
   }
 }
 
@@ -63,31 +77,36 @@ inline constexpr int kFewestFinishingWarps = 2, kMostFinishingWarps = 8;
 inline constexpr unsigned kSumsInFlight = 9;
 
 // A channel has `ways` warps: one, or the whole block. Nearly all their time is spent waiting, so they have
-// their loads under way together.
+// their loads under way together. There are seldom more blocks than those loads cover.
 template <class Finisher, class... More>
-__global__ void __launch_bounds__(32 * kMostFinishingWarps)
+__global__ void __launch_bounds__(32 * kMostFinishingWarps, 1)
     finish_sums_kernel(const __grid_constant__ Launch launch, unsigned blocks, unsigned ways, More... more) {
   const auto channels = static_cast<unsigned>(launch.op.shape.c);
-  const unsigned channel = ways == 1 ? blockIdx.x * kFewestFinishingWarps + threadIdx.x / 32 : blockIdx.x,
-                 first = ways == 1 ? threadIdx.x % 32 : threadIdx.x;
-  if (channel >= channels) return;
+  const unsigned wanted = ways == 1 ? blockIdx.x * kFewestFinishingWarps + threadIdx.x / 32 : blockIdx.x,
+                 channel = min(wanted, channels - 1), first = ways == 1 ? threadIdx.x % 32 : threadIdx.x;
+  const auto* const all = static_cast<const double2*>(launch.workspace) + channel;
+  const unsigned stride = 32 * ways;
+  double2 total{0, 0}, parts[kSumsInFlight];
+#pragma unroll
+  for (unsigned i = 0; i < kSumsInFlight; ++i) {
+    const unsigned block = first + i * stride;
+    parts[i] = block < blocks ? all[block * channels] : double2{};
+  }
   const Finisher finisher(launch, channel, more...);
-  double2 total{0, 0};
-  in_flight_masked<kSumsInFlight>(
-      first, 32 * ways, blocks,
-      [&](unsigned block) {
-        return static_cast<const double2*>(launch.workspace)[block * channels + channel];
-      },
-      [&](double2 part, unsigned /*block*/) {
-        total = {total.x + part.x, total.y + part.y};
-      });
+  __syncthreads();  // Nothing less keeps the assembler from moving the loads down to their uses.
+#pragma unroll 1
+  for (unsigned block = first + kSumsInFlight * stride; block < blocks; block += stride)
+    total += all[block * channels];
+#pragma unroll
+  for (const double2 part : parts) total += part;
   __shared__ double2 warps[kMostFinishingWarps];
   double2* const own = warps + threadIdx.x / 32;
   store_warp_sums<31, double2, 1>({total}, own);
   if (ways > 1) __syncthreads();
-  if (first != 0) return;
+  if (first != 0 || wanted != channel) return;
   total = own[0];
-  for (unsigned way = 1; way < ways; ++way) total = {total.x + own[way].x, total.y + own[way].y};
+#pragma unroll 1
+  for (unsigned way = 1; way < ways; ++way) total += own[way];
   finisher.write(total);
 }
 

@@ -31,7 +31,7 @@ enum class Fetch {
   kAgain,      // It stays in the L1 cache.
 };
 
-// Starts copying 16 bytes to shared memory. Without `wanted` it reads nothing and writes zeros.
+// Starts copying 16 bytes to shared memory. Without `wanted` it writes zeros, and `from` may be anywhere.
 template <Fetch kFetch = Fetch::kOnce>
 __device__ void start_copy(void* to, const void* from, bool wanted = true) {
 #define TWINFUSE_COPY(how)                                                                       \

@@ -72,9 +72,10 @@ using Pairs = Pack<unsigned, kPairs>;
 
 using Quad = Pack<float, 4>;
 
-__device__ __forceinline__ void operator+=(Quad& total, const Quad& more) {
+template <int kWidth>
+__device__ __forceinline__ void operator+=(Pack<float, kWidth>& total, const Pack<float, kWidth>& more) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) total.values[i] += more[i];
+  for (int i = 0; i < kWidth; ++i) total.values[i] += more[i];
 }
 
 // Of a Pack in a tensor that may be a slice.

@@ -1,4 +1,4 @@
-// Statistics are summed in f32 about a pivot, which is one of the values, and meet in f64.
+// Statistics that are summed in f32 about a pivot, which is one of the values, and meet in f64.
 #pragma once
 
 namespace twinfuse::native {
@@ -27,8 +27,6 @@ class PivotedSums {
     for (int i = 0; i < kRows; ++i) accumulate(i < count ? rows[i] : pivot_);
   }
 
-  __device__ unsigned count() const { return count_; }
-
   __device__ __forceinline__ void total(double2 (&raw)[P::kSize]) const {
 #pragma unroll
     for (int i = 0; i < P::kSize; ++i) raw[i] = raw_sums(sums_[i], pivot_[i], count_);
@@ -46,40 +44,6 @@ class PivotedSums {
   P pivot_ = {};
   float2 sums_[P::kSize] = {};
   unsigned count_ = 0;
-};
-
-// One thread's over many rows, in runs that each have a pivot. The runs add up in Totals, which starts as
-// zeros.
-template <class P, class Totals = double2[P::kSize]>
-class LongSums {
- public:
-  template <int kRows>
-  __device__ __forceinline__ void add(const P (&rows)[kRows], int count) {
-    run_.add(rows, count);
-    if (run_.count() >= kRun) end_run();
-  }
-
-  __device__ __forceinline__ void total(double2 (&raw)[P::kSize]) const {
-    run_.total(raw);
-#pragma unroll
-    for (int c = 0; c < P::kSize; ++c) raw[c] = {totals_[c].x + raw[c].x, totals_[c].y + raw[c].y};
-  }
-
- private:
-  // Rows that are summed in f32. With fewer, f64 would set the pace on a GeForce. With more, a pivot that is
-  // an outlier would cost a flat channel its variance.
-  static constexpr unsigned kRun = 32;
-
-  __device__ __forceinline__ void end_run() {
-    double2 raw[P::kSize];
-    total(raw);
-    run_ = {};
-#pragma unroll
-    for (int c = 0; c < P::kSize; ++c) totals_[c] = raw[c];
-  }
-
-  PivotedSums<P> run_;
-  Totals totals_ = {};
 };
 
 // Adds up two lanes that are `distance` apart. The lower one gets their `low`, and the upper their `high`.

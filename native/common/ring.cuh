@@ -97,6 +97,9 @@ class Ring {
     return last_ = stage;
   }
 
+  // Before the first take(), this stage is free for other uses.
+  __device__ unsigned spare() const { return last_; }
+
  private:
   __device__ unsigned following() const {
     return last_ == (kStages - 1) * stage_bytes_ ? 0 : last_ + stage_bytes_;

@@ -12,6 +12,7 @@ namespace twinfuse::native {
 enum class Direction { kForward, kReverse };
 
 // Keeps the loads before it from being moved down to their uses, where each would wait for memory in turn.
+// The assembler still moves them to save registers, unless the launch bounds give a number of blocks.
 __device__ inline void issue_loads() { __syncwarp(__activemask()); }
 
 // Calls use(load(step), step) for every `stride`th step below `end`, with several loads in flight.

@@ -192,6 +192,11 @@ std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
            {"n=5 h=13 w=62 c=16", "relu", "k=16 r=3 pad=1"},
            {"n=40 h=3 w=2 c=16", "silu", "k=16 r=3 pad=1 groups=16"},
            {"n=150 h=31 w=33 c=32", "relu", "k=32 r=3 pad=1"},
+           // Enough lines for each warp to take several runs of steps.
+           {"n=600 h=70 w=2 c=32", "relu", "k=32 r=3 pad=1"},
+           {"n=9000 h=1 w=3 c=64", "relu", "k=64 r=3 pad=1 groups=4"},
+           {"n=1500 h=10 w=2 c=128", "relu", "k=128 r=3 pad=1 stride=2 groups=8"},
+           {"n=1300 h=30 w=2 c=16", "silu", "k=16 r=3 pad=1 groups=4"},
            {"n=7 h=7 w=16 c=96", "silu", "k=96 r=3 pad=1 groups=3"},
            {"n=5 h=9 w=5 c=128", "relu6", "k=128 r=3 pad=1 groups=4"},
            {"n=3 h=29 w=26 c=72", "relu", "k=72 r=3 pad=1 stride=2 groups=3"},

@@ -3,8 +3,9 @@
 #pragma once
 
 #include "native/common/channel_sums.cuh"
-#include "native/common/pivoted_sums.cuh"
-#include "native/conv/lines/strip.cuh"
+#include "native/common/long_sums.cuh"
+#include "native/common/norm_input.cuh"
+#include "native/conv/lines/walk.cuh"
 
 namespace twinfuse::native::lines {
 
@@ -23,8 +24,10 @@ struct NoEpilogue {
   static constexpr bool kShort = true, kHasOther = false;
 
   __device__ explicit NoEpilogue(const Work& /*work*/) {}
+  __device__ static void* other(const Work& /*work*/) { return nullptr; }
   __device__ void finish(const bool (&/*exist*/)[2], const uint4* /*other*/,
                          Pack<T, kVector> (&/*results*/)[2]) const {}
+  __device__ void end_run() const {}
   __device__ void end() const {}
 };
 
@@ -55,7 +58,12 @@ class StatisticsEpilogue : public NoEpilogue<T> {
   __device__ explicit StatisticsEpilogue(const Work& work) : NoEpilogue<T>(work), work_(work) {}
 
   __device__ __forceinline__ void finish(const bool (&exist)[2], const uint4* /*other*/, P (&results)[2]) {
-    statistics_.add(results, sums() ? exist[0] + exist[1] : 0);
+    statistics_.add_to_run(results, exist[0] + exist[1]);
+  }
+
+  __device__ __forceinline__ void end_run() {
+    static_assert(2 * kRunSteps <= decltype(statistics_)::kRowsInRun);
+    statistics_.end_run();
   }
 
   __device__ __forceinline__ void end() {
@@ -87,14 +95,14 @@ class GradientEpilogue {
   static constexpr bool kShort = kOnlyGates, kHasOther = true;
 
   __device__ explicit GradientEpilogue(const Work& work)
-      : work_(work), mean_(constants(work, Port::kMean)), beta_(constants(work, Port::kBeta)) {
-    const auto gamma = constants(work, Port::kGamma), invstd = constants(work, Port::kInvStd);
-    scale_ = Pack<float, kVector>::of([&](int c) { return gamma[c] * invstd[c]; });
+      : work_(work), norm_([&](Port port) { return constants(work, port); }) {
     const core::Kinks kinks = work.launch.op.activation().kinks();
     if (kinks.count > 1) high_ = static_cast<float>(kinks.high);
   }
 
-  __device__ const void* other() const { return work_.launch.args[sums() ? Port::kX : Port::kDx]; }
+  __device__ static void* other(const Work& work) {
+    return work.launch.args[kOnlyGates || work.launch.op.epilogue.bn_sums ? Port::kX : Port::kDx];
+  }
 
   __device__ __forceinline__ void finish(const bool (&exist)[2], const uint4* other, P (&results)[2]) {
     const P others[] = {P::load(other, 0), P::load(other, kHalfLine)};
@@ -107,8 +115,8 @@ class GradientEpilogue {
 #pragma unroll
     for (int i = 0; i < 2 * kVector; ++i) {
       const int c = i % kVector;
-      centred[i] = others[i / kVector][c] - mean_[c];
-      u[i] = fmaf(centred[i], scale_[c], beta_[c]);
+      centred[i] = norm_.centred(others[i / kVector][c], c);
+      u[i] = norm_.normalized(others[i / kVector][c], c);
       gradients[i] = results[i / kVector][c];
       if (kOnlyGates && (!exist[i / kVector] | (u[i] <= 0) | (u[i] >= high_))) gradients[i] = 0;
     }
@@ -126,6 +134,8 @@ class GradientEpilogue {
     }
   }
 
+  __device__ void end_run() const {}
+
   __device__ __forceinline__ void end() const {
     if (sums()) store_sums(work_, sums_);
   }
@@ -134,7 +144,7 @@ class GradientEpilogue {
   __device__ bool sums() const { return kOnlyGates || work_.launch.op.epilogue.bn_sums; }
 
   const Work& work_;
-  Pack<float, kVector> mean_, beta_, scale_;
+  NormInput<kVector> norm_;
   float high_ = NAN;  // The upper kink. Nothing reaches a NaN.
   float2 sums_[kVector] = {};
 };

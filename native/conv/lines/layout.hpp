@@ -29,18 +29,19 @@ struct Layout {
   Form form;
   unsigned packs, width, lines;  // Of a plane.
   Divisor image_lines;
-  Divisor group;  // Its channels.
+  unsigned padding_bits;  // Which of the 32 lines from a line of padding on are padding.
+  Divisor group;          // Its channels.
 
   // A piece is `warp_lines` lines of a strip. Neighbouring warps take its `slabs`, since warps of different
   // blocks drift apart, and would each fetch the cache lines that they share. blockIdx.y picks a further set
-  // of slabs.
+  // of slabs, and blockIdx.z further warps.
   Divisor slabs, strips;
   unsigned warp_lines, pieces;
   int blocks_across, blocks_down;
 
-  // A weight gradient adds up that many pieces within a block.
+  // A weight gradient adds up that many pieces within a block: 1, 2, 4 or 8.
   unsigned block_pieces;
-  TWINFUSE_PORTABLE unsigned parts() const { return (pieces + block_pieces - 1) / block_pieces; }
+  unsigned parts() const { return (pieces + block_pieces - 1) / block_pieces; }
 };
 
 // Their workspaces are as finish_convolution_sums takes it for `pieces`, and add_partial_products for

@@ -43,11 +43,14 @@ Layout lay_out(const core::Geometry& g, Form form, int slabs, int blocks) {
   const int warps = std::max(blocks / blocks_down, 1) * kWarps;
   const int warp_lines = std::max(ceil_div(lines, std::max(warps / slabs / strips, 1)), kFewestLines),
             pieces = strips * ceil_div(lines, warp_lines);
+  unsigned padding_bits = 0;
+  for (std::int64_t line = 0; line < 32; line += g.h + 1) padding_bits |= 1U << line;
   return {.form = form,
           .packs = static_cast<unsigned>(g.c / kVector),
           .width = static_cast<unsigned>(g.w),
           .lines = static_cast<unsigned>(lines),
           .image_lines = Divisor(g.h + 1),
+          .padding_bits = padding_bits,
           .group = Divisor(g.c / g.groups),
           .slabs = Divisor(slabs),
           .strips = Divisor(strips),
@@ -93,9 +96,10 @@ Kernels line_buffer_kernels(const core::Op& op, const gpu::Hardware& hardware) {
             blocks = waves * hardware.multiprocessors / meetings;
   // Each strip of each slab needs a warp.
   if (std::int64_t{slabs} * ceil_div(g.w, lines::kStripColumns) > blocks * lines::kWarps) return {};
-  // Two slabs make whole cache lines, and leave a weight gradient fewer parts to write.
-  const bool in_pairs = op.kind == core::OpKind::kWeightGrad && slabs % 2 == 0;
-  return {lines::kernel(op, lines::lay_out(g, *form, in_pairs ? 2 : slabs, blocks))};
+  // Two slabs make whole cache lines. With few in a block, it has less of the filter to fetch, and a weight
+  // gradient fewer parts to write.
+  const int few = op.kind == core::OpKind::kWeightGrad ? 2 : 4;
+  return {lines::kernel(op, lines::lay_out(g, *form, slabs % few == 0 ? few : slabs, blocks))};
 }
 
 }  // namespace twinfuse::native

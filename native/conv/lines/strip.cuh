@@ -14,10 +14,12 @@ inline constexpr int kLinePacks = kLinePixels * kSlabPacks, kHalfLine = kLinePac
 inline constexpr int kToNextPlane = kWarps * kLinePacks;
 
 // A stage has a line of each plane for each warp: first the source's planes, then those of another tensor.
+// With more copies under way, some multiprocessors starve the others, which then finish alone.
 template <int kPlanes>
 struct Stages {
   static constexpr int kBytes = kPlanes * kToNextPlane * sizeof(uint4),
-                       kCount = std::min(6, gpu::kPortableSharedBytes / kBytes), kAllBytes = kCount * kBytes;
+                       kCount = std::min(kPlanes == 1 ? 5 : 4, gpu::kPortableSharedBytes / kBytes),
+                       kAllBytes = kCount * kBytes;
 
   template <class Copy>
   __device__ static Ring<kCount, Readers::kWarp, Copy> ring(const Copy& copy) {
@@ -37,17 +39,19 @@ struct Work {
 inline void launch_lines(void (*kernel)(Work), int shared_bytes, const Layout& layout, const Launch& launch,
                          int meetings = 1) {
   start_large(launch, kernel,
-              {dim3(layout.blocks_across, layout.blocks_down, meetings), gpu::kThreads, shared_bytes},
+              {dim3(meetings, layout.blocks_down, layout.blocks_across), gpu::kThreads, shared_bytes},
               Work{layout, launch});
 }
 
 // What this thread works on.
 struct Share {
   __device__ explicit Share(const Layout& layout)
-      : piece(blockIdx.x * kWarps + __shfl_sync(~0U, threadIdx.x / 32, 0)) {
+      : piece(blockIdx.z * kWarps + __shfl_sync(~0U, threadIdx.x / 32, 0)) {
     slab = blockIdx.y * layout.slabs.value() + layout.slabs.take_remainder(piece);
   }
 
+  // Of a weight gradient. The two blocks read the same lines, and so start side by side.
+  __device__ static unsigned meeting() { return blockIdx.x; }
   __device__ unsigned pack() const { return slab * kSlabPacks + threadIdx.x % kSlabPacks; }
   __device__ unsigned first_channel(int bundle) const { return (slab * kSlabBundles + bundle) * kBundle; }
 
@@ -70,28 +74,6 @@ __device__ inline int filter_index(const Work& work, unsigned c, unsigned k) {
   const bool joined = c == group.quotient(k) && k < work.layout.packs * kVector;
   return joined ? static_cast<int>(k * kTaps * group.value() + inner) : -1;
 }
-
-// This thread's two Packs of a line, in each plane.
-template <int kStride>
-struct Packs {
-  __device__ unsigned at(int plane, int pixel) const {
-    return first + plane / kStride * line + (plane % kStride + 8 * kStride * pixel) * packs;
-  }
-
-  // What does not exist becomes zero.
-  __device__ __forceinline__ void copy(const void* tensor, uint4* to) const {
-#pragma unroll
-    for (int i = 0; i < 2 * kStride * kStride; ++i) {
-      const int plane = i / 2, pixel = i % 2;
-      start_copy<Fetch::kWholeLine>(to + plane * kToNextPlane + pixel * kHalfLine,
-                                    static_cast<const uint4*>(tensor) + (exist[pixel] ? at(plane, pixel) : 0),
-                                    exist[pixel]);
-    }
-  }
-
-  unsigned first, packs, line;  // In the tensor: a place, and the sizes of a pixel and a line.
-  bool exist[2];
-};
 
 // In a stage, the warp's line of the first plane starts at this Pack.
 __device__ inline unsigned line_start() { return threadIdx.x / 32 * kLinePacks; }
@@ -116,51 +98,6 @@ struct Windows {
   Place places[kSize] = {shifted(0), shifted(1), shifted(2)};
 };
 
-// Goes down the warp's strip, a line at each step. With a border of 1, it has the lines and columns around
-// the warp's own. Without one, the columns are a line's first 14 pixels.
-template <unsigned kBorder, int kStride>
-class Cursor {
- public:
-  // It gives nothing for the first `wait` steps.
-  __device__ explicit Cursor(const Work& work, unsigned wait = 0) : layout_(work.layout), wait_(wait) {
-    const Share share(layout_);
-    unsigned down = share.piece;
-    const unsigned pixel = threadIdx.x % 32 / kSlabPacks, pack = share.pack(),
-                   column = layout_.strips.take_remainder(down) * kStripColumns + pixel - kBorder,
-                   top = down * layout_.warp_lines + 1 - kBorder;
-    const unsigned lines = min(layout_.warp_lines + 2 * kBorder, layout_.lines - min(top, layout_.lines));
-#pragma unroll
-    for (unsigned i = 0; i < 2; ++i) {
-      const bool exists = pack < layout_.packs && column + 8 * i < layout_.width &&
-                          pixel + 8 * i < kStripColumns + 2 * kBorder;
-      lines_[i] = pinned(exists ? lines : 0);
-    }
-    // Two images are put in front, since it may start above the first.
-    unsigned image = top - wait + 2 * layout_.image_lines.value();
-    line_ = layout_.image_lines.take_remainder(image);
-    const unsigned row = (image - 2) * (layout_.image_lines.value() - 1) + max(line_, 1U) - 1;
-    at_ = (row * kStride * layout_.width + column) * kStride * layout_.packs + pack;
-  }
-
-  // Call it once for each step.
-  __device__ __forceinline__ Packs<kStride> next(unsigned step) {
-    const bool real = line_ != 0;
-    const Packs<kStride> packs{at_,
-                               layout_.packs,
-                               kStride * layout_.width * layout_.packs,
-                               {real && step - wait_ < lines_[0], real && step - wait_ < lines_[1]}};
-    if (real) at_ += kStride * packs.line;
-    if (++line_ == layout_.image_lines.value()) line_ = 0;
-    return packs;
-  }
-
- private:
-  const Layout& layout_;
-  unsigned wait_, at_;
-  unsigned line_;      // Within the image. Zero is the padding.
-  unsigned lines_[2];  // That each pixel has.
-};
-
 // What a kernel knows of the prologue when it is compiled.
 enum class Before { kNothing, kRelu, kAnything };
 
@@ -170,24 +107,20 @@ class Prologue {
  public:
   __device__ explicit Prologue(const Work& work)
       : stage_(work.launch.op.prologue),
-        source_(work),
         scale_(constants(work, Port::kScale)),
         bias_(constants(work, Port::kBias)) {}
 
-  __device__ __forceinline__ void apply(uint4* own, unsigned step) {
-    if (kBefore == Before::kNothing || (kBefore == Before::kAnything && !stage_.affine)) return;
-    const Packs<kStride> packs = source_.next(step);
+  __device__ __forceinline__ void apply(uint4* own, const bool (&exist)[2]) {
+    const bool has_one = kBefore == Before::kAnything ? stage_.affine : kBefore == Before::kRelu;
 #pragma unroll 1
-    for (int plane = 0; plane < kStride * kStride; ++plane)
+    for (int plane = 0; has_one && plane < kStride * kStride; ++plane)
       normalize<T, kHalfLine>(
           own + plane * kToNextPlane, scale_, bias_,
-          kBefore == Before::kRelu ? core::ActivationStage{Activation::kRelu} : stage_.activation,
-          packs.exist);
+          kBefore == Before::kRelu ? core::ActivationStage{Activation::kRelu} : stage_.activation, exist);
   }
 
  private:
   const core::Prologue& stage_;
-  Cursor<1, kStride> source_;
   Pack<float, kVector> scale_, bias_;
 };
 

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "native/common/channel_sums.cuh"
-#include "native/common/pivoted_sums.cuh"
+#include "native/common/long_sums.cuh"
+#include "native/common/norm_input.cuh"
 #include "native/common/stages.cuh"
 #include "native/conv/pointwise/layout.hpp"
 
@@ -187,12 +188,12 @@ template <class T>
 class GradientEpilogue : public Epilogue<T> {
   using Base = Epilogue<T>;
   using typename Base::P;
-  using typename Base::Wide;
 
  public:
   static constexpr bool kHasPrologue = false, kHasCorrection = true;
 
-  using Base::Base;
+  __device__ GradientEpilogue(const Convolution& conv, const Launch& launch, int pack)
+      : Base(conv, launch, pack), norm_([this](Port port) { return this->constants(port); }) {}
 
   __device__ __forceinline__ void begin(int first_row) {
     Base::begin(first_row);
@@ -226,7 +227,7 @@ class GradientEpilogue : public Epilogue<T> {
       float2 own{};  // A tile is summed first, which keeps the f32 chains short.
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i)
-        own = {own.x + stored[i][c], fmaf(stored[i][c], x_[i][c] - mean_[c], own.y)};
+        own = {own.x + stored[i][c], fmaf(stored[i][c], norm_.centred(x_[i][c], c), own.y)};
       totals_[c] = {totals_[c].x + own.x, totals_[c].y + own.y};
     }
   }
@@ -239,19 +240,14 @@ class GradientEpilogue : public Epilogue<T> {
 #pragma unroll
     for (int i = 0; i < kOwnRows * kVector; ++i) {
       const int row = i / kVector, c = i % kVector;
-      const float u = fmaf(x_[row][c] - mean_[c], scale_[c], beta_[c]);
+      const float u = norm_.normalized(x_[row][c], c);
       const bool inside = core::kinks_of(kFunction, 0).inside(u);
       values[row][c] =
           core::chain(values[row][c], core::activate(kFunction, 0.0F, u, inside).derivative, inside);
     }
   }
 
-  __device__ Wide scale() const {
-    const Wide gamma = this->constants(Port::kGamma), invstd = this->constants(Port::kInvStd);
-    return Wide::of([&](int c) { return gamma[c] * invstd[c]; });
-  }
-
-  Wide mean_ = this->constants(Port::kMean), beta_ = this->constants(Port::kBeta), scale_ = scale();
+  NormInput<kVector> norm_;
   P x_[kOwnRows] = {};
   unsigned bits_[kOwnRows] = {};
   float2 totals_[kVector] = {};

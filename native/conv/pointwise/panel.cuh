@@ -9,42 +9,6 @@ namespace twinfuse::native::pointwise {
 // Tensor cores truncate as they add, so the sums of this many rows go into rounded ones.
 inline constexpr int kRowsInRun = 256;
 
-inline constexpr int kSchedulers = 4;  // Of a multiprocessor. A block's warps go to them in turn.
-
-// A prologue in shared memory. If it `staggers` and has a ReLU, the last four of eight warps apply it to the
-// next stage before they multiply, and the first four after. The two warps of a scheduler then take turns at
-// its tensor core. `apply(stage, activation)` changes what this thread copied.
-template <class Ring, class Apply>
-class StaggeredPrologue {
- public:
-  __device__ StaggeredPrologue(Ring& ring, const core::Prologue& prologue, bool staggers, const Apply& apply)
-      : ring_(ring),
-        apply_(apply),
-        activation_(prologue.activation),
-        is_early_(staggers && prologue.affine && activation_.function == Activation::kRelu &&
-                  __shfl_sync(~0U, threadIdx.x / 32, 0) >= kSchedulers) {
-    prepare_early();
-  }
-
-  // In the place of the ring's.
-  __device__ __forceinline__ unsigned next() {
-    if (!is_early_) ring_.prepare([&](unsigned stage) { apply_(stage, activation_); });
-    const unsigned stage = ring_.take();
-    prepare_early();
-    return stage;
-  }
-
- private:
-  __device__ __forceinline__ void prepare_early() {
-    if (is_early_) ring_.prepare([&](unsigned stage) { apply_(stage, {Activation::kRelu}); });
-  }
-
-  Ring& ring_;
-  Apply apply_;
-  const core::ActivationStage& activation_;
-  bool is_early_;
-};
-
 // Who copies a panel, and how its rows are swizzled.
 template <int kCount = kBlockThreads>
 struct ForMatrixLoads {
@@ -81,7 +45,8 @@ class Panel {
     for (int i = 0; i < kRows / kCopiedRows; ++i) {
       const int row = first_row + row_ + i * kCopiedRows;
       start_copy(own(stage) + i * Block::kThreads,
-                 static_cast<const uint4*>(matrix_.data) + (first_ + min(row, rows - 1) * matrix_.pitch),
+                 static_cast<const uint4*>(matrix_.data) +
+                     (first_ + (repeats_ ? min(row, rows - 1) : row) * matrix_.pitch),
                  row < end);
     }
   }

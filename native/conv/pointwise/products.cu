@@ -1,6 +1,7 @@
 // A 1x1 convolution's weight gradient, and kProducts. A warp has 32 or 64 channels of the left tensor, and
 // 64 of the right one.
 #include "native/conv/pointwise/panel.cuh"
+#include "native/conv/pointwise/staggered_prologue.cuh"
 
 namespace twinfuse::native::pointwise {
 namespace {

@@ -116,12 +116,30 @@ __device__ __forceinline__ void join(int warp, typename Own::Sums& sums) {
   }
 }
 
-template <class T, int kDepth, bool kGates = false>
+// With kRelu, it is known to have a prologue with a ReLU.
+template <class T, int kDepth, bool kGates = false, bool kRelu = false>
 __global__ void __launch_bounds__(Resident::kThreads)
     resident_kernel(const __grid_constant__ Convolution conv, const __grid_constant__ Launch launch) {
   using Own = Part<kDepth, kGates>;
   using Input = typename Own::Input;
-  const Input panel(conv.input, 0, 0, true);
+  const int across = conv.tile_columns / Own::kWarpColumns, warp = __shfl_sync(~0U, threadIdx.x / 32, 0),
+            lane = threadIdx.x % 32;
+  // Two warps that join their sums are neighbours.
+  const int down = Own::kSplits > 1 ? warp % 2 : warp / across,
+            beside = Own::kSplits > 1 ? warp / 2 : warp % across;
+  const int first_column = blockIdx.x * conv.tile_columns + beside * Own::kWarpColumns,
+            column = first_column + lane / 4 * Own::kWidth;
+  const bool has_work = beside < across && down < conv.warps_down && first_column < conv.columns;
+  const int split = down % Own::kSplits, first_pack = split * Own::kOwnPacks + lane % 4;
+  typename Own::Filter filter;
+  const auto load_own_filter = [&] {
+    launch.op.kind == core::OpKind::kDataGrad ? load_filter<Own>(conv, true, column, first_pack, filter)
+                                              : load_filter<Own>(conv, false, column, first_pack, filter);
+  };
+  // Loads return in order. The products set the pace of the deepest kernel, so it must start them early.
+  if (kDepth == Resident::kDeepest) load_own_filter();
+
+  const Input panel(conv.input, 0, 0, false);
   const typename Own::X x(conv.x, blockIdx.x, Input::kSize, false, conv.tile_columns / kVector);
   int copied = blockIdx.y;
   const auto copy = [&](unsigned stage) {
@@ -132,43 +150,32 @@ __global__ void __launch_bounds__(Resident::kThreads)
   };
   Ring<Own::kStageCount, Readers::kBlock, decltype(copy)> ring(Own::kStageBytes, copy);
   using Wide = Pack<float, kVector>;
-  const bool normalizes = !kGates && launch.op.prologue.affine && panel.pack() < conv.input.packs;
+  const core::ActivationStage relu{Activation::kRelu},
+      &activation = kRelu ? relu : launch.op.prologue.activation;
+  const bool normalizes = !kGates && (kRelu || launch.op.prologue.affine) && panel.pack() < conv.input.packs;
   const auto load = [&](Port port) {
     return normalizes ? Wide::load(launch.args[port], panel.pack()) : Wide{};
   };
   const Wide scale = load(Port::kScale), bias = load(Port::kBias);
-  const auto apply_prologue = [&](unsigned stage, const core::ActivationStage& activation) {
+  const auto apply_prologue = [&](unsigned stage) {
     if (!normalizes) return;
     normalize_all<T, Resident::kThreads, Input::kSize / Resident::kThreads>(
         panel.own(stage), Own::kHasRoom ? scale : load(Port::kScale),
         Own::kHasRoom ? bias : load(Port::kBias), activation);
   };
 
-  const int across = conv.tile_columns / Own::kWarpColumns, warp = __shfl_sync(~0U, threadIdx.x / 32, 0),
-            lane = threadIdx.x % 32;
-  // Two warps that join their sums are neighbours, so that a staggered prologue treats both alike.
-  const int down = Own::kSplits > 1 ? warp % 2 : warp / across,
-            beside = Own::kSplits > 1 ? warp / 2 : warp % across;
-  const int first_column = blockIdx.x * conv.tile_columns + beside * Own::kWarpColumns,
-            column = first_column + lane / 4 * Own::kWidth;
-  const bool has_work = beside < across && down < conv.warps_down && first_column < conv.columns;
-  const int split = down % Own::kSplits, first_pack = split * Own::kOwnPacks + lane % 4;
-  typename Own::Filter filter;
-  launch.op.kind == core::OpKind::kDataGrad ? load_filter<Own>(conv, true, column, first_pack, filter)
-                                            : load_filter<Own>(conv, false, column, first_pack, filter);
+  if (kDepth < Resident::kDeepest) load_own_filter();
   const auto eight = [&](int i) {
     return Place(ForPackLoads::place<Input::kPacks>(8 * i + lane / 4, first_pack));
   };
   const Place inputs[] = {eight(split), eight(1 - split)};
   std::conditional_t<kGates, GatedResults<T, Own>, Results<T, Own>> results(conv, launch, column);
-  // With few channels the products are too short to hide a prologue behind.
-  StaggeredPrologue prologue(ring, launch.op.prologue, !kGates && kDepth >= 128, apply_prologue);
   // A split tile has only 16 rows, so the loop over them runs once.
   const int start = Own::kSplits > 1 ? 0 : down * Resident::kWarpRows,
             row_step = Own::kSplits > 1 ? Own::kTileRows : pinned(conv.warps_down * Resident::kWarpRows);
 #pragma unroll 1
   for (int tile = blockIdx.y; tile < conv.row_tiles; tile += conv.row_shares) {
-    const unsigned stage = prologue.next();
+    const unsigned stage = ring.next(apply_prologue);
     if (!has_work) continue;
     const int first_row = conv.first_row(tile) + 8 * split + lane % 4 * 2;
 #pragma unroll 1
@@ -185,11 +192,13 @@ __global__ void __launch_bounds__(Resident::kThreads)
 }
 
 template <class T, int kDepth = Resident::kShallowest>
-auto kernel_for(Resident shape) {
+auto kernel_for(Resident shape, const core::Prologue& prologue) {
   if constexpr (kDepth < Resident::kDeepest) {
-    if (shape.depth > kDepth) return kernel_for<T, 2 * kDepth>(shape);
+    if (shape.depth > kDepth) return kernel_for<T, 2 * kDepth>(shape, prologue);
   } else if (shape.gates) {
     return resident_kernel<T, kDepth, true>;
+  } else if (prologue.affine && prologue.activation.function == Activation::kRelu) {
+    return resident_kernel<T, kDepth, false, true>;
   }
   return resident_kernel<T, kDepth>;
 }
@@ -198,7 +207,8 @@ auto kernel_for(Resident shape) {
 
 void launch_resident(Resident shape, const Convolution& conv, const Launch& launch) {
   start_large(launch,
-              launch.op.dtype == DType::kF16 ? kernel_for<__half>(shape) : kernel_for<__nv_bfloat16>(shape),
+              launch.op.dtype == DType::kF16 ? kernel_for<__half>(shape, launch.op.prologue)
+                                             : kernel_for<__nv_bfloat16>(shape, launch.op.prologue),
               {dim3(conv.column_tiles, conv.row_shares), Resident::kThreads,
                shape.stages() * shape.stage_bytes() + shape.handed_bytes()},
               conv, launch);

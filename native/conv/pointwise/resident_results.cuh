@@ -2,10 +2,36 @@
 #pragma once
 
 #include "native/common/channel_sums.cuh"
-#include "native/common/pivoted_sums.cuh"
+#include "native/common/long_sums.cuh"
+#include "native/common/norm_input.cuh"
 #include "native/conv/pointwise/panel.cuh"
 
 namespace twinfuse::native::pointwise {
+
+// Where a thread's channels of the result go.
+template <class P>
+class ResultRows {
+ public:
+  __device__ ResultRows(const Convolution& conv, int column)
+      : first_(static_cast<P*>(conv.result.data) + conv.result.first * kInVector + column / P::kSize),
+        pitch_(pinned(conv.result.pitch * kInVector)),
+        count_(pinned(column < conv.columns ? conv.rows : 0)) {}
+
+  __device__ bool has(int row) const { return row < count_; }
+  __device__ void store(int row, const P& values) const { values.store(first_, row * pitch_); }
+
+  // All lanes must call it. The warp's sums of these channels go to `to`.
+  __device__ __forceinline__ void store_sums(const double2 (&sums)[P::kSize], double2* to) const {
+    store_warp_sums<3>(sums, has(0) ? to : nullptr);
+  }
+
+ private:
+  static constexpr unsigned kInVector = kVector / P::kSize;
+
+  P* first_;
+  unsigned pitch_;
+  int count_;
+};
 
 // Stores a thread's results, and sums them for the statistics if the op has any.
 template <class T, class Own>
@@ -14,10 +40,7 @@ class Results {
 
  public:
   __device__ Results(const Convolution& conv, const Launch& launch, int column)
-      : first_(static_cast<P*>(conv.result.data) + conv.result.first * kInVector + column / Own::kWidth),
-        pitch_(pinned(conv.result.pitch * kInVector)),
-        rows_(pinned(column < conv.columns ? conv.rows : 0)),
-        sums_(launch.op.epilogue.moments != core::Moments::kNone) {}
+      : rows_(conv, column), sums_(launch.op.epilogue.moments != core::Moments::kNone) {}
 
   __device__ __forceinline__ void add(int first_row, unsigned /*stage*/, const typename Own::Sums& sums) {
     P packs[Own::kRows];
@@ -25,40 +48,35 @@ class Results {
     for (int i = 0; i < Own::kRows; ++i)
       packs[i] = P::of([&](int c) { return sums[i / 2][c / 2][c % 2 * 2 + i % 2]; });
     // The usual case has a copy of its own, in which nothing is selected.
-    if (first_row + row(Own::kRows - 1) < rows_) {
+    if (rows_.has(first_row + row(Own::kRows - 1))) {
       add(first_row, packs, Own::kRows);
-    } else if (first_row < rows_) {
+    } else if (rows_.has(first_row)) {
       int count = 0;
 #pragma unroll
-      for (int i = 0; i < Own::kRows; ++i) count += int{first_row + row(i) < rows_};
+      for (int i = 0; i < Own::kRows; ++i) count += int{rows_.has(first_row + row(i))};
       add(first_row, packs, count);
     }
   }
 
-  // All lanes must call it. The warp's sums of these channels go to `to`.
   __device__ __forceinline__ void end(double2* to) const {
     if (!sums_) return;
     double2 totals[Own::kWidth];
     statistics_.total(totals);
-    store_warp_sums<3>(totals, rows_ > 0 ? to : nullptr);
+    rows_.store_sums(totals, to);
   }
 
  private:
-  static constexpr unsigned kInVector = kVector / Own::kWidth;
-
   __device__ static constexpr int row(int i) { return i / 2 * 8 + i % 2; }
 
   __device__ __forceinline__ void add(int first_row, const P (&packs)[Own::kRows], int count) {
 #pragma unroll
     for (int i = 0; i < Own::kRows; ++i) {
-      if (i < count) packs[i].store(first_, (first_row + row(i)) * pitch_);
+      if (i < count) rows_.store(first_row + row(i), packs[i]);
     }
     if (sums_) statistics_.add(packs, count);
   }
 
-  P* first_;
-  unsigned pitch_;
-  int rows_;
+  ResultRows<P> rows_;
   bool sums_;
   LongSums<P> statistics_;
 };
@@ -73,42 +91,40 @@ class GatedResults {
 
  public:
   __device__ GatedResults(const Convolution& conv, const Launch& launch, int column)
-      : conv_(conv),
-        launch_(launch),
-        pack_(min(column, conv.columns - kWidth) / kWidth),
-        rows_(pinned(column < conv.columns ? conv.rows : 0)) {
-    const Wide gamma = constants(Port::kGamma), invstd = constants(Port::kInvStd);
-    scale_ = Wide::of([&](int c) { return gamma[c] * invstd[c]; });
-  }
+      : activation_(launch.op.epilogue.activation),
+        rows_(conv, column),
+        column_(min(column, conv.columns - kWidth) - blockIdx.x * conv.tile_columns),
+        norm_([&](Port port) {
+          const void* const data = launch.args[port];
+          return data != nullptr && column < conv.columns ? Wide::load(data, column / kWidth) : Wide{};
+        }) {}
 
   __device__ __forceinline__ void add(int first_row, unsigned stage, const typename Own::Sums& sums) {
-    const unsigned column = pack_ * kWidth - blockIdx.x * conv_.tile_columns;
     P x[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const unsigned pack = stage / sizeof(uint4) + Own::Input::kSize +
-                            swizzled<Own::X::kPacks>((first_row + i) % 16U, column / kVector);
-      x[i] = P::load(&shared_memory<uint4>() + pack, column / kWidth % 2);
+                            swizzled<Own::X::kPacks>((first_row + i) % 16U, column_ / kVector);
+      x[i] = P::load(&shared_memory<uint4>() + pack, column_ / kWidth % 2);
     }
     float centred[kRows * kWidth], u[kRows * kWidth], gradients[kRows * kWidth];
 #pragma unroll
     for (int i = 0; i < kRows * kWidth; ++i) {
       const int row = i / kWidth, c = i % kWidth;
-      centred[i] = x[row][c] - mean_[c];
-      u[i] = fmaf(centred[i], scale_[c], beta_[c]);
+      centred[i] = norm_.centred(x[row][c], c);
+      u[i] = norm_.normalized(x[row][c], c);
       gradients[i] = sums[0][c / 2][c % 2 * 2 + row];
     }
-    const core::ActivationStage& activation = launch_.op.epilogue.activation;
-    if (activation.function == Activation::kRelu) {  // The usual case is spared a table of jumps.
+    if (activation_.function == Activation::kRelu) {  // The usual case is spared a table of jumps.
       chain_all({Activation::kRelu}, u, 0, gradients);
     } else {
-      chain_all(activation, u, 0, gradients);
+      chain_all(activation_, u, 0, gradients);
     }
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      if (first_row + i >= rows_) break;
+      if (!rows_.has(first_row + i)) break;
       const P stored = P::of([&](int c) { return gradients[i * kWidth + c]; });
-      stored.store(conv_.result.data, conv_.result.at(first_row + i, 0) * (kVector / kWidth) + pack_);
+      rows_.store(first_row + i, stored);
 #pragma unroll
       for (int c = 0; c < kWidth; ++c)
         run_[c] = {run_[c].x + stored[c], fmaf(stored[c], centred[i * kWidth + c], run_[c].y)};
@@ -118,15 +134,11 @@ class GatedResults {
 
   __device__ __forceinline__ void end(double2* to) {
     end_run();
-    store_warp_sums<3>(totals_, rows_ > 0 ? to : nullptr);
+    rows_.store_sums(totals_, to);
   }
 
  private:
   static constexpr unsigned kTilesInRun = 32;  // A run is summed in f32, and the runs in f64.
-
-  __device__ Wide constants(Port port) const {
-    return launch_.args[port] != nullptr ? Wide::load(launch_.args[port], pack_) : Wide{};
-  }
 
   __device__ __forceinline__ void end_run() {
 #pragma unroll
@@ -136,11 +148,11 @@ class GatedResults {
     }
   }
 
-  const Convolution& conv_;
-  const Launch& launch_;
-  int pack_, rows_;
+  const core::ActivationStage& activation_;
+  ResultRows<P> rows_;
+  unsigned column_;  // Within the tile.
+  NormInput<kWidth> norm_;
   unsigned tiles_ = 0;
-  Wide mean_ = constants(Port::kMean), beta_ = constants(Port::kBeta), scale_;
   float2 run_[kWidth] = {};
   double2 totals_[kWidth] = {};
 };

@@ -1,0 +1,29 @@
+// What a data gradient's epilogue recomputes from the input x of the norm before it.
+#pragma once
+
+#include "native/common/pack.cuh"
+
+namespace twinfuse::native {
+
+// For a thread's kWidth channels.
+template <int kWidth>
+class NormInput {
+ public:
+  // load(port) gives their values in a port.
+  template <class Load>
+  __device__ explicit NormInput(const Load& load) : mean_(load(Port::kMean)), beta_(load(Port::kBeta)) {
+    const Wide gamma = load(Port::kGamma), invstd = load(Port::kInvStd);
+    scale_ = Wide::of([&](int c) { return gamma[c] * invstd[c]; });
+  }
+
+  __device__ float centred(float x, int c) const { return x - mean_[c]; }
+  // What the activation was applied to.
+  __device__ float normalized(float x, int c) const { return fmaf(centred(x, c), scale_[c], beta_[c]); }
+
+ private:
+  using Wide = Pack<float, kWidth>;
+
+  Wide mean_, beta_, scale_;
+};
+
+}  // namespace twinfuse::native

@@ -1,0 +1,70 @@
+// The end of a weight gradient: a block adds up its warps that have the same slab, and stores the part.
+#pragma once
+
+#include "native/conv/lines/strip.cuh"
+
+namespace twinfuse::native::lines {
+
+// A thread's, for each tap, bundle and half of x's channels. The rows are dy's channels.
+using Gradient = float[kTaps][kSlabBundles][2][4];
+
+// One bundle of each warp: for each of dy's channels, the taps and x's channels. The padding spreads the rows
+// over all banks.
+using SharedBundle = float[kWarps][kBundle][kTaps * kBundle + 8];
+
+// Neighbouring threads store neighbouring Packs. Products of channels from different groups are dropped.
+template <int kWidth, int kPieces>
+__device__ __forceinline__ void add_warps(const Work& work, unsigned first_channel, unsigned part) {
+  using P = Pack<float, kWidth>;
+  constexpr int kApart = kWarps / kPieces;
+  const SharedBundle& shared = shared_memory<SharedBundle>();
+  const unsigned warp = threadIdx.x / 32, group = work.layout.group.value(), kept = min(group, kBundle),
+                 channels = work.layout.packs * kVector, first_k = first_channel ^ Share::meeting() * kBundle,
+                 count = min(channels - min(first_k, channels), kBundle) * kTaps * kept;
+  float* const to = static_cast<float*>(work.launch.workspace) +
+                    (std::size_t{part} * channels + first_k) * kTaps * group + (first_channel & (group - 1));
+#pragma unroll 2
+  for (unsigned i = (warp / kApart * 32 + threadIdx.x % 32) * kWidth; i < count; i += 32 * kWidth * kPieces) {
+    const unsigned inner = i & (kept - 1), row = i >> __popc(kept - 1), k = row / kTaps,
+                   column = row % kTaps * kBundle + (k & ~(kept - 1)) + inner;
+    P total = P::load(shared[warp % kApart][k], column / kWidth);
+#pragma unroll
+    for (int piece = 1; piece < kPieces; ++piece)
+      total += P::load(shared[warp % kApart + piece * kApart][k], column / kWidth);
+    total.store(to, (row * group + inner) / kWidth);
+  }
+}
+
+template <int kPieces = 1>
+__device__ __forceinline__ void add_warps(const Work& work, unsigned first_channel, unsigned piece) {
+  if constexpr (kPieces < kWarps) {
+    if (work.layout.block_pieces > kPieces) return add_warps<2 * kPieces>(work, first_channel, piece);
+  }
+  const unsigned part = piece / kPieces;
+  if (part * kPieces >= work.layout.pieces) return;
+  work.layout.group.value() >= Quad::kSize ? add_warps<Quad::kSize, kPieces>(work, first_channel, part)
+                                           : add_warps<1, kPieces>(work, first_channel, part);
+}
+
+__device__ __forceinline__ void store_part(const Work& work, const Gradient& gradient) {
+  const Share share(work.layout);
+  const unsigned lane = threadIdx.x % 32;
+  auto& own = shared_memory<SharedBundle>()[threadIdx.x / 32];
+#pragma unroll 1
+  for (int bundle = 0; bundle < kSlabBundles; ++bundle) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 4 * kTaps; ++i) {
+      // Registers need a constant index.
+      const auto value = [&](int j) {
+        return bundle == 0 ? gradient[i / 4][0][i / 2 % 2][i % 2 * 2 + j]
+                           : gradient[i / 4][1][i / 2 % 2][i % 2 * 2 + j];
+      };
+      Pack<float, 2>::of(value).store(own[i % 2 * 8 + lane / 4], i / 2 * 4 + lane % 4);
+    }
+    __syncthreads();
+    add_warps(work, share.first_channel(bundle), share.piece);
+  }
+}
+
+}  // namespace twinfuse::native::lines
