@@ -66,9 +66,9 @@ struct Resident {
   constexpr int handed_bytes() const { return is_split() ? kThreads * 2 * width() * 4 : 0; }
   constexpr int tile_rows() const { return depth == 256 ? 64 : 8192 / depth; }
   constexpr int stage_bytes() const { return tile_rows() * (depth + (gates ? kGatedColumns : 0)) * 2; }
-  // At a depth of 64, more stages only let some multiprocessors starve the others.
+  // Where much is written for what is read, more stages only let some multiprocessors starve the others.
   constexpr int stages() const {
-    return depth == 64 ? 3 : (gpu::kPortableSharedBytes - handed_bytes()) / stage_bytes();
+    return depth < kDeepest ? 3 : (gpu::kPortableSharedBytes - handed_bytes()) / stage_bytes();
   }
 
   int depth;
