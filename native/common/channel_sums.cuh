@@ -6,10 +6,6 @@
 
 namespace twinfuse::native {
 
-__device__ inline void operator+=(double2& total, double2 more) {
-  total = {total.x + more.x, total.y + more.y};
-}
-
 template <int kWidth>
 using BlockSums = double2[kWidth][gpu::kThreads];
 

@@ -56,7 +56,7 @@ class LongSums {
   __device__ __forceinline__ void total(double2 (&raw)[P::kSize]) const {
     run_.total(raw);
 #pragma unroll
-    for (int c = 0; c < P::kSize; ++c) raw[c] = {totals_[c].x + raw[c].x, totals_[c].y + raw[c].y};
+    for (int c = 0; c < P::kSize; ++c) raw[c] += totals_[c];
   }
 
   __device__ __forceinline__ void end_run() {

@@ -3,6 +3,10 @@
 
 namespace twinfuse::native {
 
+__device__ inline void operator+=(double2& total, double2 more) {
+  total = {total.x + more.x, total.y + more.y};
+}
+
 // The sums of x and x^2 over `count` values, from those of x - pivot and its square.
 __device__ __forceinline__ double2 raw_sums(float2 sums, double pivot, double count) {
   return {sums.x + count * pivot, sums.y + pivot * (2.0 * sums.x + count * pivot)};

@@ -1,5 +1,6 @@
 // kPlaneSums and kExcitedSums.
 #include "native/common/coefficients.cuh"
+#include "native/common/pivoted_sums.cuh"
 #include "native/common/stages.cuh"
 
 namespace twinfuse::native {
@@ -119,8 +120,7 @@ __global__ void __launch_bounds__(gpu::kThreads) excited_sums_kernel(Launch laun
   if (threadIdx.x % 32 < kVector) warps[threadIdx.x / 32][lane] = total;
   __syncthreads();
   if (threadIdx.x >= kVector) return;
-  for (int warp = 1; warp < gpu::kThreads / 32; ++warp)
-    total = {total.x + warps[warp][lane].x, total.y + warps[warp][lane].y};
+  for (int warp = 1; warp < gpu::kThreads / 32; ++warp) total += warps[warp][lane];
   finisher.write(total);
 }
 

@@ -182,8 +182,8 @@ __device__ void add_moments(const Tiling& tiling, const Tile& tile, const Result
   const float2 pivot = widen<T>(own);
   const double2 low = raw_sums({sums[0], sums[1]}, pivot.x, count),
                 high = raw_sums({sums[2], sums[3]}, pivot.y, count);
-  totals[0] = {totals[0].x + low.x, totals[0].y + low.y};
-  totals[1] = {totals[1].x + high.x, totals[1].y + high.y};
+  totals[0] += low;
+  totals[1] += high;
 }
 
 // With moments, the workspace becomes [blocks * kWarps, k] of double2.

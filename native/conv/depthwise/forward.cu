@@ -32,10 +32,7 @@ class StripSums {
 
   __device__ __forceinline__ void add_to(double2 (&totals)[F::kChannels]) const {
 #pragma unroll
-    for (int i = 0; i < F::kChannels; ++i) {
-      const double2 raw = raw_sums(sums_[i], pivot_[i], count_);
-      totals[i] = {totals[i].x + raw.x, totals[i].y + raw.y};
-    }
+    for (int i = 0; i < F::kChannels; ++i) totals[i] += raw_sums(sums_[i], pivot_[i], count_);
   }
 
  private:

@@ -146,10 +146,7 @@ __device__ __forceinline__ void store_block_sums(const Share<kColumns>& share, E
   const int column = share.first_column + threadIdx.x;
   if (threadIdx.x >= kColumns || column >= share.conv.columns) return;
   double2 total{0, 0};
-  for (int warp = 0; warp < kConsumers / 32; ++warp) {
-    const double2 part = warps[warp * kColumns + threadIdx.x];
-    total = {total.x + part.x, total.y + part.y};
-  }
+  for (int warp = 0; warp < kConsumers / 32; ++warp) total += warps[warp * kColumns + threadIdx.x];
   static_cast<double2*>(launch.workspace)[share.row_share * share.conv.columns + column] = total;
 }
 
