@@ -3,6 +3,8 @@
 
 #include <gmock/gmock.h>
 
+#include <regex>
+
 #include "support/gpu.hpp"
 #include "support/rig.hpp"
 
@@ -14,6 +16,11 @@ inline const auto kEveryType = ::testing::Values(DType::kF16, DType::kBF16, DTyp
 
 inline std::string backend_name(const ::testing::TestParamInfo<BackendChoice>& info) {
   return std::string(to_string(info.param));
+}
+
+// They need compute capability 8.0, and a TWINFUSE_MAX_ARCH that allows it.
+inline bool runs_portable_kernels(const std::string& device_description) {
+  return !std::regex_search(device_description, std::regex("sm_7|MAX_ARCH=7"));
 }
 
 inline Context cpu() { return Context({.backend = BackendChoice::kReference}); }

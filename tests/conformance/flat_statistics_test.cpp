@@ -1,6 +1,5 @@
 // The statistics that the portable convolutions take, on channels whose mean dwarfs their spread.
 #include <random>
-#include <regex>
 
 #include "base/numeric.hpp"
 #include "base/text.hpp"
@@ -64,7 +63,7 @@ class FlatStatistics : public ::testing::TestWithParam<DType> {};
 TEST_P(FlatStatistics, KeepTheirVariance) {
   TWINFUSE_NEED_GPU();
   const auto platform = compat::open_platform(BackendChoice::kAuto, -1);
-  if (std::regex_search(platform.description(), std::regex("sm_7|MAX_ARCH=7")))
+  if (!runs_portable_kernels(platform.description()))
     GTEST_SKIP() << "These kernels need compute capability 8.0.";
   const auto native = std::ranges::find(platform.backends, compat::kHelper, &core::Backend::name);
   for (const core::Geometry& g : {core::Geometry{12000, 29, 2, 32, 32, 3, 3, 1, 1, 1, 1, 1, 1},

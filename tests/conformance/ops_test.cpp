@@ -169,7 +169,7 @@ std::string dropping_block(DType dtype) {
 TEST_P(NativeOps, WithEachCandidateForNarrowAndDroppingBlocks) {
   const auto platform = compat::open_platform(BackendChoice::kAuto, -1);
   const bool is_hopper = std::regex_search(platform.description(), std::regex("sm_90(?!.*MAX_ARCH)"));
-  const bool has_mma = !std::regex_search(platform.description(), std::regex("sm_7|MAX_ARCH=7"));
+  const bool has_mma = runs_portable_kernels(platform.description());
   std::vector<std::string> specs = specs_of_narrow_convolutions(dtype());
   specs.push_back(dropping_block(dtype()));
   for (const auto& [op, names] : admit_each_candidate(platform, specs)) {
@@ -217,7 +217,7 @@ TEST_P(NativeOps, WithEachCandidateForDenseBlocks) {
     if (op.kind == core::OpKind::kDataGrad && !op.epilogue.bn_sums)
       backward_depths.insert(std::bit_ceil<std::uint64_t>(op.shape.k));
   }
-  if (std::regex_search(platform.description(), std::regex("sm_7|MAX_ARCH=7"))) return;
+  if (!runs_portable_kernels(platform.description())) return;
   for (const char* op :
        {R"(conv_forward\+stats)", R"(prologue\+conv_forward\+stats>finalize)", R"(conv_forward\+add\+stats)",
         R"(conv_forward\+scale\+bias\+add\+relu)", R"(data_grad\+add\+bn_sums)",
