@@ -74,13 +74,13 @@ inline constexpr unsigned kSumsInFlight = 9;
 
 // A channel has `ways` warps: one, or the whole block. Nearly all their time is spent waiting, so they have
 // their loads under way together. There are seldom more blocks than those loads cover.
-template <class Finisher, class... More>
+template <class Finisher, class Given>
 __global__ void __launch_bounds__(32 * kMostFinishingWarps, 1)
-    finish_sums_kernel(const __grid_constant__ Launch launch, unsigned blocks, unsigned ways, More... more) {
-  const auto channels = static_cast<unsigned>(launch.op.shape.c);
+    finish_sums_kernel(const double2* sums, unsigned channels, unsigned blocks, unsigned ways,
+                       const __grid_constant__ Given given) {
   const unsigned wanted = ways == 1 ? blockIdx.x * kFewestFinishingWarps + threadIdx.x / 32 : blockIdx.x,
                  channel = min(wanted, channels - 1), first = ways == 1 ? threadIdx.x % 32 : threadIdx.x;
-  const auto* const all = static_cast<const double2*>(launch.workspace) + channel;
+  const auto* const all = sums + channel;
   const unsigned stride = 32 * ways;
   double2 total{0, 0}, parts[kSumsInFlight];
 #pragma unroll
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(32 * kMostFinishingWarps, 1)
     const unsigned block = first + i * stride;
     parts[i] = block < blocks ? all[block * channels] : double2{};
   }
-  const Finisher finisher(launch, channel, more...);
+  const Finisher finisher(given, channel);
   __syncthreads();  // Nothing less keeps the assembler from moving the loads down to their uses.
 #pragma unroll 1
   for (unsigned block = first + kSumsInFlight * stride; block < blocks; block += stride)
@@ -106,14 +106,13 @@ __global__ void __launch_bounds__(32 * kMostFinishingWarps, 1)
   finisher.write(total);
 }
 
-// Calls Finisher(launch, channel, more...).write(total) for each channel.
-template <class Finisher, class... More>
-void finish_sums(const Launch& launch, unsigned blocks, const More&... more) {
-  void (*const kernel)(Launch, unsigned, unsigned, More...) = finish_sums_kernel<Finisher, More...>;
+// Calls Finisher(given, channel).write(total) for each channel. The smaller `given` is, the sooner it starts.
+template <class Finisher, class Given>
+void finish_sums(const Launch& launch, std::int64_t channels, unsigned blocks, const Given& given) {
   const int ways = std::clamp(ceil_div(blocks, 32 * kSumsInFlight), 1, kMostFinishingWarps),
             warps = std::max(ways, kFewestFinishingWarps);
-  start(launch, kernel, {ceil_div(launch.op.shape.c, warps / ways), 32 * warps}, launch, blocks, ways,
-        more...);
+  start(launch, finish_sums_kernel<Finisher, Given>, {ceil_div(channels, warps / ways), 32 * warps},
+        static_cast<const double2*>(launch.workspace), channels, blocks, ways, given);
 }
 
 }  // namespace twinfuse::native

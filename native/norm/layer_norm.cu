@@ -157,7 +157,8 @@ void launch_layer_norm(const Launch& launch) {
                                                   : launch_rows<P, gpu::kThreads>)(launch);
     if (launch.op.kind == core::OpKind::kLayerNorm) return;
     finish_sums<WriteParameterGradients>(
-        launch, launch_sweep(parameter_gradient_kernel<P>, P::kSize, Direction::kReverse, launch));
+        launch, launch.op.shape.c,
+        launch_sweep(parameter_gradient_kernel<P>, P::kSize, Direction::kReverse, launch), launch);
   });
 }
 

@@ -21,22 +21,27 @@ __global__ void __launch_bounds__(gpu::kThreads) statistics_kernel(Sweep sweep, 
 
 class MomentFinisher {
  public:
-  __device__ MomentFinisher(const Launch& launch, unsigned channel, const Finalizer& finalizer)
-      : launch_(launch), channel_(channel), finalizer_(finalizer), own_(finalizer.load(channel)) {}
+  struct Given {
+    float *moment1, *moment2;
+    unsigned rows;
+    bool raw;
+    Finalizer finalizer;
+  };
+
+  __device__ MomentFinisher(const Given& given, unsigned channel)
+      : given_(given), channel_(channel), own_(given.finalizer.load(channel)) {}
 
   __device__ void write(double2 total) const {
-    const float2 moments = launch_.op.moments() == core::Moments::kRaw
-                               ? float2{static_cast<float>(total.x), static_cast<float>(total.y)}
-                               : centred_moments(total, launch_.op.shape.rows());
-    launch_.args.as<float>(Port::kMoment1)[channel_] = moments.x;
-    launch_.args.as<float>(Port::kMoment2)[channel_] = moments.y;
-    finalizer_.store(channel_, finalizer_.compute(own_, moments));
+    const float2 moments = given_.raw ? float2{static_cast<float>(total.x), static_cast<float>(total.y)}
+                                      : centred_moments(total, given_.rows);
+    given_.moment1[channel_] = moments.x;
+    given_.moment2[channel_] = moments.y;
+    given_.finalizer.store(channel_, given_.finalizer.compute(own_, moments));
   }
 
  private:
-  const Launch& launch_;
+  const Given& given_;
   unsigned channel_;
-  const Finalizer& finalizer_;
   Finalizer::Channel own_;
 };
 
@@ -56,9 +61,13 @@ struct Finalize {
 }  // namespace
 
 void finish_statistics(const Launch& launch, unsigned blocks) {
-  Launch summed = launch;
-  if (launch.op.is_convolution()) summed.op.shape = launch.op.shape.output();
-  finish_sums<MomentFinisher>(summed, blocks, Finalizer(launch.finalize));
+  const core::Op& op = launch.op;
+  const core::Geometry summed = op.is_convolution() ? op.shape.output() : op.shape;
+  finish_sums<MomentFinisher>(
+      launch, summed.c, blocks,
+      MomentFinisher::Given{launch.args.as<float>(Port::kMoment1), launch.args.as<float>(Port::kMoment2),
+                            static_cast<unsigned>(summed.rows()), op.moments() == core::Moments::kRaw,
+                            Finalizer(launch.finalize)});
 }
 
 void launch_statistics(const Launch& launch) {
