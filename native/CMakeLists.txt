@@ -5,6 +5,7 @@ twinfuse_library(native
           conv/halo/convolution.cu conv/halo/layout.cpp conv/halo/offer.cpp conv/halo/weight_gradient.cu
           conv/linear/kernel.cu conv/linear/offer.cpp
           conv/lines/convolution.cu conv/lines/offer.cpp conv/lines/weight_gradient.cu
+          conv/lines/dense/forward.cu conv/lines/dense/layout.cpp conv/lines/dense/weight_gradient.cu
           conv/pointwise/convolution.cu conv/pointwise/gram.cu conv/pointwise/offer.cpp conv/pointwise/products.cu
           conv/pointwise/resident.cu
           conv/sm90/halo/layout.cpp conv/sm90/halo/offer.cpp conv/sm90/offer.cpp

@@ -22,8 +22,9 @@ __device__ inline unsigned pinned(unsigned value) {
 // One place in every stage.
 class Place {
  public:
-  __device__ explicit Place(unsigned packs)
-      : address_(pinned(shared_address(&shared_memory<uint4>() + packs))) {}
+  Place() = default;
+  __device__ explicit Place(unsigned packs, unsigned words = 0)
+      : address_(pinned(shared_address(&shared_memory<uint4>() + packs) + words * sizeof(unsigned))) {}
 
   // `stage` is what a Ring gives.
   __device__ uint4* in(unsigned stage) const {

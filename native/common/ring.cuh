@@ -6,6 +6,24 @@
 
 namespace twinfuse::native {
 
+// The end of a prologue. It spoils `values`.
+template <class T, int kCount>
+__device__ __forceinline__ void narrow_activated(const core::ActivationStage& activation,
+                                                 float (&values)[2 * kCount], unsigned (&pairs)[kCount]) {
+  const auto round = [&](const auto& two) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) pairs[i] = two(values[2 * i], values[2 * i + 1]);
+  };
+  if (activation.function == Activation::kRelu) {
+    round(narrow_clamped<T, false>);
+  } else if (activation.function == Activation::kRelu6) {
+    round(narrow_clamped<T, true>);
+  } else {
+    activate_all(activation, values);
+    round(narrow<T>);
+  }
+}
+
 // A prologue, on one or two of this thread's Packs that lie kApart.
 template <class T, int kApart, int kCount = 2>
 __device__ __forceinline__ void normalize(uint4* first, const Pack<float, kVector>& scale,
@@ -20,25 +38,11 @@ __device__ __forceinline__ void normalize(uint4* first, const Pack<float, kVecto
 #pragma unroll
     for (int c = 0; c < kVector; ++c) values[i * kVector + c] = fmaf(pack[c], scale[c], bias[c]);
   }
-  P results[kCount];
-  const auto clamp = [&](auto at_most_six) {
-#pragma unroll
-    for (int i = 0; i < kCount * kPairs; ++i)
-      results[i / kPairs].values[i % kPairs] =
-          narrow_clamped<T, decltype(at_most_six)::value>(values[2 * i], values[2 * i + 1]);
-  };
-  if (activation.function == Activation::kRelu) {
-    clamp(std::false_type{});
-  } else if (activation.function == Activation::kRelu6) {
-    clamp(std::true_type{});
-  } else {
-    activate_all(activation, values);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) results[i] = P::of([&](int c) { return values[i * kVector + c]; });
-  }
+  unsigned pairs[kCount * kPairs];
+  narrow_activated<T>(activation, values, pairs);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    if (wanted[i]) results[i].store(first, i * kApart);
+    if (wanted[i]) Pairs::of([&](int c) { return pairs[i * kPairs + c]; }).store(first, i * kApart);
   }
 }
 
@@ -57,8 +61,20 @@ __device__ __forceinline__ void normalize_all(uint4* first, const Pack<float, kV
   }
 }
 
-// Which threads read what each other has copied.
-enum class Readers { kBlock, kWarp };
+// Which threads read what each other has copied. Within a block, the value is their number.
+enum class Readers { kBlock, kWarp = 32, kTwoWarps = 64, kFourWarps = 128 };
+
+template <Readers kReaders>
+__device__ __forceinline__ void synchronize() {
+  if constexpr (kReaders == Readers::kBlock) {
+    __syncthreads();
+  } else if constexpr (kReaders == Readers::kWarp) {
+    __syncwarp();
+  } else {
+    constexpr auto kCount = static_cast<unsigned>(kReaders);
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.x / kCount), "n"(kCount) : "memory");
+  }
+}
 
 // `copy(stage)` starts this thread's copies for the next step, if there is one. A stage is an offset in
 // bytes.
@@ -88,11 +104,7 @@ class Ring {
 
   __device__ __forceinline__ unsigned take() {
     const unsigned stage = following();
-    if constexpr (kReaders == Readers::kBlock) {
-      __syncthreads();
-    } else {
-      __syncwarp();
-    }
+    synchronize<kReaders>();
     fill();
     return last_ = stage;
   }

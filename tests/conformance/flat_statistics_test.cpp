@@ -79,9 +79,7 @@ TEST_P(FlatStatistics, KeepTheirVariance) {
     for (const core::Candidate& each : (*native)->offer(op, false).candidates) {
       if (!each.name.starts_with("line-buffer") && !each.name.starts_with("pointwise")) continue;
       SCOPED_TRACE(core::text(core::describe(op), ": ", each.name));
-      const auto kernel = std::make_shared<compat::Kernel>();
-      kernel->plan = each.build().plan;
-      run.run(platform, {.op = op, .kernel = kernel});
+      run.run(platform, each);
       expect_exact_moments(run.problem());
       ++tried;
     }

@@ -12,7 +12,7 @@ fi
 cmake -S "$root" -B "$work" -G Ninja -DTWINFUSE_TESTS=OFF -DTWINFUSE_PROGRAMS=OFF -DTWINFUSE_WERROR=ON \
   -DCMAKE_CUDA_ARCHITECTURES='75-real;80-real'
 objects=(native/CMakeFiles/twinfuse_hopper.dir/conv/sm90/halo/convolution.cu.o) # No other build optimizes it.
-for file in "$root"/native/{stem/*,conv/partial_products}.cu "$root"/native/conv/{halo,linear,lines,pointwise}/*.cu; do
+for file in "$root"/native/{stem/*,conv/partial_products}.cu "$root"/native/conv/{halo,linear,lines,lines/dense,pointwise}/*.cu; do
   objects+=("native/CMakeFiles/twinfuse_native.dir/${file#"$root"/native/}.o")
 done
 ninja -C "$work" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" "${objects[@]}"

@@ -69,10 +69,7 @@ __device__ __forceinline__ void advance(const Windows<Taps>& source, unsigned st
   for (int i = 0; i < 2; ++i) results[i] = gather<T, Taps>(lines[2], i);
 }
 
-template <class Taps, class Epilogue>
-using OwnStages = Stages<Taps::kSourcePlanes + (Epilogue::kHasOther ? Taps::kTargetPlanes : 0)>;
-
-template <class T, class Taps, class Epilogue, Before kBefore>
+template <class T, class Taps, class Epilogue, Before kBefore, class Own>
 __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid_constant__ Work work) {
   constexpr bool kBackward = Taps::kBackward;
   constexpr unsigned kLag = kSize - 1;  // The steps before the first result is complete.
@@ -80,7 +77,6 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
   // times.
   constexpr bool kWaitsForMemory = kBefore != Before::kAnything && Taps::kMeetings == 1;
   constexpr unsigned kStepsTogether = kBackward || kBefore == Before::kRelu ? 8 : 4;
-  using Own = OwnStages<Taps, Epilogue>;
   const Layout& layout = work.layout;
   const core::Args& args = work.launch.args;
   Filter<Taps> filter;
@@ -109,10 +105,13 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
     copied = Own::kCount - 1;
     epilogue.end_run();
   };
-  walk(layout, begin, [&](unsigned step) {
+  walk<kRunSteps>(layout.warp_lines, begin, [&](unsigned step) {
     if (kWaitsForMemory && step % kStepsTogether == kStepsTogether - 1) __syncthreads();
-    const unsigned stage =
-        ring.next([&](unsigned next) { prologue.apply(own.in(next), sources.at(step).pixels); });
+    const unsigned stage = ring.next([](unsigned /*stage*/) {});
+    if (kBefore != Before::kNothing) {  // The next copies are under way meanwhile.
+      prologue.apply(own.in(stage), sources.at(step).pixels);
+      __syncwarp();
+    }
     const Presence presence = targets.at(step);
     // The planes share one copy of a long epilogue.
 #pragma unroll Epilogue::kShort ? Taps::kTargetPlanes : 1
@@ -137,9 +136,15 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
 
 template <class T, class Taps, class Epilogue, Before kBefore = Before::kNothing>
 void start_one(const Layout& layout, const Launch& launch) {
-  launch_lines(convolution_kernel<T, Taps, Epilogue, kBefore>,
-               OwnStages<Taps, Epilogue>::kAllBytes + (kHasSharedTotals<Taps> ? SharedTotals::kBytes : 0),
-               layout, launch);
+  constexpr int kPlanes = Taps::kSourcePlanes + (Epilogue::kHasOther ? Taps::kTargetPlanes : 0);
+  const auto start = [&]<class Own>(Own) {
+    launch_lines(convolution_kernel<T, Taps, Epilogue, kBefore, Own>, Own::kAllBytes, layout, launch);
+  };
+  // A lone strip has no columns beside it to copy, so it takes one more line to keep memory busy.
+  if constexpr (kPlanes == 1 && kBefore == Before::kRelu && !Taps::kFolded) {
+    if (layout.strips.value() == 1) return start(Stages<1, 6>{});
+  }
+  start(Stages<kPlanes>{});
 }
 
 template <class T, class Taps>
@@ -149,11 +154,8 @@ auto starter_for(const core::Op& op) {
     return only_gates(op) ? start_one<T, Taps, GradientEpilogue<T, true>>
                           : start_one<T, Taps, GradientEpilogue<T, false>>;
   } else {
-    using Epilogue = StatisticsEpilogue<T, Taps>;
-    if (!op.prologue.affine) return &start_one<T, Taps, Epilogue>;
-    return op.prologue.activation.function == Activation::kRelu
-               ? start_one<T, Taps, Epilogue, Before::kRelu>
-               : start_one<T, Taps, Epilogue, Before::kAnything>;
+    return with_before(op.prologue,
+                       [](auto before) { return &start_one<T, Taps, StatisticsEpilogue<T>, before>; });
   }
 }
 

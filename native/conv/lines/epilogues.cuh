@@ -31,26 +31,8 @@ struct NoEpilogue {
   __device__ void end() const {}
 };
 
-// A thread's f64 sums behind the stages, for a kernel whose filter leaves them no registers.
-class SharedTotals {
- public:
-  static constexpr int kBytes = kVector * gpu::kThreads * sizeof(double2);
-
-  __device__ SharedTotals() {
-#pragma unroll
-    for (int c = 0; c < kVector; ++c) (*this)[c] = {};
-  }
-  __device__ double2& operator[](int c) const {
-    double2* const all = &shared_memory<double2>() + Stages<1>::kAllBytes / sizeof(double2);
-    return all[c * gpu::kThreads + threadIdx.x];
-  }
-};
-
-template <class Taps>
-inline constexpr bool kHasSharedTotals = Taps::kMeetings > 1 && !Taps::kBackward;
-
 // A forward convolution's, with or without statistics.
-template <class T, class Taps>
+template <class T>
 class StatisticsEpilogue : public NoEpilogue<T> {
   using P = Pack<T, kVector>;
 
@@ -77,7 +59,7 @@ class StatisticsEpilogue : public NoEpilogue<T> {
   __device__ bool sums() const { return work_.launch.op.epilogue.moments != core::Moments::kNone; }
 
   const Work& work_;
-  LongSums<P, std::conditional_t<kHasSharedTotals<Taps>, SharedTotals, double2[kVector]>> statistics_;
+  LongSums<P> statistics_;
 };
 
 // A norm's sums behind a ReLU or a ReLU6 need no branch, and so can overlap the next products.

@@ -41,10 +41,11 @@ class FilterLoader {
 
  private:
   static constexpr bool kDense = Taps::kMeetings > 1;
+  static_assert(Taps::kBackward || !kDense);
   static constexpr int kSourcePacks = 2 * Taps::kMeetings;     // That a bundle of the target meets.
   static constexpr int kRun = kDense ? kVector : kVector / 2;  // Neighbours among a thread's results.
 
-  static constexpr int kTapsALoad = 4 / kSourcePacks, kLoads = (kTaps + kTapsALoad - 1) / kTapsALoad;
+  static constexpr int kTapsALoad = 2, kLoads = (kTaps + kTapsALoad - 1) / kTapsALoad;
 
   __device__ bool is_wide() const {
     return kDense || work_.layout.group.value() >= (Taps::kBackward ? kRun : kVector);

@@ -40,7 +40,9 @@ template <bool kBackward, class Use>
 void with_taps(Form form, const Use& use) {
   if (form == Form::kStrided) return use(Taps<Form::kStrided, kBackward>{});
   if (form == Form::kFolded) return use(Taps<Form::kFolded, kBackward>{});
-  if (form == Form::kDense) return use(Taps<Form::kDense, kBackward>{});
+  if constexpr (kBackward) {
+    if (form == Form::kDense) return use(Taps<Form::kDense, true>{});
+  }
   use(Taps<Form::kPlain, kBackward>{});
 }
 

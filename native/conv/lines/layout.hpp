@@ -1,9 +1,8 @@
 // The line-buffer kernels: 3x3 convolutions with up to 32 channels in a group. Each warp walks down a strip
 // of 14 columns and 32 channels, and copies each line of that once.
 //
-// The images are stacked, with one line of padding above each. The source is x, or dy in a data gradient.
-// A bundle is 16 channels, and the filter of smaller groups is block-diagonal. A slab is a warp's two
-// bundles.
+// The source is x, or dy in a data gradient. A bundle is 16 channels, and the filter of smaller groups is
+// block-diagonal. A slab is a warp's two bundles. Groups of 32 have further kernels in dense/.
 #pragma once
 
 #include "native/common/divisor.hpp"
@@ -14,27 +13,35 @@ namespace twinfuse::native::lines {
 inline constexpr int kSize = 3, kTaps = kSize * kSize;
 inline constexpr int kLinePixels = 16, kStripColumns = kLinePixels - (kSize - 1);
 inline constexpr int kBundle = 16, kSlabBundles = 2, kSlabPacks = kSlabBundles * kBundle / kVector;
-inline constexpr int kWarps = 8;  // Of a block.
+inline constexpr int kWarps = 8;        // Of a block.
+inline constexpr int kFewestLines = 8;  // Of a warp, which also reads one above its own, and one below.
 
 enum class Form {
   kPlain,
   kStrided,  // By 2. x counts as four planes of y's size, one for each phase of a row and a column.
   kFolded,   // For 16 channels in all. Two neighbouring pixels count as one, with a bundle each.
-  kDense,    // For groups of 32, in which each bundle also meets the other.
+  kDense,    // For a data gradient in groups of 32, in which each bundle also meets the other.
+};
+
+// Images one below the other, with a line of padding above each.
+struct Stack {
+  explicit Stack(std::int64_t height) : image_lines(height + 1) {
+    for (std::int64_t line = 0; line < 32; line += height + 1) padding_bits |= 1U << line;
+  }
+
+  Divisor image_lines;
+  unsigned padding_bits = 0;  // Which of the 32 lines from a line of padding on are padding.
 };
 
 struct Layout {
-  TWINFUSE_PORTABLE unsigned steps() const { return warp_lines + kSize - 1; }
-
   Form form;
   unsigned packs, width, lines;  // Of a plane.
-  Divisor image_lines;
-  unsigned padding_bits;  // Which of the 32 lines from a line of padding on are padding.
-  Divisor group;          // Its channels.
+  Stack stack;
+  Divisor group;  // Its channels.
 
   // A piece is `warp_lines` lines of a strip. Neighbouring warps take its `slabs`, since warps of different
-  // blocks drift apart, and would each fetch the cache lines that they share. blockIdx.y picks a further set
-  // of slabs, and blockIdx.z further warps.
+  // blocks drift apart, and would each fetch the cache lines that they share. blockIdx.x picks a further set
+  // of slabs, and blockIdx.y further warps.
   Divisor slabs, strips;
   unsigned warp_lines, pieces;
   int blocks_across, blocks_down;

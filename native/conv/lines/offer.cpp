@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "native/conv/halo/offer.hpp"
+#include "native/conv/lines/dense/layout.hpp"
 #include "native/conv/lines/layout.hpp"
 
 namespace twinfuse::native {
@@ -37,20 +38,16 @@ core::Geometry plane_of(core::Geometry g, Form form) {
 }
 
 Layout lay_out(const core::Geometry& g, Form form, int slabs, int blocks) {
-  constexpr int kFewestLines = 8;  // A warp also reads one above its own, and one below.
   const int strips = ceil_div(g.w, kStripColumns), blocks_down = ceil_div(g.c / kVector, slabs * kSlabPacks);
   const std::int64_t lines = g.n * (g.h + 1);
   const int warps = std::max(blocks / blocks_down, 1) * kWarps;
   const int warp_lines = std::max(ceil_div(lines, std::max(warps / slabs / strips, 1)), kFewestLines),
             pieces = strips * ceil_div(lines, warp_lines);
-  unsigned padding_bits = 0;
-  for (std::int64_t line = 0; line < 32; line += g.h + 1) padding_bits |= 1U << line;
   return {.form = form,
           .packs = static_cast<unsigned>(g.c / kVector),
           .width = static_cast<unsigned>(g.w),
           .lines = static_cast<unsigned>(lines),
-          .image_lines = Divisor(g.h + 1),
-          .padding_bits = padding_bits,
+          .stack = Stack(g.h),
           .group = Divisor(g.c / g.groups),
           .slabs = Divisor(slabs),
           .strips = Divisor(strips),
@@ -61,8 +58,22 @@ Layout lay_out(const core::Geometry& g, Form form, int slabs, int blocks) {
           .block_pieces = static_cast<unsigned>(kWarps % slabs == 0 ? kWarps / slabs : 1)};
 }
 
+constexpr const char* kName = "line-buffer kernel";
+
+Kernel dense_kernel(const core::Op& op, const gpu::Hardware& hardware) {
+  const dense::Layout layout = dense::lay_out(op, hardware.multiprocessors);
+  if (op.kind == core::OpKind::kWeightGrad) {
+    return {kName, sizeof(float) * layout.parts * op.shape.k * kTaps * dense::kGroup,
+            [layout](const Launch& launch) { dense::launch_weight_gradient(layout, launch); }};
+  }
+  const auto run = [layout](const Launch& launch) {
+    dense::launch_forward(layout, launch);
+    finish_convolution_sums(launch, layout.parts);
+  };
+  return {kName, convolution_sum_bytes(op, layout.parts), run};
+}
+
 Kernel kernel(const core::Op& op, const Layout& layout) {
-  constexpr const char* kName = "line-buffer kernel";
   const int copies = layout.form == Form::kFolded ? 2 : 1;
   if (op.kind == core::OpKind::kWeightGrad) {
     const int parts = copies * static_cast<int>(layout.parts());
@@ -92,13 +103,14 @@ Kernels line_buffer_kernels(const core::Op& op, const gpu::Hardware& hardware) {
   // short.
   constexpr int kFewestSummingBlocks = 96;
   const int waves = op.epilogue.bn_sums ? ceil_div(kFewestSummingBlocks, hardware.multiprocessors) : 1,
-            meetings = op.kind == core::OpKind::kWeightGrad && form == lines::Form::kDense ? 2 : 1,
-            blocks = waves * hardware.multiprocessors / meetings;
+            blocks = waves * hardware.multiprocessors;
   // Each strip of each slab needs a warp.
   if (std::int64_t{slabs} * ceil_div(g.w, lines::kStripColumns) > blocks * lines::kWarps) return {};
-  // Two slabs make whole cache lines. With few in a block, it has less of the filter to fetch, and a weight
-  // gradient fewer parts to write.
-  const int few = op.kind == core::OpKind::kWeightGrad ? 2 : 4;
+  if (form == lines::Form::kDense && op.kind != core::OpKind::kDataGrad)
+    return {lines::dense_kernel(op, hardware)};
+  // Two slabs make whole cache lines. With few in a block, it has less of the filter to fetch, which tells on
+  // small images, and a weight gradient fewer parts to write.
+  const int few = op.kind == core::OpKind::kWeightGrad || g.w <= lines::kStripColumns ? 2 : 4;
   return {lines::kernel(op, lines::lay_out(g, *form, slabs % few == 0 ? few : slabs, blocks))};
 }
 

@@ -18,20 +18,20 @@ __device__ __forceinline__ void add_warps(const Work& work, unsigned first_chann
   using P = Pack<float, kWidth>;
   constexpr int kApart = kWarps / kPieces;
   const SharedBundle& shared = shared_memory<SharedBundle>();
-  const unsigned warp = threadIdx.x / 32, group = work.layout.group.value(), kept = min(group, kBundle),
-                 channels = work.layout.packs * kVector, first_k = first_channel ^ Share::meeting() * kBundle,
-                 count = min(channels - min(first_k, channels), kBundle) * kTaps * kept;
+  const unsigned warp = threadIdx.x / 32, group = work.layout.group.value(),
+                 channels = work.layout.packs * kVector,
+                 count = min(channels - min(first_channel, channels), kBundle) * kTaps * group;
   float* const to = static_cast<float*>(work.launch.workspace) +
-                    (std::size_t{part} * channels + first_k) * kTaps * group + (first_channel & (group - 1));
+                    (std::size_t{part} * channels + first_channel) * kTaps * group;
 #pragma unroll 2
   for (unsigned i = (warp / kApart * 32 + threadIdx.x % 32) * kWidth; i < count; i += 32 * kWidth * kPieces) {
-    const unsigned inner = i & (kept - 1), row = i >> __popc(kept - 1), k = row / kTaps,
-                   column = row % kTaps * kBundle + (k & ~(kept - 1)) + inner;
+    const unsigned inner = i & (group - 1), row = i >> __popc(group - 1), k = row / kTaps,
+                   column = row % kTaps * kBundle + (k & ~(group - 1)) + inner;
     P total = P::load(shared[warp % kApart][k], column / kWidth);
 #pragma unroll
     for (int piece = 1; piece < kPieces; ++piece)
       total += P::load(shared[warp % kApart + piece * kApart][k], column / kWidth);
-    total.store(to, (row * group + inner) / kWidth);
+    total.store(to, i / kWidth);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "native/common/ring.cuh"
+#include "native/conv/lines/before.cuh"
 #include "native/conv/lines/form.cuh"
 
 namespace twinfuse::native::lines {
@@ -15,10 +16,10 @@ inline constexpr int kToNextPlane = kWarps * kLinePacks;
 
 // A stage has a line of each plane for each warp: first the source's planes, then those of another tensor.
 // With more copies under way, some multiprocessors starve the others, which then finish alone.
-template <int kPlanes>
+template <int kPlanes, int kMost = kPlanes == 1 ? 5 : 4>
 struct Stages {
   static constexpr int kBytes = kPlanes * kToNextPlane * sizeof(uint4),
-                       kCount = std::min(kPlanes == 1 ? 5 : 4, gpu::kPortableSharedBytes / kBytes),
+                       kCount = std::min(kMost, gpu::kPortableSharedBytes / kBytes),
                        kAllBytes = kCount * kBytes;
 
   template <class Copy>
@@ -36,22 +37,18 @@ struct Work {
   Launch launch;
 };
 
-inline void launch_lines(void (*kernel)(Work), int shared_bytes, const Layout& layout, const Launch& launch,
-                         int meetings = 1) {
-  start_large(launch, kernel,
-              {dim3(meetings, layout.blocks_down, layout.blocks_across), gpu::kThreads, shared_bytes},
+inline void launch_lines(void (*kernel)(Work), int shared_bytes, const Layout& layout, const Launch& launch) {
+  start_large(launch, kernel, {dim3(layout.blocks_down, layout.blocks_across), gpu::kThreads, shared_bytes},
               Work{layout, launch});
 }
 
 // What this thread works on.
 struct Share {
   __device__ explicit Share(const Layout& layout)
-      : piece(blockIdx.z * kWarps + __shfl_sync(~0U, threadIdx.x / 32, 0)) {
-    slab = blockIdx.y * layout.slabs.value() + layout.slabs.take_remainder(piece);
+      : piece(blockIdx.y * kWarps + __shfl_sync(~0U, threadIdx.x / 32, 0)) {
+    slab = blockIdx.x * layout.slabs.value() + layout.slabs.take_remainder(piece);
   }
 
-  // Of a weight gradient. The two blocks read the same lines, and so start side by side.
-  __device__ static unsigned meeting() { return blockIdx.x; }
   __device__ unsigned pack() const { return slab * kSlabPacks + threadIdx.x % kSlabPacks; }
   __device__ unsigned first_channel(int bundle) const { return (slab * kSlabBundles + bundle) * kBundle; }
 
@@ -98,9 +95,6 @@ struct Windows {
   Place places[kSize] = {shifted(0), shifted(1), shifted(2)};
 };
 
-// What a kernel knows of the prologue when it is compiled.
-enum class Before { kNothing, kRelu, kAnything };
-
 // The op's prologue, if it has one. The padding stays zero.
 template <class T, int kStride, Before kBefore = Before::kAnything>
 class Prologue {
@@ -114,9 +108,8 @@ class Prologue {
     const bool has_one = kBefore == Before::kAnything ? stage_.affine : kBefore == Before::kRelu;
 #pragma unroll 1
     for (int plane = 0; has_one && plane < kStride * kStride; ++plane)
-      normalize<T, kHalfLine>(
-          own + plane * kToNextPlane, scale_, bias_,
-          kBefore == Before::kRelu ? core::ActivationStage{Activation::kRelu} : stage_.activation, exist);
+      normalize<T, kHalfLine>(own + plane * kToNextPlane, scale_, bias_, activation_of<kBefore>(stage_),
+                              exist);
   }
 
  private:

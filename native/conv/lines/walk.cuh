@@ -1,24 +1,12 @@
-// How a warp goes down its strip, a line at each step. The steps come in runs, and what they will meet is
-// worked out ahead of each run, which leaves a step few instructions and no branch.
+// Which pixels of its strip a thread meets at each step, and where they are in a tensor.
 #pragma once
 
+#include "native/conv/lines/descent.cuh"
 #include "native/conv/lines/strip.cuh"
 
 namespace twinfuse::native::lines {
 
 inline constexpr unsigned kRunSteps = 16;
-
-// Calls begin(first step) for each run, and then step(i) with i from 0.
-template <class Begin, class Step>
-__device__ __forceinline__ void walk(const Layout& layout, const Begin& begin, const Step& step) {
-#pragma unroll 1
-  for (unsigned first = 0; first < layout.steps(); first += kRunSteps) {
-    begin(first);
-    const unsigned count = min(kRunSteps, layout.steps() - first);
-#pragma unroll 1
-    for (unsigned i = 0; i < count; ++i) step(i);
-  }
-}
 
 // What exists at a step.
 struct Presence {
@@ -46,25 +34,20 @@ class Strip {
                           pixel + 8 * i < kStripColumns + 2 * kBorder;
       ends_[i] = pinned(exists ? wait + lines : 0);
     }
-    // Two images are put in front, since it may start above the first.
-    unsigned image = top - wait + 2 * layout.image_lines.value();
-    line_ = layout.image_lines.take_remainder(image);
-    row_ = (image - 2) * (layout.image_lines.value() - 1) + max(line_, 1U) - 1;
+    descent_ = Descent(layout.stack, top - wait);
     begin(0);
   }
 
   // Of this thread's first Pack in a tensor with that stride. It may lie outside.
   __device__ int start(unsigned stride) const {
-    return (row_ * stride * layout_.width + column_) * stride * layout_.packs + pack_;
+    return (descent_.row() * stride * layout_.width + column_) * stride * layout_.packs + pack_;
   }
 
   __device__ __forceinline__ void begin(int first_step) {
-    unsigned later = line_ + first_step + layout_.image_lines.value() - 1;
-    const unsigned to_padding = layout_.image_lines.value() - 1 - layout_.image_lines.take_remainder(later);
-    lines_ = ~shifted(layout_.padding_bits, to_padding);
+    lines_ = descent_.lines(layout_.stack, first_step);
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      pixels_[i] = pinned(lines_ & shifted(~0U, wait_ - first_step) & ~shifted(~0U, ends_[i] - first_step));
+      pixels_[i] = pinned(lines_ & steps_between(wait_ - first_step, ends_[i] - first_step));
   }
 
   // It knows 32 steps from the run's first, so copies can be ahead.
@@ -74,14 +57,10 @@ class Strip {
   }
 
  private:
-  __device__ static unsigned shifted(unsigned bits, int left) {
-    return __funnelshift_lc(0, bits, max(left, 0));
-  }
-
   const Layout& layout_;
   int wait_, ends_[2];  // Each pixel exists between these steps, but for the padding.
-  unsigned row_, column_, pack_;
-  unsigned line_;               // Within the image, at the first step. Zero is the padding.
+  unsigned column_, pack_;
+  Descent descent_;
   unsigned lines_, pixels_[2];  // A bit for each step.
 };
 

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
   });
   Prologue<T, Taps::kSourceStride, kBefore> prologue(work);
   const Windows<Taps> windows;
-  const Place gradients(line_start() + kToOther<Taps> + in_halves<kSlabPacks>(2 * Share::meeting()));
+  const Place gradients(line_start() + kToOther<Taps> + in_halves<kSlabPacks>(0));
   Gradient gradient = {};
   Line dy[kSize] = {};
   const auto begin = [&](unsigned first_step) {
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
     targets.begin(first_step);
     copied = Own::kCount - 1;
   };
-  walk(layout, begin, [&](unsigned step) {
+  walk<kRunSteps>(layout.warp_lines, begin, [&](unsigned step) {
     const unsigned stage =
         ring.next([&](unsigned next) { prologue.apply(own.in(next), sources.at(step).pixels); });
 #pragma unroll
@@ -74,12 +74,11 @@ auto kernel_for(const core::Prologue& prologue) {
 }  // namespace
 
 void launch_weight_gradient(const Layout& layout, const Launch& launch) {
-  with_taps<false>(layout.form, [&]<class Given>(Given) {
-    using Taps = std::conditional_t<Given::kMeetings == 1, Given, lines::Taps<Form::kPlain, false>>;
+  with_taps<false>(layout.form, [&]<class Taps>(Taps) {
     launch_lines(launch.op.dtype == DType::kF16 ? kernel_for<__half, Taps>(launch.op.prologue)
                                                 : kernel_for<__nv_bfloat16, Taps>(launch.op.prologue),
                  std::max<int>(Stages<Taps::kSourcePlanes + 1>::kAllBytes, sizeof(SharedBundle)), layout,
-                 launch, Given::kMeetings);
+                 launch);
   });
 }
 

@@ -1,5 +1,6 @@
 // A 1x1 convolution's weight gradient, and kProducts. A warp has 32 or 64 channels of the left tensor, and
 // 64 of the right one.
+#include "native/common/left_prologue.cuh"
 #include "native/conv/pointwise/panel.cuh"
 #include "native/conv/pointwise/staggered_prologue.cuh"
 
@@ -22,36 +23,6 @@ struct Block {
   using Sums = float[kRowBlocks][kColumnBlocks + 1][4];  // The last block multiplies by ones.
   using Left = Panel<kShape.left, kStepLength, ForMatrixLoads<kThreads>>;
   using Right = Panel<kRight, kStepLength, ForMatrixLoads<kThreads>>;
-};
-
-// A prologue with a ReLU or a ReLU6, on the left operand. In registers it needs no trip through shared
-// memory.
-template <class T>
-class LeftPrologue {
- public:
-  __device__ LeftPrologue(const Launch& launch, int first_channel, bool wanted) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int channel = first_channel + 8 * i + threadIdx.x % 32 / 4;
-      if (!wanted || channel >= launch.op.shape.c) continue;
-      scale_[i] = launch.args.as<float>(Port::kScale)[channel];
-      bias_[i] = launch.args.as<float>(Port::kBias)[channel];
-    }
-  }
-
-  // On the warp's first or second 16 channels.
-  template <bool kAtMostSix>
-  __device__ __forceinline__ uint4 apply(uint4 left, int half) const {
-    const auto on = [&](unsigned bits, int i) {
-      const float2 pair = widen<T>(bits);
-      return narrow_clamped<T, kAtMostSix>(fmaf(pair.x, scale_[i], bias_[i]),
-                                           fmaf(pair.y, scale_[i], bias_[i]));
-    };
-    return {on(left.x, 2 * half), on(left.y, 2 * half + 1), on(left.z, 2 * half), on(left.w, 2 * half + 1)};
-  }
-
- private:
-  float scale_[4] = {}, bias_[4] = {};
 };
 
 template <class T, class Own, bool kWithOnes, class Change>
@@ -161,13 +132,14 @@ __global__ void __launch_bounds__(Own::kThreads, Own::kResident)
             first_right = right_tile * Own::kRight + right_pack * kVector;
   const bool has_channels = left_pack < products.left_packs && first_right < products.right.packs * kVector &&
                             first_left < products.left.packs * kVector;
-  const LeftPrologue<T> left_prologue(launch, first_left, in_registers);
+  const LeftPrologue<T> halves[] = {{launch, first_left, in_registers},
+                                    {launch, first_left + 16, in_registers}};
   const auto same = [](uint4 left, int /*half*/) { return left; };
   [[maybe_unused]] const auto relu = [&](uint4 left, int half) {
-    return left_prologue.template apply<false>(left, half);
+    return halves[half].apply({Activation::kRelu}, left);
   };
   [[maybe_unused]] const auto relu6 = [&](uint4 left, int half) {
-    return left_prologue.template apply<true>(left, half);
+    return halves[half].apply({Activation::kRelu6}, left);
   };
   StaggeredPrologue prologue(ring, launch.op.prologue, Own::kIsLarge, apply_prologue);
   typename Own::Sums totals = {};

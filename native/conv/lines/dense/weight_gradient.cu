@@ -1,0 +1,155 @@
+// Two warps share a piece, and each has one bundle of x against all of dy. It is dy that is shifted, so a
+// value of x reaches one lane once, and passes through the prologue in its registers.
+#include "native/common/left_prologue.cuh"
+#include "native/conv/lines/before.cuh"
+#include "native/conv/lines/dense/piece.cuh"
+#include "native/conv/partial_products.cuh"
+
+namespace twinfuse::native::lines::dense {
+namespace {
+
+constexpr int kStages = 6, kTeams = kWarps / kTeamWarps, kTeamThreads = 32 * kTeamWarps;
+constexpr unsigned kRunSteps = 32 - kStages;
+
+// In a stage, a team has its line of x and then that of dy, with the halo.
+constexpr int kToDy = kLinePixels * kSlabPacks, kTeamPacks = kToDy + kHaloedPixels * kSlabPacks,
+              kStagePacks = kTeams * kTeamPacks + kZeroPacks;
+
+// A thread's, for each tap and Pack of dy's channels. The rows are x's channels. A part has the same order,
+// with a team's threads last.
+constexpr int kThreadQuads = kTaps * kSlabPacks, kPartQuads = kThreadQuads * kTeamThreads;
+using Gradient = float[kThreadQuads][4];
+
+constexpr int kRounds = 2, kRoundQuads = kPartQuads / kRounds;  // A whole part of each team would not fit.
+constexpr int kSharedBytes = sizeof(uint4) * std::max({kStages * kStagePacks, kTeams* kRoundQuads});
+static_assert(kSharedBytes <= gpu::kPortableSharedBytes);
+
+// Adds up the teams.
+__device__ __forceinline__ void store_part(const Gradient& gradient, void* workspace) {
+  Quad* const shared = &shared_memory<Quad>();
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kThreadQuads / kRounds; ++i) {
+      Quad::of(gradient[round * kThreadQuads / kRounds + i])
+          .store(shared,
+                 threadIdx.x / kTeamThreads * kRoundQuads + i * kTeamThreads + threadIdx.x % kTeamThreads);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int first = 0; first < kRoundQuads; first += gpu::kThreads) {
+      const unsigned quad = first + threadIdx.x;
+      if (quad >= kRoundQuads) break;
+      Quad total = Quad::load(shared, quad);
+#pragma unroll
+      for (int team = 1; team < kTeams; ++team) total += Quad::load(shared, team * kRoundQuads + quad);
+      total.store(workspace, (blockIdx.y * gridDim.x + blockIdx.x) * kPartQuads + round * kRoundQuads + quad);
+    }
+  }
+}
+
+// Puts a Quad of the added parts into dw.
+template <class T>
+struct Scatter {
+  __device__ void write(unsigned quad, const Quad& total) const {
+    const unsigned group = quad / kPartQuads, own = quad / kTeamThreads % kThreadQuads, lane = quad % 32,
+                   k = group * kGroup + own % kSlabPacks * kVector + lane % 4 * 2,
+                   c = quad / 32 % kTeamWarps * kBundle + lane / 4;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      dw[((k + i % 2) * kTaps + own / kSlabPacks) * kGroup + c + i / 2 * kVector] = static_cast<T>(total[i]);
+  }
+
+  T* dw;
+};
+
+template <class T, Before kBefore>
+__global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __grid_constant__ Work work) {
+  const Layout& layout = work.layout;
+  const Piece<kTeamWarps> piece(layout);
+  const unsigned lane = threadIdx.x % 32, pixel = threadIdx.x % kTeamThreads / kSlabPacks,
+                 pack = lane % kSlabPacks, line = piece.team * kTeamPacks;
+  const auto in_dy = [&](unsigned column, unsigned own) {
+    return line + kToDy + swizzled<kSlabPacks>(column + 1, own);
+  };
+
+  const Column column(layout, piece.strip, pixel);
+  Lines<0> x_lines(layout, piece.top, layout.stack_lines);
+  Lines<1> dy_lines(layout, piece.top, column.lines());
+  const int to_halo = column.to_halo(1);
+  const Place own_x(line + swizzled<kSlabPacks>(pixel, pack)), own_dy(in_dy(pixel, pack)),
+      halo(in_dy(pixel + to_halo, pack));
+  // Beyond the tensor, dy is zero and x repeats its last pixel: the prologue could make an Inf of a zero.
+  const unsigned last = pinned(layout.end - layout.packs + blockIdx.x * kSlabPacks + pack),
+                 halo_packs = pinned(to_halo * layout.packs);
+  unsigned from_x = column.index(x_lines.first_row()) + pack,
+           from_dy = column.index(dy_lines.first_row()) + pack, copied = 0;
+  const auto copy = [&](unsigned stage) {
+    const uint4* const x = work.launch.args.as<uint4>(Port::kX);
+    const uint4* const dy = work.launch.args.as<uint4>(Port::kDy);
+    const bool exists = dy_lines.has(copied);
+    start_copy<Fetch::kWholeLine>(own_x.in(stage), x + min(from_x, last), x_lines.has(copied));
+    start_copy<Fetch::kWholeLine>(own_dy.in(stage), dy + from_dy, exists);
+    if (halo_packs != 0) start_copy(halo.in(stage), dy + (from_dy + halo_packs), exists);
+    from_x += x_lines.advance(copied);
+    from_dy += dy_lines.advance(copied++);
+  };
+  Ring<kStages, Readers::kTwoWarps, decltype(copy)> ring(kStagePacks * sizeof(uint4), copy);
+  store_zeros<kStages, kStagePacks>();
+  const unsigned bundle = threadIdx.x / 32 % kTeamWarps;
+  const LeftPrologue<T> prologue(work.launch, blockIdx.x * kGroup + bundle * kBundle,
+                                 kBefore != Before::kNothing);
+  const Place left(line + in_halves<kSlabPacks>(2 * bundle));
+  const auto shifted = [&](int s) {
+    const unsigned row = lane % kLinePixels;
+    return place_or_zeros<kStagePacks>(in_dy(row + 1 - s, lane / kLinePixels),
+                                       Column(layout, piece.strip, row).has(1 - s));
+  };
+  const Place windows[kSize] = {shifted(0), shifted(1), shifted(2)};
+  __syncthreads();
+
+  Gradient gradient = {};
+  uint4 x[kSize] = {};  // In the order of the window's rows.
+  const auto begin = [&](unsigned first_step) {
+    x_lines.begin(first_step);
+    dy_lines.begin(first_step);
+    copied = kStages - 1;
+  };
+  walk<kRunSteps>(layout.lines, begin, [&](unsigned step) {
+    const unsigned stage = ring.next([](unsigned /*stage*/) {});
+    uint4 dy[kSize * kSlabBundles];
+#pragma unroll
+    for (int i = 0; i < kSize * kSlabBundles; ++i)
+      dy[i] = load_four_transposed(windows[i / 2].beside(i % 2 * 2).in(stage));
+    x[0] = x[1];
+    x[1] = x[2];
+    x[2] = load_four_transposed(left.in(stage));
+    if (kBefore != Before::kNothing && x_lines.has(step))
+      x[2] = prologue.apply(activation_of<kBefore>(work.launch.op.prologue), x[2]);
+#pragma unroll
+    for (int i = 0; i < kThreadQuads; ++i) {
+      const uint4 packs = dy[i / 2 % (kSize * kSlabBundles)];
+      multiply_add<T>(gradient[i], x[i / kSlabPacks / kSize],
+                      i % 2 == 0 ? uint2{packs.x, packs.y} : uint2{packs.z, packs.w});
+    }
+  });
+  await_copies();
+  store_part(gradient, work.launch.workspace);
+}
+
+template <class T>
+void start_both(const Layout& layout, const Launch& launch) {
+  launch_dense(with_before(launch.op.prologue, [](auto before) { return weight_gradient_kernel<T, before>; }),
+               kSharedBytes, layout, launch);
+  add_parts(launch, layout.parts, layout.groups * kPartQuads, Scatter<T>{launch.args.as<T>(Port::kDw)});
+}
+
+}  // namespace
+
+void launch_weight_gradient(const Layout& layout, const Launch& launch) {
+  launch.op.dtype == DType::kF16 ? start_both<__half>(layout, launch)
+                                 : start_both<__nv_bfloat16>(layout, launch);
+}
+
+}  // namespace twinfuse::native::lines::dense
