@@ -8,96 +8,152 @@ namespace {
 
 constexpr int kSide = Gram::kSide, kSidePacks = kSide / kVector;
 constexpr int kStageBytes = Gram::stage_rows(Gram::kWide) * Gram::kWide * 2,  // The same for kNarrow.
-    kStageCount = gpu::kPortableSharedBytes / kStageBytes;
+    kStageCount = 5;
 
-// A warp has two rows of squares, half the matrix apart. It goes right from the diagonal in each, wrapping
-// around, so all warps do the same work on different channels.
+// A warp has two neighbouring rows of squares, and goes right from the diagonal in each, wrapping around. The
+// longer row reaches half way round. It is the upper one in the matrix's upper half, and else the lower one.
 template <int kChannels>
 struct Squares {
   static constexpr int kAcross = kChannels / kSide, kHalf = Gram::team_warps(kChannels),
-                       kCount = Gram::warp_squares(kChannels), kQuads = Gram::part_floats(kChannels) / 4;
+                       kCount = Gram::warp_squares(kChannels), kColumns = kHalf + 2;
 
-  // Of the warp's square i, counted from its first channel.
-  __device__ static constexpr int row(int i) { return i <= kHalf ? 0 : kHalf; }
-  __device__ static constexpr int column(int i) { return i <= kHalf ? i : i - 1; }
+  // Of a warp's square i. The longer row is the first, and the rows share their first kHalf - 1 columns.
+  __device__ static constexpr int own_row(int i) { return i <= kHalf ? 0 : 1; }
+  __device__ static constexpr int own_column(int i) {
+    return i <= kHalf ? i : i == kCount - 1 ? kColumns - 1 : i - kHalf - 1;
+  }
 
-  __device__ static int team() { return threadIdx.x / 32 / kHalf; }
-  __device__ static int place(unsigned warp, int counted) { return (warp % kHalf + counted) % kAcross; }
+  // Where those are in the matrix, for a warp of a team.
+  __device__ static int row(int warp, int own) { return 2 * warp + (warp < kHalf / 2 ? own : 1 - own); }
+  __device__ static int column(int warp, int own) {
+    const bool upper = warp < kHalf / 2;
+    const int right = own < kHalf ? own + 1 : own == kHalf ? (upper ? 0 : kHalf + 1) : (upper ? kHalf : 0);
+    return (2 * warp + right) % kAcross;
+  }
 
   // For each square, its left and right half. Then the two rows of squares, times ones.
   float sums[kCount + 1][2][4] = {};
 };
 
+// Each team has a ring of its own: with one barrier for all, no warp would multiply while the others wait.
 template <int kChannels>
-using Stage = Panel<kChannels, Gram::stage_rows(kChannels), ForMatrixLoads<Gram::kThreads>>;
+struct Team {
+  static constexpr int kThreads = 32 * Gram::team_warps(kChannels);
+  __device__ static unsigned number() { return threadIdx.x / kThreads; }
+  __device__ static unsigned thread() { return threadIdx.x % kThreads; }
+};
 
-// `own` is the team's operand for the first 16 channels.
+// Of 16 rows. Loading a channel both as a left and as a right operand costs less than moving registers.
+template <int kChannels>
+struct Operands {
+  uint4 left[2], right[Squares<kChannels>::kColumns];
+};
+
+template <int kChannels>
+class Loader {
+  using S = Squares<kChannels>;
+  static constexpr int kPacks = kChannels / kVector;
+
+ public:
+  __device__ explicit Loader(unsigned start) {
+    const int warp = Team<kChannels>::thread() / 32;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) left_[i] = Place(start + in_halves<kPacks>(S::row(warp, i) * kSidePacks));
+#pragma unroll
+    for (int i = 0; i < S::kColumns; ++i)
+      right_[i] = Place(start + in_packs<kPacks>(S::column(warp, i) * kSidePacks));
+  }
+
+  __device__ __forceinline__ Operands<kChannels> load(unsigned stage, int row) const {
+    Operands<kChannels> x;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) x.left[i] = load_four_transposed(left_[i].in(stage) + row * kPacks);
+#pragma unroll
+    for (int i = 0; i < S::kColumns; ++i)
+      x.right[i] = load_four_transposed(right_[i].in(stage) + row * kPacks);
+    return x;
+  }
+
+ private:
+  Place left_[2], right_[S::kColumns];
+};
+
 template <class T, int kChannels>
-__device__ __forceinline__ void multiply(const Place& own, unsigned stage, Squares<kChannels>& squares) {
+__device__ __forceinline__ void multiply(const Operands<kChannels>& x, Squares<kChannels>& squares) {
   using S = Squares<kChannels>;
   const unsigned ones = narrow<T>(1, 1);
 #pragma unroll
-  for (int row = 0; row < Gram::kTeamRows; row += 16) {
-    uint4 x[S::kAcross];
-#pragma unroll
-    for (int i = 0; i < S::kAcross; ++i)
-      x[i] = load_four_transposed(own.beside(S::place(threadIdx.x / 32, i) * kSidePacks).in(stage) +
-                                  row * Stage<kChannels>::kPacks);
-#pragma unroll
-    for (int i = 0; i < S::kCount; ++i) {
-      const uint4 left = x[S::row(i)], right = x[S::column(i)];
-      multiply_add<T>(squares.sums[i][0], left, {right.x, right.z});
-      multiply_add<T>(squares.sums[i][1], left, {right.y, right.w});
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) multiply_add<T>(squares.sums[S::kCount][i], x[i * S::kHalf], {ones, ones});
+  for (int i = 0; i < S::kCount; ++i) {
+    const uint4 left = x.left[S::own_row(i)], right = x.right[S::own_column(i)];
+    multiply_add<T>(squares.sums[i][0], left, {right.x, right.y});
+    multiply_add<T>(squares.sums[i][1], left, {right.z, right.w});
   }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) multiply_add<T>(squares.sums[S::kCount][i], x.left[i], {ones, ones});
 }
 
-// Adds up the teams. The part is [square, half, warp of a team, lane] of Quads.
+// A part is [square, half, thread of a team] of Quads, and then the column sums: a Quad from every fourth
+// thread.
+template <int kChannels>
+constexpr int kPartQuads = Gram::part_floats(kChannels) / Quad::kSize;
+template <int kChannels>
+constexpr int kSquareQuads = kPartQuads<kChannels> - kChannels / Quad::kSize;
+
+// Adds up the teams.
 template <int kChannels>
 __device__ __forceinline__ void store_part(const Squares<kChannels>& squares, void* workspace) {
   using S = Squares<kChannels>;
-  constexpr int kTeamThreads = 32 * S::kHalf;
-  static_assert(Gram::teams(kChannels) * S::kQuads * sizeof(Quad) <= kStageCount * kStageBytes);
+  using Own = Team<kChannels>;
+  constexpr int kQuads = kPartQuads<kChannels>;
+  static_assert(Gram::teams(kChannels) * kQuads * sizeof(Quad) <= kStageCount * kStageBytes);
   Quad* const shared = &shared_memory<Quad>();
+  Quad* const own = shared + Own::number() * kQuads;
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < S::kQuads / kTeamThreads; ++i)
-    Quad::of(squares.sums[i / 2][i % 2])
-        .store(shared, S::team() * S::kQuads + i * kTeamThreads + threadIdx.x % kTeamThreads);
+  for (int i = 0; i < 2 * S::kCount; ++i)
+    Quad::of(squares.sums[i / 2][i % 2]).store(own, i * Own::kThreads + Own::thread());
+  if (threadIdx.x % 4 == 0) {
+    Quad::of([&](int i) {
+      return squares.sums[S::kCount][i / 2][i % 2 * 2];
+    }).store(own, kSquareQuads<kChannels> + Own::thread() / 4);
+  }
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < S::kQuads / Gram::kThreads; ++i) {
-    const unsigned quad = i * Gram::kThreads + threadIdx.x;
+  for (int first = 0; first < kQuads; first += Gram::kThreads) {
+    const unsigned quad = first + threadIdx.x;
+    if (quad >= kQuads) break;
     Quad total = Quad::load(shared, quad);
 #pragma unroll
     for (int team = 1; team < Gram::teams(kChannels); ++team)
-      total += Quad::load(shared, team * S::kQuads + quad);
-    total.store(workspace, blockIdx.x * S::kQuads + quad);
+      total += Quad::load(shared, team * kQuads + quad);
+    total.store(workspace, blockIdx.x * kQuads + quad);
   }
 }
 
 // Puts a Quad of the added parts into the matrix, on both sides of its diagonal, or into the column sums.
 template <int kChannels>
 struct Mirror {
+  using S = Squares<kChannels>;
+
   __device__ void write(unsigned quad, const Quad& total) const {
-    using S = Squares<kChannels>;
+    if (quad >= kSquareQuads<kChannels>) return write_sums(quad - kSquareQuads<kChannels>, total);
     const int lane = quad % 32, warp = quad / 32 % S::kHalf, half = quad / 32 / S::kHalf % 2,
-              square = quad / 64 / S::kHalf;
-    const bool of_ones = square == S::kCount;
+              square = quad / 64 / S::kHalf, top = S::row(warp, S::own_row(square)) * kSide,
+              left = S::column(warp, S::own_column(square)) * kSide;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int row =
-                    S::place(warp, of_ones ? half * S::kHalf : S::row(square)) * kSide + i / 2 * 8 + lane / 4,
-                column = S::place(warp, S::column(square)) * kSide + half * 8 + lane % 4 * 2 + i % 2;
-      if (row >= channels) continue;
-      if (of_ones) {
-        if (sums != nullptr && lane % 4 == 0 && i % 2 == 0) sums[row] = total[i];
-      } else if (column < channels) {
-        matrix[row * channels + column] = total[i];
-        if (S::row(square) != S::column(square)) matrix[column * channels + row] = total[i];
-      }
+      const int row = top + i / 2 * 8 + lane / 4, column = left + half * 8 + lane % 4 * 2 + i % 2;
+      if (row >= channels || column >= channels) continue;
+      matrix[row * channels + column] = total[i];
+      if (top != left) matrix[column * channels + row] = total[i];
+    }
+  }
+
+  __device__ void write_sums(int quad, const Quad& total) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = S::row(quad / 8, i / 2) * kSide + i % 2 * 8 + quad % 8;
+      if (sums != nullptr && row < channels) sums[row] = total[i];
     }
   }
 
@@ -109,27 +165,39 @@ template <class T, int kChannels>
 __global__ void __launch_bounds__(Gram::kThreads)
     gram_kernel(const __grid_constant__ Gram gram, void* workspace) {
   using S = Squares<kChannels>;
-  const Stage<kChannels> panel(gram.x, 0, 0, false);
-  constexpr int kPacks = Stage<kChannels>::kPacks;
-  const Place own(S::team() * Gram::kTeamRows * kPacks + in_halves<kPacks>(0));
-  int copied = blockIdx.x;
+  using Own = Team<kChannels>;
+  using Stage = Panel<kChannels, Gram::kTeamRows, ForMatrixLoads<Own::kThreads>>;
+  static_assert(Gram::kTeamRows == 2 * 16);
+  const unsigned start = Own::number() * Stage::kSize;
+  const Stage panel(gram.x, 0, start, false);
+  // Zeros follow the last row, so the operands can be loaded a step ahead.
+  int copied = blockIdx.x * Gram::stage_rows(kChannels) + Own::number() * Gram::kTeamRows;
   const auto copy = [&](unsigned stage) {
-    if (copied >= gram.steps) return;
-    panel.copy(stage, copied * Gram::stage_rows(kChannels), gram.rows);
-    copied += gram.blocks;
+    panel.copy(stage, copied, gram.rows);
+    copied += gram.blocks * Gram::stage_rows(kChannels);
   };
-  Ring<kStageCount, Readers::kBlock, decltype(copy)> ring(kStageBytes, copy);
+  Ring<kStageCount, static_cast<Readers>(Own::kThreads), decltype(copy)> ring(kStageBytes, copy);
+  const auto next = [&] { return ring.next([](unsigned /*stage*/) {}); };
+  const Loader<kChannels> loader(start);
+  unsigned stage = next();
+  Operands<kChannels> upper = loader.load(stage, 0);
   S totals;
 #pragma unroll 1
   for (int step = blockIdx.x; step < gram.steps;) {
     S run;
 #pragma unroll 1
-    for (int i = 0; i < kRowsInRun / Gram::kTeamRows && step < gram.steps; ++i, step += gram.blocks)
-      multiply<T>(own, ring.next([](unsigned /*stage*/) {}), run);
+    for (int i = 0; i < kRowsInRun / Gram::kTeamRows && step < gram.steps; ++i, step += gram.blocks) {
+      const Operands<kChannels> lower = loader.load(stage, 16);
+      multiply<T>(upper, run);
+      stage = next();
+      upper = loader.load(stage, 0);
+      multiply<T>(lower, run);
+    }
 #pragma unroll
     for (int i = 0; i < 8 * (S::kCount + 1); ++i)
       totals.sums[i / 8][i / 4 % 2][i % 4] += run.sums[i / 8][i / 4 % 2][i % 4];
   }
+  await_copies();
   store_part(totals, workspace);
 }
 
@@ -139,7 +207,7 @@ void start_gram(const Gram& gram, const Launch& launch) {
       launch,
       launch.op.dtype == DType::kF16 ? gram_kernel<__half, kChannels> : gram_kernel<__nv_bfloat16, kChannels>,
       {gram.blocks, Gram::kThreads, kStageCount * kStageBytes}, gram, launch.workspace);
-  add_parts(launch, gram.blocks, Squares<kChannels>::kQuads,
+  add_parts(launch, gram.blocks, kPartQuads<kChannels>,
             Mirror<kChannels>{gram.x.packs * kVector, launch.args.as<float>(Port::kProducts),
                               launch.args.as<float>(Port::kSums)});
 }

@@ -30,9 +30,9 @@ class Panel {
   __device__ Panel(const Matrix& matrix, int tile, unsigned start, bool repeats, int packs = kPacks)
       : matrix_(matrix),
         pack_(threadIdx.x % kPacks < packs ? tile * packs + threadIdx.x % kPacks : matrix.packs),
-        own_(start + Block::template place<kPacks>(threadIdx.x / kPacks, threadIdx.x % kPacks)),
+        own_(start + Block::template place<kPacks>(thread() / kPacks, threadIdx.x % kPacks)),
         first_(pinned(matrix.first + min(pack_, matrix.packs - 1))),
-        row_(pinned(threadIdx.x / kPacks)),
+        row_(pinned(thread() / kPacks)),
         repeats_(repeats) {}
 
   __device__ int pack() const { return pack_; }
@@ -52,6 +52,8 @@ class Panel {
   }
 
  private:
+  __device__ static unsigned thread() { return threadIdx.x % Block::kThreads; }
+
   const Matrix& matrix_;
   int pack_;
   Place own_;
