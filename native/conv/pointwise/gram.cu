@@ -99,35 +99,35 @@ constexpr int kPartQuads = Gram::part_floats(kChannels) / Quad::kSize;
 template <int kChannels>
 constexpr int kSquareQuads = kPartQuads<kChannels> - kChannels / Quad::kSize;
 
-// Adds up the teams.
+// The teams take turns at adding up a thread's Quads, so each keeps its share in registers.
 template <int kChannels>
 __device__ __forceinline__ void store_part(const Squares<kChannels>& squares, void* workspace) {
   using S = Squares<kChannels>;
   using Own = Team<kChannels>;
-  constexpr int kQuads = kPartQuads<kChannels>;
-  static_assert(Gram::teams(kChannels) * kQuads * sizeof(Quad) <= kStageCount * kStageBytes);
+  constexpr int kQuads = kPartQuads<kChannels>, kTeams = Gram::teams(kChannels), kOfSums = 2 * S::kCount;
+  static_assert(kTeams * kQuads * sizeof(Quad) <= kStageCount * kStageBytes);
+  // Calls use(place in a part, Quad) for those that this team adds up, or for the others.
+  const auto for_each = [&](bool adds, const auto& use) {
+#pragma unroll
+    for (int i = 0; i < kOfSums; ++i) {
+      if ((i % kTeams == Own::number()) == adds)
+        use(i * Own::kThreads + Own::thread(), Quad::of(squares.sums[i / 2][i % 2]));
+    }
+    if ((Own::number() == kTeams - 1) == adds && threadIdx.x % 4 == 0) {
+      use(kSquareQuads<kChannels> + Own::thread() / 4,
+          Quad::of([&](int i) { return squares.sums[S::kCount][i / 2][i % 2 * 2]; }));
+    }
+  };
   Quad* const shared = &shared_memory<Quad>();
-  Quad* const own = shared + Own::number() * kQuads;
   __syncthreads();
-#pragma unroll
-  for (int i = 0; i < 2 * S::kCount; ++i)
-    Quad::of(squares.sums[i / 2][i % 2]).store(own, i * Own::kThreads + Own::thread());
-  if (threadIdx.x % 4 == 0) {
-    Quad::of([&](int i) {
-      return squares.sums[S::kCount][i / 2][i % 2 * 2];
-    }).store(own, kSquareQuads<kChannels> + Own::thread() / 4);
-  }
+  for_each(false, [&](unsigned quad, const Quad& own) { own.store(shared, Own::number() * kQuads + quad); });
   __syncthreads();
+  for_each(true, [&](unsigned quad, Quad total) {
 #pragma unroll
-  for (int first = 0; first < kQuads; first += Gram::kThreads) {
-    const unsigned quad = first + threadIdx.x;
-    if (quad >= kQuads) break;
-    Quad total = Quad::load(shared, quad);
-#pragma unroll
-    for (int team = 1; team < Gram::teams(kChannels); ++team)
-      total += Quad::load(shared, team * kQuads + quad);
+    for (int other = 1; other < kTeams; ++other)
+      total += Quad::load(shared, (Own::number() ^ other) * kQuads + quad);
     total.store(workspace, blockIdx.x * kQuads + quad);
-  }
+  });
 }
 
 // Puts a Quad of the added parts into the matrix, on both sides of its diagonal, or into the column sums.

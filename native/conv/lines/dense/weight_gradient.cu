@@ -21,7 +21,8 @@ constexpr int kThreadQuads = kTaps * kSlabPacks, kPartQuads = kThreadQuads * kTe
 using Gradient = float[kThreadQuads][4];
 
 constexpr int kRounds = 2, kRoundQuads = kPartQuads / kRounds;  // A whole part of each team would not fit.
-constexpr int kSharedBytes = sizeof(uint4) * std::max({kStages * kStagePacks, kTeams* kRoundQuads});
+constexpr int kSharedBytes = kTeams * kRoundQuads * sizeof(Quad);
+static_assert(kStages * kStagePacks * sizeof(uint4) <= kSharedBytes);
 static_assert(kSharedBytes <= gpu::kPortableSharedBytes);
 
 // Adds up the teams.
