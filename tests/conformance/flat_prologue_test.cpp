@@ -10,9 +10,9 @@ namespace {
 
 using enum core::Port;
 
-constexpr double kX0 = 255, kSlope = 512, kOther = 1.0 / 64;
+constexpr double kX0 = -255, kSlope = 512, kOther = 1.0 / 64;
 
-// The prologue makes ones of x.
+// The prologue makes ones of x, and would make an Inf of a zero.
 void fill(const core::Problem& problem) {
   const std::map<core::Port, double> values{
       {kX, kX0}, {kScale, kSlope}, {kBias, 1 - kX0 * kSlope}, {kW, kOther}, {kDy, kOther}};

@@ -204,6 +204,7 @@ std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
            {"n=1999 h=11 w=4 c=32", "silu", "k=32 r=3 pad=1"},
            {"n=75 h=7 w=7 c=1024", "relu", "k=1024 r=3 pad=1 groups=32"},
            {"n=9001 h=2 w=1 c=64", "relu6", "k=64 r=3 pad=1 groups=2"},
+           {"n=90 h=7 w=7 c=2240", "relu", "k=2240 r=3 pad=1 groups=70"},  // Several waves on an H100.
            {"n=1 h=2 w=70 c=32", "relu", "k=32 r=3 pad=1"},
            {"n=3 h=29 w=26 c=72", "relu", "k=72 r=3 pad=1 stride=2 groups=3"},
            {"n=2 h=11 w=10 c=48", "gelu", "k=48 r=3 pad=2 dilation=2 groups=3"},

@@ -35,7 +35,7 @@ struct Taps {
   }
 };
 
-// Calls use(Taps).
+// Calls use(Taps). Forward, `form` must not be kDense.
 template <bool kBackward, class Use>
 void with_taps(Form form, const Use& use) {
   if (form == Form::kStrided) return use(Taps<Form::kStrided, kBackward>{});

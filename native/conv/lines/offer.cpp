@@ -104,7 +104,7 @@ Kernels line_buffer_kernels(const core::Op& op, const gpu::Hardware& hardware) {
   constexpr int kFewestSummingBlocks = 96;
   const int waves = op.epilogue.bn_sums ? ceil_div(kFewestSummingBlocks, hardware.multiprocessors) : 1,
             blocks = waves * hardware.multiprocessors;
-  // Each strip of each slab needs a warp.
+  // Each strip of each slab needs a warp. For the dense kernels, this keeps the grid within its limits.
   if (std::int64_t{slabs} * ceil_div(g.w, lines::kStripColumns) > blocks * lines::kWarps) return {};
   if (form == lines::Form::kDense && op.kind != core::OpKind::kDataGrad)
     return {lines::dense_kernel(op, hardware)};

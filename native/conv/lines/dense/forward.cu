@@ -9,7 +9,7 @@
 namespace twinfuse::native::lines::dense {
 namespace {
 
-constexpr int kStages = 5, kResultChannels = 4;
+constexpr int kStages = 5, kResultChannels = 4, kResultsInPack = kVector / kResultChannels;
 
 // In a stage, a warp has its even pixels, the right halo, the left halo and its odd pixels.
 constexpr int kRightHalo = kLinePixels / 2 * kSlabPacks, kLeftHalo = kRightHalo + kSlabPacks,
@@ -195,8 +195,8 @@ __global__ void __launch_bounds__(gpu::kThreads) forward_kernel(const __grid_con
   Lines<0> targets(layout, piece.top, target.lines(), kSize - 1);
   const int count = kRegular ? kResultPixels : pinned(min(target.remaining(), kResultPixels));
   // The first row may lie above the tensor.
-  uint4* to = reinterpret_cast<uint4*>(work.launch.args.as<Result>(Port::kY) + lane / 4) +
-              static_cast<int>(target.index(targets.first_row()));
+  Result* to = work.launch.args.as<Result>(Port::kY) + lane / 4 +
+               kResultsInPack * static_cast<int>(target.index(targets.first_row()));
   Statistics<T> statistics;
 
   await_copies<kStages - 1>();
@@ -233,11 +233,11 @@ __global__ void __launch_bounds__(gpu::kThreads) forward_kernel(const __grid_con
       const Result results[] = {evens.result(0), odds.result(0), evens.result(1), odds.result(1)};
 #pragma unroll
       for (int i = 0; i < kResultPixels; ++i) {
-        if (i < count) results[i].store(to + i * packs, 0);
+        if (i < count) results[i].store(to + kResultsInPack * i * packs, 0);
       }
       statistics.add_to_run(results, count);
     }
-    to += targets.advance(step);
+    to += kResultsInPack * targets.advance(step);
   });
   await_copies();
   if (work.launch.op.moments() != core::Moments::kNone) store_part(work, statistics);

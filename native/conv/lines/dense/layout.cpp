@@ -5,13 +5,13 @@
 namespace twinfuse::native::lines::dense {
 namespace {
 
-Layout with_stacks(const core::Op& op, int multiprocessors, int stacks) {
+Layout with_stacks(const core::Op& op, int blocks, int stacks) {
   const core::Geometry& g = op.shape;
   const bool forward = op.kind == core::OpKind::kConvForward;
   const int pitch = forward ? ceil_div(g.w, kResultPixels) * kResultPixels : static_cast<int>(g.w),
             strips = ceil_div(std::int64_t{stacks} * pitch, kLinePixels), images = ceil_div(g.n, stacks),
             groups = static_cast<int>(g.groups), block_pieces = forward ? kWarps : kWarps / kTeamWarps,
-            pieces = std::max(multiprocessors / groups, 1) * block_pieces;
+            pieces = std::max(blocks / groups, 1) * block_pieces;
   const std::int64_t stack_lines = images * (g.h + 1);
   const int lines = std::max(ceil_div(stack_lines - 1, std::max(pieces / strips, 1)), kFewestLines);
   return {.packs = static_cast<unsigned>(g.c / kVector),
@@ -33,13 +33,17 @@ Layout with_stacks(const core::Op& op, int multiprocessors, int stacks) {
 }  // namespace
 
 Layout lay_out(const core::Op& op, int multiprocessors) {
+  // Several waves can pay where the groups do not divide the multiprocessors.
+  constexpr int kMostWaves = 3, kStepsToStartAndEnd = 16;
   const auto cost = [&](const Layout& layout) {
     const int waves = ceil_div(std::int64_t{layout.groups} * layout.parts, multiprocessors);
-    return std::pair{std::int64_t{waves} * layout.lines, layout.parts};
+    return std::pair{std::int64_t{waves} * (layout.lines + kStepsToStartAndEnd), layout.parts};
   };
   Layout best = with_stacks(op, multiprocessors, 1);
-  for (int stacks = 2; stacks <= std::min<std::int64_t>(op.shape.n, kLinePixels); ++stacks)
-    best = std::ranges::min(best, with_stacks(op, multiprocessors, stacks), {}, cost);
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
+    for (int stacks = 1; stacks <= std::min<std::int64_t>(op.shape.n, kLinePixels); ++stacks)
+      best = std::ranges::min(best, with_stacks(op, waves * multiprocessors, stacks), {}, cost);
+  }
   return best;
 }
 

@@ -26,7 +26,7 @@ struct Layout {
   int groups, parts;
 };
 
-// With the number of Stacks that takes the fewest steps.
+// With the numbers of Stacks and blocks that take the fewest steps.
 Layout lay_out(const core::Op& op, int multiprocessors);
 
 // The workspace is as finish_convolution_sums takes it for `parts`.
