@@ -13,7 +13,7 @@ using enum core::Port;
 constexpr double kX0 = -255, kSlope = 512, kOther = 1.0 / 64;
 
 // The prologue makes ones of x, and would make an Inf of a zero.
-void fill(const core::Problem& problem) {
+void fill_constants(const core::Problem& problem) {
   const std::map<core::Port, double> values{
       {kX, kX0}, {kScale, kSlope}, {kBias, 1 - kX0 * kSlope}, {kW, kOther}, {kDy, kOther}};
   for (const core::PortInfo& info : core::ports(problem.op)) {
@@ -24,8 +24,8 @@ void fill(const core::Problem& problem) {
 
 double expected_y(const core::Geometry& g, std::int64_t i) {
   const auto taps = [](std::int64_t at, std::int64_t size) { return 1 + (at > 0) + (at + 1 < size); };
-  return kOther *
-         static_cast<double>(g.c / g.groups * taps(i / g.k % g.w, g.w) * taps(i / g.k / g.w % g.h, g.h));
+  const std::int64_t terms = g.c / g.groups * taps(i / g.k % g.w, g.w) * taps(i / g.k / g.w % g.h, g.h);
+  return kOther * static_cast<double>(terms);
 }
 
 double expected_dw(const core::Geometry& g, std::int64_t i) {
@@ -59,7 +59,7 @@ TEST(FlatPrologue, LeavesNoInfBesideTheImages) {
                         .dtype = DType::kF16,
                         .prologue = core::norm_prologue({Activation::kRelu})};
       OpRun run(op);
-      fill(run.problem());
+      fill_constants(run.problem());
       int tried = 0;
       for (const core::Candidate& each : (*native)->offer(op, false).candidates) {
         if (each.tier == core::Tier::kLastResort) continue;
