@@ -93,6 +93,10 @@ class Ring {
     return take();
   }
 
+  __device__ __forceinline__ unsigned next() {
+    return next([](unsigned /*stage*/) {});
+  }
+
   // The two halves of next(): one prepare() comes before each take(). A warp may prepare a stage before it
   // reads the one that it took last.
   template <class Change>

@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
   };
   walk<kRunSteps>(layout.warp_lines, begin, [&](unsigned step) {
     if (kWaitsForMemory && step % kStepsTogether == kStepsTogether - 1) __syncthreads();
-    const unsigned stage = ring.next([](unsigned /*stage*/) {});
+    const unsigned stage = ring.next();
     if (kBefore != Before::kNothing) {  // The next copies are under way meanwhile.
       prologue.apply(own.in(stage), sources.at(step).pixels);
       __syncwarp();

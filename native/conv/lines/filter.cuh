@@ -45,7 +45,7 @@ class FilterLoader {
   static constexpr int kSourcePacks = 2 * Taps::kMeetings;     // That a bundle of the target meets.
   static constexpr int kRun = kDense ? kVector : kVector / 2;  // Neighbours among a thread's results.
 
-  static constexpr int kTapsALoad = 2, kLoads = (kTaps + kTapsALoad - 1) / kTapsALoad;
+  static constexpr int kTapsALoad = 4 / kSourcePacks, kLoads = (kTaps + kTapsALoad - 1) / kTapsALoad;
 
   __device__ bool is_wide() const {
     return kDense || work_.layout.group.value() >= (Taps::kBackward ? kRun : kVector);

@@ -177,9 +177,8 @@ __global__ void __launch_bounds__(Gram::kThreads)
     copied += gram.blocks * Gram::stage_rows(kChannels);
   };
   Ring<kStageCount, static_cast<Readers>(Own::kThreads), decltype(copy)> ring(kStageBytes, copy);
-  const auto next = [&] { return ring.next([](unsigned /*stage*/) {}); };
   const Loader<kChannels> loader(start);
-  unsigned stage = next();
+  unsigned stage = ring.next();
   Operands<kChannels> upper = loader.load(stage, 0);
   S totals;
 #pragma unroll 1
@@ -189,7 +188,7 @@ __global__ void __launch_bounds__(Gram::kThreads)
     for (int i = 0; i < kRowsInRun / Gram::kTeamRows && step < gram.steps; ++i, step += gram.blocks) {
       const Operands<kChannels> lower = loader.load(stage, 16);
       multiply<T>(upper, run);
-      stage = next();
+      stage = ring.next();
       upper = loader.load(stage, 0);
       multiply<T>(lower, run);
     }

@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
     copied = kStages - 1;
   };
   walk<kRunSteps>(layout.lines, begin, [&](unsigned step) {
-    const unsigned stage = ring.next([](unsigned /*stage*/) {});
+    const unsigned stage = ring.next();
     uint4 dy[kSize * kSlabBundles];
 #pragma unroll
     for (int i = 0; i < kSize * kSlabBundles; ++i)
