@@ -1,9 +1,7 @@
 // On a flat channel, a norm's bias can be beyond f16. A kernel must keep it out of the padding, and out of
 // whatever fills up its tiles.
 #include "base/numeric.hpp"
-#include "base/text.hpp"
-#include "conformance/backends.hpp"
-#include "support/op_run.hpp"
+#include "conformance/portable_kernels.hpp"
 
 namespace twinfuse::test {
 namespace {
@@ -43,12 +41,11 @@ void expect_exact_results(const core::Problem& problem) {
         << i;
 }
 
-TEST(FlatPrologue, LeavesNoInfBesideTheImages) {
-  TWINFUSE_NEED_GPU();
-  const auto platform = compat::open_platform(BackendChoice::kAuto, -1);
-  if (!runs_portable_kernels(platform.description()))
-    GTEST_SKIP() << "These kernels need compute capability 8.0.";
-  const auto native = std::ranges::find(platform.backends, compat::kHelper, &core::Backend::name);
+bool is_no_last_resort(const core::Candidate& each) { return each.tier != core::Tier::kLastResort; }
+
+class FlatPrologue : public OnPortableKernels {};
+
+TEST_F(FlatPrologue, LeavesNoInfBesideTheImages) {
   // No sum has over 2,048 terms, so f16 holds each exactly.
   for (const core::Geometry& g : {core::Geometry{37, 7, 7, 1024, 1024, 3, 3, 1, 1, 1, 1, 1, 1, 1, 1, 32},
                                   core::Geometry{19, 9, 4, 32, 32, 3, 3, 1, 1, 1, 1, 1, 1},
@@ -58,17 +55,7 @@ TEST(FlatPrologue, LeavesNoInfBesideTheImages) {
                         .shape = g,
                         .dtype = DType::kF16,
                         .prologue = core::norm_prologue({Activation::kRelu})};
-      OpRun run(op);
-      fill_constants(run.problem());
-      int tried = 0;
-      for (const core::Candidate& each : (*native)->offer(op, false).candidates) {
-        if (each.tier == core::Tier::kLastResort) continue;
-        SCOPED_TRACE(core::text(core::describe(op), ": ", each.name));
-        run.run(platform, each);
-        expect_exact_results(run.problem());
-        ++tried;
-      }
-      EXPECT_GT(tried, 0) << core::describe(op);
+      run_each(op, fill_constants, is_no_last_resort, expect_exact_results);
     }
   }
 }

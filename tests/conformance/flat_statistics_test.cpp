@@ -2,9 +2,7 @@
 #include <random>
 
 #include "base/numeric.hpp"
-#include "base/text.hpp"
-#include "conformance/backends.hpp"
-#include "support/op_run.hpp"
+#include "conformance/portable_kernels.hpp"
 
 namespace twinfuse::test {
 namespace {
@@ -57,15 +55,14 @@ void expect_exact_moments(const core::Problem& problem) {
   }
 }
 
-class FlatStatistics : public ::testing::TestWithParam<DType> {};
+bool takes_long_sums(const core::Candidate& each) {
+  return each.name.starts_with("line-buffer") || each.name.starts_with("pointwise");
+}
+
+class FlatStatistics : public OnPortableKernels, public ::testing::WithParamInterface<DType> {};
 
 // On an H100 a thread has over 258 rows, whose squares f32 could not sum exactly in one run.
 TEST_P(FlatStatistics, KeepTheirVariance) {
-  TWINFUSE_NEED_GPU();
-  const auto platform = compat::open_platform(BackendChoice::kAuto, -1);
-  if (!runs_portable_kernels(platform.description()))
-    GTEST_SKIP() << "These kernels need compute capability 8.0.";
-  const auto native = std::ranges::find(platform.backends, compat::kHelper, &core::Backend::name);
   for (const core::Geometry& g : {core::Geometry{12000, 29, 2, 32, 32, 3, 3, 1, 1, 1, 1, 1, 1},
                                   core::Geometry{6000, 29, 2, 64, 64, 3, 3, 1, 1, 1, 1, 1, 1, 1, 1, 8},
                                   core::Geometry{3000, 29, 27, 8, 8}}) {
@@ -73,17 +70,7 @@ TEST_P(FlatStatistics, KeepTheirVariance) {
                       .shape = g,
                       .dtype = GetParam(),
                       .epilogue = {.moments = core::Moments::kCentred}};
-    OpRun run(op);
-    fill(run.problem());
-    int tried = 0;
-    for (const core::Candidate& each : (*native)->offer(op, false).candidates) {
-      if (!each.name.starts_with("line-buffer") && !each.name.starts_with("pointwise")) continue;
-      SCOPED_TRACE(core::text(core::describe(op), ": ", each.name));
-      run.run(platform, each);
-      expect_exact_moments(run.problem());
-      ++tried;
-    }
-    EXPECT_GT(tried, 0) << core::describe(op);
+    run_each(op, fill, takes_long_sums, expect_exact_moments);
   }
 }
 

@@ -55,12 +55,6 @@ void OpRun::run(const compat::Platform& platform, const compat::Choice& choice) 
   }
 }
 
-void OpRun::run(const compat::Platform& platform, const core::Candidate& candidate) {
-  const auto kernel = std::make_shared<compat::Kernel>();
-  kernel->plan = candidate.build().plan;
-  run(platform, compat::Choice{.op = problem_.op, .kernel = kernel});
-}
-
 void OpRun::run_oracle_into(const core::Args& outputs) {
   for (const core::PortInfo& info : core::ports(problem_.op)) {
     if (info.access == core::Access::kUpdate)

@@ -15,7 +15,6 @@ class OpRun {
 
   // Copies the inputs to the platform's device, runs the choice there, and fetches the outputs.
   void run(const compat::Platform& platform, const compat::Choice& choice);
-  void run(const compat::Platform& platform, const core::Candidate& candidate);
   void run_on_oracle();
   // The Eigen oracle is a second statement of each op, apart from the definition that admission uses.
   compat::Finding compare_with_oracle();
