@@ -20,7 +20,7 @@ std::vector<void*> Scratch::carve(const std::vector<std::size_t>& sizes) {
   std::vector<void*> pieces;
   void* next = buffer_.data();
   for (const std::size_t size : sizes) {
-    pieces.push_back(next);
+    pieces.push_back(size == 0 ? nullptr : next);
     next = core::advance(next, core::aligned(size));
   }
   return pieces;

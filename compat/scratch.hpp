@@ -12,7 +12,8 @@ class Scratch {
  public:
   explicit Scratch(std::shared_ptr<core::Device> device) : device_(std::move(device)) {}
 
-  // One aligned piece for each size. Earlier pieces become invalid. Throws ErrorCode::kOutOfMemory.
+  // One aligned piece for each size, or null for a size of zero. Earlier pieces become invalid. Throws
+  // ErrorCode::kOutOfMemory.
   std::vector<void*> carve(const std::vector<std::size_t>& sizes);
   void* take(std::size_t bytes) { return carve({bytes}).front(); }
   // What carving these sizes uses.

@@ -138,6 +138,18 @@ TEST_F(Check, HoldsOurOwnKernelAgainstTheDefinitionRatherThanASlowTwin) {
   EXPECT_EQ(context.check_summary().skipped, 0);
 }
 
+// The wide tensor has 4 MiB, so that it would not fit in the margin of the check's scratch memory.
+TEST_F(Check, ReadsNoSecondResultWhereTheDefinitionStandsInForOne) {
+  lab.script = [](const std::string& backend, const Op& op) {
+    return backend == "native" && op.has_slices() ? Ways{Way{}} : basic_ops(backend, op);
+  };
+  const Context context = open();
+  Rig(context, "network n=1 c=8 h=64 w=64; conv name=a k=248 r=1; concat in=x,a").forward(true);
+  EXPECT_GT(lab.count(Lab::Event::kRun, "native/plan copy"), 0);
+  EXPECT_EQ(pair_of(context, "native", "oracle").comparisons, context.check_summary().comparisons);
+  EXPECT_EQ(context.check_summary().skipped, 0);
+}
+
 TEST_F(Check, AMismatchSaysWhereAndWhat) {
   lab.script = two_apis(Flaw::kBorderRow);
   const Context context = open();

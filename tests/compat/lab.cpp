@@ -34,6 +34,12 @@ class ScriptedDevice final : public core::Device {
     host_->fill(data, byte, bytes, stream);
   }
   void convert(const core::Conversion& conversion, Stream stream) override {
+    for (const core::Conversion::Side& side : {conversion.from, conversion.to}) {
+      std::int64_t last = 0;
+      for (int axis = 0; axis < 4; ++axis) last += (conversion.extents[axis] - 1) * side.strides[axis];
+      if (overruns(side.data, (last + 1) * size_of(side.dtype)))
+        throw std::logic_error("A conversion goes past the end of an allocation.");
+    }
     host_->convert(conversion, stream);
   }
   void synchronize(Stream /*stream*/) override {
@@ -52,11 +58,30 @@ class ScriptedDevice final : public core::Device {
 
  private:
   void* acquire(std::size_t bytes) override {
-    return memory_use().bytes + bytes > lab_.memory_limit ? nullptr : std::aligned_alloc(kAlignment, bytes);
+    if (memory_use().bytes + bytes > lab_.memory_limit) return nullptr;
+    void* const data = std::aligned_alloc(kAlignment, bytes);
+    const std::lock_guard lock(mutex_);
+    ends_[data] = core::advance(data, bytes);
+    return data;
   }
-  void release(void* data) noexcept override { std::free(data); }
+  void release(void* data) noexcept override {
+    const std::lock_guard lock(mutex_);
+    ends_.erase(data);
+    std::free(data);
+  }
+
+  // Whether these bytes start in one of the device's allocations, and end beyond it.
+  bool overruns(void* data, std::size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    const auto next = ends_.upper_bound(data);
+    if (next == ends_.begin()) return false;
+    const void* const end = std::prev(next)->second;
+    return data < end && core::advance(data, bytes) > end;
+  }
 
   Lab& lab_;
+  std::mutex mutex_;
+  std::map<void*, void*> ends_;  // Of the allocations, by their starts.
   std::shared_ptr<core::Device> host_ = reference::make_host_device();
 };
 
