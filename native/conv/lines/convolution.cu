@@ -108,10 +108,7 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
   walk<kRunSteps>(layout.warp_lines, begin, [&](unsigned step) {
     if (kWaitsForMemory && step % kStepsTogether == kStepsTogether - 1) __syncthreads();
     const unsigned stage = ring.next();
-    if (kBefore != Before::kNothing) {  // The next copies are under way meanwhile.
-      prologue.apply(own.in(stage), sources.at(step).pixels);
-      __syncwarp();
-    }
+    prologue.apply(own.in(stage), sources.at(step).pixels);
     const Presence presence = targets.at(step);
     // The planes share one copy of a long epilogue.
 #pragma unroll Epilogue::kShort ? Taps::kTargetPlanes : 1

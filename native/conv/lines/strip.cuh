@@ -96,7 +96,7 @@ struct Windows {
 };
 
 // The op's prologue, if it has one. The padding stays zero.
-template <class T, int kStride, Before kBefore = Before::kAnything>
+template <class T, int kStride, Before kBefore>
 class Prologue {
  public:
   __device__ explicit Prologue(const Work& work)
@@ -104,12 +104,14 @@ class Prologue {
         scale_(constants(work, Port::kScale)),
         bias_(constants(work, Port::kBias)) {}
 
+  // On a stage that the ring has handed out, so that the next copies are under way meanwhile.
   __device__ __forceinline__ void apply(uint4* own, const bool (&exist)[2]) {
-    const bool has_one = kBefore == Before::kAnything ? stage_.affine : kBefore == Before::kRelu;
+    if (kBefore == Before::kNothing) return;
 #pragma unroll 1
-    for (int plane = 0; has_one && plane < kStride * kStride; ++plane)
+    for (int plane = 0; plane < kStride * kStride; ++plane)
       normalize<T, kHalfLine>(own + plane * kToNextPlane, scale_, bias_, activation_of<kBefore>(stage_),
                               exist);
+    __syncwarp();
   }
 
  private:

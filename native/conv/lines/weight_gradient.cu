@@ -50,8 +50,8 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
     copied = Own::kCount - 1;
   };
   walk<kRunSteps>(layout.warp_lines, begin, [&](unsigned step) {
-    const unsigned stage =
-        ring.next([&](unsigned next) { prologue.apply(own.in(next), sources.at(step).pixels); });
+    const unsigned stage = ring.next();
+    prologue.apply(own.in(stage), sources.at(step).pixels);
 #pragma unroll
     for (int bundle = 0; bundle < kSlabBundles; ++bundle) {
       dy[2][bundle] = dy[1][bundle];
@@ -66,9 +66,7 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
 
 template <class T, class Taps>
 auto kernel_for(const core::Prologue& prologue) {
-  return prologue.affine && prologue.activation.function == Activation::kRelu
-             ? weight_gradient_kernel<T, Taps, Before::kRelu>
-             : weight_gradient_kernel<T, Taps, Before::kAnything>;
+  return with_before(prologue, [](auto before) { return weight_gradient_kernel<T, Taps, before>; });
 }
 
 }  // namespace
