@@ -44,10 +44,8 @@ __device__ __forceinline__ double2 cluster_total(const Sweep& sweep, double2 (&s
   const auto add_up = [&](unsigned count, const auto& part_of) {
     total = {0, 0};
 #pragma unroll
-    for (unsigned i = 0; i < 16; ++i) {
-      const double2 part = i < count && threadIdx.x < channels ? part_of(i)[threadIdx.x] : double2{0, 0};
-      total = {total.x + part.x, total.y + part.y};
-    }
+    for (unsigned i = 0; i < 16; ++i)
+      total += i < count && threadIdx.x < channels ? part_of(i)[threadIdx.x] : double2{0, 0};
   };
   add_up(kWarps, [&](unsigned i) { return warps[i]; });
   if (threadIdx.x < channels) block[threadIdx.x] = total;
