@@ -106,12 +106,13 @@ class Prologue {
 
   // On a stage that the ring has handed out, so that the next copies are under way meanwhile.
   __device__ __forceinline__ void apply(uint4* own, const bool (&exist)[2]) {
-    if (kBefore == Before::kNothing) return;
+    if constexpr (kBefore != Before::kNothing) {
 #pragma unroll 1
-    for (int plane = 0; plane < kStride * kStride; ++plane)
-      normalize<T, kHalfLine>(own + plane * kToNextPlane, scale_, bias_, activation_of<kBefore>(stage_),
-                              exist);
-    __syncwarp();
+      for (int plane = 0; plane < kStride * kStride; ++plane)
+        normalize<T, kHalfLine>(own + plane * kToNextPlane, scale_, bias_, activation_of<kBefore>(stage_),
+                                exist);
+      __syncwarp();
+    }
   }
 
  private:
