@@ -1,4 +1,4 @@
-// What a data gradient's epilogue recomputes from the input x of the norm before it.
+// What a gradient kernel recomputes from a batch norm's input x.
 #pragma once
 
 #include "native/common/pack.cuh"
@@ -9,6 +9,8 @@ namespace twinfuse::native {
 template <int kWidth>
 class NormInput {
  public:
+  using Wide = Pack<float, kWidth>;
+
   // load(port) gives their values in a port.
   template <class Load>
   __device__ explicit NormInput(const Load& load) : mean_(load(Port::kMean)), beta_(load(Port::kBeta)) {
@@ -16,13 +18,12 @@ class NormInput {
     scale_ = Wide::of([&](int c) { return gamma[c] * invstd[c]; });
   }
 
+  __device__ float scale(int c) const { return scale_[c]; }
   __device__ float centred(float x, int c) const { return x - mean_[c]; }
   // What the activation was applied to.
   __device__ float normalized(float x, int c) const { return fmaf(centred(x, c), scale_[c], beta_[c]); }
 
  private:
-  using Wide = Pack<float, kWidth>;
-
   Wide mean_, beta_, scale_;
 };
 

@@ -1,5 +1,6 @@
 // kPlaneSums and kExcitedSums.
 #include "native/common/coefficients.cuh"
+#include "native/common/norm_input.cuh"
 #include "native/common/pivoted_sums.cuh"
 #include "native/common/stages.cuh"
 
@@ -40,9 +41,7 @@ __global__ void __launch_bounds__(kPlaneThreads, kPlaneBlocks) plane_kernel(Plan
   const unsigned packs = planes.packs.value(), pack = planes.packs.take_remainder(image), share = image,
                  slot = planes.slots.take_remainder(image);
   const core::Args& args = launch.args;
-  const Wide mean = Wide::load(args[Port::kMean], pack), beta = Wide::load(args[Port::kBeta], pack),
-             gamma = Wide::load(args[Port::kGamma], pack), invstd = Wide::load(args[Port::kInvStd], pack),
-             scale = Wide::of([&](int i) { return gamma[i] * invstd[i]; });
+  const NormInput<P::kSize> norm([&](Port port) { return Wide::load(args[port], pack); });
   const auto leak = static_cast<float>(launch.op.epilogue.activation.leak);
   float sums[kParts][P::kSize] = {};
   with_activation(launch.op.epilogue.activation.function, [&](auto function) {
@@ -56,7 +55,7 @@ __global__ void __launch_bounds__(kPlaneThreads, kPlaneBlocks) plane_kernel(Plan
         [&](const Pixel<P>& in, unsigned /*row*/) {
 #pragma unroll
           for (int i = 0; i < P::kSize; ++i) {
-            const float centred = in.x[i] - mean[i], u = fmaf(centred, scale[i], beta[i]);
+            const float centred = norm.centred(in.x[i], i), u = norm.normalized(in.x[i], i);
             const bool inside = core::kinks_of(kFunction, 0).inside(u);
             const auto [value, derivative] = core::activate(kFunction, leak, u, inside);
             const float gated = core::chain(in.dy[i], derivative, inside);

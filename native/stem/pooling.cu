@@ -2,7 +2,7 @@
 // pooled pixel at a time, and works on pairs of them wherever that is exact.
 #include "native/common/channel_sums.cuh"
 #include "native/common/coefficients.cuh"
-#include "native/common/pack.cuh"
+#include "native/common/norm_input.cuh"
 #include "native/stem/kernels.hpp"
 
 namespace twinfuse::native {
@@ -175,30 +175,27 @@ class PixelQuad {
   bool inside_[4];
 };
 
-// One channel's batch norm.
-struct Norm {
-  float mean, scale, beta;
+using Norm = NormInput<kVector>;
 
-  __device__ static Norm of(const core::Args& args, unsigned c) {
-    const auto value = [&](Port port) { return args.as<float>(port)[c]; };
-    return {value(Port::kMean), value(Port::kGamma) * value(Port::kInvStd), value(Port::kBeta)};
-  }
-  __device__ float gated(float gradient, float x) const {
-    return fmaf(x - mean, scale, beta) <= 0 ? 0 : gradient;
-  }
-};
+__device__ Norm norm_of(const core::Args& args, unsigned pack) {
+  return Norm([&](Port port) {
+    return Norm::Wide::of([&](int i) { return args.as<float>(port)[pack * kVector + i]; });
+  });
+}
+
+__device__ float gated(const Norm& norm, int i, float gradient, float x) {
+  return norm.normalized(x, i) <= 0 ? 0 : gradient;
+}
 
 template <class T>
 __global__ void __launch_bounds__(gpu::kThreads, 2) sums_kernel(PooledSweep sweep, Launch launch) {
   float first[kVector] = {}, second[kVector] = {};
   if (sweep.active()) {
-    Norm norms[kVector];
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) norms[i] = Norm::of(launch.args, sweep.pack() * kVector + i);
+    const Norm norm = norm_of(launch.args, sweep.pack());
     const auto add = [&](int i, float gradient, float x, bool inside) {
-      const float g = inside ? norms[i].gated(gradient, x) : 0;
+      const float g = inside ? gated(norm, i, gradient, x) : 0;
       first[i] += g;
-      second[i] = fmaf(g, x - norms[i].mean, second[i]);
+      second[i] = fmaf(g, norm.centred(x, i), second[i]);
     };
     sweep.for_each([&](const Position& at, unsigned index) {
       const PixelQuad<T> quad(sweep, launch.args, at, index);
@@ -220,18 +217,17 @@ template <class T>
 __global__ void __launch_bounds__(gpu::kThreads, 2) apply_kernel(PooledSweep sweep, Launch launch) {
   if (!sweep.active()) return;
   const auto rows = static_cast<float>(launch.op.shape.rows());
-  Norm norms[kVector];
+  const Norm norm = norm_of(launch.args, sweep.pack());
   Coefficients each[kVector];
 #pragma unroll
   for (int i = 0; i < kVector; ++i) {
     const unsigned c = sweep.pack() * kVector + i;
     const auto value = [&](Port port) { return launch.args.as<float>(port)[c]; };
-    norms[i] = Norm::of(launch.args, c);
     each[i] = coefficients(value(Port::kGamma), value(Port::kMean), value(Port::kInvStd),
                            value(Port::kDGamma), value(Port::kDBeta), rows);
   }
   const auto result = [&](int i, float gradient, float x) {
-    return fmaf(norms[i].gated(gradient, x), norms[i].scale, fmaf(x, each[i].x, each[i].constant));
+    return fmaf(gated(norm, i, gradient, x), norm.scale(i), fmaf(x, each[i].x, each[i].constant));
   };
   sweep.for_each([&](const Position& at, unsigned index) {
     const PixelQuad<T> quad(sweep, launch.args, at, index);

@@ -1,5 +1,6 @@
 // Both gradients of a depthwise convolution. A pixel of x meets the same pixels of dy in each, so a thread
 // keeps those in its registers, and reads x and dy once.
+#include "native/common/norm_input.cuh"
 #include "native/common/producers.cuh"
 #include "native/conv/depthwise/strips.cuh"
 
@@ -62,13 +63,7 @@ class Epilogue {
 
  public:
   __device__ Epilogue(const Launch& launch, const Columns& columns)
-      : launch_(launch),
-        mean_(channel_values<F>(launch, Port::kMean, columns)),
-        beta_(channel_values<F>(launch, Port::kBeta, columns)) {
-    const auto gamma = channel_values<F>(launch, Port::kGamma, columns),
-               invstd = channel_values<F>(launch, Port::kInvStd, columns);
-    scale_ = F::Wide::of([&](int i) { return gamma[i] * invstd[i]; });
-  }
+      : launch_(launch), norm_([&](Port port) { return channel_values<F>(launch, port, columns); }) {}
 
   // A row is summed first, which keeps the f32 chains short.
   __device__ __forceinline__ void store(const X& rows, int row, const typename X::Values& x,
@@ -84,10 +79,7 @@ class Epilogue {
       X::widen(result, dx);
       float u[kValues];
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        const int c = i % F::kChannels;
-        u[i] = fmaf(x[i] - mean_[c], scale_[c], beta_[c]);
-      }
+      for (int i = 0; i < kValues; ++i) u[i] = norm_.normalized(x[i], i % F::kChannels);
       chain_all(launch_.op.epilogue.activation.with(core::Gate::kRecompute), u, 0, dx);
       round();
     }
@@ -99,7 +91,7 @@ class Epilogue {
 #pragma unroll
       for (int j = 0; j < F::kColumns; ++j) {
         const float gated = (rows.has_column(j) ? result[j] : typename F::Word{})[i];
-        own = {own.x + gated, fmaf(gated, x[j * F::kChannels + i] - mean_[i], own.y)};
+        own = {own.x + gated, fmaf(gated, norm_.centred(x[j * F::kChannels + i], i), own.y)};
       }
       sums[i] = {sums[i].x + own.x, sums[i].y + own.y};
     }
@@ -107,7 +99,7 @@ class Epilogue {
 
  private:
   const Launch& launch_;
-  typename F::Wide mean_, beta_, scale_;
+  NormInput<F::kChannels> norm_;
 };
 
 // Every thread of the block must call it. The workspace becomes [blocks, channels, taps].
