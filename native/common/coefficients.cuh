@@ -19,35 +19,51 @@ __device__ inline Coefficients coefficients(float gamma, float mean, float invst
 // One channel's results, from its sums of g and of g * (x - mean). It asks for all else before those are in.
 class GradientFinisher {
  public:
-  __device__ GradientFinisher(const Launch& launch, unsigned channel) : launch_(launch), channel_(channel) {}
+  // Null where the op lacks the port.
+  struct Given {
+    __host__ __device__ explicit Given(const Launch& launch)
+        : gamma(launch.args.as<float>(core::Port::kGamma)),
+          mean(launch.args.as<float>(core::Port::kMean)),
+          invstd(launch.args.as<float>(core::Port::kInvStd)),
+          dbeta(launch.args.as<float>(core::Port::kDBeta)),
+          dgamma(launch.args.as<float>(core::Port::kDGamma)),
+          coef_dy(launch.args.as<float>(core::Port::kCoefDy)),
+          coef_x(launch.args.as<float>(core::Port::kCoefX)),
+          coef_bias(launch.args.as<float>(core::Port::kCoefBias)),
+          rows(static_cast<float>(launch.op.shape.rows())) {}
+
+    const float *gamma, *mean, *invstd;
+    float *dbeta, *dgamma, *coef_dy, *coef_x, *coef_bias;
+    float rows;
+  };
+
+  __device__ GradientFinisher(const Given& given, unsigned channel) : given_(given), channel_(channel) {}
+  __device__ GradientFinisher(const Launch& launch, unsigned channel)
+      : GradientFinisher(Given(launch), channel) {}
 
   __device__ Coefficients coefficients_of(double2 total) const {
     return coefficients(gamma_, mean_, invstd_, static_cast<float>(total.y * invstd_),
-                        static_cast<float>(total.x), static_cast<float>(launch_.op.shape.rows()));
+                        static_cast<float>(total.x), given_.rows);
   }
 
   __device__ void write(double2 total) const {
     const Coefficients result = coefficients_of(total);
-    store(core::Port::kDBeta, static_cast<float>(total.x));
-    store(core::Port::kDGamma, static_cast<float>(total.y * invstd_));
-    store(core::Port::kCoefDy, result.dy);
-    store(core::Port::kCoefX, result.x);
-    store(core::Port::kCoefBias, result.constant);
+    store(given_.dbeta, static_cast<float>(total.x));
+    store(given_.dgamma, static_cast<float>(total.y * invstd_));
+    store(given_.coef_dy, result.dy);
+    store(given_.coef_x, result.x);
+    store(given_.coef_bias, result.constant);
   }
 
  private:
-  // These two pass over a port that the op lacks.
-  __device__ float load(core::Port port) const {
-    return launch_.args[port] == nullptr ? 0 : launch_.args.as<float>(port)[channel_];
-  }
-  __device__ void store(core::Port port, float value) const {
-    if (launch_.args[port] != nullptr) launch_.args.as<float>(port)[channel_] = value;
+  __device__ float load(const float* values) const { return values == nullptr ? 0 : values[channel_]; }
+  __device__ void store(float* values, float value) const {
+    if (values != nullptr) values[channel_] = value;
   }
 
-  const Launch& launch_;
+  Given given_;
   unsigned channel_;
-  float gamma_ = load(core::Port::kGamma), mean_ = load(core::Port::kMean),
-        invstd_ = load(core::Port::kInvStd);
+  float gamma_ = load(given_.gamma), mean_ = load(given_.mean), invstd_ = load(given_.invstd);
 };
 
 }  // namespace twinfuse::native

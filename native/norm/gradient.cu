@@ -120,7 +120,7 @@ void with_reader(const core::Op& op, const Body& body) {
 }  // namespace
 
 void finish_gradient_sums(const Launch& launch, unsigned blocks) {
-  finish_sums<GradientFinisher>(launch, launch.op.shape.c, blocks, launch);
+  finish_sums<GradientFinisher>(launch, launch.op.shape.c, blocks, GradientFinisher::Given(launch));
 }
 
 void launch_gradient_epilogue(const Launch& launch) {
