@@ -81,6 +81,7 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
   const core::Args& args = work.launch.args;
   Filter<Taps> filter;
   FilterLoader<Taps> loader(work, filter);
+  Prologue<T, Taps::kSourceStride, kBefore> prologue(work);
   loader.start();
   const Place own = own_place();
   Strip<1> sources(layout);
@@ -94,7 +95,6 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
     if constexpr (Epilogue::kHasOther) other.copy(targets.at(copied), own.in(stage) + kToOther<Taps>);
     ++copied;
   });
-  Prologue<T, Taps::kSourceStride, kBefore> prologue(work);
   Epilogue epilogue(work);
   const Windows<Taps> windows;
   loader.finish(ring.spare());

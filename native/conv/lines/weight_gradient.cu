@@ -28,6 +28,7 @@ __device__ __forceinline__ void multiply(const Windows<Taps>& x, unsigned stage,
 template <class T, class Taps, Before kBefore>
 __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __grid_constant__ Work work) {
   using Own = Stages<Taps::kSourcePlanes + 1>;
+  Prologue<T, Taps::kSourceStride, kBefore> prologue(work);
   const Place own = own_place();
   const Layout& layout = work.layout;
   Strip<1> sources(layout);
@@ -39,7 +40,6 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
     source.copy(sources.at(copied), own.in(stage));
     other.copy(targets.at(copied++), own.in(stage) + kToOther<Taps>);
   });
-  Prologue<T, Taps::kSourceStride, kBefore> prologue(work);
   const Windows<Taps> windows;
   const Place gradients(line_start() + kToOther<Taps> + in_halves<kSlabPacks>(0));
   Gradient gradient = {};

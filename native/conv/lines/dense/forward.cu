@@ -169,6 +169,7 @@ __global__ void __launch_bounds__(gpu::kThreads) forward_kernel(const __grid_con
   const Piece<1> piece(layout);
   const unsigned lane = threadIdx.x % 32, pair = lane / kSlabPacks, line = piece.team * kWarpPacks,
                  packs = kRegular ? kSlabPacks : layout.packs;
+  const Prologue<T, kBefore> prologue(work, line);
 
   const Column source(layout, piece.strip, 2 * pair);
   Lines<1> sources(layout, piece.top, source.lines());
@@ -189,7 +190,6 @@ __global__ void __launch_bounds__(gpu::kThreads) forward_kernel(const __grid_con
   store_zeros<kStages, kStagePacks>();
   const Place left = place_or_zeros<kStagePacks>(line + kLeftHalo + lane, source.has(-1)),
               right = place_or_zeros<kStagePacks>(line + kSlabPacks + lane, source.has(2));
-  const Prologue<T, kBefore> prologue(work, line);
 
   const Column target(layout, piece.strip, lane % 4 * kResultPixels);
   Lines<0> targets(layout, piece.top, target.lines(), kSize - 1);

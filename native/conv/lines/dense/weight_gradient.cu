@@ -74,6 +74,9 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
   const auto in_dy = [&](unsigned column, unsigned own) {
     return line + kToDy + swizzled<kSlabPacks>(column + 1, own);
   };
+  const unsigned bundle = threadIdx.x / 32 % kTeamWarps;
+  const LeftPrologue<T> prologue(work.launch, blockIdx.x * kGroup + bundle * kBundle,
+                                 kBefore != Before::kNothing);
 
   const Column column(layout, piece.strip, pixel);
   Lines<0> x_lines(layout, piece.top, layout.stack_lines);
@@ -98,9 +101,6 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
   };
   Ring<kStages, Readers::kTwoWarps, decltype(copy)> ring(kStagePacks * sizeof(uint4), copy);
   store_zeros<kStages, kStagePacks>();
-  const unsigned bundle = threadIdx.x / 32 % kTeamWarps;
-  const LeftPrologue<T> prologue(work.launch, blockIdx.x * kGroup + bundle * kBundle,
-                                 kBefore != Before::kNothing);
   const Place left(line + in_halves<kSlabPacks>(2 * bundle));
   const auto shifted = [&](int s) {
     const unsigned row = lane % kLinePixels;
