@@ -2,6 +2,7 @@
 // squares of 16, and of two squares that mirror each other only one is computed.
 #include "native/conv/partial_products.cuh"
 #include "native/conv/pointwise/panel.cuh"
+#include "native/conv/team_sums.cuh"
 
 namespace twinfuse::native::pointwise {
 namespace {
@@ -92,42 +93,15 @@ __device__ __forceinline__ void multiply(const Operands<kChannels>& x, Squares<k
   for (int i = 0; i < 2; ++i) multiply_add<T>(squares.sums[S::kCount][i], x.left[i], {ones, ones});
 }
 
-// A part is [square, half, thread of a team] of Quads, and then the column sums: a Quad from every fourth
-// thread.
+// A thread has a Quad for each half of a square, and one of column sums, which four lanes have alike.
 template <int kChannels>
-constexpr int kPartQuads = Gram::part_floats(kChannels) / Quad::kSize;
-template <int kChannels>
-constexpr int kSquareQuads = kPartQuads<kChannels> - kChannels / Quad::kSize;
+using Sums = TeamSums<Gram::teams(kChannels), Gram::thread_quads(kChannels)>;
 
-// The teams take turns at adding up a thread's Quads, so each keeps its share in registers.
 template <int kChannels>
-__device__ __forceinline__ void store_part(const Squares<kChannels>& squares, void* workspace) {
-  using S = Squares<kChannels>;
-  using Own = Team<kChannels>;
-  constexpr int kQuads = kPartQuads<kChannels>, kTeams = Gram::teams(kChannels), kOfSums = 2 * S::kCount;
-  static_assert(kTeams * kQuads * sizeof(Quad) <= kStageCount * kStageBytes);
-  // Calls use(place in a part, Quad) for those that this team adds up, or for the others.
-  const auto for_each = [&](bool adds, const auto& use) {
-#pragma unroll
-    for (int i = 0; i < kOfSums; ++i) {
-      if ((i % kTeams == Own::number()) == adds)
-        use(i * Own::kThreads + Own::thread(), Quad::of(squares.sums[i / 2][i % 2]));
-    }
-    if ((Own::number() == kTeams - 1) == adds && threadIdx.x % 4 == 0) {
-      use(kSquareQuads<kChannels> + Own::thread() / 4,
-          Quad::of([&](int i) { return squares.sums[S::kCount][i / 2][i % 2 * 2]; }));
-    }
-  };
-  Quad* const shared = &shared_memory<Quad>();
-  __syncthreads();
-  for_each(false, [&](unsigned quad, const Quad& own) { own.store(shared, Own::number() * kQuads + quad); });
-  __syncthreads();
-  for_each(true, [&](unsigned quad, Quad total) {
-#pragma unroll
-    for (int other = 1; other < kTeams; ++other)
-      total += Quad::load(shared, (Own::number() ^ other) * kQuads + quad);
-    total.store(workspace, blockIdx.x * kQuads + quad);
-  });
+__device__ __forceinline__ Quad quad_of(const Squares<kChannels>& squares, int i) {
+  const auto& sums = squares.sums[i / 2];
+  return i / 2 < squares.kCount ? Quad::of(sums[i % 2])
+                                : Quad::of([&](int j) { return sums[j / 2][j % 2 * 2]; });
 }
 
 // Puts a Quad of the added parts into the matrix, on both sides of its diagonal, or into the column sums.
@@ -136,9 +110,10 @@ struct Mirror {
   using S = Squares<kChannels>;
 
   __device__ void write(unsigned quad, const Quad& total) const {
-    if (quad >= kSquareQuads<kChannels>) return write_sums(quad - kSquareQuads<kChannels>, total);
     const int lane = quad % 32, warp = quad / 32 % S::kHalf, half = quad / 32 / S::kHalf % 2,
-              square = quad / 64 / S::kHalf, top = S::row(warp, S::own_row(square)) * kSide,
+              square = quad / 64 / S::kHalf;
+    if (square == S::kCount) return write_sums(warp, lane, total);
+    const int top = S::row(warp, S::own_row(square)) * kSide,
               left = S::column(warp, S::own_column(square)) * kSide;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -149,11 +124,11 @@ struct Mirror {
     }
   }
 
-  __device__ void write_sums(int quad, const Quad& total) const {
+  __device__ void write_sums(int warp, int lane, const Quad& total) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int row = S::row(quad / 8, i / 2) * kSide + i % 2 * 8 + quad % 8;
-      if (sums != nullptr && row < channels) sums[row] = total[i];
+      const int row = S::row(warp, i / 2) * kSide + i % 2 * 8 + lane / 4;
+      if (sums != nullptr && lane % 4 == 0 && row < channels) sums[row] = total[i];
     }
   }
 
@@ -197,7 +172,8 @@ __global__ void __launch_bounds__(Gram::kThreads)
       totals.sums[i / 8][i / 4 % 2][i % 4] += run.sums[i / 8][i / 4 % 2][i % 4];
   }
   await_copies();
-  store_part(totals, workspace);
+  static_assert(Sums<kChannels>::kSharedBytes <= kStageCount * kStageBytes);
+  Sums<kChannels>::store([&](int i) { return quad_of(totals, i); }, workspace);
 }
 
 template <int kChannels>
@@ -206,7 +182,7 @@ void start_gram(const Gram& gram, const Launch& launch) {
       launch,
       launch.op.dtype == DType::kF16 ? gram_kernel<__half, kChannels> : gram_kernel<__nv_bfloat16, kChannels>,
       {gram.blocks, Gram::kThreads, kStageCount * kStageBytes}, gram, launch.workspace);
-  add_parts(launch, gram.blocks, kPartQuads<kChannels>,
+  add_parts(launch, gram.blocks, Sums<kChannels>::kPartQuads,
             Mirror<kChannels>{gram.x.packs * kVector, launch.args.as<float>(Port::kProducts),
                               launch.args.as<float>(Port::kSums)});
 }

@@ -109,9 +109,8 @@ struct Gram {
   // A warp has two rows of squares, and in them one square of each two that mirror each other.
   TWINFUSE_PORTABLE static constexpr int team_warps(int width) { return width / kSide / 2; }
   TWINFUSE_PORTABLE static constexpr int warp_squares(int width) { return width / kSide + 1; }
-  TWINFUSE_PORTABLE static constexpr int part_floats(int width) {  // With the column sums.
-    return team_warps(width) * warp_squares(width) * kSide * kSide + width;
-  }
+  TWINFUSE_PORTABLE static constexpr int thread_quads(int width) { return 2 * warp_squares(width) + 1; }
+  static constexpr int part_floats(int width) { return 32 * team_warps(width) * thread_quads(width) * 4; }
   TWINFUSE_PORTABLE static constexpr int teams(int width) { return kThreads / 32 / team_warps(width); }
   TWINFUSE_PORTABLE static constexpr int stage_rows(int width) { return teams(width) * kTeamRows; }
 

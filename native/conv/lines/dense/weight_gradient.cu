@@ -4,6 +4,7 @@
 #include "native/conv/lines/before.cuh"
 #include "native/conv/lines/dense/piece.cuh"
 #include "native/conv/partial_products.cuh"
+#include "native/conv/team_sums.cuh"
 
 namespace twinfuse::native::lines::dense {
 namespace {
@@ -15,47 +16,20 @@ constexpr unsigned kRunSteps = 32 - kStages;
 constexpr int kToDy = kLinePixels * kSlabPacks, kTeamPacks = kToDy + kHaloedPixels * kSlabPacks,
               kStagePacks = kTeams * kTeamPacks + kZeroPacks;
 
-// A thread's, for each tap and Pack of dy's channels. The rows are x's channels. A part has the same order,
-// with a team's threads last.
-constexpr int kThreadQuads = kTaps * kSlabPacks, kPartQuads = kThreadQuads * kTeamThreads;
+// A thread's, for each tap and Pack of dy's channels. The rows are x's channels.
+constexpr int kThreadQuads = kTaps * kSlabPacks;
 using Gradient = float[kThreadQuads][4];
+using Sums = TeamSums<kTeams, kThreadQuads>;
 
-constexpr int kRounds = 2, kRoundQuads = kPartQuads / kRounds;  // A whole part of each team would not fit.
-constexpr int kSharedBytes = kTeams * kRoundQuads * sizeof(Quad);
-static_assert(kStages * kStagePacks * sizeof(uint4) <= kSharedBytes);
+constexpr int kSharedBytes = std::max<int>(kStages * kStagePacks * sizeof(uint4), Sums::kSharedBytes);
 static_assert(kSharedBytes <= gpu::kPortableSharedBytes);
-
-// Adds up the teams.
-__device__ __forceinline__ void store_part(const Gradient& gradient, void* workspace) {
-  Quad* const shared = &shared_memory<Quad>();
-#pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kThreadQuads / kRounds; ++i) {
-      Quad::of(gradient[round * kThreadQuads / kRounds + i])
-          .store(shared,
-                 threadIdx.x / kTeamThreads * kRoundQuads + i * kTeamThreads + threadIdx.x % kTeamThreads);
-    }
-    __syncthreads();
-#pragma unroll
-    for (int first = 0; first < kRoundQuads; first += gpu::kThreads) {
-      const unsigned quad = first + threadIdx.x;
-      if (quad >= kRoundQuads) break;
-      Quad total = Quad::load(shared, quad);
-#pragma unroll
-      for (int team = 1; team < kTeams; ++team) total += Quad::load(shared, team * kRoundQuads + quad);
-      total.store(workspace, (blockIdx.y * gridDim.x + blockIdx.x) * kPartQuads + round * kRoundQuads + quad);
-    }
-  }
-}
 
 // Puts a Quad of the added parts into dw.
 template <class T>
 struct Scatter {
   __device__ void write(unsigned quad, const Quad& total) const {
-    const unsigned group = quad / kPartQuads, own = quad / kTeamThreads % kThreadQuads, lane = quad % 32,
-                   k = group * kGroup + own % kSlabPacks * kVector + lane % 4 * 2,
+    const unsigned group = quad / Sums::kPartQuads, own = quad / kTeamThreads % kThreadQuads,
+                   lane = quad % 32, k = group * kGroup + own % kSlabPacks * kVector + lane % 4 * 2,
                    c = quad / 32 % kTeamWarps * kBundle + lane / 4;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -136,14 +110,14 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
     }
   });
   await_copies();
-  store_part(gradient, work.launch.workspace);
+  Sums::store([&](int i) { return Quad::of(gradient[i]); }, work.launch.workspace);
 }
 
 template <class T>
 void start_both(const Layout& layout, const Launch& launch) {
   launch_dense(with_before(launch.op.prologue, [](auto before) { return weight_gradient_kernel<T, before>; }),
                kSharedBytes, layout, launch);
-  add_parts(launch, layout.parts, layout.groups * kPartQuads, Scatter<T>{launch.args.as<T>(Port::kDw)});
+  add_parts(launch, layout.parts, layout.groups * Sums::kPartQuads, Scatter<T>{launch.args.as<T>(Port::kDw)});
 }
 
 }  // namespace
