@@ -179,6 +179,9 @@ std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
            {"n=2 h=12 w=9 c=8", "relu6", "k=8 r=5 stride=2 pad=1,2,1,2 groups=8"},
            {"n=37 h=7 w=7 c=128", "relu", "k=128 r=3 pad=1 groups=32"},
            {"n=3 h=17 w=29 c=48", "silu", "k=48 r=3 pad=1 groups=3"},
+           // Groups of 16 that fill blocks of two slabs, and that nearly do.
+           {"n=19 h=14 w=29 c=192", "silu", "k=192 r=3 pad=1 groups=12"},
+           {"n=6 h=14 w=14 c=112", "relu", "k=112 r=3 pad=1 groups=7"},
            {"n=4 h=9 w=16 c=184", "relu6", "k=184 r=3 pad=1 groups=23"},
            {"n=1 h=1 w=33 c=256", "relu", "k=256 r=3 pad=1 groups=16"},
            {"n=5 h=20 w=1 c=64", "relu", "k=64 r=3 pad=1 groups=8"},

@@ -15,6 +15,7 @@ inline constexpr int kLinePixels = 16, kStripColumns = kLinePixels - (kSize - 1)
 inline constexpr int kBundle = 16, kSlabBundles = 2, kSlabPacks = kSlabBundles * kBundle / kVector;
 inline constexpr int kWarps = 8;        // Of a block.
 inline constexpr int kFewestLines = 8;  // Of a warp, which also reads one above its own, and one below.
+inline constexpr int kPairedPieces = kWarps / 2;  // Of a block that has two slabs.
 
 enum class Form {
   kPlain,
@@ -48,12 +49,16 @@ struct Layout {
 
   // A weight gradient adds up that many pieces within a block: 1, 2, 4 or 8.
   unsigned block_pieces;
-  unsigned parts() const { return (pieces + block_pieces - 1) / block_pieces; }
+  // Groups of 16 use all of their products. Their parts can then keep the order of the registers.
+  bool keeps_register_order;
+
+  int copies() const { return form == Form::kFolded ? 2 : 1; }  // Of each channel.
+  int parts() const { return copies() * ceil_div(pieces, block_pieces); }
 };
 
-// Their workspaces are as finish_convolution_sums takes it for `pieces`, and add_partial_products for
-// parts(). Form::kFolded doubles both numbers.
-void launch_convolution(const Layout& layout, const Launch& launch);  // Also the data gradient.
+// Also the data gradient. The workspace is as finish_convolution_sums takes it for copies() * pieces.
+void launch_convolution(const Layout& layout, const Launch& launch);
+// The workspace has a filter of floats for each part. It also adds them up.
 void launch_weight_gradient(const Layout& layout, const Launch& launch);
 
 }  // namespace twinfuse::native::lines

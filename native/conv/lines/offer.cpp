@@ -42,7 +42,8 @@ Layout lay_out(const core::Geometry& g, Form form, int slabs, int blocks) {
   const std::int64_t lines = g.n * (g.h + 1);
   const int warps = std::max(blocks / blocks_down, 1) * kWarps;
   const int warp_lines = std::max(ceil_div(lines, std::max(warps / slabs / strips, 1)), kFewestLines),
-            pieces = strips * ceil_div(lines, warp_lines);
+            pieces = strips * ceil_div(lines, warp_lines),
+            block_pieces = kWarps % slabs == 0 ? kWarps / slabs : 1;
   return {.form = form,
           .packs = static_cast<unsigned>(g.c / kVector),
           .width = static_cast<unsigned>(g.w),
@@ -55,7 +56,9 @@ Layout lay_out(const core::Geometry& g, Form form, int slabs, int blocks) {
           .pieces = static_cast<unsigned>(pieces),
           .blocks_across = ceil_div(std::int64_t{pieces} * slabs, kWarps),
           .blocks_down = blocks_down,
-          .block_pieces = static_cast<unsigned>(kWarps % slabs == 0 ? kWarps / slabs : 1)};
+          .block_pieces = static_cast<unsigned>(block_pieces),
+          .keeps_register_order = block_pieces == kPairedPieces && g.c == g.groups * kBundle &&
+                                  g.c % (slabs * kSlabPacks * kVector) == 0};
 }
 
 constexpr const char* kName = "line-buffer kernel";
@@ -74,16 +77,11 @@ Kernel dense_kernel(const core::Op& op, const gpu::Hardware& hardware) {
 }
 
 Kernel kernel(const core::Op& op, const Layout& layout) {
-  const int copies = layout.form == Form::kFolded ? 2 : 1;
   if (op.kind == core::OpKind::kWeightGrad) {
-    const int parts = copies * static_cast<int>(layout.parts());
-    const auto run = [layout, parts](const Launch& launch) {
-      launch_weight_gradient(layout, launch);
-      add_partial_products(launch, parts, false);
-    };
-    return {kName, sizeof(float) * parts * op.shape.k * kTaps * layout.group.value(), run};
+    return {kName, sizeof(float) * layout.parts() * op.shape.k * kTaps * layout.group.value(),
+            [layout](const Launch& launch) { launch_weight_gradient(layout, launch); }};
   }
-  const int pieces = copies * static_cast<int>(layout.pieces);
+  const int pieces = layout.copies() * static_cast<int>(layout.pieces);
   const auto run = [layout, pieces](const Launch& launch) {
     launch_convolution(layout, launch);
     finish_convolution_sums(launch, pieces);

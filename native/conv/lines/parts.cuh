@@ -1,7 +1,10 @@
-// The end of a weight gradient: a block adds up its warps that have the same slab, and stores the part.
+// The end of a weight gradient: a block adds up its warps that have the same slab, and stores the part. A
+// second launch adds up the parts.
 #pragma once
 
 #include "native/conv/lines/strip.cuh"
+#include "native/conv/partial_products.cuh"
+#include "native/conv/team_sums.cuh"
 
 namespace twinfuse::native::lines {
 
@@ -46,7 +49,7 @@ __device__ __forceinline__ void add_warps(const Work& work, unsigned first_chann
                                            : add_warps<1, kPieces>(work, first_channel, part);
 }
 
-__device__ __forceinline__ void store_part(const Work& work, const Gradient& gradient) {
+__device__ __forceinline__ void store_in_filter_order(const Work& work, const Gradient& gradient) {
   const Share share(work.layout);
   const unsigned lane = threadIdx.x % 32;
   auto& own = shared_memory<SharedBundle>()[threadIdx.x / 32];
@@ -65,6 +68,44 @@ __device__ __forceinline__ void store_part(const Work& work, const Gradient& gra
     __syncthreads();
     add_warps(work, share.first_channel(bundle), share.piece);
   }
+}
+
+// With Layout::keeps_register_order. A team is the two warps of a piece.
+inline constexpr int kThreadQuads = sizeof(Gradient) / sizeof(Quad);
+using RegisterOrder = TeamSums<kPairedPieces, kThreadQuads>;
+
+// Puts a Quad of such parts into dw.
+template <class T>
+struct Scatter {
+  __device__ void write(unsigned quad, const Quad& total) const {
+    const unsigned lane = quad % 32, own = quad / 64 % kThreadQuads, tap = own / 4,
+                   slab = quad / RegisterOrder::kPartQuads * 2 + quad / 32 % 2,
+                   k = (slab * kSlabBundles + own / 2 % 2) * kBundle + lane / 4,
+                   c = own % 2 * 8 + lane % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      Pack<T, 2>::of([&](int j) {
+        return total[2 * i + j];
+      }).store(dw, (((k + 8 * i) * kTaps + tap) * kBundle + c) / 2);
+    }
+  }
+
+  void* dw;
+};
+
+inline constexpr int kPartSharedBytes = std::max<int>(sizeof(SharedBundle), RegisterOrder::kSharedBytes);
+
+__device__ __forceinline__ void store_part(const Work& work, const Gradient& gradient) {
+  if (!work.layout.keeps_register_order) return store_in_filter_order(work, gradient);
+  RegisterOrder::store([&](int i) { return Quad::of(gradient[i / 4][i / 2 % 2][i % 2]); },
+                       work.launch.workspace);
+}
+
+template <class T>
+void add_stored_parts(const Layout& layout, const Launch& launch) {
+  if (!layout.keeps_register_order) return add_partial_products(launch, layout.parts(), false);
+  add_parts(launch, layout.parts(), layout.blocks_down * RegisterOrder::kPartQuads,
+            Scatter<T>{launch.args[Port::kDw]});
 }
 
 }  // namespace twinfuse::native::lines

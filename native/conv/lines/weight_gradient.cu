@@ -65,18 +65,19 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
 }
 
 template <class T, class Taps>
-auto kernel_for(const core::Prologue& prologue) {
-  return with_before(prologue, [](auto before) { return weight_gradient_kernel<T, Taps, before>; });
+void start_both(const Layout& layout, const Launch& launch) {
+  launch_lines(
+      with_before(launch.op.prologue, [](auto before) { return weight_gradient_kernel<T, Taps, before>; }),
+      std::max(Stages<Taps::kSourcePlanes + 1>::kAllBytes, kPartSharedBytes), layout, launch);
+  add_stored_parts<T>(layout, launch);
 }
 
 }  // namespace
 
 void launch_weight_gradient(const Layout& layout, const Launch& launch) {
   with_taps<false>(layout.form, [&]<class Taps>(Taps) {
-    launch_lines(launch.op.dtype == DType::kF16 ? kernel_for<__half, Taps>(launch.op.prologue)
-                                                : kernel_for<__nv_bfloat16, Taps>(launch.op.prologue),
-                 std::max<int>(Stages<Taps::kSourcePlanes + 1>::kAllBytes, sizeof(SharedBundle)), layout,
-                 launch);
+    launch.op.dtype == DType::kF16 ? start_both<__half, Taps>(layout, launch)
+                                   : start_both<__nv_bfloat16, Taps>(layout, launch);
   });
 }
 
