@@ -1,8 +1,6 @@
 // Adding up the parts of a matrix product, in a fixed order.
 #pragma once
 
-#include <bit>
-
 #include "native/common/sweep.cuh"
 
 namespace twinfuse::native {
@@ -20,7 +18,6 @@ struct Parts {
 
   const Quad* data;
   unsigned count, quads;
-  int way_bits;    // 2^way_bits threads share the parts of each Quad.
   bool discarded;  // Once read, they leave the L2 cache, which would else write them to memory.
 };
 
@@ -31,40 +28,57 @@ __device__ inline void discard_line(const void* line) {
 #endif
 }
 
-template <class Writer>
+// kWays threads share the parts of each Quad.
+template <unsigned kWays, class Writer>
 __global__ void __launch_bounds__(gpu::kThreads, 1) add_parts_kernel(Parts parts, Writer writer) {
+  constexpr unsigned kWidth = gpu::kThreads / kWays;
   __shared__ Quad shared[gpu::kThreads];
-  const unsigned ways = 1U << parts.way_bits, width = gpu::kThreads >> parts.way_bits,
-                 first = (threadIdx.x << parts.way_bits) / gpu::kThreads,
-                 quad = blockIdx.x * width + (threadIdx.x & (width - 1)),
+  const unsigned first = threadIdx.x / kWidth, quad = blockIdx.x * kWidth + threadIdx.x % kWidth,
                  count = quad < parts.quads ? parts.count : 0;
-  Quad total{};
-  in_flight_masked<kPartsAThread>(
-      first, ways, count, [&](unsigned part) { return Quad::load(parts.at(part, quad), 0); },
-      [&](const Quad& values, unsigned /*part*/) { total += values; });
-  total.store(shared, threadIdx.x);
-  __syncthreads();
+  const auto round = [&](unsigned part) {
+    const Quad* const from = parts.at(part, quad);
+    const unsigned stride = kWays * parts.quads;
+    Quad loaded[kPartsAThread];
+#pragma unroll
+    for (unsigned i = 0; i < kPartsAThread; ++i)
+      loaded[i] = part + i * kWays < count ? Quad::load(from, i * stride) : Quad{};
+    issue_loads();
+#pragma unroll
+    for (unsigned i = 1; i < kPartsAThread; ++i) loaded[0] += loaded[i];
+    return loaded[0];
+  };
+  Quad total = round(first);
+  if constexpr (kWays == kMostWaysOfParts) {
 #pragma unroll 1
-  for (unsigned part = first + quad % kLineQuads * ways; parts.discarded && part < count;
-       part += kLineQuads * ways)
+    for (unsigned part = first + kPartsAThread * kWays; part < count; part += kPartsAThread * kWays)
+      total += round(part);
+  }
+  total.store(shared, threadIdx.x);
+  __syncwarp();  // A line is read by the lanes of one warp.
+#pragma unroll 1
+  for (unsigned part = first + quad % kLineQuads * kWays; parts.discarded && part < count;
+       part += kLineQuads * kWays)
     discard_line(parts.at(part, quad / kLineQuads * kLineQuads));
+  __syncthreads();
   if (first != 0 || quad >= parts.quads) return;
-#pragma unroll 4
-  for (unsigned way = 1; way < ways; ++way) total += Quad::load(shared, way * width + threadIdx.x);
+#pragma unroll
+  for (unsigned way = 1; way < kWays; ++way) total += Quad::load(shared, way * kWidth + threadIdx.x);
   writer.write(quad, total);
 }
 
 // The workspace is [parts, quads], and is spoiled. Calls writer.write(quad, total) for each.
-template <class Writer>
+template <unsigned kWays = 1, class Writer>
 void add_parts(const Launch& launch, int parts, unsigned quads, const Writer& writer) {
-  unsigned ways = 1;
-  while (ways < kMostWaysOfParts && ways * kPartsAThread < static_cast<unsigned>(parts)) ways *= 2;
+  const auto count = static_cast<unsigned>(parts);
+  if constexpr (kWays < kMostWaysOfParts) {
+    if (count > kWays * kPartsAThread) return add_parts<2 * kWays>(launch, parts, quads, writer);
+  }
   const bool whole_lines =
       quads % kLineQuads == 0 &&
       reinterpret_cast<std::uintptr_t>(launch.workspace) % (kLineQuads * sizeof(Quad)) == 0;
-  start(launch, add_parts_kernel<Writer>, gpu::blocks_for(std::int64_t{quads} * ways, 1 << 30),
-        Parts{static_cast<const Quad*>(launch.workspace), static_cast<unsigned>(parts), quads,
-              std::countr_zero(ways), whole_lines && launch.hardware.has_mma()},
+  start(launch, add_parts_kernel<kWays, Writer>, gpu::blocks_for(std::int64_t{quads} * kWays, 1 << 30),
+        Parts{static_cast<const Quad*>(launch.workspace), count, quads,
+              whole_lines && launch.hardware.has_mma()},
         writer);
 }
 
