@@ -6,6 +6,9 @@
 namespace twinfuse::native::lines {
 namespace {
 
+// A lone strip has no columns beside it to copy, so it takes one more line to keep memory busy.
+using LoneStages = Stages<1, 6>;
+
 struct Line {
   float sums[kSlabBundles][2][4];
 };
@@ -72,11 +75,12 @@ __device__ __forceinline__ void advance(const Windows<Taps>& source, unsigned st
 template <class T, class Taps, class Epilogue, Before kBefore, class Own>
 __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid_constant__ Work work) {
   constexpr bool kBackward = Taps::kBackward;
-  constexpr unsigned kLag = kSize - 1;  // The steps before the first result is complete.
   // Warps that wait for memory drift apart, and then touch the cache lines that they share at different
   // times.
   constexpr bool kWaitsForMemory = kBefore != Before::kAnything && Taps::kMeetings == 1;
-  constexpr unsigned kStepsTogether = kBackward || kBefore == Before::kRelu ? 8 : 4;
+  constexpr unsigned kStepsTogether = std::is_same_v<Own, LoneStages>         ? kRunSteps
+                                      : kBackward || kBefore == Before::kRelu ? 8
+                                                                              : 4;
   const Layout& layout = work.layout;
   const core::Args& args = work.launch.args;
   Filter<Taps> filter;
@@ -105,10 +109,10 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
     copied = Own::kCount - 1;
     epilogue.end_run();
   };
-  walk<kRunSteps>(layout.warp_lines, begin, [&](unsigned step) {
+  walk<kRunSteps>(0, layout.warp_lines + kLag, begin, [&](unsigned step) {
     if (kWaitsForMemory && step % kStepsTogether == kStepsTogether - 1) __syncthreads();
     const unsigned stage = ring.next();
-    prologue.apply(own.in(stage), sources.at(step).pixels);
+    prologue.apply(own.in(stage), sources.at(step));
     const Presence presence = targets.at(step);
     // The planes share one copy of a long epilogue.
 #pragma unroll Epilogue::kShort ? Taps::kTargetPlanes : 1
@@ -137,9 +141,8 @@ void start_one(const Layout& layout, const Launch& launch) {
   const auto start = [&]<class Own>(Own) {
     launch_lines(convolution_kernel<T, Taps, Epilogue, kBefore, Own>, Own::kAllBytes, layout, launch);
   };
-  // A lone strip has no columns beside it to copy, so it takes one more line to keep memory busy.
-  if constexpr (kPlanes == 1 && kBefore == Before::kRelu && !Taps::kFolded) {
-    if (layout.strips.value() == 1) return start(Stages<1, 6>{});
+  if constexpr (kPlanes == 1 && kBefore != Before::kAnything && !Taps::kBackward && !Taps::kFolded) {
+    if (layout.strips.value() == 1) return start(LoneStages{});
   }
   start(Stages<kPlanes>{});
 }

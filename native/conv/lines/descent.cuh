@@ -6,15 +6,16 @@
 
 namespace twinfuse::native::lines {
 
-// Over a warp's own lines and the two around them. Calls begin(first step) for each run, and then step(i)
-// with i from 0.
+// A warp also reads the two lines around its own, so it takes that many steps before a result is complete.
+inline constexpr unsigned kLag = kSize - 1;
+
+// Calls begin(first step) for each run, and then step(i) with i from 0.
 template <unsigned kRun, class Begin, class Step>
-__device__ __forceinline__ void walk(unsigned own_lines, const Begin& begin, const Step& step) {
-  const unsigned steps = own_lines + kSize - 1;
+__device__ __forceinline__ void walk(unsigned first, unsigned end, const Begin& begin, const Step& step) {
 #pragma unroll 1
-  for (unsigned first = 0; first < steps; first += kRun) {
+  for (; first < end; first += kRun) {
     begin(first);
-    const unsigned count = min(kRun, steps - first);
+    const unsigned count = min(kRun, end - first);
 #pragma unroll 1
     for (unsigned i = 0; i < count; ++i) step(i);
   }

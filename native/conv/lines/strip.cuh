@@ -95,6 +95,12 @@ struct Windows {
   Place places[kSize] = {shifted(0), shifted(1), shifted(2)};
 };
 
+// What exists at a step.
+struct Presence {
+  bool line;       // It is not padding.
+  bool pixels[2];  // This thread's.
+};
+
 // The op's prologue, if it has one. The padding stays zero.
 template <class T, int kStride, Before kBefore>
 class Prologue {
@@ -105,12 +111,13 @@ class Prologue {
         bias_(constants(work, Port::kBias)) {}
 
   // On a stage that the ring has handed out, so that the next copies are under way meanwhile.
-  __device__ __forceinline__ void apply(uint4* own, const bool (&exist)[2]) {
+  __device__ __forceinline__ void apply(uint4* own, const Presence& presence) {
     if constexpr (kBefore != Before::kNothing) {
+      if (!presence.line) return;
 #pragma unroll 1
       for (int plane = 0; plane < kStride * kStride; ++plane)
         normalize<T, kHalfLine>(own + plane * kToNextPlane, scale_, bias_, activation_of<kBefore>(stage_),
-                                exist);
+                                presence.pixels);
       __syncwarp();
     }
   }

@@ -8,12 +8,6 @@ namespace twinfuse::native::lines {
 
 inline constexpr unsigned kRunSteps = 16;
 
-// What exists at a step.
-struct Presence {
-  bool line;       // It is not padding.
-  bool pixels[2];  // This thread's.
-};
-
 // With a border of 1, it has the lines and columns around the warp's own. Without one, the columns are a
 // line's first 14 pixels.
 template <int kBorder>

@@ -49,9 +49,9 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
     targets.begin(first_step);
     copied = Own::kCount - 1;
   };
-  walk<kRunSteps>(layout.warp_lines, begin, [&](unsigned step) {
+  walk<kRunSteps>(0, layout.warp_lines + kLag, begin, [&](unsigned step) {
     const unsigned stage = ring.next();
-    prologue.apply(own.in(stage), sources.at(step).pixels);
+    prologue.apply(own.in(stage), sources.at(step));
 #pragma unroll
     for (int bundle = 0; bundle < kSlabBundles; ++bundle) {
       dy[2][bundle] = dy[1][bundle];

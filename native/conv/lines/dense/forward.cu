@@ -64,11 +64,12 @@ class Window {
     }
   }
 
-  // With column `s` of the filter.
-  __device__ __forceinline__ void add(const Filter& filter, int s, uint4 x) {
+  // With column `s` of the filter, and those of its rows that have a bit in `rows`.
+  __device__ __forceinline__ void add(const Filter& filter, unsigned rows, int s, uint4 x) {
 #pragma unroll
     for (int i = 0; i < 4 * kSize; ++i) {
       const int depth = i / (2 * kSize), r = kSize - 1 - i / 2 % kSize, half = i % 2;
+      if ((rows >> r & 1) == 0) continue;
       multiply_add<T>(sums_[r][half], filter[r * kSize + s][half][depth],
                       depth == 0 ? uint2{x.x, x.y} : uint2{x.z, x.w});
     }
@@ -192,7 +193,7 @@ __global__ void __launch_bounds__(gpu::kThreads) forward_kernel(const __grid_con
               right = place_or_zeros<kStagePacks>(line + kSlabPacks + lane, source.has(2));
 
   const Column target(layout, piece.strip, lane % 4 * kResultPixels);
-  Lines<0> targets(layout, piece.top, target.lines(), kSize - 1);
+  Lines<0> targets(layout, piece.top, target.lines(), kLag);
   const int count = kRegular ? kResultPixels : pinned(min(target.remaining(), kResultPixels));
   // The first row may lie above the tensor.
   Result* to = work.launch.args.as<Result>(Port::kY) + lane / 4 +
@@ -212,7 +213,7 @@ __global__ void __launch_bounds__(gpu::kThreads) forward_kernel(const __grid_con
     // Warps that wait for memory drift apart, and the last would finish alone.
     if (kBefore == Before::kNothing && first_step > 0) __syncthreads();
   };
-  walk<Statistics<T>::kRowsInRun / kResultPixels>(layout.lines, begin, [&](unsigned step) {
+  const auto take_step = [&](unsigned step, unsigned rows) {
     uint4 even, odd;
     const unsigned stage = ring.next([&](unsigned next) {
       even = *own.in(next);
@@ -223,13 +224,13 @@ __global__ void __launch_bounds__(gpu::kThreads) forward_kernel(const __grid_con
     const uint4 before = *left.in(stage), after = *right.in(stage);
     evens.move_down();
     odds.move_down();
-    evens.add(filter, 1, even);
-    odds.add(filter, 1, odd);
-    evens.add(filter, 2, odd);
-    evens.add(filter, 0, before);
-    odds.add(filter, 0, even);
-    odds.add(filter, 2, after);
-    if (targets.has(step)) {
+    evens.add(filter, rows, 1, even);
+    odds.add(filter, rows, 1, odd);
+    evens.add(filter, rows, 2, odd);
+    odds.add(filter, rows, 0, even);
+    evens.add(filter, rows, 0, before);
+    odds.add(filter, rows, 2, after);
+    if (rows >> kLag != 0 && targets.has(step)) {
       const Result results[] = {evens.result(0), odds.result(0), evens.result(1), odds.result(1)};
 #pragma unroll
       for (int i = 0; i < kResultPixels; ++i) {
@@ -238,7 +239,22 @@ __global__ void __launch_bounds__(gpu::kThreads) forward_kernel(const __grid_con
       statistics.add_to_run(results, count);
     }
     to += kResultsInPack * targets.advance(step);
-  });
+  };
+  constexpr unsigned kRunSteps = Statistics<T>::kRowsInRun / kResultPixels;
+  const auto whole_step = [&](unsigned step) { take_step(step, 0b111); };
+  if constexpr (kBefore == Before::kAnything) {
+    walk<kRunSteps>(0, layout.lines + kLag, begin, whole_step);  // Its code is too long to repeat.
+  } else {
+    // In the first and last steps, some rows of the filter would serve lines of other pieces.
+    static_assert(kLag == 2 && kFewestLines >= kLag);
+    begin(0);
+    take_step(0, 0b001);
+    take_step(1, 0b011);
+    walk<kRunSteps>(kLag, layout.lines, begin, whole_step);
+    begin(layout.lines);
+    take_step(0, 0b110);
+    take_step(1, 0b100);
+  }
   await_copies();
   if (work.launch.op.moments() != core::Moments::kNone) store_part(work, statistics);
 }

@@ -24,6 +24,19 @@ using Sums = TeamSums<kTeams, kThreadQuads>;
 constexpr int kSharedBytes = std::max<int>(kStages * kStagePacks * sizeof(uint4), Sums::kSharedBytes);
 static_assert(kSharedBytes <= gpu::kPortableSharedBytes);
 
+constexpr int kWindowOperands = kSize * kSlabBundles;  // For each column of the filter and bundle of dy.
+
+// With one of those. x's lines are in the order of the window's rows.
+template <class T>
+__device__ __forceinline__ void multiply(const uint4 (&x)[kSize], uint4 dy, int operand, Gradient& gradient) {
+#pragma unroll
+  for (int r = 0; r < kSize; ++r) {
+    const int first = 2 * (r * kWindowOperands + operand);
+    multiply_add<T>(gradient[first], x[r], {dy.x, dy.y});
+    multiply_add<T>(gradient[first + 1], x[r], {dy.z, dy.w});
+  }
+}
+
 // Puts a Quad of the added parts into dw.
 template <class T>
 struct Scatter {
@@ -84,30 +97,41 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
   const Place windows[kSize] = {shifted(0), shifted(1), shifted(2)};
   __syncthreads();
 
+  // Without a branch, so that the prologue can run between the products.
+  const auto load_x = [&](unsigned stage, unsigned step) {
+    const uint4 raw = load_four_transposed(left.in(stage));
+    if (kBefore == Before::kNothing) return raw;
+    const uint4 x = prologue.apply(activation_of<kBefore>(work.launch.op.prologue), raw);
+    const unsigned mask = pinned(x_lines.has(step) ? ~0U : 0);
+    return uint4{x.x & mask, x.y & mask, x.z & mask, x.w & mask};
+  };
+  const auto load_dy = [&](unsigned stage, int i) {
+    return load_four_transposed(windows[i / kSlabBundles].beside(i % kSlabBundles * 2).in(stage));
+  };
+
+  // Each operand is loaded a step ahead, as soon as its registers are free.
+  const unsigned first_stage = ring.next();
+  uint4 x[kSize] = {{}, {}, load_x(first_stage, 0)}, dy[kWindowOperands];
+#pragma unroll
+  for (int i = 0; i < kWindowOperands; ++i) dy[i] = load_dy(first_stage, i);
   Gradient gradient = {};
-  uint4 x[kSize] = {};  // In the order of the window's rows.
   const auto begin = [&](unsigned first_step) {
     x_lines.begin(first_step);
     dy_lines.begin(first_step);
-    copied = kStages - 1;
+    copied = kStages;
   };
-  walk<kRunSteps>(layout.lines, begin, [&](unsigned step) {
+  walk<kRunSteps>(0, layout.lines + kLag, begin, [&](unsigned step) {
+    multiply<T>(x, dy[0], 0, gradient);
     const unsigned stage = ring.next();
-    uint4 dy[kSize * kSlabBundles];
+    const uint4 next_x = load_x(stage, step + 1);
 #pragma unroll
-    for (int i = 0; i < kSize * kSlabBundles; ++i)
-      dy[i] = load_four_transposed(windows[i / 2].beside(i % 2 * 2).in(stage));
+    for (int i = 0; i < kWindowOperands; ++i) {
+      if (i > 0) multiply<T>(x, dy[i], i, gradient);
+      dy[i] = load_dy(stage, i);
+    }
     x[0] = x[1];
     x[1] = x[2];
-    x[2] = load_four_transposed(left.in(stage));
-    if (kBefore != Before::kNothing && x_lines.has(step))
-      x[2] = prologue.apply(activation_of<kBefore>(work.launch.op.prologue), x[2]);
-#pragma unroll
-    for (int i = 0; i < kThreadQuads; ++i) {
-      const uint4 packs = dy[i / 2 % (kSize * kSlabBundles)];
-      multiply_add<T>(gradient[i], x[i / kSlabPacks / kSize],
-                      i % 2 == 0 ? uint2{packs.x, packs.y} : uint2{packs.z, packs.w});
-    }
+    x[2] = next_x;
   });
   await_copies();
   Sums::store([&](int i) { return Quad::of(gradient[i]); }, work.launch.workspace);
