@@ -95,14 +95,17 @@ __global__ void __launch_bounds__(32 * kMostFinishingWarps, 1)
     total += all[block * channels];
 #pragma unroll
   for (const double2 part : parts) total += part;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2)
+    total += double2{__shfl_xor_sync(~0U, total.x, distance), __shfl_xor_sync(~0U, total.y, distance)};
   __shared__ double2 warps[kMostFinishingWarps];
-  double2* const own = warps + threadIdx.x / 32;
-  store_warp_sums<31, double2, 1>({total}, own);
-  if (ways > 1) __syncthreads();
+  if (ways > 1) {
+    if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = total;
+    __syncthreads();
+  }
   if (first != 0 || wanted != channel) return;
-  total = own[0];
 #pragma unroll 1
-  for (unsigned way = 1; way < ways; ++way) total += own[way];
+  for (unsigned way = 1; way < ways; ++way) total += warps[way];
   finisher.write(total);
 }
 

@@ -47,8 +47,10 @@ class Finalizer {
     eps_ = op.eps;
   }
 
+  __device__ bool is_idle() const { return gamma_ == nullptr; }
+
   __device__ Channel load(unsigned c) const {
-    return gamma_ == nullptr ? Channel{} : Channel{gamma_[c], beta_[c], running_mean_[c], running_var_[c]};
+    return is_idle() ? Channel{} : Channel{gamma_[c], beta_[c], running_mean_[c], running_var_[c]};
   }
 
   // Unless it trains, it takes the running values in the place of the moments.

@@ -36,7 +36,8 @@ class MomentFinisher {
                                       : centred_moments(total, given_.rows);
     given_.moment1[channel_] = moments.x;
     given_.moment2[channel_] = moments.y;
-    given_.finalizer.store(channel_, given_.finalizer.compute(own_, moments));
+    if (!given_.finalizer.is_idle())
+      given_.finalizer.store(channel_, given_.finalizer.compute(own_, moments));
   }
 
  private:
