@@ -77,7 +77,7 @@ __device__ __forceinline__ void synchronize() {
 }
 
 // `copy(stage)` starts this thread's copies for the next step, if there is one. A stage is an offset in
-// bytes. A load that follows the constructor waits behind all of its copies, so constants are loaded first.
+// bytes. A load that follows the constructor waits behind all of its copies.
 template <int kStages, Readers kReaders, class Copy>
 class Ring {
  public:

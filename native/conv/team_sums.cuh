@@ -19,6 +19,7 @@ class TeamSums {
 
  public:
   static constexpr int kPartQuads = kQuads * kTeamThreads, kSharedBytes = kRoundQuads * kQuadBytes;
+  static_assert(kSharedBytes <= gpu::kPortableSharedBytes);
 
   // Adds up own(i) over the teams. They take turns, so each keeps its share in registers. Every thread must
   // call it, with no copy under way.
