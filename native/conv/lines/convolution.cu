@@ -78,9 +78,8 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
   // Warps that wait for memory drift apart, and then touch the cache lines that they share at different
   // times.
   constexpr bool kWaitsForMemory = kBefore != Before::kAnything && Taps::kMeetings == 1;
-  constexpr unsigned kStepsTogether = std::is_same_v<Own, LoneStages>         ? kRunSteps
-                                      : kBackward || kBefore == Before::kRelu ? 8
-                                                                              : 4;
+  constexpr bool kIsLone = std::is_same_v<Own, LoneStages>;
+  constexpr unsigned kStepsTogether = kBackward || (kBefore == Before::kRelu && !kIsLone) ? 8 : 4;
   const Layout& layout = work.layout;
   const core::Args& args = work.launch.args;
   Filter<Taps> filter;
