@@ -140,7 +140,7 @@ void start_one(const Layout& layout, const Launch& launch) {
   const auto start = [&]<class Own>(Own) {
     launch_lines(convolution_kernel<T, Taps, Epilogue, kBefore, Own>, Own::kAllBytes, layout, launch);
   };
-  if constexpr (kPlanes == 1 && kBefore != Before::kAnything && !Taps::kBackward && !Taps::kFolded) {
+  if constexpr (kPlanes == 1 && kBefore == Before::kRelu && !Taps::kFolded) {
     if (layout.strips.value() == 1) return start(LoneStages{});
   }
   start(Stages<kPlanes>{});

@@ -108,7 +108,8 @@ Kernels line_buffer_kernels(const core::Op& op, const gpu::Hardware& hardware) {
     return {lines::dense_kernel(op, hardware)};
   // Two slabs make whole cache lines. With few in a block, it has less of the filter to fetch, which tells on
   // small images, and a weight gradient fewer parts to write.
-  const int few = op.kind == core::OpKind::kWeightGrad || g.w <= lines::kStripColumns ? 2 : 4;
+  const int small = op.kind == core::OpKind::kConvForward ? lines::kStripColumns / 2 : lines::kStripColumns,
+            few = op.kind == core::OpKind::kWeightGrad || g.w <= small ? 2 : 4;
   return {lines::kernel(op, lines::lay_out(g, *form, slabs % few == 0 ? few : slabs, blocks))};
 }
 

@@ -9,7 +9,7 @@
 namespace twinfuse::native::lines::dense {
 namespace {
 
-constexpr int kStages = 6, kTeams = kWarps / kTeamWarps, kTeamThreads = 32 * kTeamWarps;
+constexpr int kStages = 7, kTeams = kWarps / kTeamWarps, kTeamThreads = 32 * kTeamWarps;
 constexpr unsigned kRunSteps = 32 - kStages;
 
 // In a stage, a team has its line of x and then that of dy, with the halo.
