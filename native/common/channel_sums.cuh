@@ -1,6 +1,8 @@
 // Adding up a Sweep's threads: within each block, then over the blocks. In f64, and in a fixed order.
 #pragma once
 
+#include <bit>
+
 #include "native/common/pivoted_sums.cuh"
 #include "native/common/sweep.cuh"
 
@@ -40,26 +42,28 @@ __device__ void store_block_sums(const Columns& columns, const float (&first)[kW
   store_block_sums(columns, sums, workspace);
 }
 
+template <unsigned kSame>
+inline constexpr int kLanesAlike = 1 << std::popcount(kSame);
+
 // Lanes whose numbers differ only in the bits kSame have the same Pack. Together they store its sums at
 // `to`, unless that is null.
 template <unsigned kSame, class Sums, int kWidth>
 __device__ __forceinline__ void store_warp_sums(const Sums (&sums)[kWidth], double2* to) {
-  static_assert((kWidth & (kWidth - 1)) == 0);
+  static_assert(kWidth % kLanesAlike<kSame> == 0);
   double2 own[kWidth];
 #pragma unroll
   for (int c = 0; c < kWidth; ++c) own[c] = {sums[c].x, sums[c].y};
-  // Each round halves a lane's channels, until it has one. After that, the upper lane of two drops out.
+  // Each round halves a lane's channels.
   int width = kWidth;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     if ((distance & kSame) == 0) continue;
-    const int half = width / 2;
-    if (to != nullptr && (threadIdx.x & distance) != 0) to = half > 0 ? to + half : nullptr;
-    width = max(half, 1);
+    width /= 2;
+    if (to != nullptr && (threadIdx.x & distance) != 0) to += width;
 #pragma unroll
     for (int c = 0; c < kWidth; ++c) {
       if (c < width)
-        own[c] = {fold(own[c].x, own[c + half].x, distance), fold(own[c].y, own[c + half].y, distance)};
+        own[c] = {fold(own[c].x, own[c + width].x, distance), fold(own[c].y, own[c + width].y, distance)};
     }
   }
 #pragma unroll
@@ -95,9 +99,7 @@ __global__ void __launch_bounds__(32 * kMostFinishingWarps, 1)
     total += all[block * channels];
 #pragma unroll
   for (const double2 part : parts) total += part;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2)
-    total += double2{__shfl_xor_sync(~0U, total.x, distance), __shfl_xor_sync(~0U, total.y, distance)};
+  total = warp_sum(total);
   __shared__ double2 warps[kMostFinishingWarps];
   if (ways > 1) {
     if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = total;

@@ -1,11 +1,9 @@
 // Statistics that are summed in f32 about a pivot, which is one of the values, and meet in f64.
 #pragma once
 
-namespace twinfuse::native {
+#include "native/common/warp_sums.cuh"
 
-__device__ inline void operator+=(double2& total, double2 more) {
-  total = {total.x + more.x, total.y + more.y};
-}
+namespace twinfuse::native {
 
 // The sums of x and x^2 over `count` values, from those of x - pivot and its square.
 __device__ __forceinline__ double2 raw_sums(float2 sums, double pivot, double count) {
@@ -49,12 +47,5 @@ class PivotedSums {
   float2 sums_[P::kSize] = {};
   unsigned count_ = 0;
 };
-
-// Adds up two lanes that are `distance` apart. The lower one gets their `low`, and the upper their `high`.
-template <class T>
-__device__ __forceinline__ T fold(T low, T high, int distance) {
-  const bool upper = (threadIdx.x & distance) != 0;
-  return (upper ? high : low) + __shfl_xor_sync(~0U, upper ? low : high, distance);
-}
 
 }  // namespace twinfuse::native

@@ -1,6 +1,7 @@
 // Any convolution and its gradients, without tensor cores: the last resort where cuDNN has no right plan.
 // A warp writes one element, and its lanes share the sum.
 #include "native/common/pack.cuh"
+#include "native/common/warp_sums.cuh"
 
 namespace twinfuse::native {
 namespace {
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(gpu::kThreads)
     double sum = result == Port::kY ? direct.forward(i, lane)
                                     : (result == Port::kDx ? direct.data_gradient(i, lane)
                                                            : direct.weight_gradient(i, lane));
-    for (int distance = 1; distance < 32; distance *= 2) sum += __shfl_xor_sync(~0U, sum, distance);
+    sum = warp_sum(sum);
     if (lane == 0)
       direct.args.template as<T>(result)[i] =
           static_cast<T>(static_cast<float>(sum) + (add ? direct.at(result, i) : 0));

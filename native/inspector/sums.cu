@@ -1,4 +1,5 @@
 // The f64 sums that the definition builds on.
+#include "native/common/warp_sums.cuh"
 #include "native/inspector/forms.cuh"
 
 namespace twinfuse::native {
@@ -50,8 +51,7 @@ __global__ void __launch_bounds__(kThreads)
   samples.walk<core::SampleTerms>(scan, lane * samples.columns + sample, own);
 #pragma unroll
   for (int slot = ChannelSums::kFirst; slot <= ChannelSums::kSecond; ++slot) {
-    double sum = own.slots[slot];
-    for (int apart = kWarp / 2; apart > 0; apart /= 2) sum += __shfl_xor_sync(0xffffffffU, sum, apart);
+    const double sum = warp_sum(own.slots[slot]);
     if (lane == 0) sums[sample].slots[slot] = sum;
   }
 }

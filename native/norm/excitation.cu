@@ -1,8 +1,8 @@
 // kPlaneSums and kExcitedSums.
 #include "native/common/coefficients.cuh"
 #include "native/common/norm_input.cuh"
-#include "native/common/pivoted_sums.cuh"
 #include "native/common/stages.cuh"
+#include "native/common/warp_sums.cuh"
 
 namespace twinfuse::native {
 namespace {
@@ -113,9 +113,7 @@ __global__ void __launch_bounds__(gpu::kThreads) excited_sums_kernel(Launch laun
     total.x += fmaf(factor, own[0], share * own[2 * width]);
     total.y += fmaf(factor, own[width], share * own[3 * width]);
   }
-  for (int distance = kVector; distance < 32; distance *= 2)
-    total = {total.x + __shfl_xor_sync(~0U, total.x, distance),
-             total.y + __shfl_xor_sync(~0U, total.y, distance)};
+  total = warp_sum(total, kVector);
   if (threadIdx.x % 32 < kVector) warps[threadIdx.x / 32][lane] = total;
   __syncthreads();
   if (threadIdx.x >= kVector) return;

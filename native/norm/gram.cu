@@ -1,6 +1,7 @@
 // The small matrices of a batch norm in the Gram form, in f32. src/ops/op.hpp has the formulas.
 #include "native/common/finalize.cuh"
 #include "native/common/sweep.cuh"
+#include "native/common/warp_sums.cuh"
 #include "native/norm/gram.hpp"
 
 namespace twinfuse::native {
@@ -19,11 +20,6 @@ struct Sizes {
   int c, k;
   float per_pixel;
 };
-
-__device__ float warp_sum(float value) {
-  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(~0U, value, distance);
-  return value;
-}
 
 // The block's share of a product: kRows rows, whose left factor is in shared memory.
 struct RowBlock {

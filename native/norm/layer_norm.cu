@@ -20,7 +20,7 @@ class Row {
 
   // The team's sum over the row's length. Every thread of the team must call it.
   __device__ float mean(float sum) const {
-    for (int distance = 1; distance < 32; distance *= 2) sum += __shfl_xor_sync(~0U, sum, distance);
+    sum = warp_sum(sum);
     if constexpr (kTeam > 32) {
       __shared__ float warps[kTeam / 32];
       __syncthreads();

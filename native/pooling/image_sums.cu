@@ -91,8 +91,7 @@ struct AddChunks {
       const unsigned at = i / together * channels + i % together;
       total += relative ? first[at].x - own[at].x : own[at].x;
     }
-    for (unsigned distance = 1; distance < team(); distance *= 2)
-      total += __shfl_xor_sync(~0U, total, distance);
+    total = warp_sum(total, 1, static_cast<int>(team()));
     if (lane == 0) core::store(result, dtype, index, total * share);
   }
 };

@@ -191,9 +191,7 @@ class TileEpilogue {
 #pragma unroll
       for (int j = 0; j < kColumns / 8; ++j) {
         const auto mean = [&](int i) {
-          float sum = (tile[0][i] + tile[0][i + 2]) + (tile[1][i] + tile[1][i + 2]);
-#pragma unroll
-          for (int distance = 4; distance < 32; distance *= 2) sum += __shfl_xor_sync(~0U, sum, distance);
+          const float sum = warp_sum((tile[0][i] + tile[0][i + 2]) + (tile[1][i] + tile[1][i + 2]), 4);
           return whole ? sum / 32 : tile[0][i];
         };
         pivots_[j] = narrow<T>(mean(4 * j), mean(4 * j + 1));
