@@ -22,7 +22,7 @@ struct Record {
 
 class PlanStore {
  public:
-  static constexpr int kFormat = 14;  // Also raised with new kernels, so that they get to compete.
+  static constexpr int kFormat = 15;  // Also raised with new kernels, so that they get to compete.
 
   // See ContextOptions::cache_directory. Records made in another `environment` are not found.
   PlanStore(const std::optional<std::string>& directory, std::string environment);

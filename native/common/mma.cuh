@@ -28,7 +28,7 @@ __device__ inline unsigned shared_address(const void* pointer) {
 enum class Fetch {
   kOnce,
   kWholeLine,  // The L2 cache also gets the rest of the 128 bytes, which later copies will want.
-  kAgain,      // It stays in the L1 cache.
+  kAgain,      // It stays in the L1 cache. That is also faster for a filter which every block wants.
 };
 
 // Starts copying 16 bytes to shared memory. Without `wanted` it writes zeros, and `from` may be anywhere.

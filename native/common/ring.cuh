@@ -62,7 +62,7 @@ __device__ __forceinline__ void normalize_all(uint4* first, const Pack<float, kV
 }
 
 // Which threads read what each other has copied. Within a block, the value is their number.
-enum class Readers { kBlock, kWarp = 32, kTwoWarps = 64, kFourWarps = 128 };
+enum class Readers { kBlock, kWarp = 32, kTwoWarps = 64, kLastSixWarps = 192 };
 
 template <Readers kReaders>
 __device__ __forceinline__ void synchronize() {
@@ -72,7 +72,8 @@ __device__ __forceinline__ void synchronize() {
     __syncwarp();
   } else {
     constexpr auto kCount = static_cast<unsigned>(kReaders);
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.x / kCount), "n"(kCount) : "memory");
+    const unsigned team = kReaders == Readers::kLastSixWarps ? 0 : threadIdx.x / kCount;
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(kCount) : "memory");
   }
 }
 

@@ -16,10 +16,18 @@ struct Parts {
     return data + std::size_t{part} * quads + quad;
   }
 
-  const Quad* data;
+  Quad* data;
   unsigned count, quads;
   bool discarded;  // Once read, they leave the L2 cache, which would else write them to memory.
 };
+
+inline Parts parts_in_workspace(const Launch& launch, int count, unsigned quads) {
+  const bool whole_lines =
+      quads % kLineQuads == 0 &&
+      reinterpret_cast<std::uintptr_t>(launch.workspace) % (kLineQuads * sizeof(Quad)) == 0;
+  return {static_cast<Quad*>(launch.workspace), static_cast<unsigned>(count), quads,
+          whole_lines && launch.hardware.has_mma()};
+}
 
 // From compute capability 8.0 on. The line's bytes are then undefined.
 __device__ inline void discard_line(const void* line) {
@@ -69,17 +77,11 @@ __global__ void __launch_bounds__(gpu::kThreads, 1) add_parts_kernel(Parts parts
 // The workspace is [parts, quads], and is spoiled. Calls writer.write(quad, total) for each.
 template <unsigned kWays = 1, class Writer>
 void add_parts(const Launch& launch, int parts, unsigned quads, const Writer& writer) {
-  const auto count = static_cast<unsigned>(parts);
   if constexpr (kWays < kMostWaysOfParts) {
-    if (count > kWays * kPartsAThread) return add_parts<2 * kWays>(launch, parts, quads, writer);
+    if (1U * parts > kWays * kPartsAThread) return add_parts<2 * kWays>(launch, parts, quads, writer);
   }
-  const bool whole_lines =
-      quads % kLineQuads == 0 &&
-      reinterpret_cast<std::uintptr_t>(launch.workspace) % (kLineQuads * sizeof(Quad)) == 0;
   start(launch, add_parts_kernel<kWays, Writer>, gpu::blocks_for(std::int64_t{quads} * kWays, 1 << 30),
-        Parts{static_cast<const Quad*>(launch.workspace), count, quads,
-              whole_lines && launch.hardware.has_mma()},
-        writer);
+        parts_in_workspace(launch, parts, quads), writer);
 }
 
 }  // namespace twinfuse::native

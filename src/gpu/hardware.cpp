@@ -1,5 +1,7 @@
 #include "gpu/hardware.hpp"
 
+#include <cuda.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -7,6 +9,7 @@
 #include "base/text.hpp"
 #include "gpu/convert.hpp"
 #include "gpu/cuda_error.hpp"
+#include "gpu/driver.hpp"
 
 namespace twinfuse::gpu {
 namespace {
@@ -49,6 +52,12 @@ Hardware usable_hardware() {
                           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), compiled_architecture()};
   const std::optional<int> most = max_architecture();
   return most ? limited(hardware, *most) : hardware;
+}
+
+bool has_whole_gpu(Stream stream) {
+  static auto* const kQuery = driver_function<decltype(cuStreamGetGreenCtx)>("cuStreamGetGreenCtx");
+  CUgreenCtx green = nullptr;
+  return kQuery == nullptr || (kQuery(cuda_stream(stream), &green) == CUDA_SUCCESS && green == nullptr);
 }
 
 int device_architecture(int device) {

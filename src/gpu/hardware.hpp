@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "twinfuse/tensor.hpp"
+
 namespace twinfuse::gpu {
 
 // What a block may ask for on every GPU from compute capability 8.0 on. It is all that 8.6 gives.
@@ -32,6 +34,9 @@ Hardware limited(Hardware hardware, int architecture);
 
 // Of the current device, within max_architecture().
 Hardware usable_hardware();
+
+// False for a stream of a green context, which may have fewer multiprocessors than the device.
+bool has_whole_gpu(Stream stream);
 
 // Whatever the limit. -1 is the current device. Zero if there is no such GPU.
 int device_architecture(int device = -1);

@@ -26,6 +26,9 @@ struct Grid {
   dim3 blocks;
   int threads, shared_bytes;
   unsigned cluster = 0;  // Blocks along x, up to 16. Only for compute capability 9.0.
+  // All blocks run at once, and so may wait for each other. Not with a cluster. Ask has_whole_gpu() first: in
+  // a CUDA graph, a grid that does not fit never ends.
+  bool cooperative = false;
 };
 
 // For more than 48 KB. Threads that launch one kernel with different sizes must all ask for the largest.
@@ -42,11 +45,19 @@ void launch_kernel(void (*kernel)(Parameters...), const Grid& grid, const char* 
   constexpr unsigned kLargestPortableCluster = 8;
   if (grid.cluster > kLargestPortableCluster)
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), name);
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {grid.cluster, 1, 1};
-  const cudaLaunchConfig_t config{
-      grid.blocks,         dim3(grid.threads), static_cast<std::size_t>(grid.shared_bytes),
-      cuda_stream(stream), &cluster,           grid.cluster > 0 ? 1U : 0U};
+  cudaLaunchAttribute manner{grid.cooperative ? cudaLaunchAttributeCooperative
+                                              : cudaLaunchAttributeClusterDimension};
+  if (grid.cooperative) {
+    manner.val.cooperative = 1;
+  } else {
+    manner.val.clusterDim = {grid.cluster, 1, 1};
+  }
+  const cudaLaunchConfig_t config{grid.blocks,
+                                  dim3(grid.threads),
+                                  static_cast<std::size_t>(grid.shared_bytes),
+                                  cuda_stream(stream),
+                                  &manner,
+                                  grid.cooperative || grid.cluster > 0 ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }
 

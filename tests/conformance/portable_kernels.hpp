@@ -16,14 +16,21 @@ class OnPortableKernels : public ::testing::Test {
       GTEST_SKIP() << "These kernels need compute capability 8.0.";
   }
 
+  core::Device& device() const { return *platform_.device; }
+
+  std::vector<core::Candidate> candidates(const core::Op& op) const {
+    return (*std::ranges::find(platform_.backends, compat::kHelper, &core::Backend::name))
+        ->offer(op, false)
+        .candidates;
+  }
+
   // Calls expect(problem) after each candidate that is `wanted`. There must be one.
   void run_each(const core::Op& op, void (*fill)(const core::Problem&),
                 bool (*wanted)(const core::Candidate&), void (*expect)(const core::Problem&)) const {
-    const auto native = std::ranges::find(platform_.backends, compat::kHelper, &core::Backend::name);
     OpRun run(op);
     fill(run.problem());
     int tried = 0;
-    for (const core::Candidate& each : (*native)->offer(op, false).candidates) {
+    for (const core::Candidate& each : candidates(op)) {
       if (!wanted(each)) continue;
       SCOPED_TRACE(core::text(core::describe(op), ": ", each.name));
       const auto kernel = std::make_shared<compat::Kernel>();

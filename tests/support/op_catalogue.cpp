@@ -182,6 +182,9 @@ std::vector<std::string> specs_of_narrow_convolutions(DType dtype) {
            // Groups of 16 that fill blocks of two slabs, and that nearly do.
            {"n=19 h=14 w=29 c=192", "silu", "k=192 r=3 pad=1 groups=12"},
            {"n=6 h=14 w=14 c=112", "relu", "k=112 r=3 pad=1 groups=7"},
+           // A block shares the filter of three slabs, and of half a one.
+           {"n=21 h=14 w=13 c=80", "relu", "k=80 r=3 pad=1 groups=5"},
+           {"n=21 h=9 w=15 c=16", "relu6", "k=16 r=3 pad=1"},
            {"n=4 h=9 w=16 c=184", "relu6", "k=184 r=3 pad=1 groups=23"},
            {"n=1 h=1 w=33 c=256", "relu", "k=256 r=3 pad=1 groups=16"},
            {"n=5 h=20 w=1 c=64", "relu", "k=64 r=3 pad=1 groups=8"},

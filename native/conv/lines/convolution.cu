@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
   const Layout& layout = work.layout;
   const core::Args& args = work.launch.args;
   Filter<Taps> filter;
-  FilterLoader<Taps> loader(work, filter);
+  FilterLoader<Taps, Own> loader(work, filter);
   Prologue<T, Taps::kSourceStride, kBefore> prologue(work);
   loader.start();
   const Place own = own_place();
@@ -138,7 +138,10 @@ template <class T, class Taps, class Epilogue, Before kBefore = Before::kNothing
 void start_one(const Layout& layout, const Launch& launch) {
   constexpr int kPlanes = Taps::kSourcePlanes + (Epilogue::kHasOther ? Taps::kTargetPlanes : 0);
   const auto start = [&]<class Own>(Own) {
-    launch_lines(convolution_kernel<T, Taps, Epilogue, kBefore, Own>, Own::kAllBytes, layout, launch);
+    constexpr int kFilterBytes = kMayShareFilter<Taps> ? kSharedFilterBytes : 0;
+    static_assert(Own::kAllBytes + kFilterBytes <= gpu::kPortableSharedBytes);
+    launch_lines(convolution_kernel<T, Taps, Epilogue, kBefore, Own>,
+                 Own::kAllBytes + (layout.shares_filter ? kFilterBytes : 0), layout, launch);
   };
   if constexpr (kPlanes == 1 && kBefore == Before::kRelu && !Taps::kFolded) {
     if (layout.strips.value() == 1) return start(LoneStages{});

@@ -6,9 +6,6 @@
 
 namespace twinfuse::native::lines {
 
-// A warp also reads the two lines around its own, so it takes that many steps before a result is complete.
-inline constexpr unsigned kLag = kSize - 1;
-
 // Calls begin(first step) for each run, and then step(i) with i from 0.
 template <unsigned kRun, class Begin, class Step>
 __device__ __forceinline__ void walk(unsigned first, unsigned end, const Begin& begin, const Step& step) {

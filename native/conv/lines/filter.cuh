@@ -10,7 +10,17 @@ namespace twinfuse::native::lines {
 template <class Taps>
 using Filter = uint2[Taps::kMeetings][kSlabBundles][2][kTaps];
 
+// With Layout::shares_filter, the block's filter follows the ring. The padding spreads the rows over the
+// banks.
+inline constexpr int kRowPacks = kTaps * kBundle / kVector, kSharedRowPacks = kRowPacks + 1,
+                     kSlabRows = kSlabBundles * kBundle,
+                     kSharedFilterBytes = kMostSharedSlabs * kSlabRows * kSharedRowPacks * sizeof(uint4);
+
 template <class Taps>
+inline constexpr bool kMayShareFilter = !Taps::kBackward && !Taps::kFolded && Taps::kStride == 1;
+
+// Own is the kernel's Stages.
+template <class Taps, class Own>
 class FilterLoader {
  public:
   __device__ FilterLoader(const Work& work, Filter<Taps>& filter)
@@ -18,11 +28,14 @@ class FilterLoader {
 
   // Wide loads go ahead of the ring's copies, behind which they would wait.
   __device__ __forceinline__ void start() {
+    if (is_shared()) return copy_rows();
     if (is_wide()) Taps::kBackward ? load_runs() : load_packs();
   }
 
-  // It may overwrite the warp's first line in the `spare` stage.
+  // Every thread must call it, right after making the ring. It may overwrite the warp's first line in the
+  // `spare` stage.
   __device__ __forceinline__ void finish(unsigned spare) {
+    if (is_shared()) return load_rows();
     if (is_wide()) {
       if (!Taps::kBackward) trade_packs(spare);
     } else if (work_.layout.group.value() > 1) {
@@ -47,6 +60,7 @@ class FilterLoader {
 
   static constexpr int kTapsALoad = 4 / kSourcePacks, kLoads = (kTaps + kTapsALoad - 1) / kTapsALoad;
 
+  __device__ bool is_shared() const { return kMayShareFilter<Taps> && work_.layout.shares_filter; }
   __device__ bool is_wide() const {
     return kDense || work_.layout.group.value() >= (Taps::kBackward ? kRun : kVector);
   }
@@ -154,6 +168,38 @@ class FilterLoader {
         }
       }
       __syncwarp();
+    }
+  }
+
+  __device__ static uint4* shared_rows() { return &shared_memory<uint4>() + Own::kAllBytes / sizeof(uint4); }
+  __device__ unsigned block_rows() const { return work_.layout.slabs.value() * kSlabRows; }
+
+  // A group of copies of its own.
+  __device__ __forceinline__ void copy_rows() const {
+    const unsigned count = block_rows() * kRowPacks, first = blockIdx.x * count,
+                   end = work_.layout.packs * kVector * kRowPacks;
+    const uint4* const from = work_.launch.args.template as<uint4>(Port::kW) + first;
+#pragma unroll
+    for (int j = 0; j < kMostSharedSlabs * kSlabRows * kRowPacks; j += gpu::kThreads) {
+      const unsigned i = j + threadIdx.x;
+      if (i < count) start_copy<Fetch::kAgain>(shared_rows() + i + i / kRowPacks, from + i, first + i < end);
+    }
+    commit_copies();
+  }
+
+  __device__ __forceinline__ void load_rows() {
+    await_copies<Own::kCount - 1>();
+    __syncthreads();
+    const unsigned lane = threadIdx.x % 32;
+#pragma unroll
+    for (int bundle = 0; bundle < kSlabBundles; ++bundle) {
+      const unsigned own = target_channel(bundle, lane / 16, lane % 8) - blockIdx.x * block_rows();
+#pragma unroll
+      for (int tap = 0; tap < kTaps; ++tap) {
+        const uint4 words = load_four(shared_rows() + own * kSharedRowPacks + 2 * tap + lane / 8 % 2);
+        filter_[0][bundle][0][tap] = {words.x, words.y};
+        filter_[0][bundle][1][tap] = {words.z, words.w};
+      }
     }
   }
 

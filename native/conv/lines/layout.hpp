@@ -15,7 +15,11 @@ inline constexpr int kLinePixels = 16, kStripColumns = kLinePixels - (kSize - 1)
 inline constexpr int kBundle = 16, kSlabBundles = 2, kSlabPacks = kSlabBundles * kBundle / kVector;
 inline constexpr int kWarps = 8;        // Of a block.
 inline constexpr int kFewestLines = 8;  // Of a warp, which also reads one above its own, and one below.
+inline constexpr int kMostSharedSlabs = 4;
 inline constexpr int kPairedPieces = kWarps / 2;  // Of a block that has two slabs.
+
+// A warp also reads the two lines around its own, so it takes that many steps before a result is complete.
+inline constexpr unsigned kLag = kSize - 1;
 
 enum class Form {
   kPlain,
@@ -51,6 +55,11 @@ struct Layout {
   unsigned block_pieces;
   // Groups of 16 use all of their products. Their parts can then keep the order of the registers.
   bool keeps_register_order;
+
+  // Each piece of a weight gradient then reads no line twice, and ends in padding that it need not wait for.
+  bool whole_images;
+  // A forward block with few slabs in groups of 16 copies their filter once, for all of its warps.
+  bool shares_filter;
 
   int copies() const { return form == Form::kFolded ? 2 : 1; }  // Of each channel.
   int parts() const { return copies() * ceil_div(pieces, block_pieces); }

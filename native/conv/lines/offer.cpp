@@ -37,12 +37,14 @@ core::Geometry plane_of(core::Geometry g, Form form) {
   return g;
 }
 
-Layout lay_out(const core::Geometry& g, Form form, int slabs, int blocks) {
+Layout lay_out(const core::Geometry& g, Form form, int slabs, int blocks, bool for_weights) {
   const int strips = ceil_div(g.w, kStripColumns), blocks_down = ceil_div(g.c / kVector, slabs * kSlabPacks);
   const std::int64_t lines = g.n * (g.h + 1);
   const int warps = std::max(blocks / blocks_down, 1) * kWarps;
-  const int warp_lines = std::max(ceil_div(lines, std::max(warps / slabs / strips, 1)), kFewestLines),
-            pieces = strips * ceil_div(lines, warp_lines),
+  const int least = std::max(ceil_div(lines, std::max(warps / slabs / strips, 1)), kFewestLines),
+            rounded = ceil_div(least, g.h + 1) * static_cast<int>(g.h + 1);
+  const bool whole_images = for_weights && rounded <= least + int{kLag};
+  const int warp_lines = whole_images ? rounded : least, pieces = strips * ceil_div(lines, warp_lines),
             block_pieces = kWarps % slabs == 0 ? kWarps / slabs : 1;
   return {.form = form,
           .packs = static_cast<unsigned>(g.c / kVector),
@@ -58,7 +60,9 @@ Layout lay_out(const core::Geometry& g, Form form, int slabs, int blocks) {
           .blocks_down = blocks_down,
           .block_pieces = static_cast<unsigned>(block_pieces),
           .keeps_register_order = block_pieces == kPairedPieces && g.c == g.groups * kBundle &&
-                                  g.c % (slabs * kSlabPacks * kVector) == 0};
+                                  g.c % (slabs * kSlabPacks * kVector) == 0,
+          .whole_images = whole_images,
+          .shares_filter = form == Form::kPlain && g.c == g.groups * kBundle && slabs <= kMostSharedSlabs};
 }
 
 constexpr const char* kName = "line-buffer kernel";
@@ -110,7 +114,8 @@ Kernels line_buffer_kernels(const core::Op& op, const gpu::Hardware& hardware) {
   // small images, and a weight gradient fewer parts to write.
   const int small = op.kind == core::OpKind::kConvForward ? lines::kStripColumns / 2 : lines::kStripColumns,
             few = op.kind == core::OpKind::kWeightGrad || g.w <= small ? 2 : 4;
-  return {lines::kernel(op, lines::lay_out(g, *form, slabs % few == 0 ? few : slabs, blocks))};
+  return {lines::kernel(op, lines::lay_out(g, *form, slabs % few == 0 ? few : slabs, blocks,
+                                           op.kind == core::OpKind::kWeightGrad))};
 }
 
 }  // namespace twinfuse::native

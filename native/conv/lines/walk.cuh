@@ -13,15 +13,16 @@ inline constexpr unsigned kRunSteps = 16;
 template <int kBorder>
 class Strip {
  public:
-  // Nothing exists in the first `wait` steps.
-  __device__ explicit Strip(const Layout& layout, int wait = 0) : layout_(layout), wait_(wait) {
+  // Nothing exists in the first `wait` steps, nor after as many more as the warp has lines, plus `extra`.
+  __device__ explicit Strip(const Layout& layout, int wait = 0, unsigned extra = 2 * kBorder)
+      : layout_(layout), wait_(wait) {
     const Share share(layout);
     unsigned down = share.piece;
     const unsigned pixel = threadIdx.x % 32 / kSlabPacks;
     pack_ = share.pack();
     column_ = layout.strips.take_remainder(down) * kStripColumns + pixel - kBorder;
     const unsigned top = down * layout.warp_lines + 1 - kBorder,
-                   lines = min(layout.warp_lines + 2 * kBorder, layout.lines - min(top, layout.lines));
+                   lines = min(layout.warp_lines + extra, layout.lines - min(top, layout.lines));
 #pragma unroll
     for (unsigned i = 0; i < 2; ++i) {
       const bool exists = pack_ < layout.packs && column_ + 8 * i < layout.width &&

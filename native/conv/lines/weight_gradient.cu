@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
   Prologue<T, Taps::kSourceStride, kBefore> prologue(work);
   const Place own = own_place();
   const Layout& layout = work.layout;
-  Strip<1> sources(layout);
+  const unsigned lag = layout.whole_images ? 0 : kLag;
+  Strip<1> sources(layout, 0, lag);
   Strip<0> targets(layout);
   Cursor<Taps::kSourceStride> source(layout, sources, work.launch.args[Port::kX]);
   Cursor<1> other(layout, targets, work.launch.args[Port::kDy]);
@@ -49,7 +50,7 @@ __global__ void __launch_bounds__(gpu::kThreads) weight_gradient_kernel(const __
     targets.begin(first_step);
     copied = Own::kCount - 1;
   };
-  walk<kRunSteps>(0, layout.warp_lines + kLag, begin, [&](unsigned step) {
+  walk<kRunSteps>(0, layout.warp_lines + lag, begin, [&](unsigned step) {
     const unsigned stage = ring.next();
     prologue.apply(own.in(stage), sources.at(step));
 #pragma unroll

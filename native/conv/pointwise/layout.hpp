@@ -101,20 +101,18 @@ struct Products {
   Matrix left, right;
 };
 
-// x^T x. A team of warps has all channels of some rows. One block fills a multiprocessor, and makes a part.
+// x^T x. A team of warps has all channels of some rows, and makes a part. One block fills a multiprocessor.
 struct Gram {
   static constexpr int kNarrow = 64, kWide = 128;  // The widths that the channels are padded to.
-  static constexpr int kThreads = 256, kTeamRows = 32, kSide = 16;
+  static constexpr int kMultiplyingWarps = 4, kTeamRows = 64, kSide = 16, kMostBlocksInOneLaunch = 144;
 
-  // A warp has two rows of squares, and in them one square of each two that mirror each other.
   TWINFUSE_PORTABLE static constexpr int team_warps(int width) { return width / kSide / 2; }
-  TWINFUSE_PORTABLE static constexpr int warp_squares(int width) { return width / kSide + 1; }
-  TWINFUSE_PORTABLE static constexpr int thread_quads(int width) { return 2 * warp_squares(width) + 1; }
-  static constexpr int part_floats(int width) { return 32 * team_warps(width) * thread_quads(width) * 4; }
-  TWINFUSE_PORTABLE static constexpr int teams(int width) { return kThreads / 32 / team_warps(width); }
+  TWINFUSE_PORTABLE static constexpr int teams(int width) { return kMultiplyingWarps / team_warps(width); }
   TWINFUSE_PORTABLE static constexpr int stage_rows(int width) { return teams(width) * kTeamRows; }
+  TWINFUSE_PORTABLE static constexpr int part_quads(int width) { return width * (width + 4) / 8; }
 
   int width, rows, steps, blocks;
+  bool one_launch;  // It then adds up the parts itself. Only for kWide.
   Matrix x;
 };
 

@@ -183,18 +183,32 @@ Kernels weight_gradient_kernels(const Op& op, const gpu::Hardware& hardware) {
   return kernels;
 }
 
-Kernel gram_kernel(const Op& op, const gpu::Hardware& hardware) {
-  const core::Geometry& g = op.shape;
+Kernel gram_kernel(const Gram& layout) {
+  const auto run = [=](const Launch& launch) {
+    Gram gram = layout;
+    gram.x = {launch.args[kX], launch.op.shape.c, launch.op.slices.x};
+    gram.one_launch = layout.one_launch && gpu::has_whole_gpu(launch.stream);
+    launch_gram_matrix(gram, launch);
+  };
+  return {layout.one_launch ? "pointwise Gram kernel in one launch" : "pointwise Gram kernel",
+          4 * sizeof(float) * layout.blocks * Gram::teams(layout.width) * Gram::part_quads(layout.width),
+          run};
+}
+
+Kernels gram_kernels(const core::Geometry& g, const gpu::Hardware& hardware) {
   Gram layout{.width = g.c <= Gram::kNarrow ? Gram::kNarrow : Gram::kWide,
               .rows = static_cast<int>(g.rows())};
   layout.steps = ceil_div(g.rows(), Gram::stage_rows(layout.width));
   layout.blocks = std::clamp(layout.steps / kFewestSteps, 1, hardware.multiprocessors);
-  const auto run = [=](const Launch& launch) {
-    Gram gram = layout;
-    gram.x = {launch.args[kX], g.c, launch.op.slices.x};
-    launch_gram_matrix(gram, launch);
-  };
-  return {"pointwise Gram kernel", sizeof(float) * layout.blocks * Gram::part_floats(layout.width), run};
+  Kernels kernels{gram_kernel(layout)};
+  // With fewer blocks, each would have to add up too much.
+  const int blocks = std::min(hardware.multiprocessors, Gram::kMostBlocksInOneLaunch);
+  if (layout.width == Gram::kWide && layout.blocks >= blocks) {
+    layout.blocks = blocks;
+    layout.one_launch = true;
+    kernels.push_back(gram_kernel(layout));
+  }
+  return kernels;
 }
 
 }  // namespace
@@ -208,7 +222,7 @@ Kernels pointwise_kernels(const core::Op& op, const gpu::Hardware& hardware) {
       g.k % kVector != 0 || !pointwise::has_known_stages(op) ||
       (hardware.is_hopper() && g.c * g.k > kMostProductsOnHopper * (g.c + g.k)))
     return {};
-  if (op.gram && g.c <= pointwise::Gram::kWide) return {pointwise::gram_kernel(op, hardware)};
+  if (op.gram && g.c <= pointwise::Gram::kWide) return pointwise::gram_kernels(g, hardware);
   if (op.kind == core::OpKind::kProducts)
     return {pointwise::products_kernel(op, pointwise::Products::kTall, false, hardware)};
   if (op.kind == core::OpKind::kWeightGrad) return pointwise::weight_gradient_kernels(op, hardware);

@@ -44,7 +44,8 @@ class Panel {
 #pragma unroll
     for (int i = 0; i < kRows / kCopiedRows; ++i) {
       const int row = first_row + row_ + i * kCopiedRows;
-      start_copy(own(stage) + i * Block::kThreads,
+      const Place own = own_.beside(Block::template place<kPacks>(i * kCopiedRows, 0) % kPacks);
+      start_copy(own.in(stage) + i * Block::kThreads,
                  static_cast<const uint4*>(matrix_.data) +
                      (first_ + (repeats_ ? min(row, rows - 1) : row) * matrix_.pitch),
                  row < end);

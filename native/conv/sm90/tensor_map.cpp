@@ -4,7 +4,7 @@
 #include <array>
 
 #include "base/text.hpp"
-#include "gpu/shared_library.hpp"
+#include "gpu/driver.hpp"
 
 namespace twinfuse::native {
 namespace {
@@ -13,9 +13,8 @@ namespace {
 constexpr CUtensorMapDataType kType = CU_TENSOR_MAP_DATA_TYPE_UINT16;
 
 template <class Function>
-Function* driver_function(const char* name) {
-  static const gpu::SharedLibrary kDriver = gpu::SharedLibrary::find("libcuda.so.1", "");
-  Function* function = kDriver.function<Function>(name);
+Function* required_function(const char* name) {
+  Function* function = gpu::driver_function<Function>(name);
   if (function == nullptr) core::fail(ErrorCode::kDevice, "the driver lacks ", name);
   return function;
 }
@@ -42,7 +41,7 @@ void check(CUresult status) {
 
 template <std::size_t kRank>
 CUtensorMap map_boxes(void* data, const Axes<kRank>& axes, const std::array<cuuint32_t, kRank>& box) {
-  static auto* const kEncode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  static auto* const kEncode = required_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   CUtensorMap map{};
   check(kEncode(&map, kType, kRank, data, axes.extents.data(), axes.strides.data(), box.data(),
                 axes.steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
@@ -98,7 +97,8 @@ bool can_map_windows(const core::Geometry& shape) {
 }
 
 CUtensorMap map_windows(const Pitched& tensor, const core::Geometry& shape, int panel_rows) {
-  static auto* const kEncode = driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
+  static auto* const kEncode =
+      required_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
   Axes<4> axes({shape.c, shape.w, shape.h, shape.n}, tensor.pitch);
   axes.steps[1] = shape.stride_w;
   axes.steps[2] = shape.stride_h;

@@ -35,7 +35,8 @@ __device__ __forceinline__ void copy_filter(const Work& work) {
   for (unsigned first = 0; first < kAll; first += gpu::kThreads) {
     const unsigned i = first + threadIdx.x;
     if (i < kAll)
-      start_copy(&shared_memory<Shared>().filter[i / kFilterRowPacks][i % kFilterRowPacks], from + i);
+      start_copy<Fetch::kAgain>(&shared_memory<Shared>().filter[i / kFilterRowPacks][i % kFilterRowPacks],
+                                from + i);
   }
   commit_copies();
 }
