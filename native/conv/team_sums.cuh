@@ -13,9 +13,8 @@ template <int kTeams, int kQuads>
 class TeamSums {
   static_assert((kTeams & (kTeams - 1)) == 0);
   static constexpr int kTeamThreads = gpu::kThreads / kTeams, kOthers = kTeams - 1,
-                       kQuadBytes = kOthers * kTeamThreads * sizeof(Quad),
-                       kRounds = (kQuads * kQuadBytes - 1) / gpu::kPortableSharedBytes + 1,
-                       kRoundQuads = (kQuads - 1) / kRounds + 1;
+                       kQuadBytes = kOthers * kTeamThreads * sizeof(Quad);
+  static constexpr int kRoundQuads = 2 * kTeams;  // In short rounds, the stores overlap the adding.
 
  public:
   static constexpr int kPartQuads = kQuads * kTeamThreads, kSharedBytes = kRoundQuads * kQuadBytes;

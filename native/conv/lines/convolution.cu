@@ -81,6 +81,9 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
   constexpr bool kIsLone = std::is_same_v<Own, LoneStages>;
   constexpr unsigned kStepsTogether = kBackward || (kBefore == Before::kRelu && !kIsLone) ? 8 : 4;
   const Layout& layout = work.layout;
+  // Without a prologue, a lone strip's warps are faster if they never meet.
+  constexpr bool kMayDrift = Taps::kIsPlainForward && kBefore == Before::kNothing;
+  const unsigned meeting = kMayDrift && layout.strips.value() == 1 ? kStepsTogether : kStepsTogether - 1;
   const core::Args& args = work.launch.args;
   Filter<Taps> filter;
   FilterLoader<Taps, Own> loader(work, filter);
@@ -109,7 +112,7 @@ __global__ void __launch_bounds__(gpu::kThreads) convolution_kernel(const __grid
     epilogue.end_run();
   };
   walk<kRunSteps>(0, layout.warp_lines + kLag, begin, [&](unsigned step) {
-    if (kWaitsForMemory && step % kStepsTogether == kStepsTogether - 1) __syncthreads();
+    if (kWaitsForMemory && step % kStepsTogether == meeting) __syncthreads();
     const unsigned stage = ring.next();
     prologue.apply(own.in(stage), sources.at(step));
     const Presence presence = targets.at(step);
@@ -138,7 +141,7 @@ template <class T, class Taps, class Epilogue, Before kBefore = Before::kNothing
 void start_one(const Layout& layout, const Launch& launch) {
   constexpr int kPlanes = Taps::kSourcePlanes + (Epilogue::kHasOther ? Taps::kTargetPlanes : 0);
   const auto start = [&]<class Own>(Own) {
-    constexpr int kFilterBytes = kMayShareFilter<Taps> ? kSharedFilterBytes : 0;
+    constexpr int kFilterBytes = Taps::kIsPlainForward ? kSharedFilterBytes : 0;
     static_assert(Own::kAllBytes + kFilterBytes <= gpu::kPortableSharedBytes);
     launch_lines(convolution_kernel<T, Taps, Epilogue, kBefore, Own>,
                  Own::kAllBytes + (layout.shares_filter ? kFilterBytes : 0), layout, launch);

@@ -16,9 +16,6 @@ inline constexpr int kRowPacks = kTaps * kBundle / kVector, kSharedRowPacks = kR
                      kSlabRows = kSlabBundles * kBundle,
                      kSharedFilterBytes = kMostSharedSlabs * kSlabRows * kSharedRowPacks * sizeof(uint4);
 
-template <class Taps>
-inline constexpr bool kMayShareFilter = !Taps::kBackward && !Taps::kFolded && Taps::kStride == 1;
-
 // Own is the kernel's Stages.
 template <class Taps, class Own>
 class FilterLoader {
@@ -60,7 +57,7 @@ class FilterLoader {
 
   static constexpr int kTapsALoad = 4 / kSourcePacks, kLoads = (kTaps + kTapsALoad - 1) / kTapsALoad;
 
-  __device__ bool is_shared() const { return kMayShareFilter<Taps> && work_.layout.shares_filter; }
+  __device__ bool is_shared() const { return Taps::kIsPlainForward && work_.layout.shares_filter; }
   __device__ bool is_wide() const {
     return kDense || work_.layout.group.value() >= (Taps::kBackward ? kRun : kVector);
   }

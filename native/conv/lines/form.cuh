@@ -15,6 +15,7 @@ struct Reach {
 template <Form kForm, bool kDataGrad>
 struct Taps {
   static constexpr bool kBackward = kDataGrad, kFolded = kForm == Form::kFolded;
+  static constexpr bool kIsPlainForward = kForm == Form::kPlain && !kDataGrad;
   static constexpr int kMeetings = kForm == Form::kDense ? 2 : 1;  // Meeting m joins bundles b and b ^ m.
   static constexpr int kStride = kForm == Form::kStrided ? 2 : 1;
   static constexpr int kSourceStride = kBackward ? 1 : kStride, kTargetStride = kBackward ? kStride : 1;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "base/text.hpp"
 #include "native/conv/halo/offer.hpp"
 #include "native/conv/lines/dense/layout.hpp"
 #include "native/conv/lines/layout.hpp"
@@ -67,17 +68,26 @@ Layout lay_out(const core::Geometry& g, Form form, int slabs, int blocks, bool f
 
 constexpr const char* kName = "line-buffer kernel";
 
-Kernel dense_kernel(const core::Op& op, const gpu::Hardware& hardware) {
+Kernel dense_forward_kernel(const core::Op& op, const gpu::Hardware& hardware) {
   const dense::Layout layout = dense::lay_out(op, hardware.multiprocessors);
-  if (op.kind == core::OpKind::kWeightGrad) {
-    return {kName, sizeof(float) * layout.parts * op.shape.k * kTaps * dense::kGroup,
-            [layout](const Launch& launch) { dense::launch_weight_gradient(layout, launch); }};
-  }
   const auto run = [layout](const Launch& launch) {
     dense::launch_forward(layout, launch);
     finish_convolution_sums(launch, layout.parts);
   };
   return {kName, convolution_sum_bytes(op, layout.parts), run};
+}
+
+// Where memory sets the pace, a few idle multiprocessors cost nothing, and leave fewer parts to add up.
+Kernels dense_weight_gradient_kernels(const core::Op& op, const gpu::Hardware& hardware) {
+  const auto kernel = [&](const std::string& name, const dense::Layout& layout) {
+    return Kernel{name, sizeof(float) * layout.parts * op.shape.k * kTaps * dense::kGroup,
+                  [layout](const Launch& launch) { dense::launch_weight_gradient(layout, launch); }};
+  };
+  const int all = hardware.multiprocessors;
+  const dense::Layout full = dense::lay_out(op, all), sparing = dense::lay_out(op, all - all / 20);
+  Kernels kernels{kernel(kName, full)};
+  if (sparing.parts < full.parts) kernels.push_back(kernel(core::text(kName, ", fewer blocks"), sparing));
+  return kernels;
 }
 
 Kernel kernel(const core::Op& op, const Layout& layout) {
@@ -108,8 +118,10 @@ Kernels line_buffer_kernels(const core::Op& op, const gpu::Hardware& hardware) {
             blocks = waves * hardware.multiprocessors;
   // Each strip of each slab needs a warp. For the dense kernels, this keeps the grid within its limits.
   if (std::int64_t{slabs} * ceil_div(g.w, lines::kStripColumns) > blocks * lines::kWarps) return {};
-  if (form == lines::Form::kDense && op.kind != core::OpKind::kDataGrad)
-    return {lines::dense_kernel(op, hardware)};
+  if (form == lines::Form::kDense && op.kind == core::OpKind::kConvForward)
+    return {lines::dense_forward_kernel(op, hardware)};
+  if (form == lines::Form::kDense && op.kind == core::OpKind::kWeightGrad)
+    return lines::dense_weight_gradient_kernels(op, hardware);
   // Two slabs make whole cache lines. With few in a block, it has less of the filter to fetch, which tells on
   // small images, and a weight gradient fewer parts to write.
   const int small = op.kind == core::OpKind::kConvForward ? lines::kStripColumns / 2 : lines::kStripColumns,
