@@ -66,14 +66,16 @@ enum class Readers { kBlock, kWarp = 32, kTwoWarps = 64, kLastSixWarps = 192 };
 
 template <Readers kReaders>
 __device__ __forceinline__ void synchronize() {
+  [[maybe_unused]] constexpr auto kCount = static_cast<unsigned>(kReaders);
   if constexpr (kReaders == Readers::kBlock) {
     __syncthreads();
   } else if constexpr (kReaders == Readers::kWarp) {
     __syncwarp();
+  } else if constexpr (kReaders == Readers::kLastSixWarps) {
+    // Their roles differ, and bar.sync is only for warps that reach the same instruction.
+    asm volatile("barrier.sync 1, %0;" ::"n"(kCount) : "memory");
   } else {
-    constexpr auto kCount = static_cast<unsigned>(kReaders);
-    const unsigned team = kReaders == Readers::kLastSixWarps ? 0 : threadIdx.x / kCount;
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(kCount) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.x / kCount), "n"(kCount) : "memory");
   }
 }
 
